@@ -1,0 +1,38 @@
+cmake_minimum_required(VERSION 3.22)
+project(bevatron VERSION 0.1.0 LANGUAGES CXX)
+
+option(BEVATRON_TESTS "Build the tests and benchmarks" OFF)
+option(BEVATRON_WERROR "Treat compiler warnings in src/ as errors" OFF)
+
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
+endif()
+# Hot loops are explicit SIMD, so -O3 would only cost build time.
+set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+find_package(PkgConfig REQUIRED)
+find_package(Threads REQUIRED)
+include(cmake/layers.cmake)
+
+# From the bottom up: a layer may include only those before it.
+set(BEVATRON_LAYERS
+    base tensor backend comm autograd params nn data models optim pipeline checkpoint train cli)
+add_library(bevatron_library INTERFACE)
+add_library(bevatron::bevatron ALIAS bevatron_library)
+foreach(layer IN LISTS BEVATRON_LAYERS)
+  add_subdirectory(src/${layer})
+  target_link_libraries(bevatron_library INTERFACE bevatron_${layer})
+endforeach()
+
+add_executable(bevatron src/main.cpp)
+target_link_libraries(bevatron PRIVATE bevatron::bevatron)
+bevatron_set_warnings(bevatron)
+
+if(BEVATRON_TESTS)
+  enable_testing()
+  add_subdirectory(tests)
+endif()

@@ -1,0 +1,51 @@
+# shellcheck shell=bash
+# Sourced by the scripts: installs what the project needs, or says what to install.
+
+readonly BUILD_PACKAGES=(
+  g++ cmake ninja-build pkg-config libfmt-dev nlohmann-json3-dev libsimdjson-dev libhwy-dev
+  libgloo-dev libsentencepiece-dev libpcre2-dev libutf8proc-dev libxxhash-dev zlib1g-dev
+)
+readonly CACHE_FOLDER=${XDG_CACHE_HOME:-$HOME/.cache}/bevatron
+
+# need_packages DEBIAN_PACKAGE...
+need_packages() {
+  if ! command -v dpkg-query >/dev/null || ! command -v apt-get >/dev/null; then
+    echo "This is no Debian-like system, so nothing is installed for you." >&2
+    echo "If the next step fails, install your system's equivalents of: $*" >&2
+    return
+  fi
+  local package missing=() as_root=()
+  for package in "$@"; do
+    if [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) != installed ]]; then
+      missing+=("$package")
+    fi
+  done
+  ((${#missing[@]} > 0)) || return 0
+  if ((EUID != 0)); then
+    if ! command -v sudo >/dev/null; then
+      echo "Packages are missing and there is no sudo. As root, run:" >&2
+      echo "  apt-get install ${missing[*]}" >&2
+      return 1
+    fi
+    as_root=(sudo)
+  fi
+  echo "Installing ${missing[*]}"
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+need_build_packages() {
+  need_packages "${BUILD_PACKAGES[@]}" "$@"
+}
+
+# need_python REQUIREMENTS_FILE: installs into a private environment and puts it first on PATH.
+need_python() {
+  local environment=$CACHE_FOLDER/python
+  if [[ ! -x $environment/bin/pip ]]; then
+    need_packages python3 python3-venv
+    python3 -m venv "$environment"
+  fi
+  "$environment/bin/pip" install --quiet --disable-pip-version-check -r "$1"
+  PATH=$environment/bin:$PATH
+}

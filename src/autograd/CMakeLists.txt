@@ -1,0 +1,1 @@
+bevatron_layer(autograd USES backend)

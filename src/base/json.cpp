@@ -1,0 +1,46 @@
+#include "base/json.h"
+
+#include <nlohmann/json.hpp>
+
+#include "base/error.h"
+#include "base/text.h"
+
+namespace bevatron {
+namespace {
+
+// Copying or printing a value recurses, so depth is bounded before anything is built.
+void check_depth(std::string_view text, std::string_view origin) {
+  int depth = 0;
+  bool in_string = false;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const char letter = text[at];
+    if (in_string) {
+      at += letter == '\\' ? 1 : 0;
+      in_string = letter != '"';
+    } else if (letter == '"') {
+      in_string = true;
+    } else if (letter == ']' || letter == '}') {
+      --depth;
+    } else if ((letter == '[' || letter == '{') && ++depth > kMaxJsonDepth) {
+      fail("{} nests more than {} levels deep; is it the right file?", origin, kMaxJsonDepth);
+    }
+  }
+}
+
+}  // namespace
+
+Json parse_json(std::string_view text, std::string_view origin) {
+  check_depth(text, origin);
+  try {
+    return Json::parse(text);
+  } catch (const Json::exception& error) {
+    const std::string_view what = error.what();  // "[json.exception.KIND.ID] REASON"
+    fail("{} is not valid JSON: {}", origin, what.substr(what.find("] ") + 2, 300));
+  }
+}
+
+Json read_json_file(const Path& path) {
+  return parse_json(read_text_file(path, kMaxJsonFileBytes), path.string());
+}
+
+}  // namespace bevatron

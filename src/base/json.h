@@ -1,0 +1,22 @@
+#pragma once
+
+// Headers take Json by reference and include only this; the full <nlohmann/json.hpp> is slow to
+// compile, so it belongs in the few .cpp files that read or write fields.
+#include <nlohmann/json_fwd.hpp>
+
+#include <string_view>
+
+#include "base/files.h"
+
+namespace bevatron {
+
+using Json = nlohmann::json;
+
+inline constexpr int kMaxJsonDepth = 128;
+inline constexpr int64_t kMaxJsonFileBytes = int64_t{1} << 30;
+
+/// Parses `text`. An error names `origin` (a file, or a part of one), the line and the column.
+Json parse_json(std::string_view text, std::string_view origin);
+Json read_json_file(const Path& path);
+
+}  // namespace bevatron

@@ -1,0 +1,1 @@
+bevatron_layer(checkpoint USES comm data models optim)

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/files.h"
+#include "base/log.h"
+#include "checkpoint/training_state.h"
+#include "data/tokenizer.h"
+#include "models/gpt/config.h"
+#include "tensor/piece.h"
+
+namespace bevatron {
+
+/// Weights have the names of gpt_tensors(), and a native checkpoint holds them in fp32: under
+/// 16-bit training they are the master weights. Other state has these prefixes.
+inline constexpr std::string_view kAdamMeanPrefix = "adam_mean.";
+inline constexpr std::string_view kAdamVariancePrefix = "adam_variance.";
+inline constexpr std::string_view kFp8HistoryPrefix = "fp8_history.";
+
+enum class CheckpointFormat { native, hugging_face, megatron };
+
+struct CheckpointInfo {
+  CheckpointFormat format = CheckpointFormat::native;
+  Path folder;
+  GptConfig model;
+  std::optional<TokenizerSpec> tokenizer;
+  std::optional<TrainingState> training;  ///< Absent where there are only weights.
+};
+
+struct StoredTensor {
+  Shape shape;
+  DType dtype = DType::f32;
+};
+
+/// Files of a checkpoint are missing, cut short or changed, so an older one may serve instead.
+class DamagedCheckpoint : public Error {
+ public:
+  using Error::Error;
+};
+
+/// A checkpoint of any format, seen as logical tensors under our names. Opening reads only its
+/// description; tensors are read on request, piece by piece.
+class Checkpoint {
+ public:
+  virtual ~Checkpoint() = default;
+
+  virtual const CheckpointInfo& info() const = 0;
+  virtual std::vector<std::string> tensor_names() const = 0;
+  virtual std::optional<StoredTensor> find(std::string_view name) const = 0;
+
+  /// Fills each piece's `values` (host memory, maybe strided), converting the element type.
+  /// A tensor that is absent or has another logical shape is an error that names it.
+  virtual void read(std::span<const TensorPiece> pieces) const = 0;
+};
+
+/// The checkpoints that `--load folder` can mean, best first: the one that the tracker names and
+/// then older ones, or `folder` itself if it is a single checkpoint. Empty if the folder is missing
+/// or holds nothing committed yet.
+std::vector<Path> find_checkpoints(const Path& folder, const Log& log);
+
+/// Opens one result of find_checkpoints.
+std::unique_ptr<Checkpoint> open_checkpoint(const Path& folder, const Log& log);
+
+}  // namespace bevatron

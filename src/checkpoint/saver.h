@@ -1,0 +1,42 @@
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "base/log.h"
+#include "checkpoint/checkpoint.h"
+#include "comm/communicator.h"
+
+namespace bevatron {
+
+struct SaveConfig {
+  Path folder;            ///< --save
+  bool async = false;     ///< Write from a snapshot in the background.
+  int64_t keep_last = 0;  ///< Older checkpoints are deleted; 0 keeps all.
+};
+
+/// Writes a run's native checkpoints. Every method is collective over `world`.
+class CheckpointSaver {
+ public:
+  /// Claims the folder without creating it, and refuses if another job holds it or if it could
+  /// not be written.
+  CheckpointSaver(const SaveConfig& config, Communicator& world, Log log);
+  ~CheckpointSaver();
+
+  /// Saves iteration info.training->progress.iteration. Over all ranks, `pieces` (host memory,
+  /// maybe strided) cover each logical tensor exactly once. They may change once this returns.
+  void save(const CheckpointInfo& info, const std::vector<TensorPiece>& pieces);
+
+  /// Whether this rank still has an asynchronous save to commit, and whether it has finished
+  /// writing its part. Not collective.
+  bool pending() const;
+  bool written() const;
+  /// Waits for the asynchronous save in flight, if any, and commits it.
+  void finish();
+
+ private:
+  class State;
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace bevatron

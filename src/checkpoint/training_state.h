@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "data/pretraining_data.h"
+#include "optim/loss_scaler.h"
+#include "optim/lr_schedule.h"
+
+namespace bevatron {
+
+/// How far a run has come, skipped steps included.
+struct Progress {
+  int64_t iteration = 0;
+  int64_t samples = 0;
+  int64_t tokens = 0;
+  int64_t valid_samples = 0;
+};
+
+/// The numbers that go with the Adam tensors.
+struct OptimizerProgress {
+  int64_t adam_steps = 0;
+  LrScheduleConfig schedule;
+  LrPosition schedule_position;
+  std::optional<LossScaleState> loss_scale;  ///< Absent unless the scale was dynamic.
+};
+
+/// All that a resume needs besides tensors.
+struct TrainingState {
+  Progress progress;
+  std::optional<OptimizerProgress> optimizer;  ///< Absent where the optimizer was not saved.
+  /// Dropout is a function of the seed and the sample, so this is the whole random state.
+  uint64_t seed = 0;
+  std::optional<LoaderOrder> order;
+  int64_t seq_length = 0;
+  std::vector<std::string> flags;  ///< The run's command line, for people to read.
+};
+
+}  // namespace bevatron

@@ -1,0 +1,1 @@
+bevatron_layer(comm USES tensor)

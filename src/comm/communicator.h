@@ -1,0 +1,71 @@
+#pragma once
+
+#include <memory>
+#include <string_view>
+#include <utility>
+
+#include "tensor/tensor.h"
+
+namespace bevatron {
+
+enum class Reduction { sum, max };
+
+/// Messages between two ranks keep their order within a channel; channels never block each other.
+enum class Channel { forward, backward };
+
+/// Communication in flight. It keeps its tensors alive, and lets go of them on the thread that
+/// waits, so memory is released at the same point of every run. Destruction waits too.
+class [[nodiscard]] Pending {
+ public:
+  class Work {
+   public:
+    /// Blocks until the operation no longer touches its tensors; never throws.
+    virtual ~Work() = default;
+    virtual bool done() const = 0;
+    virtual void wait() = 0;
+  };
+
+  Pending() = default;
+  explicit Pending(std::unique_ptr<Work> work) : work_(std::move(work)) {}
+
+  /// Whether wait() would return at once.
+  bool done() const { return !work_ || work_->done(); }
+
+  /// Throws if the operation failed or timed out.
+  void wait() {
+    if (const auto work = std::move(work_)) work->wait();
+  }
+
+ private:
+  std::unique_ptr<Work> work_;
+};
+
+/// Asynchronous communication among one group of ranks. Every rank issues the same collectives in
+/// the same order. Tensors are contiguous. `what` is a literal that names the operation in errors.
+///
+/// Reductions take fp32, fp64, bf16 and fp16. Every rank receives the same bits, and the order of
+/// summation depends only on the element count and the group's size.
+class Communicator {
+ public:
+  virtual ~Communicator() = default;
+
+  virtual int rank() const = 0;
+  virtual int size() const = 0;
+
+  virtual Pending all_reduce(Tensor values, Reduction reduction, std::string_view what) = 0;
+  /// `whole` is size() equal blocks. Each rank fills its own block and receives the others.
+  virtual Pending all_gather(Tensor whole, std::string_view what) = 0;
+  /// `whole` is size() equal blocks. Each rank's own block becomes the sum of that block over all
+  /// ranks; its other blocks are left unspecified.
+  virtual Pending reduce_scatter(Tensor whole, std::string_view what) = 0;
+  virtual Pending broadcast(Tensor values, int root, std::string_view what) = 0;
+
+  /// Sends and receives wait neither for each other nor for collectives.
+  virtual Pending send(Tensor values, int peer, Channel channel, std::string_view what) = 0;
+  virtual Pending receive(Tensor values, int peer, Channel channel, std::string_view what) = 0;
+};
+
+/// The group of one rank, whose collectives do nothing.
+std::unique_ptr<Communicator> make_lone_communicator();
+
+}  // namespace bevatron

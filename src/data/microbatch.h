@@ -1,0 +1,46 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "data/batch_source.h"
+
+namespace bevatron {
+
+/// Samples packed end to end, in host memory. The per-token lists have one length.
+struct Microbatch {
+  std::vector<int32_t> tokens;
+  std::vector<int32_t> labels;
+  std::vector<int32_t> positions;
+  std::vector<float> loss_mask;
+  /// (sample number << 24) + place in the sample: a token's identity under any layout, which keys
+  /// its dropout.
+  std::vector<int64_t> token_keys;
+  /// Attention segment s is the tokens from segment_offsets[s] up to segment_offsets[s + 1].
+  std::vector<int32_t> segment_offsets;
+
+  int64_t token_count() const { return static_cast<int64_t>(tokens.size()); }
+  /// The sum of the loss mask.
+  double loss_weight() const;
+};
+
+/// Which samples make a global batch, and which of them are this rank's.
+struct BatchRequest {
+  int64_t first_sample = 0;
+  int64_t global_batch = 1;
+  int64_t micro_batch = 1;
+  int dp_rank = 0;
+  int dp_size = 1;
+  int64_t max_length = 0;  ///< Longer samples are cut to their start; 0 cuts none.
+  /// Each microbatch is filled up to a multiple of this with masked tokens in a segment of their
+  /// own (token 0, label 0, position 0).
+  int64_t token_multiple = 1;
+
+  bool operator==(const BatchRequest&) const = default;
+};
+
+/// This rank's microbatches: number k holds the samples from
+/// first_sample + (k * dp_size + dp_rank) * micro_batch on.
+std::vector<Microbatch> load_microbatches(const BatchSource& source, const BatchRequest& request);
+
+}  // namespace bevatron

@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "base/files.h"
+
+namespace bevatron {
+
+enum class TokenizerKind { byte, null, gpt2_bpe, sentencepiece, hugging_face };
+
+/// All that is needed to make a tokenizer.
+struct TokenizerSpec {
+  TokenizerKind kind = TokenizerKind::byte;
+  Path vocab_file;  ///< gpt2_bpe
+  Path merge_file;  ///< gpt2_bpe
+  /// sentencepiece: the model file. hugging_face: the folder that holds tokenizer.json.
+  Path model;
+  int64_t null_vocab_size = 0;  ///< null: ids 0 to N-1 are text, and N ends a document.
+};
+
+/// Text to ids and back. All methods are thread-safe.
+class Tokenizer {
+ public:
+  virtual ~Tokenizer() = default;
+
+  /// Appends the ids of `text`, with no start or end token.
+  virtual void encode(std::string_view text, std::vector<int32_t>& ids) const = 0;
+  /// The bytes that `ids` stand for, which may end inside a UTF-8 character.
+  virtual std::string decode(std::span<const int32_t> ids) const = 0;
+
+  virtual int64_t vocab_size() const = 0;
+  /// The id that ends a document.
+  virtual int32_t eod() const = 0;
+  /// The id that the tokenizer's own library puts before a text, if any.
+  virtual std::optional<int32_t> bos() const { return std::nullopt; }
+};
+
+std::unique_ptr<Tokenizer> make_tokenizer(const TokenizerSpec& spec);
+
+/// The existing files that make_tokenizer(spec) depends on, for copying into a checkpoint.
+std::vector<Path> tokenizer_files(const TokenizerSpec& spec);
+
+}  // namespace bevatron

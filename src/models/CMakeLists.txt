@@ -1,0 +1,1 @@
+bevatron_layer(models USES nn data)

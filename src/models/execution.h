@@ -1,0 +1,41 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "nn/fp8_config.h"
+#include "tensor/dtype.h"
+
+namespace bevatron {
+
+/// How the layers are dealt out to the pipeline's ranks.
+struct PipelineSplit {
+  int chunks_per_rank = 1;         ///< More than one interleaves.
+  int64_t first_stage_layers = 0;  ///< 0 gives the stage an equal share of what is left.
+  int64_t last_stage_layers = 0;
+};
+
+enum class RecomputeMode {
+  none,
+  selective,  ///< The attention core.
+  uniform,    ///< Every layer, keeping one input for each group of `layers`.
+  block,      ///< The first `layers` layers of each chunk.
+};
+
+struct Recompute {
+  RecomputeMode mode = RecomputeMode::none;
+  int64_t layers = 1;
+};
+
+/// How a model is run, as opposed to what it computes.
+struct ExecutionConfig {
+  DType dtype = DType::f32;  ///< Of weights, activations and activation gradients.
+  std::optional<Fp8Config> fp8;
+  bool sequence_parallel = false;
+  PipelineSplit pipeline;
+  Recompute recompute;
+  /// Each tensor-parallel rank keeps only its part of an input saved for full recomputation.
+  bool partition_saved_inputs = false;
+};
+
+}  // namespace bevatron

@@ -1,0 +1,1 @@
+bevatron_layer(nn USES autograd comm params)

@@ -1,0 +1,1 @@
+bevatron_layer(optim USES comm params)

@@ -1,0 +1,1 @@
+bevatron_layer(pipeline USES models optim)

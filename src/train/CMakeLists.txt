@@ -1,0 +1,1 @@
+bevatron_layer(train USES checkpoint pipeline)

@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string_view>
+
+#include "base/files.h"
+#include "base/log.h"
+#include "train/run_schedule.h"
+
+namespace bevatron {
+
+struct ReportConfig {
+  int64_t log_interval = 100;
+  bool throughput = false;
+  bool params_norm = false;
+  bool num_zeros = false;
+  bool consumed_tokens = false;  ///< Megatron-DeepSpeed's extra fields and tags.
+  Path metrics_file;
+  Path tensorboard_folder;
+  int64_t tensorboard_interval = 1;
+  bool tensorboard_timers = false;
+  bool tensorboard_perplexity = false;
+};
+
+struct StepRecord {
+  Progress progress;  ///< After the step.
+  StepSize size;
+  double loss = 0;
+  double grad_norm = 0;   ///< Before clipping.
+  double lr = 0;          ///< The one that this step used.
+  double next_lr = 0;     ///< The one that Megatron's log line shows.
+  double loss_scale = 1;  ///< The one that this step used.
+  double next_loss_scale = 1;
+  bool skipped = false;
+  double seconds = 0;
+  double flops_per_rank = 0;
+  std::optional<double> params_norm;
+  std::optional<int64_t> num_zeros;
+};
+
+/// When a loss was measured: at an interval, or on the validation or test set at the end.
+enum class Evaluation { interval, final_valid, final_test };
+
+/// One place where a run's numbers go.
+class Reporter {
+ public:
+  virtual ~Reporter() = default;
+  virtual void step(const StepRecord& record) = 0;
+  virtual void evaluation(Evaluation when, const Progress& progress, double loss) = 0;
+};
+
+/// Megatron's log lines on `log`, plus the metrics file and TensorBoard where configured.
+std::unique_ptr<Reporter> make_reporter(const ReportConfig& config, const RunSchedule& schedule,
+                                        const Log& log);
+
+}  // namespace bevatron

@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/saver.h"
+#include "comm/mesh.h"
+#include "data/pretraining_data.h"
+#include "data/tokenizer.h"
+#include "models/execution.h"
+#include "models/gpt/config.h"
+#include "optim/loss_scaler.h"
+#include "optim/lr_schedule.h"
+#include "optim/optimizer_config.h"
+#include "train/reporter.h"
+#include "train/run_schedule.h"
+
+namespace bevatron {
+
+/// What to do when the saved learning-rate settings differ from the given ones.
+enum class ScheduleConflict { refuse, use_given, use_saved };
+
+struct LoadConfig {
+  /// From find_checkpoints, best first; a damaged one gives way to the next. None: a fresh start.
+  std::vector<Path> candidates;
+  bool weights_only = false;  ///< --finetune, or --pretrained-checkpoint in use.
+  bool optimizer = true;      ///< False under --no-load-optim.
+  bool random_state = true;   ///< False under --no-load-rng.
+  ScheduleConflict schedule_conflict = ScheduleConflict::refuse;
+};
+
+/// A whole training run, checked and with every default filled in.
+struct TrainConfig {
+  GptConfig model;
+  ExecutionConfig execution;
+  MeshShape mesh;
+  TokenizerSpec tokenizer;
+  PretrainingDataConfig data;
+  RunSchedule schedule;
+  OptimizerConfig optimizer;
+  LrScheduleConfig learning_rate;
+  LossScaleConfig loss_scale;
+  bool per_token_loss = false;
+  uint64_t seed = 1234;
+  bool skip_training = false;  ///< Only run the final evaluations.
+
+  LoadConfig load;
+  std::optional<SaveConfig> save;
+  int64_t save_interval = 0;
+  bool save_optimizer = true;
+  int64_t exit_interval = 0;  ///< 0 is never.
+  double exit_after_seconds = 0;
+
+  ReportConfig report;
+  std::vector<std::string> flags;  ///< The command line, to be kept in checkpoints.
+};
+
+}  // namespace bevatron

@@ -1,0 +1,30 @@
+find_package(GTest REQUIRED)
+
+# Tests spend their time in the library, so optimising them would only slow the build.
+set(CMAKE_CXX_FLAGS_RELEASE "-O0")
+
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_library(test_support STATIC ${support_sources})
+target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
+target_link_libraries(test_support PUBLIC bevatron_base GTest::gtest_main)
+target_compile_definitions(test_support PRIVATE
+  BEVATRON_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
+  BEVATRON_EXECUTABLE="${PROJECT_BINARY_DIR}/bevatron")
+
+# One test program per folder: tests/LAYER tests src/LAYER, tests/e2e drives the executable.
+foreach(folder IN LISTS BEVATRON_LAYERS ITEMS e2e)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  if(NOT sources)
+    continue()
+  endif()
+  add_executable(${folder}_tests ${sources})
+  target_link_libraries(${folder}_tests PRIVATE test_support)
+  if(folder STREQUAL e2e)
+    target_link_libraries(e2e_tests PRIVATE bevatron::bevatron)
+    add_dependencies(e2e_tests bevatron)
+  else()
+    target_link_libraries(${folder}_tests PRIVATE bevatron_${folder})
+  endif()
+  add_test(NAME ${folder} COMMAND ${folder}_tests --gtest_brief=1)
+  set_tests_properties(${folder} PROPERTIES TIMEOUT 1200)
+endforeach()
