@@ -1,0 +1,37 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "base/files.h"
+#include "base/log.h"
+#include "data/tokenizer.h"
+
+namespace bevatron {
+
+struct PreprocessConfig {
+  /// JSON Lines, a JSON array of records, or plain text with a document per paragraph; any of them
+  /// may be gzipped. They are read in this order into one data set per key.
+  std::vector<Path> inputs;
+  /// Key K goes to `output_prefix`_K_document.bin and .idx.
+  Path output_prefix;
+  std::vector<std::string> json_keys{"text"};
+  bool append_eod = false;
+  int workers = 0;  ///< 0 uses every core. The output does not depend on it.
+};
+
+/// One data set that preprocess() wrote.
+struct PreprocessedDataset {
+  Path prefix;
+  int64_t documents = 0;
+  int64_t tokens = 0;
+  int64_t skipped_empty = 0;
+};
+
+/// Tokenizes the inputs into one data set per key, with progress and a summary on `log`. After an
+/// error nothing is left behind, and earlier outputs of the same name are untouched.
+std::vector<PreprocessedDataset> preprocess(const PreprocessConfig& config,
+                                            const Tokenizer& tokenizer, const Log& log);
+
+}  // namespace bevatron
