@@ -1,0 +1,19 @@
+#pragma once
+
+// One function per command. Each returns the exit status or throws: a UsageError ends the program
+// with status 2, and any other exception with status 1.
+
+#include "cli/flags/flags.h"
+
+namespace bevatron {
+
+int run_preprocess(const Flags& flags);
+int run_train(const Flags& flags);
+int run_batches(const Flags& flags);
+int run_eval(const Flags& flags);
+int run_generate(const Flags& flags);
+int run_convert(const Flags& flags);
+int run_inspect(const Flags& flags);
+int run_selftest(const Flags& flags);
+
+}  // namespace bevatron

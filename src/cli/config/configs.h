@@ -1,0 +1,50 @@
+#pragma once
+
+// From flags to a command's checked configuration. Each function throws one UsageError that lists
+// every invalid setting, and then writes its notes and warnings to `log`: give the ranks that
+// should stay quiet a silent Log. They read checkpoint descriptions and the tokenizer (for the
+// vocabulary's size and the end token), but neither weights nor data, and they write nothing.
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "base/log.h"
+#include "cli/flags/flags.h"
+#include "train/train_config.h"
+
+namespace bevatron {
+
+TrainConfig train_config(const Flags& flags, int world_size, const Log& log);
+
+struct EvalConfig {
+  GptConfig model;
+  ExecutionConfig execution;
+  MeshShape mesh;
+  TokenizerSpec tokenizer;
+  PretrainingDataConfig data;  ///< For open_whole_part(data, part).
+  Part part = Part::valid;
+  int64_t micro_batch = 1;
+  std::vector<Path> candidates;  ///< As LoadConfig's, but never empty.
+  bool json = false;
+};
+
+EvalConfig eval_config(const Flags& flags, int world_size, const Log& log);
+
+struct GenerateConfig {
+  GptConfig model;
+  DType dtype = DType::f32;
+  TokenizerSpec tokenizer;
+  std::vector<Path> candidates;  ///< As LoadConfig's, but never empty.
+  std::string prompt;            ///< May be empty.
+  int64_t tokens = 0;            ///< The most new tokens.
+  double temperature = 1;        ///< 0 is greedy.
+  int64_t top_k = 0;             ///< 0 keeps all.
+  double top_p = 1;              ///< In (0, 1]; 1 keeps all.
+  uint64_t seed = 1234;
+  bool json = false;
+};
+
+GenerateConfig generate_config(const Flags& flags, const Log& log);
+
+}  // namespace bevatron

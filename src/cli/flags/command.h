@@ -1,0 +1,41 @@
+#pragma once
+
+#include <array>
+#include <string_view>
+
+namespace bevatron {
+
+enum class Command { preprocess, train, batches, eval, generate, convert, inspect, selftest };
+
+struct CommandSpec {
+  Command command;
+  std::string_view name;
+  std::string_view arguments;  ///< For the usage line.
+  std::string_view summary;
+};
+
+/// In the order of Command.
+inline constexpr std::array kCommands{
+    CommandSpec{Command::preprocess, "preprocess",
+                "--input FILE --output-prefix PREFIX --tokenizer-type TYPE [FLAGS]",
+                "Tokenize text into a .bin and .idx data set"},
+    CommandSpec{Command::train, "train", "FLAGS", "Train a model"},
+    CommandSpec{Command::batches, "batches", "FLAGS",
+                "Show the batches that a training run would be fed"},
+    CommandSpec{Command::eval, "eval", "--load DIR --data-path PREFIX [FLAGS]",
+                "Measure loss and perplexity over a whole data set"},
+    CommandSpec{Command::generate, "generate", "--load DIR --prompt TEXT [FLAGS]",
+                "Continue a text"},
+    CommandSpec{Command::convert, "convert", "--load DIR --save DIR --to FORMAT [FLAGS]",
+                "Write a checkpoint in another format"},
+    CommandSpec{Command::inspect, "inspect", "PATH [FLAGS]",
+                "Describe and verify a checkpoint or a data set"},
+    CommandSpec{Command::selftest, "selftest", "[FLAGS]",
+                "Check every op on this machine against its plain reference"},
+};
+
+constexpr const CommandSpec& spec_of(Command command) {
+  return kCommands[static_cast<size_t>(command)];
+}
+
+}  // namespace bevatron
