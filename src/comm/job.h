@@ -1,0 +1,53 @@
+#pragma once
+
+#include <exception>
+#include <functional>
+#include <string>
+#include <vector>
+
+#include "comm/launch.h"
+#include "comm/mesh.h"
+
+namespace bevatron {
+
+/// Something that every rank must have been given alike, such as {"--seq-length", "1024"}.
+struct Setting {
+  std::string name;
+  std::string value;
+
+  bool operator==(const Setting&) const = default;
+};
+
+struct JobSpec {
+  MeshShape shape;  ///< Its world size is the placement's.
+  std::vector<Setting> settings;
+};
+
+/// This rank's part in a running job.
+class Job {
+ public:
+  Job(Placement placement, Mesh mesh) : placement_(std::move(placement)), mesh_(std::move(mesh)) {}
+
+  const Placement& placement() const { return placement_; }
+  Mesh& mesh() { return mesh_; }
+
+ private:
+  Placement placement_;
+  Mesh mesh_;
+};
+
+/// Joins the other ranks, runs `body`, waits for them to finish and returns the exit status: 0, or
+/// 2 after a UsageError, or 1. It does not throw: the first error of the whole job is written to
+/// standard error, once, and ends every rank with the same status.
+///
+/// When another rank fails, dies or stalls, communication throws. If `body` does not return soon
+/// after, being deep in compute, the process exits from under it.
+///
+/// A job of one rank opens no socket and starts no thread.
+int run_job(const Placement& placement, const JobSpec& spec, const std::function<void(Job&)>& body);
+
+/// Ends the job with an error that came before run_job, such as a bad flag, and returns the exit
+/// status. Ranks that meet within a few seconds report it once between them.
+int fail_before_joining(const Placement& placement, const std::exception& error);
+
+}  // namespace bevatron
