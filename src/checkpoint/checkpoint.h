@@ -30,6 +30,9 @@ struct CheckpointInfo {
   GptConfig model;
   std::optional<TokenizerSpec> tokenizer;
   std::optional<TrainingState> training;  ///< Absent where there are only weights.
+  /// Megatron does not always record the real vocabulary, and then model.vocab_size may count
+  /// padding rows. If so, read() also accepts logical shapes with a smaller vocabulary.
+  bool vocab_may_be_padded = false;
 };
 
 struct StoredTensor {
@@ -56,6 +59,9 @@ class Checkpoint {
   /// Fills each piece's `values` (host memory, maybe strided), converting the element type.
   /// A tensor that is absent or has another logical shape is an error that names it.
   virtual void read(std::span<const TensorPiece> pieces) const = 0;
+
+  /// Checks what reading every tensor would not. See verify_checkpoint.
+  virtual void verify_files() const {}
 };
 
 /// The checkpoints that `--load folder` can mean, best first: the one that the tracker names and
@@ -65,5 +71,9 @@ std::vector<Path> find_checkpoints(const Path& folder, const Log& log);
 
 /// Opens one result of find_checkpoints.
 std::unique_ptr<Checkpoint> open_checkpoint(const Path& folder, const Log& log);
+
+/// The first of find_checkpoints(folder) that opens, with a warning for each damaged one before it.
+/// A folder with no checkpoint is an error.
+std::unique_ptr<Checkpoint> open_best_checkpoint(const Path& folder, const Log& log);
 
 }  // namespace bevatron

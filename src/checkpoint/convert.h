@@ -18,7 +18,7 @@ struct ConvertOptions {
   int64_t max_shard_bytes = int64_t{5} << 30;  ///< Hugging Face only.
 };
 
-/// Writes `source` to `target` in another format, a few megabytes at a time, with as much of the
+/// Writes `source` to `target` in another format, one tensor at a time at most, with as much of the
 /// training state as that format can hold. `target` must be absent or empty, and appears complete
 /// or not at all. Options that do not suit the format or the model are a UsageError.
 void convert_checkpoint(const Checkpoint& source, const Path& target, const ConvertOptions& options,

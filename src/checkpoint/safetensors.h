@@ -57,16 +57,24 @@ class SafetensorsWriter {
   SafetensorsWriter(const Path& path, std::vector<SafetensorsEntry> entries,
                     const SafetensorsMetadata& metadata = {});
 
+  const std::string& header() const { return header_; }
+  /// As declared, with their offsets.
+  const std::vector<SafetensorsEntry>& entries() const { return entries_; }
+
   /// The next elements of the current entry, in its type, from host memory that may be strided.
   void append(const Tensor& values);
   /// Returns once the complete file is on stable storage.
   void finish();
 
  private:
+  void skip_complete_entries();
+
   File file_;
   std::vector<SafetensorsEntry> entries_;
+  std::string header_;
   size_t current_ = 0;
   int64_t position_ = 0;
+  int64_t sent_to_disk_ = 0;
 };
 
 }  // namespace bevatron

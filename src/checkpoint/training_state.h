@@ -19,12 +19,20 @@ struct Progress {
   int64_t valid_samples = 0;
 };
 
+struct AdamSettings {
+  double beta1 = 0.9;
+  double beta2 = 0.999;
+  double epsilon = 1e-8;
+};
+
 /// The numbers that go with the Adam tensors.
 struct OptimizerProgress {
   int64_t adam_steps = 0;
   LrScheduleConfig schedule;
   LrPosition schedule_position;
   std::optional<LossScaleState> loss_scale;  ///< Absent unless the scale was dynamic.
+  /// A resume takes these from its flags, but an export to Megatron cannot hold Adam without them.
+  std::optional<AdamSettings> adam;
 };
 
 /// All that a resume needs besides tensors.

@@ -1,0 +1,101 @@
+#include "checkpoint/checkpoint.h"
+
+#include <algorithm>
+#include <charconv>
+
+#include "checkpoint/folders.h"
+#include "checkpoint/native/reader.h"
+
+namespace bevatron {
+namespace {
+
+/// The iteration that a tracker names; `release` comes before all others.
+constexpr int64_t kRelease = -1;
+
+std::optional<int64_t> read_tracker(const Path& tracker) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  constexpr int64_t kMaxBytes = 4096;
+  if (File::open_for_reading(tracker).size() > kMaxBytes) return std::nullopt;
+  std::string text = read_file(tracker, kMaxBytes);
+  text.erase(0, text.find_first_not_of(kSpace));
+  text.erase(text.find_last_not_of(kSpace) + 1);
+  if (text == kReleaseName) return kRelease;
+  int64_t iteration = 0;
+  const char* end = text.data() + text.size();
+  const auto parsed = std::from_chars(text.data(), end, iteration);
+  if (parsed.ec != std::errc() || parsed.ptr != end || iteration < 0) return std::nullopt;
+  return iteration;
+}
+
+}  // namespace
+
+std::vector<Path> find_checkpoints(const Path& folder, const Log& log) {
+  if (!is_present(folder)) return {};
+  if (!std::filesystem::is_directory(folder)) {
+    fail("{} is a file, but a checkpoint is a folder; name the folder that holds it",
+         folder.string());
+  }
+  const Path tracker = folder / kTrackerName;
+  const bool tracked = is_present(tracker);
+  std::vector<IterationFolder> saved = list_iterations(folder);
+  if (!tracked && saved.empty() && format_of(folder) && !is_present(folder / kReleaseName)) {
+    return {folder};
+  }
+  if (!tracked && saved.empty() && is_present(folder / "latest")) {
+    fail("{} is a DeepSpeed checkpoint, which cannot be read; convert it with "
+         "Megatron-DeepSpeed's deepspeed_to_megatron.py first",
+         folder.string());
+  }
+  if (is_present(folder / kReleaseName)) saved.push_back({folder / kReleaseName, kRelease});
+  if (!tracked && saved.empty()) return {};
+
+  const std::optional<int64_t> latest = tracked ? read_tracker(tracker) : std::nullopt;
+  if (latest && std::ranges::count(saved, *latest, &IterationFolder::iteration) > 0) {
+    std::erase_if(saved, [&](const IterationFolder& entry) { return entry.iteration > *latest; });
+  } else {
+    std::string fault = tracked ? "holds neither an iteration nor `release`" : "is missing";
+    if (latest) {
+      fault = fmt::format("names {}, which is missing",
+                          *latest == kRelease ? "release" : iteration_folder_name(*latest));
+    }
+    if (saved.empty()) {
+      fail<DamagedCheckpoint>(
+          "{} {}, and the folder has no other checkpoint; delete that file to start afresh",
+          tracker.string(), fault);
+    }
+    log.warn("{} {}; trying the newest checkpoint there, {}", tracker.string(), fault,
+             saved.front().path.filename().string());
+  }
+  std::vector<Path> candidates(saved.size());
+  std::ranges::transform(saved, candidates.begin(), &IterationFolder::path);
+  return candidates;
+}
+
+std::unique_ptr<Checkpoint> open_checkpoint(const Path& folder, const Log& log) {
+  const auto format = format_of(folder);
+  if (!format) {
+    fail<DamagedCheckpoint>("{} holds no native, Megatron or Hugging Face checkpoint",
+                            folder.string());
+  }
+  (void)log;
+  if (format != CheckpointFormat::native) fail("{} is not a native checkpoint", folder.string());
+  return open_native_checkpoint(folder);
+}
+
+std::unique_ptr<Checkpoint> open_best_checkpoint(const Path& folder, const Log& log) {
+  const std::vector<Path> candidates = find_checkpoints(folder, log);
+  if (candidates.empty()) {
+    fail("{} {}; name a native, Megatron or Hugging Face checkpoint folder", folder.string(),
+         is_present(folder) ? "holds no checkpoint" : "does not exist");
+  }
+  for (size_t next = 1; next < candidates.size(); ++next) {
+    try {
+      return open_checkpoint(candidates[next - 1], log);
+    } catch (const DamagedCheckpoint& damage) {
+      log.warn("{}; trying {}", damage.what(), candidates[next].string());
+    }
+  }
+  return open_checkpoint(candidates.back(), log);
+}
+
+}  // namespace bevatron

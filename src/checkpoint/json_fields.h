@@ -1,0 +1,99 @@
+#pragma once
+
+#include <concepts>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "base/json.h"
+
+// Checked reading and plain writing of JSON, without the JSON library's slow header.
+
+namespace bevatron {
+
+/// A value inside a document. A wrong type or a missing member is an Error that names the file
+/// and the path to the value.
+class JsonField {
+ public:
+  static JsonField parse(std::string_view text, const std::string& origin);
+  static JsonField read(const Path& file);
+
+  /// Nothing if the member is absent or null.
+  std::optional<JsonField> find(std::string_view key) const;
+  JsonField operator[](std::string_view key) const;
+  /// Whether the member is there, even as null.
+  bool has(std::string_view key) const;
+  std::vector<std::pair<std::string, JsonField>> members() const;
+  std::vector<JsonField> items() const;
+
+  /// For bool, int, int64_t, uint64_t, double and std::string.
+  template <class T>
+  T as() const;
+  template <class T>
+  T get(std::string_view key, T fallback) const {
+    const auto field = find(key);
+    return field ? field->template as<T>() : fallback;
+  }
+  int64_t integer_in(int64_t least, int64_t most) const;
+
+  /// Fails with "FILE: PATH is VALUE, but `requirement`".
+  [[noreturn]] void refuse(std::string_view requirement) const;
+
+ private:
+  JsonField(std::shared_ptr<const Json> value, std::string origin, std::string path)
+      : value_(std::move(value)), origin_(std::move(origin)), path_(std::move(path)) {}
+  JsonField child(const Json& value, std::string_view step) const;
+
+  std::shared_ptr<const Json> value_;
+  std::string origin_;
+  std::string path_;
+};
+
+template <>
+bool JsonField::as() const;
+template <>
+int JsonField::as() const;
+template <>
+int64_t JsonField::as() const;
+template <>
+uint64_t JsonField::as() const;
+template <>
+double JsonField::as() const;
+template <>
+std::string JsonField::as() const;
+
+/// A value, already serialised. Scalars convert implicitly so that objects read as literals.
+/// Doubles survive exactly; those that are not finite become the strings "inf", "-inf" and "nan".
+class JsonText {
+ public:
+  using Members = std::vector<std::pair<std::string, JsonText>>;
+  enum class Spacing { compact, lines };
+
+  JsonText() = default;  ///< null
+  // NOLINTBEGIN(google-explicit-constructor)
+  JsonText(bool value) : text_(value ? "true" : "false") {}
+  template <std::integral T>
+  JsonText(T value) : text_(std::to_string(value)) {}
+  JsonText(double value);
+  JsonText(std::string_view value);
+  JsonText(const std::string& value) : JsonText(std::string_view(value)) {}
+  JsonText(const char* value) : JsonText(std::string_view(value)) {}
+  // NOLINTEND(google-explicit-constructor)
+
+  static JsonText object(const Members& members, Spacing spacing = Spacing::compact);
+  static JsonText array(const std::vector<JsonText>& items, Spacing spacing = Spacing::compact);
+
+  const std::string& text() const { return text_; }
+
+ private:
+  static JsonText joined(char open, const std::vector<std::string>& parts, char close,
+                         Spacing spacing);
+
+  std::string text_ = "null";
+};
+
+}  // namespace bevatron

@@ -1,0 +1,230 @@
+#include "checkpoint/native/index.h"
+
+#include <array>
+#include <charconv>
+#include <map>
+
+#include "base/numbers.h"
+#include "checkpoint/folders.h"
+#include "checkpoint/native/checksum.h"
+#include "checkpoint/settings.h"
+
+namespace bevatron {
+namespace {
+
+constexpr auto kLines = JsonText::Spacing::lines;
+constexpr size_t kDigits = 16;
+constexpr std::string_view kTokenizerFolder = "tokenizer";
+/// Every version of the index starts with this and the checksum of all that follows its digits.
+constexpr std::string_view kOpening = "{\n  \"checksum\": \"";
+
+std::string hex(uint64_t checksum) { return fmt::format("{:016x}", checksum); }
+
+std::vector<uint64_t> parse_checksums(const JsonField& field, int64_t count) {
+  const auto text = field.as<std::string>();
+  if (text.size() != count * kDigits || text.find_first_not_of("0123456789abcdef") != text.npos) {
+    field.refuse(fmt::format("it must be {} hexadecimal digits", count * kDigits));
+  }
+  std::vector<uint64_t> checksums(count);
+  for (int64_t i = 0; i < count; ++i) {
+    std::from_chars(&text[i * kDigits], &text[(i + 1) * kDigits], checksums[i], 16);
+  }
+  return checksums;
+}
+
+Shape parse_pair(const JsonField& field) {
+  const std::vector<JsonField> items = field.items();
+  if (items.size() != 2) field.refuse("it must be [rows, columns]");
+  const std::array sizes{items[0].as<int64_t>(), items[1].as<int64_t>()};
+  if (!element_count(sizes)) field.refuse("no tensor is that large");
+  return {sizes[0], sizes[1]};
+}
+
+DType parse_dtype(const JsonField& field) {
+  const auto name = field.as<std::string>();
+  for (int code = 0; code <= static_cast<int>(DType::u8); ++code) {
+    if (name_of(static_cast<DType>(code)) == name) return static_cast<DType>(code);
+  }
+  field.refuse("this version of bevatron has no such type");
+}
+
+std::string parse_file_name(const JsonField& field) {
+  auto name = field.as<std::string>();
+  if (name.empty() || name.find('/') != name.npos) field.refuse("it must be a plain file name");
+  return name;
+}
+
+StoredPiece parse_piece(const JsonField& fields) {
+  const Shape origin = parse_pair(fields["origin"]);
+  StoredPiece piece{.name = fields["tensor"].as<std::string>(),
+                    .logical_shape = parse_pair(fields["logical_shape"]),
+                    .dtype = parse_dtype(fields["dtype"]),
+                    .area = {origin.rows, origin.cols, parse_pair(fields["shape"])},
+                    .offset = fields["offset"].integer_in(0, kMaxElements),
+                    .block_rows = fields["block_rows"].integer_in(1, kMaxElements)};
+  piece.checksums =
+      parse_checksums(fields["checksums"], ceil_div(piece.area.shape.rows, piece.block_rows));
+  return piece;
+}
+
+void check_coverage(const std::vector<ShardRecord>& shards, const Path& folder) {
+  std::map<std::string_view, std::vector<const StoredPiece*>> tensors;
+  for (const ShardRecord& shard : shards) {
+    for (const StoredPiece& piece : shard.pieces) tensors[piece.name].push_back(&piece);
+  }
+  for (const auto& [name, pieces] : tensors) {
+    const StoredPiece& first = *pieces.front();
+    std::vector<Rectangle> areas;
+    for (const StoredPiece* piece : pieces) {
+      if (piece->logical_shape != first.logical_shape || piece->dtype != first.dtype) {
+        fail("{}: the pieces of {} disagree on its shape or type", folder.string(), name);
+      }
+      areas.push_back(piece->area);
+    }
+    if (!covers_once(areas, first.logical_shape)) {
+      fail("{}: the pieces of {} do not cover its {} exactly once", folder.string(), name,
+           format_shape(first.logical_shape));
+    }
+  }
+}
+
+JsonText write_tokenizer(const TokenizerCopy& tokenizer, const Path& folder) {
+  if (!tokenizer.files.empty()) {
+    create_folder(folder / kTokenizerFolder);
+    tokenizer.write_to(folder / kTokenizerFolder);
+  }
+  std::vector<JsonText> files;
+  files.reserve(tokenizer.files.size());
+  for (const auto& [name, contents] : tokenizer.files) {
+    files.push_back(JsonText::object({{"file", name}, {"checksum", hex(checksum_of(contents))}}));
+  }
+  return JsonText::object({{"kind", setting_name(tokenizer.kind)},
+                           {"null_vocab_size", tokenizer.null_vocab_size},
+                           {"files", JsonText::array(files, kLines)}},
+                          kLines);
+}
+
+TokenizerSpec read_tokenizer(const JsonField& fields, const Path& folder) {
+  for (const JsonField& entry : fields["files"].items()) {
+    const Path file = folder / kTokenizerFolder / parse_file_name(entry["file"]);
+    if (checksum_of(read_file(file, kMaxTokenizerFileBytes)) !=
+        parse_checksums(entry["checksum"], 1)[0]) {
+      fail("{} is damaged: it does not match its checksum", file.string());
+    }
+  }
+  const TokenizerCopy tokenizer{parse_tokenizer_kind(fields["kind"]),
+                                fields["null_vocab_size"].as<int64_t>()};
+  return tokenizer.spec_in(folder / kTokenizerFolder);
+}
+
+std::string seal_of(std::string_view text) {
+  return hex(checksum_of(text.substr(kOpening.size() + kDigits)));
+}
+
+/// The content of an index that is intact and of a version that we know.
+JsonField unseal(const Path& file) {
+  if (!is_present(file)) fail<DamagedCheckpoint>("{} is missing", file.string());
+  const std::string text = read_file(file, kMaxJsonFileBytes);
+  const bool intact = text.starts_with(kOpening) && text.size() > kOpening.size() + kDigits &&
+                      text.substr(kOpening.size(), kDigits) == seal_of(text);
+  JsonField fields =
+      treating_errors_as_damage([&] { return JsonField::parse(text, file.string()); });
+  const auto version =
+      treating_errors_as_damage([&] { return fields["format_version"].as<int64_t>(); });
+  const std::string too_new = fmt::format(
+      "has format version {}, but this bevatron reads versions up to {}; use a newer bevatron",
+      version, kFormatVersion);
+  if (!intact) {
+    fail<DamagedCheckpoint>("{} is damaged: it does not match its checksum{}", file.string(),
+                            version > kFormatVersion ? ". It also " + too_new : "");
+  }
+  if (version > kFormatVersion) fail("{} {}", file.string(), too_new);
+  return fields;
+}
+
+}  // namespace
+
+JsonText shard_json(const ShardRecord& shard) {
+  const auto pair = [](int64_t rows, int64_t cols) { return JsonText::array({rows, cols}); };
+  std::vector<JsonText> pieces;
+  for (const StoredPiece& piece : shard.pieces) {
+    std::string checksums;
+    for (const uint64_t checksum : piece.checksums) checksums += hex(checksum);
+    pieces.push_back(JsonText::object(
+        {{"tensor", piece.name},
+         {"logical_shape", pair(piece.logical_shape.rows, piece.logical_shape.cols)},
+         {"dtype", name_of(piece.dtype)},
+         {"origin", pair(piece.area.row, piece.area.col)},
+         {"shape", pair(piece.area.shape.rows, piece.area.shape.cols)},
+         {"offset", piece.offset},
+         {"block_rows", piece.block_rows},
+         {"checksums", checksums}}));
+  }
+  return JsonText::object({{"file", shard.file},
+                           {"bytes", shard.bytes},
+                           {"header_bytes", shard.header_bytes},
+                           {"header_checksum", hex(shard.header_checksum)},
+                           {"pieces", JsonText::array(pieces, kLines)}},
+                          kLines);
+}
+
+ShardRecord parse_shard(const JsonField& fields) {
+  ShardRecord shard{.file = parse_file_name(fields["file"]),
+                    .bytes = fields["bytes"].integer_in(0, kMaxElements),
+                    .header_checksum = parse_checksums(fields["header_checksum"], 1)[0]};
+  shard.header_bytes = fields["header_bytes"].integer_in(0, shard.bytes);
+  for (const JsonField& entry : fields["pieces"].items()) {
+    const StoredPiece& piece = shard.pieces.emplace_back(parse_piece(entry));
+    if (piece.offset + piece.area.shape.count() * size_of(piece.dtype) > shard.bytes) {
+      entry.refuse("it must lie inside its shard");
+    }
+  }
+  return shard;
+}
+
+void write_index(const Path& folder, const CheckpointInfo& info,
+                 const std::optional<TokenizerCopy>& tokenizer,
+                 const std::vector<ShardRecord>& shards) {
+  check_coverage(shards, folder);
+  std::vector<JsonText> records;
+  records.reserve(shards.size());
+  for (const ShardRecord& shard : shards) records.push_back(shard_json(shard));
+  std::string text =
+      JsonText::object(
+          {{"checksum", hex(0)},
+           {"format_version", kFormatVersion},
+           {"model", settings_json(info.model, kLines)},
+           {"vocab_may_be_padded", info.vocab_may_be_padded},
+           {"training", info.training ? settings_json(*info.training, kLines) : JsonText()},
+           {"tokenizer", tokenizer ? write_tokenizer(*tokenizer, folder) : JsonText()},
+           {"shards", JsonText::array(records, kLines)}},
+          kLines)
+          .text();
+  text += '\n';
+  text.replace(kOpening.size(), kDigits, seal_of(text));
+  write_durably(folder / kIndexName, text);
+  sync_folder(folder);
+}
+
+NativeIndex read_index(const Path& folder) {
+  const JsonField fields = unseal(folder / kIndexName);
+  NativeIndex index;
+  index.info.folder = folder;
+  index.info.model = parse_model(fields["model"]);
+  check_model_sizes(index.info.model, folder / kIndexName);
+  index.info.vocab_may_be_padded = fields["vocab_may_be_padded"].as<bool>();
+  if (const auto training = fields.find("training")) {
+    index.info.training = parse_training_state(*training);
+  }
+  if (const auto tokenizer = fields.find("tokenizer")) {
+    index.info.tokenizer =
+        treating_errors_as_damage([&] { return read_tokenizer(*tokenizer, folder); });
+  }
+  for (const JsonField& shard : fields["shards"].items()) {
+    index.shards.push_back(parse_shard(shard));
+  }
+  check_coverage(index.shards, folder);
+  return index;
+}
+
+}  // namespace bevatron

@@ -1,0 +1,235 @@
+#include "checkpoint/settings.h"
+
+#include <algorithm>
+#include <array>
+#include <type_traits>
+
+namespace bevatron {
+namespace {
+
+// Each enum's names, in the order of its values.
+constexpr auto names(PositionKind) { return std::array{"learned", "rotary", "none"}; }
+constexpr auto names(NormKind) { return std::array{"layer", "rms"}; }
+constexpr auto names(Activation) {
+  return std::array{"gelu_tanh", "gelu_erf", "squared_relu", "swiglu"};
+}
+constexpr auto names(DecayStyle) {
+  return std::array{"constant", "linear", "cosine", "inverse_square_root", "wsd"};
+}
+constexpr auto names(WsdDecayStyle) { return std::array{"exponential", "linear", "cosine"}; }
+constexpr auto names(WeightDecayStyle) { return std::array{"constant", "linear", "cosine"}; }
+constexpr auto names(TokenizerKind) {
+  return std::array{"byte", "null", "gpt2_bpe", "sentencepiece", "hugging_face"};
+}
+
+// Each struct's fields, listed once for both reading and writing.
+void fields(auto& visit, Llama3Scaling& scaling) {
+  visit("factor", scaling.factor);
+  visit("low_freq_factor", scaling.low_freq_factor);
+  visit("high_freq_factor", scaling.high_freq_factor);
+  visit("original_positions", scaling.original_positions);
+}
+
+void fields(auto& visit, RotaryConfig& rotary) {
+  visit("base", rotary.base);
+  visit("percent", rotary.percent);
+  visit("interleaved", rotary.interleaved);
+  visit("interpolation", rotary.interpolation);
+  visit("llama3", rotary.llama3);
+}
+
+void fields(auto& visit, NormOptions& norm) {
+  visit("kind", norm.kind);
+  visit("epsilon", norm.epsilon);
+  visit("zero_centered", norm.zero_centered);
+}
+
+void fields(auto& visit, GptConfig& model) {
+  visit("layers", model.layers);
+  visit("hidden", model.hidden);
+  visit("ffn_hidden", model.ffn_hidden);
+  visit("heads", model.heads);
+  visit("kv_groups", model.kv_groups);
+  visit("head_size", model.head_size);
+  visit("vocab_size", model.vocab_size);
+  visit("vocab_multiple", model.vocab_multiple);
+  visit("max_positions", model.max_positions);
+  visit("attention_window", model.attention_window);
+  visit("positions", model.positions);
+  visit("rotary", model.rotary);
+  visit("norm", model.norm);
+  visit("activation", model.activation);
+  visit("linear_bias", model.linear_bias);
+  visit("qkv_bias", model.qkv_bias);
+  visit("tied_output", model.tied_output);
+  visit("hidden_dropout", model.hidden_dropout);
+  visit("attention_dropout", model.attention_dropout);
+  visit("init_std", model.init_std);
+}
+
+void fields(auto& visit, Progress& progress) {
+  visit("iteration", progress.iteration);
+  visit("samples", progress.samples);
+  visit("tokens", progress.tokens);
+  visit("valid_samples", progress.valid_samples);
+}
+
+void fields(auto& visit, LrScheduleConfig& schedule) {
+  visit("max_lr", schedule.max_lr);
+  visit("min_lr", schedule.min_lr);
+  visit("initial_lr", schedule.initial_lr);
+  visit("warmup_samples", schedule.warmup_samples);
+  visit("decay_samples", schedule.decay_samples);
+  visit("style", schedule.style);
+  visit("wsd_decay_samples", schedule.wsd_decay_samples);
+  visit("wsd_style", schedule.wsd_style);
+  visit("decay_tokens", schedule.decay_tokens);
+  visit("warmup_tokens", schedule.warmup_tokens);
+  visit("start_weight_decay", schedule.start_weight_decay);
+  visit("end_weight_decay", schedule.end_weight_decay);
+  visit("weight_decay_samples", schedule.weight_decay_samples);
+  visit("weight_decay_style", schedule.weight_decay_style);
+}
+
+void fields(auto& visit, LrPosition& position) {
+  visit("samples", position.samples);
+  visit("tokens", position.tokens);
+  visit("tokens_at_warmup_end", position.tokens_at_warmup_end);
+}
+
+void fields(auto& visit, LossScaleState& scale) {
+  visit("scale", scale.scale);
+  visit("clean_steps", scale.clean_steps);
+  visit("hysteresis_left", scale.hysteresis_left);
+}
+
+void fields(auto& visit, AdamSettings& adam) {
+  visit("beta1", adam.beta1);
+  visit("beta2", adam.beta2);
+  visit("epsilon", adam.epsilon);
+}
+
+void fields(auto& visit, OptimizerProgress& optimizer) {
+  visit("adam_steps", optimizer.adam_steps);
+  visit("adam", optimizer.adam);
+  visit("schedule", optimizer.schedule);
+  visit("schedule_position", optimizer.schedule_position);
+  visit("loss_scale", optimizer.loss_scale);
+}
+
+void fields(auto& visit, LoaderOrder& order) {
+  visit("cyclic", order.cyclic);
+  visit("sharded", order.sharded);
+  visit("micro_batch", order.micro_batch);
+  visit("dp_size", order.dp_size);
+}
+
+void fields(auto& visit, TrainingState& state) {
+  visit("progress", state.progress);
+  visit("optimizer", state.optimizer);
+  visit("seed", state.seed);
+  visit("order", state.order);
+  visit("seq_length", state.seq_length);
+  visit("flags", state.flags);
+}
+
+template <class T>
+concept Optional = std::is_same_v<T, std::optional<typename T::value_type>>;
+using Words = std::vector<std::string>;
+
+template <class T>
+JsonText encode(T value, JsonText::Spacing spacing) {
+  if constexpr (std::is_arithmetic_v<T>) {
+    return value;
+  } else if constexpr (std::is_enum_v<T>) {
+    return names(value).at(static_cast<size_t>(value));
+  } else if constexpr (std::is_same_v<T, Words>) {
+    return JsonText::array({value.begin(), value.end()});
+  } else if constexpr (Optional<T>) {
+    return value ? encode(*value, spacing) : JsonText();
+  } else {
+    JsonText::Members members;
+    auto write = [&](const char* key, auto& field) {
+      members.emplace_back(key, encode(field, spacing));
+    };
+    fields(write, value);
+    return JsonText::object(members, spacing);
+  }
+}
+
+template <class T>
+T decode(const JsonField& json) {
+  T value{};
+  if constexpr (std::is_arithmetic_v<T>) {
+    value = json.as<T>();
+  } else if constexpr (std::is_enum_v<T>) {
+    const auto known = names(value);
+    const auto name = std::find(known.begin(), known.end(), json.as<std::string>());
+    if (name == known.end()) json.refuse("this version of bevatron has no such choice");
+    value = static_cast<T>(name - known.begin());
+  } else if constexpr (std::is_same_v<T, Words>) {
+    for (const JsonField& word : json.items()) value.push_back(word.as<std::string>());
+  } else {
+    auto read = [&]<class Field>(const char* key, Field& field) {
+      if constexpr (Optional<Field>) {
+        if (const auto member = json.find(key)) field = decode<typename Field::value_type>(*member);
+      } else {
+        field = decode<Field>(json[key]);
+      }
+    };
+    fields(read, value);
+  }
+  return value;
+}
+
+}  // namespace
+
+JsonText settings_json(const GptConfig& model, JsonText::Spacing spacing) {
+  return encode(model, spacing);
+}
+
+JsonText settings_json(const TrainingState& state, JsonText::Spacing spacing) {
+  return encode(state, spacing);
+}
+
+GptConfig parse_model(const JsonField& fields) { return decode<GptConfig>(fields); }
+
+TrainingState parse_training_state(const JsonField& fields) {
+  return decode<TrainingState>(fields);
+}
+
+std::string_view setting_name(Activation activation) {
+  return names(activation).at(static_cast<size_t>(activation));
+}
+
+std::string_view setting_name(PositionKind positions) {
+  return names(positions).at(static_cast<size_t>(positions));
+}
+
+std::string_view setting_name(TokenizerKind kind) {
+  return names(kind).at(static_cast<size_t>(kind));
+}
+
+TokenizerKind parse_tokenizer_kind(const JsonField& field) { return decode<TokenizerKind>(field); }
+
+void check_model_sizes(const GptConfig& model, const Path& origin) {
+  const auto check = [&](std::string_view what, int64_t size, int64_t most) {
+    if (size >= 1 && size <= most) return;
+    fail("{}: the {} is {}, but it must be from 1 to {}", origin.string(), what, size, most);
+  };
+  check("number of layers", model.layers, 1 << 12);
+  check("hidden size", model.hidden, 1 << 20);
+  check("MLP width", model.ffn_hidden, 1 << 24);
+  check("number of heads", model.heads, 1 << 12);
+  check("number of key-value heads", model.kv_groups, model.heads);
+  check("head size", model.head_size, 1 << 14);
+  check("vocabulary size", model.vocab_size, 1 << 26);
+  check("vocabulary's multiple", model.vocab_multiple, 1 << 26);
+  check("number of positions", model.max_positions, 1 << 28);
+  if (model.heads % model.kv_groups != 0) {
+    fail("{}: {} heads cannot share {} key-value heads evenly", origin.string(), model.heads,
+         model.kv_groups);
+  }
+}
+
+}  // namespace bevatron

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <string_view>
+
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/json_fields.h"
+
+// A checkpoint's settings as JSON. The names are part of the native format.
+
+namespace bevatron {
+
+JsonText settings_json(const GptConfig& model, JsonText::Spacing spacing);
+JsonText settings_json(const TrainingState& state, JsonText::Spacing spacing);
+GptConfig parse_model(const JsonField& fields);
+TrainingState parse_training_state(const JsonField& fields);
+
+std::string_view setting_name(Activation activation);
+std::string_view setting_name(PositionKind positions);
+std::string_view setting_name(TokenizerKind kind);
+TokenizerKind parse_tokenizer_kind(const JsonField& field);
+
+/// Refuses sizes that no model can have, so that later arithmetic on them is safe.
+void check_model_sizes(const GptConfig& model, const Path& origin);
+
+}  // namespace bevatron

@@ -1,0 +1,63 @@
+#include "checkpoint/tokenizer_copy.h"
+
+#include "checkpoint/folders.h"
+
+namespace bevatron {
+namespace {
+
+constexpr const char* kVocabName = "vocab.json";
+constexpr const char* kMergesName = "merges.txt";
+constexpr const char* kSentencePieceName = "tokenizer.model";
+
+}  // namespace
+
+TokenizerCopy TokenizerCopy::of(const TokenizerSpec& spec) {
+  TokenizerCopy copy{spec.kind, spec.null_vocab_size};
+  const auto add = [&](const std::string& name, const Path& source) {
+    copy.files[name] = read_file(source, kMaxTokenizerFileBytes);
+  };
+  if (spec.kind == TokenizerKind::gpt2_bpe) {
+    add(kVocabName, spec.vocab_file);
+    add(kMergesName, spec.merge_file);
+  } else if (spec.kind == TokenizerKind::sentencepiece) {
+    add(kSentencePieceName, spec.model);
+  } else if (spec.kind == TokenizerKind::hugging_face) {
+    for (const Path& file : tokenizer_files(spec)) add(file.filename(), file);
+    // These mean nothing to us, but transformers needs them after an export.
+    for (const char* name : {"special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
+                             "generation_config.json", kSentencePieceName}) {
+      if (is_present(spec.model / name)) add(name, spec.model / name);
+    }
+  }
+  return copy;
+}
+
+void TokenizerCopy::write_to(const Path& folder) const {
+  for (const auto& [name, contents] : files) write_durably(folder / name, contents);
+  sync_folder(folder);
+}
+
+TokenizerSpec TokenizerCopy::spec_in(const Path& folder) const {
+  TokenizerSpec spec{.kind = kind, .null_vocab_size = null_vocab_size};
+  if (kind == TokenizerKind::gpt2_bpe) {
+    spec.vocab_file = folder / kVocabName;
+    spec.merge_file = folder / kMergesName;
+  } else if (kind == TokenizerKind::sentencepiece) {
+    spec.model = folder / kSentencePieceName;
+  } else if (kind == TokenizerKind::hugging_face) {
+    spec.model = folder;
+  }
+  return spec;
+}
+
+std::optional<TokenizerSpec> find_tokenizer(const Path& folder) {
+  const auto spec = [&](TokenizerKind kind) { return TokenizerCopy{kind}.spec_in(folder); };
+  if (is_present(folder / "tokenizer.json")) return spec(TokenizerKind::hugging_face);
+  if (is_present(folder / kSentencePieceName)) return spec(TokenizerKind::sentencepiece);
+  if (is_present(folder / kVocabName) && is_present(folder / kMergesName)) {
+    return spec(TokenizerKind::gpt2_bpe);
+  }
+  return std::nullopt;
+}
+
+}  // namespace bevatron
