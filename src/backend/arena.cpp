@@ -1,0 +1,56 @@
+#include "backend/arena.h"
+
+#include <algorithm>
+
+#include "base/numbers.h"
+
+namespace bevatron {
+
+Tensor Arena::allocate(DType dtype, Shape shape) {
+  const int64_t bytes = round_up(std::max<int64_t>(shape.count() * size_of(dtype), 1), kAlignment);
+  if (gaps_by_size_.empty() || gaps_by_size_.rbegin()->first < bytes) {
+    const int64_t size = std::max(bytes, region_bytes_);
+    regions_.push_back(source_(size));
+    use_.reserved += size;
+    add_gap({regions_.size() - 1, 0}, size);
+  }
+  const auto [gap_bytes, place] = *gaps_by_size_.lower_bound({bytes, {}});
+  remove_gap(place, gap_bytes);
+  if (gap_bytes > bytes) add_gap({place.first, place.second + bytes}, gap_bytes - bytes);
+  use_.in_use += bytes;
+  use_.peak = std::max(use_.peak, use_.in_use);
+
+  std::byte* data = regions_[place.first].get() + place.second;
+  std::shared_ptr<void> storage(data, [this, at = place, bytes](void*) { release(at, bytes); });
+  return {std::move(storage), data, dtype, shape};
+}
+
+void Arena::release(Place place, int64_t bytes) {
+  use_.in_use -= bytes;
+  if (const auto next = gaps_by_place_.find({place.first, place.second + bytes});
+      next != gaps_by_place_.end()) {
+    bytes += next->second;
+    remove_gap(next->first, next->second);
+  }
+  if (const auto after = gaps_by_place_.lower_bound(place); after != gaps_by_place_.begin()) {
+    const auto [start, length] = *std::prev(after);
+    if (Place{start.first, start.second + length} == place) {
+      remove_gap(start, length);
+      place = start;
+      bytes += length;
+    }
+  }
+  add_gap(place, bytes);
+}
+
+void Arena::add_gap(Place place, int64_t bytes) {
+  gaps_by_place_.emplace(place, bytes);
+  gaps_by_size_.emplace(bytes, place);
+}
+
+void Arena::remove_gap(Place place, int64_t bytes) {
+  gaps_by_place_.erase(place);
+  gaps_by_size_.erase({bytes, place});
+}
+
+}  // namespace bevatron

@@ -1,0 +1,146 @@
+// Ops in which each element, or each pair, stands alone.
+
+#include <cstring>
+
+#include "backend/cpu/cpu_backend.h"
+
+namespace bevatron::cpu {
+namespace {
+
+/// Calls body(worker, row, col, count) for runs of elements that cover tensors of this shape. With
+/// `contiguous`, a run starts in row 0 and carries on across rows, which suits long vectors.
+template <class Body>
+void for_runs(Team& team, Shape shape, bool contiguous, const Body& body) {
+  if (contiguous) {
+    team.for_ranges(
+        shape.count(), Team::kTaskElements,
+        [&](Worker& worker, int64_t first, int64_t end) { body(worker, 0, first, end - first); });
+  } else {
+    team.for_tasks(shape.rows,
+                   [&](Worker& worker, int64_t row) { body(worker, row, 0, shape.cols); });
+  }
+}
+
+void rotate_interleaved(float* x, int64_t heads, int64_t head_size, const float* cos_sin,
+                        int64_t pairs, float sign) {
+  for (float* head = x; head < x + heads * head_size; head += head_size) {
+#pragma omp simd
+    for (int64_t j = 0; j < pairs; ++j) {
+      const float first = head[2 * j];
+      const float second = head[2 * j + 1];
+      const float sin = sign * cos_sin[pairs + j];
+      head[2 * j] = first * cos_sin[j] - second * sin;
+      head[2 * j + 1] = second * cos_sin[j] + first * sin;
+    }
+  }
+}
+
+}  // namespace
+
+std::string CpuBackend::description() const {
+  return fmt::format("cpu ({} thread{}, {})", team_.size(), team_.size() == 1 ? "" : "s",
+                     team_.kernels().target);
+}
+
+void CpuBackend::fill(const Tensor& out, float value) {
+  for_runs(team_, out.shape(), out.contiguous(),
+           [&](Worker& worker, int64_t row, int64_t col, int64_t count) {
+             if (value == 0) {
+               std::memset(out.address(row, col), 0, count * size_of(out.dtype()));
+               return;
+             }
+             float* values = worker.scratch(count);
+             std::fill_n(values, count, value);
+             worker.write(values, out, row, col, count);
+           });
+}
+
+void CpuBackend::fill_normal(const Tensor& out, RandomKey key, double deviation, int64_t first_row,
+                             int64_t first_col) {
+  team_.for_rows(out.shape(), [&](Worker& worker, int64_t first, int64_t end) {
+    float* buffer = worker.scratch_for(out, out.cols());
+    for (int64_t row = first; row < end; ++row) {
+      float* values = Worker::output(out, row, buffer);
+      worker.kernels.row.normal(key.with(first_row + row), first_col, static_cast<float>(deviation),
+                                values, out.cols());
+      worker.write_row(values, out, row);
+    }
+  });
+}
+
+void CpuBackend::copy(const Tensor& from, const Tensor& to) {
+  require(from.shape() == to.shape(), "copy: the shapes differ");
+  for_runs(team_, to.shape(), from.contiguous() && to.contiguous(),
+           [&](Worker& worker, int64_t row, int64_t col, int64_t count) {
+             if (from.dtype() == to.dtype()) {
+               std::memcpy(to.address(row, col), from.address(row, col),
+                           count * size_of(to.dtype()));
+               return;
+             }
+             const Block values =
+                 worker.read(from, row, col, {1, count}, worker.scratch_for(from, count));
+             worker.write(values.data, to, row, col, count);
+           });
+}
+
+void CpuBackend::dropout_add(const DropoutAdd& op) {
+  const int64_t width = op.out.cols();
+  team_.for_rows(op.out.shape(), [&](Worker& worker, int64_t first, int64_t end) {
+    const float* bias = worker.read_vector(op.bias);
+    float* x = worker.scratch_for(op.x, width);
+    float* residual = worker.scratch_for(op.residual, width);
+    float* buffer = worker.scratch_for(op.out, width);
+    for (int64_t row = first; row < end; ++row) {
+      float* out = Worker::output(op.out, row, buffer);
+      worker.kernels.row.dropout_add(worker.read_row(op.x, row, x), bias,
+                                     worker.read_row(op.residual, row, residual),
+                                     dropout_of(op.dropout, row), out, width);
+      worker.write_row(out, op.out, row);
+    }
+  });
+}
+
+void CpuBackend::activation(Activation kind, const Tensor& x, const Tensor& out) {
+  team_.for_rows(x.shape(), [&](Worker& worker, int64_t first, int64_t end) {
+    float* input = worker.scratch_for(x, x.cols());
+    float* buffer = worker.scratch_for(out, out.cols());
+    for (int64_t row = first; row < end; ++row) {
+      float* values = Worker::output(out, row, buffer);
+      worker.kernels.row.activation(kind, worker.read_row(x, row, input), values, out.cols());
+      worker.write_row(values, out, row);
+    }
+  });
+}
+
+void CpuBackend::activation_backward(Activation kind, const Tensor& x, const Tensor& out_grad,
+                                     const Tensor& x_grad) {
+  team_.for_rows(x.shape(), [&](Worker& worker, int64_t first, int64_t end) {
+    float* input = worker.scratch_for(x, x.cols());
+    float* grad = worker.scratch_for(out_grad, out_grad.cols());
+    float* buffer = worker.scratch_for(x_grad, x.cols());
+    for (int64_t row = first; row < end; ++row) {
+      float* values = Worker::output(x_grad, row, buffer);
+      worker.kernels.row.activation_backward(kind, worker.read_row(x, row, input),
+                                             worker.read_row(out_grad, row, grad), values,
+                                             out_grad.cols());
+      worker.write_row(values, x_grad, row);
+    }
+  });
+}
+
+void CpuBackend::rotate(const Rotation& op) {
+  const auto positions = op.positions.values<int32_t>();
+  const auto turn = op.interleaved ? rotate_interleaved : team_.kernels().row.rotate;
+  team_.for_rows(op.x.shape(), [&](Worker& worker, int64_t first, int64_t end) {
+    float* buffer = worker.scratch_for(op.x, op.x.cols());
+    for (int64_t row = first; row < end; ++row) {
+      worker.read_row(op.x, row, buffer);
+      float* values = Worker::output(op.x, row, buffer);
+      turn(values, op.x.cols() / op.head_size, op.head_size, op.table.data<float>(positions[row]),
+           op.table.cols() / 2, op.inverse ? -1 : 1);
+      worker.write_row(values, op.x, row);
+    }
+  });
+}
+
+}  // namespace bevatron::cpu

@@ -1,0 +1,66 @@
+#include "backend/cpu/kernels.h"
+
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <numbers>
+
+#include "base/numbers.h"
+#include "tensor/float_formats.h"
+
+// Tiles are arrays of vectors, which sizeless vector types cannot form. Arm uses NEON instead.
+#define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
+
+// Highway includes this file again for each target.
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "backend/cpu/kernels.cpp"
+#include <hwy/foreach_target.h>
+
+#include <hwy/contrib/math/math-inl.h>
+#include <hwy/highway.h>
+
+HWY_BEFORE_NAMESPACE();
+namespace bevatron::cpu::HWY_NAMESPACE {
+namespace {
+
+#include "backend/cpu/simd/vector-inl.h"
+
+#include "backend/cpu/simd/activation-inl.h"
+#include "backend/cpu/simd/convert-inl.h"
+#include "backend/cpu/simd/product-inl.h"
+#include "backend/cpu/simd/rows-inl.h"
+#include "backend/cpu/simd/softmax-inl.h"
+
+constexpr Kernels kKernels{
+    .product = {kPanelWidth, multiply, pack, pack_transposed, dot_rows},
+    .convert = {widen, narrow, quantize},
+    .row = {dropout_add, activation, activation_backward, norm, norm_backward, rotate, normal,
+            sum_squares, adamw},
+    .softmax = {softmax_stats, scaled_exp, attention_weights, attention_gradient},
+};
+
+}  // namespace
+}  // namespace bevatron::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace bevatron::cpu {
+
+std::vector<Kernels> supported_kernels() {
+  std::vector<Kernels> found;
+  const auto offer = [&](std::string_view name, int64_t target, const Kernels* kernels) {
+    if (kernels == nullptr || (hwy::SupportedTargets() & target) == 0) return;
+    found.push_back(*kernels);
+    found.back().target = name;
+  };
+  offer("AVX-512", HWY_AVX3, HWY_CHOOSE_AVX3(kKernels));
+  offer("AVX2", HWY_AVX2, HWY_CHOOSE_AVX2(kKernels));
+  offer("SSE4", HWY_SSE4, HWY_CHOOSE_SSE4(kKernels));
+  offer("NEON", HWY_NEON, HWY_CHOOSE_NEON(kKernels));
+  offer("portable", ~int64_t{0}, HWY_CHOOSE_FALLBACK(kKernels));
+  return found;
+}
+
+}  // namespace bevatron::cpu
+#endif

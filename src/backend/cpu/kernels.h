@@ -1,0 +1,165 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "backend/op_options.h"
+#include "base/random.h"
+#include "tensor/dtype.h"
+
+// The single-threaded leaf routines of the CPU backend, compiled once for each SIMD target. All
+// but `widen` and `narrow` see only fp32; tiling, threads and element types are the callers' job.
+
+namespace bevatron::cpu {
+
+/// Rows of a product that share one pass over a panel.
+inline constexpr int64_t kStripeRows = 6;
+
+/// A row-major block of floats.
+struct Block {
+  const float* data = nullptr;
+  int64_t stride = 0;
+
+  const float* row(int64_t index) const { return data + index * stride; }
+};
+
+/// The left operand of a product: element (i, k) is at
+/// (i / kStripeRows) * stripe_stride + (i % kStripeRows) * row_stride + k * depth_stride.
+struct Stripes {
+  const float* data = nullptr;
+  int64_t stripe_stride = 0;
+  int64_t row_stride = 0;
+  int64_t depth_stride = 0;
+
+  static Stripes of(Block block) {
+    return {block.data, kStripeRows * block.stride, block.stride, 1};
+  }
+  static Stripes of_transposed(Block block) { return {block.data, kStripeRows, 1, block.stride}; }
+};
+
+/// The right operand: element (k, j) is at (j / w) * panel_stride + k * w + j % w, for the target's
+/// panel width w. Columns are padded with zeros to a whole vector.
+struct Panels {
+  float* data = nullptr;
+  int64_t panel_stride = 0;
+};
+
+/// out = scale * a b + bias + addend
+struct Product {
+  int64_t rows = 0;
+  int64_t cols = 0;
+  int64_t depth = 0;
+  Stripes a;
+  Panels b;
+  float* out = nullptr;
+  int64_t out_stride = 0;
+  Block addend;                 ///< Optional; it may be `out`.
+  const float* bias = nullptr;  ///< Optional.
+  float scale = 1;
+};
+
+/// The dropout of one row, from element `first` of its stream on. Threshold 0 keeps everything.
+struct RowDropout {
+  RandomKey key;
+  uint32_t first = 0;
+  uint32_t threshold = 0;
+  float keep_scale = 1;
+};
+
+/// The running maximum and denominator of an online softmax.
+struct SoftmaxState {
+  float max;
+  float sum;
+};
+
+struct NormRowBackward {
+  const float* x;
+  const float* gain;
+  const float* out_grad;
+  const float* addend;  ///< Optional.
+  float* x_grad;
+  float* gain_grad;  ///< These two are added to.
+  float* bias_grad;
+};
+
+struct AdamRow {
+  float* master;
+  const float* grad;
+  float* mean;
+  float* variance;
+  float grad_scale;
+  float decay_factor;     ///< 1 - lr * weight decay
+  float step_size;        ///< lr / (1 - beta1^step)
+  float root_correction;  ///< 1 / sqrt(1 - beta2^step)
+  float mean_rate;        ///< 1 - beta1
+  float variance_rate;    ///< 1 - beta2
+  float epsilon;
+};
+
+struct ProductKernels {
+  int64_t panel_width;
+  void (*multiply)(const Product& product);
+  /// Packs `from` [depth, cols] as rows first_k on of the panels.
+  void (*pack)(Block from, int64_t depth, int64_t cols, Panels to, int64_t first_k);
+  /// Packs the transpose of `from` [cols, depth], cols at most one panel.
+  void (*pack_transposed)(Block from, int64_t cols, int64_t depth, float* panel);
+  /// out[j] = x . rows[j]
+  void (*dot_rows)(const float* x, Block rows, int64_t count, int64_t depth, float* out);
+};
+
+struct ConvertKernels {
+  void (*widen)(DType dtype, const void* from, float* to, int64_t n);
+  void (*narrow)(const float* from, DType dtype, void* to, int64_t n);
+  /// Scales and narrows to 8 bits; returns max |from|, or infinity if there is a NaN.
+  float (*quantize)(const float* from, float scale, DType dtype, void* to, int64_t n);
+};
+
+struct RowKernels {
+  /// out = residual + dropout(x + bias); bias and residual are optional.
+  void (*dropout_add)(const float* x, const float* bias, const float* residual,
+                      const RowDropout& dropout, float* out, int64_t n);
+  /// n is the output's width.
+  void (*activation)(Activation kind, const float* x, float* out, int64_t n);
+  void (*activation_backward)(Activation kind, const float* x, const float* out_grad, float* x_grad,
+                              int64_t n);
+  void (*norm)(const NormOptions& options, const float* x, const float* gain, const float* bias,
+               float* out, int64_t n);
+  void (*norm_backward)(const NormOptions& options, const NormRowBackward& row, int64_t n);
+  /// Turns the pairs (x[j], x[j + pairs]) of `heads` heads by the angles, times sign.
+  void (*rotate)(float* x, int64_t heads, int64_t head_size, const float* cos_sin, int64_t pairs,
+                 float sign);
+  /// Normal values for elements `first` on of the key's stream.
+  void (*normal)(RandomKey key, uint32_t first, float deviation, float* out, int64_t n);
+  float (*sum_squares)(const float* x, int64_t n);
+  void (*adamw)(const AdamRow& row, int64_t n);
+};
+
+struct SoftmaxKernels {
+  /// The maximum of x, and the sum of exp(x - maximum).
+  SoftmaxState (*stats)(const float* x, int64_t n);
+  /// out = factor * exp(x - shift)
+  void (*scaled_exp)(const float* x, float shift, float factor, float* out, int64_t n);
+  /// One online step: turns the first n scores into dropped, unnormalised weights and zeroes the
+  /// rest up to `width`. Returns the factor by which earlier steps' weights have shrunk.
+  /// Both attention kernels may write up to the next whole vector.
+  float (*attention_weights)(float* scores, int64_t n, int64_t width, const RowDropout& dropout,
+                             SoftmaxState& state);
+  /// Turns scores into dropped probabilities and their gradients into those of the scores.
+  /// `out_dot` is the dot product of the row's output and its gradient.
+  void (*attention_gradient)(float* scores, float* grads, int64_t n, int64_t width, float log_sum,
+                             float out_dot, const RowDropout& dropout);
+};
+
+struct Kernels {
+  std::string_view target;
+  ProductKernels product;
+  ConvertKernels convert;
+  RowKernels row;
+  SoftmaxKernels softmax;
+};
+
+/// The kernels of every target that this machine can run, best first.
+std::vector<Kernels> supported_kernels();
+
+}  // namespace bevatron::cpu

@@ -1,0 +1,215 @@
+// The matrix product. Each task owns a block of the output. For one slice of the depth at a time it
+// packs its columns of b so that they fit the second-level cache, and streams rows of a past them.
+// The slices depend only on the shape, so every element is summed in one order on any thread count.
+
+#include <unistd.h>
+
+#include <cstring>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/packing.h"
+
+namespace bevatron::cpu {
+namespace {
+
+constexpr int64_t kMaxSliceDepth = 384;
+constexpr int64_t kMaxBlockRows = 256 * kStripeRows;
+// Rows of a that are widened or transposed at a time.
+constexpr int64_t kBandRows = 16 * kStripeRows;
+// Up to this many rows, packing would cost more than the product.
+constexpr int64_t kMaxUnpackedRows = 3;
+constexpr int64_t kMinTaskMultiplications = int64_t{1} << 18;
+
+int64_t second_level_cache_bytes() {
+#ifdef _SC_LEVEL2_CACHE_SIZE
+  static const int64_t bytes = ::sysconf(_SC_LEVEL2_CACHE_SIZE);  // Slow in a virtual machine.
+  if (bytes > 0) return bytes;
+#endif
+  return int64_t{512} << 10;
+}
+
+/// `total` items in `count` nearly equal parts, each a multiple of `unit` but for the last.
+struct Division {
+  int64_t total;
+  int64_t unit;
+  int64_t count;
+
+  static Division into_at_most(int64_t total, int64_t unit, int64_t limit) {
+    return {total, unit, ceil_div(ceil_div(total, unit), std::max<int64_t>(limit / unit, 1))};
+  }
+  int64_t units() const { return ceil_div(total, unit); }
+  int64_t start(int64_t part) const { return std::min(total, units() * part / count * unit); }
+  int64_t size(int64_t part) const { return start(part + 1) - start(part); }
+  int64_t largest() const { return ceil_div(units(), count) * unit; }
+};
+
+struct Blocking {
+  Division rows;
+  Division cols;
+  Division depth;
+};
+
+Blocking choose_blocking(const Matmul& op, const Team& team) {
+  const auto depth = Division::into_at_most(op.depth(), 16, kMaxSliceDepth);
+  const int64_t cached_cols = second_level_cache_bytes() / 2 / (depth.largest() * sizeof(float));
+  const Blocking coarsest{
+      Division::into_at_most(op.out.rows(), kStripeRows, kMaxBlockRows),
+      Division::into_at_most(op.out.cols(), team.kernels().product.panel_width, cached_cols),
+      depth};
+  if (op.out.count() * op.depth() < 2 * kMinTaskMultiplications) return coarsest;
+
+  // Cut further where that evens out the threads' shares by more than it adds in packing. The
+  // overheads are in rows and columns: what packing b, and fetching a, cost a block.
+  const auto cost = [&](const Blocking& blocking) {
+    constexpr int64_t kPackingRows = 24;
+    const int64_t fetching_cols = op.transpose_a ? 24 : 12;
+    return ceil_div(blocking.rows.count * blocking.cols.count, team.size()) *
+           (blocking.rows.largest() + kPackingRows) * (blocking.cols.largest() + fetching_cols);
+  };
+  Blocking best = coarsest;
+  Blocking trial = coarsest;
+  const auto last_count = [&](const Division& start) {
+    return std::min(start.units(), start.count + team.size() - 1);
+  };
+  for (; trial.rows.count <= last_count(coarsest.rows); ++trial.rows.count) {
+    for (trial.cols = coarsest.cols; trial.cols.count <= last_count(coarsest.cols);
+         ++trial.cols.count) {
+      if (cost(trial) < cost(best)) best = trial;
+    }
+  }
+  return best;
+}
+
+/// Prepares bands of the left operand, [kBandRows, depth] at most.
+class LeftOperand {
+ public:
+  LeftOperand(Worker& worker, const Matmul& op, int64_t max_depth)
+      : worker_(worker),
+        op_(op),
+        band_(worker.scratch(kBandRows * max_depth)),
+        row_(worker.scratch(kBandRows)) {}
+
+  Stripes band(int64_t row, int64_t rows, int64_t first_k, int64_t depth) {
+    if (!op_.transpose_a)
+      return Stripes::of(worker_.read(op_.a, row, first_k, {rows, depth}, band_));
+    constexpr int64_t kRowsAhead = 8;
+    const int64_t stripe_stride = kStripeRows * depth;
+    const int64_t run_bytes = rows * size_of(op_.a.dtype());
+    for (int64_t k = 0; k < depth; ++k) {
+      const std::byte* upcoming = op_.a.address(first_k + k + kRowsAhead, row);
+      for (int64_t at = 0; at < run_bytes; at += 64) __builtin_prefetch(upcoming + at, 0, 2);
+      const float* source = worker_.read(op_.a, first_k + k, row, {1, rows}, row_).data;
+      float* target = band_ + k * kStripeRows;
+      int64_t i = 0;
+      for (; i + kStripeRows <= rows; i += kStripeRows, target += stripe_stride) {
+        std::memcpy(target, source + i, kStripeRows * sizeof(float));
+      }
+      std::copy(source + i, source + rows, target);
+    }
+    return {band_, stripe_stride, 1, kStripeRows};
+  }
+
+ private:
+  Worker& worker_;
+  const Matmul& op_;
+  float* band_;
+  float* row_;
+};
+
+float scale_of(const Matmul& op) {
+  return op.a_scale ? 1 / *op.a_scale.data<float>() / *op.b_scale.data<float>() : 1;
+}
+
+void multiply_block(Worker& worker, const Matmul& op, const Division& slices, int64_t first_row,
+                    int64_t col, Shape block) {
+  PanelBuffer right(worker, {slices.largest(), block.cols});
+  LeftOperand left(worker, op, slices.largest());
+  const float* bias = worker.read_vector(op.bias ? op.bias.slice_rows(col, block.cols) : op.bias);
+  // A narrow output is summed in fp32 scratch, and rounded after the last slice.
+  const bool narrow = op.out.dtype() != DType::f32;
+  float* sums =
+      worker.scratch_for(op.out, (slices.count > 1 ? block.rows : kBandRows) * block.cols);
+
+  for (int64_t slice = 0; slice < slices.count; ++slice) {
+    const int64_t k = slices.start(slice);
+    Product product{.cols = block.cols, .depth = slices.size(slice), .scale = scale_of(op)};
+    product.b = op.transpose_b ? right.pack_transposed(op.b, col, k, {block.cols, product.depth})
+                               : right.pack(op.b, k, col, {product.depth, block.cols});
+    product.bias = slice == 0 ? bias : nullptr;
+    product.out_stride = narrow ? block.cols : op.out.row_stride();
+    for (int64_t band = 0; band < block.rows; band += kBandRows) {
+      const int64_t row = first_row + band;
+      product.rows = std::min(kBandRows, block.rows - band);
+      product.a = left.band(row, product.rows, k, product.depth);
+      product.out = narrow ? sums + (slices.count > 1 ? band * block.cols : 0)
+                           : op.out.data<float>(row) + col;
+      if (slice > 0) {
+        product.addend = {product.out, product.out_stride};
+      } else if (op.addend) {
+        product.addend = worker.read(op.addend, row, col, {product.rows, block.cols}, product.out);
+      }
+      worker.kernels.product.multiply(product);
+      for (int64_t r = 0; narrow && slice == slices.count - 1 && r < product.rows; ++r) {
+        worker.write(product.out + r * block.cols, op.out, row + r, col, block.cols);
+      }
+    }
+  }
+}
+
+/// Columns [first, end) of a product with few rows, as in generation: b is read once, in place.
+void multiply_unpacked(Worker& worker, const Matmul& op, int64_t first, int64_t end) {
+  constexpr int64_t kStep = 4;
+  const int64_t rows = op.out.rows();
+  const int64_t depth = op.depth();
+  const int64_t cols = end - first;
+  const Block a = worker.read(op.a, 0, 0, op.a.shape(), worker.scratch_for(op.a, op.a.count()));
+  float* widened = worker.scratch_for(op.b, kStep * depth);
+  float* sums = worker.scratch(rows * cols);
+  for (int64_t j = 0; j < cols; j += kStep) {
+    const int64_t count = std::min(kStep, cols - j);
+    const Block b = worker.read(op.b, first + j, 0, {count, depth}, widened);
+    for (int64_t r = 0; r < rows; ++r) {
+      worker.kernels.product.dot_rows(a.row(r), b, count, depth, sums + r * cols + j);
+    }
+  }
+  const float* bias = worker.read_vector(op.bias ? op.bias.slice_rows(first, cols) : op.bias);
+  float* addend_row = worker.scratch_for(op.addend, cols);
+  for (int64_t r = 0; r < rows; ++r) {
+    float* sum = sums + r * cols;
+    const float* addend =
+        op.addend ? worker.read(op.addend, r, first, {1, cols}, addend_row).data : nullptr;
+    worker.kernels.row.dropout_add(sum, bias, addend, {}, sum, cols);
+    worker.write(sum, op.out, r, first, cols);
+  }
+}
+
+}  // namespace
+
+void CpuBackend::matmul(const Matmul& op) {
+  const Shape out = op.out.shape();
+  require(op.a.shape() ==
+                  (op.transpose_a ? Shape{op.depth(), out.rows} : Shape{out.rows, op.depth()}) &&
+              op.b.shape() ==
+                  (op.transpose_b ? Shape{out.cols, op.depth()} : Shape{op.depth(), out.cols}),
+          "matmul: the shapes do not fit");
+  if (out.count() == 0) return;
+  if (op.depth() == 0) {
+    const Tensor none = zeros(DType::f32, out);
+    return dropout_add({.x = none, .bias = op.bias, .residual = op.addend, .out = op.out});
+  }
+  if (out.rows <= kMaxUnpackedRows && op.transpose_b && !op.transpose_a && !op.a_scale) {
+    return team_.for_ranges(out.cols, round_up(ceil_div(4 * Team::kTaskElements, op.depth()), 16),
+                            [&](Worker& worker, int64_t first, int64_t end) {
+                              multiply_unpacked(worker, op, first, end);
+                            });
+  }
+  const Blocking blocking = choose_blocking(op, team_);
+  team_.for_tasks(blocking.rows.count * blocking.cols.count, [&](Worker& worker, int64_t task) {
+    const int64_t i = task / blocking.cols.count;
+    const int64_t j = task % blocking.cols.count;
+    multiply_block(worker, op, blocking.depth, blocking.rows.start(i), blocking.cols.start(j),
+                   {blocking.rows.size(i), blocking.cols.size(j)});
+  });
+}
+
+}  // namespace bevatron::cpu

@@ -1,0 +1,89 @@
+// Norms, and the sums over rows that their gradients and those of biases need.
+
+#include "backend/cpu/cpu_backend.h"
+
+namespace bevatron::cpu {
+namespace {
+
+/// Rows per partial sum. It depends only on the shape, which fixes the order of summation.
+int64_t rows_per_partial(Shape shape) {
+  constexpr int64_t kMaxPartials = 128;
+  return std::max({int64_t{32}, ceil_div(Team::kTaskElements, std::max<int64_t>(shape.cols, 1)),
+                   ceil_div(shape.rows, kMaxPartials)});
+}
+
+}  // namespace
+
+void CpuBackend::sum_partials(const Tensor& partials, const GradientSink& out) {
+  if (!out.sum) return;
+  const int64_t step = round_up(ceil_div(4 * Team::kTaskElements, partials.rows() + 1), 16);
+  team_.for_ranges(partials.cols(), step, [&](Worker& worker, int64_t first, int64_t end) {
+    float* sum = out.sum.data<float>() + first;
+    if (!out.accumulate) std::fill_n(sum, end - first, 0.0F);
+    for (int64_t row = 0; row < partials.rows(); ++row) {
+      worker.add(partials.data<float>(row) + first, sum, end - first);
+    }
+  });
+}
+
+void CpuBackend::sum_rows(const Tensor& x, const GradientSink& out) {
+  const int64_t step = rows_per_partial(x.shape());
+  const Tensor partials = empty(DType::f32, {ceil_div(x.rows(), step), x.cols()});
+  team_.for_ranges(x.rows(), step, [&](Worker& worker, int64_t first, int64_t end) {
+    float* buffer = worker.scratch_for(x, x.cols());
+    auto* sum = partials.data<float>(first / step);
+    std::fill_n(sum, x.cols(), 0.0F);
+    for (int64_t row = first; row < end; ++row) {
+      worker.add(worker.read_row(x, row, buffer), sum, x.cols());
+    }
+  });
+  sum_partials(partials, out);
+}
+
+void CpuBackend::norm(const NormOptions& options, const Tensor& x, const Tensor& gain,
+                      const Tensor& bias, const Tensor& out) {
+  team_.for_rows(x.shape(), [&](Worker& worker, int64_t first, int64_t end) {
+    const float* gains = worker.read_vector(gain);
+    const float* biases = worker.read_vector(bias);
+    float* input = worker.scratch_for(x, x.cols());
+    float* buffer = worker.scratch_for(out, x.cols());
+    for (int64_t row = first; row < end; ++row) {
+      float* values = Worker::output(out, row, buffer);
+      worker.kernels.row.norm(options, worker.read_row(x, row, input), gains, biases, values,
+                              x.cols());
+      worker.write_row(values, out, row);
+    }
+  });
+}
+
+void CpuBackend::norm_backward(const NormBackward& op) {
+  const int64_t width = op.x.cols();
+  const int64_t step = rows_per_partial(op.x.shape());
+  const Tensor partials = empty(DType::f32, {ceil_div(op.x.rows(), step), 2 * width});
+  team_.for_ranges(op.x.rows(), step, [&](Worker& worker, int64_t first, int64_t end) {
+    const float* gain = worker.read_vector(op.gain);
+    float* x = worker.scratch_for(op.x, width);
+    float* out_grad = worker.scratch_for(op.out_grad, width);
+    float* addend = worker.scratch_for(op.addend, width);
+    float* buffer = worker.scratch_for(op.x_grad, width);
+    auto* sums = partials.data<float>(first / step);
+    std::fill_n(sums, 2 * width, 0.0F);
+    for (int64_t row = first; row < end; ++row) {
+      float* x_grad = Worker::output(op.x_grad, row, buffer);
+      worker.kernels.row.norm_backward(op.options,
+                                       {.x = worker.read_row(op.x, row, x),
+                                        .gain = gain,
+                                        .out_grad = worker.read_row(op.out_grad, row, out_grad),
+                                        .addend = worker.read_row(op.addend, row, addend),
+                                        .x_grad = x_grad,
+                                        .gain_grad = sums,
+                                        .bias_grad = sums + width},
+                                       width);
+      worker.write_row(x_grad, op.x_grad, row);
+    }
+  });
+  sum_partials(partials.slice_cols(0, width), op.gain_grad);
+  sum_partials(partials.slice_cols(width, width), op.bias_grad);
+}
+
+}  // namespace bevatron::cpu

@@ -1,0 +1,48 @@
+#include <cmath>
+
+#include "backend/cpu/cpu_backend.h"
+
+namespace bevatron::cpu {
+
+void CpuBackend::sum_squares(const Tensor& x, const Tensor& total) {
+  const float* values = x.values<float>().data();
+  sum_ranges(x.count(), Team::kTaskElements, total,
+             [&](Worker& worker, int64_t first, int64_t end) {
+               return worker.kernels.row.sum_squares(values + first, end - first);
+             });
+}
+
+void CpuBackend::count_zeros(const Tensor& x, const Tensor& total) {
+  const float* values = x.values<float>().data();
+  sum_ranges(x.count(), Team::kTaskElements, total, [&](Worker&, int64_t first, int64_t end) {
+    return static_cast<double>(std::count(values + first, values + end, 0.0F));
+  });
+}
+
+void CpuBackend::adamw(const AdamStep& op) {
+  const auto step = static_cast<double>(op.step);
+  const AdamRow whole{
+      .master = op.master.values<float>().data(),
+      .grad = op.grad.values<float>().data(),
+      .mean = op.mean.values<float>().data(),
+      .variance = op.variance.values<float>().data(),
+      .grad_scale = static_cast<float>(op.grad_scale),
+      .decay_factor = static_cast<float>(1 - op.lr * op.weight_decay),
+      .step_size = static_cast<float>(op.lr / (1 - std::pow(op.beta1, step))),
+      .root_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(op.beta2, step))),
+      .mean_rate = static_cast<float>(1 - op.beta1),
+      .variance_rate = static_cast<float>(1 - op.beta2),
+      .epsilon = static_cast<float>(op.epsilon)};
+  team_.for_ranges(op.master.count(), Team::kTaskElements,
+                   [&](Worker& worker, int64_t first, int64_t end) {
+                     AdamRow row = whole;
+                     row.master += first;
+                     row.grad += first;
+                     row.mean += first;
+                     row.variance += first;
+                     worker.kernels.row.adamw(row, end - first);
+                     if (op.narrow) worker.write(row.master, op.narrow, 0, first, end - first);
+                   });
+}
+
+}  // namespace bevatron::cpu

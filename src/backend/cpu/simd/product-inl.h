@@ -1,0 +1,194 @@
+// The matrix product's innermost loops and the packing that feeds them.
+
+// A tile of kStripeRows x kPanelVectors accumulators, the panel's row and one broadcast fill the
+// registers: 32 on AVX-512 and 64-bit Arm, otherwise 16.
+constexpr int kPanelVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
+constexpr int64_t kPanelWidth = kPanelVectors * kLanes;
+constexpr int64_t kLineFloats = 16;
+
+HWY_INLINE void prefetch_to_l1(const float* address) { __builtin_prefetch(address, 0, 3); }
+HWY_INLINE void prefetch_to_l2(const float* address) { __builtin_prefetch(address, 0, 2); }
+
+template <int Rows, int Vectors>
+HWY_INLINE void accumulate(const float* a, int64_t row_stride, const float* b,
+                           Vec (&sums)[Rows][Vectors]) {
+  Vec panel_row[Vectors];
+#pragma GCC unroll 4
+  for (int v = 0; v < Vectors; ++v) panel_row[v] = hn::Load(Floats(), b + v * kLanes);
+#pragma GCC unroll 6
+  for (int r = 0; r < Rows; ++r) {
+    const Vec factor = splat(a[r * row_stride]);
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) sums[r][v] = hn::MulAdd(factor, panel_row[v], sums[r][v]);
+  }
+}
+
+/// The epilogue for one vector's worth of columns of a tile's rows.
+template <int Rows, int Vectors, class Lanes>
+HWY_INLINE void store_column(const Product& p, int64_t row, Lanes lanes,
+                             const Vec (&sums)[Rows][Vectors], int v) {
+  const Vec scale = splat(p.scale);
+  const Vec bias = p.bias != nullptr ? lanes.load(p.bias) : splat(0);
+  const Block addend = p.addend;
+  const int64_t out_stride = p.out_stride;
+  float* out = p.out + row * out_stride;
+#pragma GCC unroll 6
+  for (int r = 0; r < Rows; ++r) {
+    Vec value = hn::MulAdd(sums[r][v], scale, bias);
+    if (addend.data != nullptr) value = value + lanes.load(addend.row(row + r));
+    lanes.store(value, out + r * out_stride);
+  }
+}
+
+/// One tile. While it computes, it draws in `upcoming`: `depth` floats that a later tile reads.
+template <int Rows, int Vectors>
+HWY_NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t col, const float* upcoming) {
+  Vec sums[Rows][Vectors];
+#pragma GCC unroll 6
+  for (int r = 0; r < Rows; ++r) {
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) sums[r][v] = splat(0);
+  }
+  const int64_t row_stride = p.a.row_stride;
+  const int64_t depth_stride = p.a.depth_stride;
+  const float* a = p.a.data + row / kStripeRows * p.a.stripe_stride;
+  const float* b = p.b.data + col / kPanelWidth * p.b.panel_stride;
+  const float* const b_end = b + p.depth * kPanelWidth;
+  const auto four_steps = [&]() BEVATRON_LANES {
+    prefetch_to_l2(upcoming);
+    upcoming += 4;
+#pragma GCC unroll 4
+    for (int step = 0; step < 4; ++step, a += depth_stride, b += kPanelWidth) {
+      accumulate(a, row_stride, b, sums);
+    }
+  };
+  // The output's lines are asked for a row at a time, so that the requests never queue up.
+  const float* out = p.out + row * p.out_stride + col;
+  for (int r = 0; r < Rows && b + 4 * kPanelWidth <= b_end; ++r, out += p.out_stride) {
+#pragma GCC unroll 4
+    for (int64_t at = 0; at < Vectors * kLanes; at += kLineFloats) prefetch_to_l1(out + at);
+    four_steps();
+  }
+  while (b + 4 * kPanelWidth <= b_end) four_steps();
+  for (; b < b_end; a += depth_stride, b += kPanelWidth) accumulate(a, row_stride, b, sums);
+
+#pragma GCC unroll 4
+  for (int v = 0; v < Vectors; ++v) {
+    const int64_t at = col + v * kLanes;
+    if (v < Vectors - 1 || at + kLanes <= p.cols) {
+      store_column(p, row, Whole{at}, sums, v);
+    } else {
+      store_column(p, row, Tail{at, p.cols - at}, sums, v);
+    }
+  }
+}
+
+/// Picks the largest tile that fits what is left of the output.
+template <int Rows = kStripeRows, int Vectors = kPanelVectors>
+HWY_INLINE void multiply_fitting_tile(const Product& p, int64_t row, int64_t col,
+                                      const float* upcoming) {
+  if constexpr (Rows > 1 && Vectors == kPanelVectors) {
+    if (p.rows - row < Rows) return multiply_fitting_tile<Rows - 1, Vectors>(p, row, col, upcoming);
+  }
+  if constexpr (Vectors > 1) {
+    if (p.cols - col <= (Vectors - 1) * kLanes) {
+      return multiply_fitting_tile<Rows, Vectors - 1>(p, row, col, upcoming);
+    }
+  }
+  multiply_tile<Rows, Vectors>(p, row, col, upcoming);
+}
+
+void multiply(const Product& p) {
+  for (int64_t row = 0; row < p.rows; row += kStripeRows) {
+    // Each of a stripe's first tiles fetches one row of the next stripe.
+    const float* next_stripe = p.a.data + (row / kStripeRows + 1) * p.a.stripe_stride;
+    int64_t next_row = 0;
+    for (int64_t col = 0; col < p.cols; col += kPanelWidth) {
+      multiply_fitting_tile(p, row, col, next_stripe + next_row * p.a.row_stride);
+      next_row = std::min(next_row + 1, kStripeRows - 1);
+    }
+  }
+}
+
+// Packing reads short runs from many pages, which the hardware does not foresee.
+constexpr int64_t kPackLookahead = 4;
+
+void pack(Block from, int64_t depth, int64_t cols, Panels to, int64_t first_k) {
+  for (int64_t k = 0; k < depth; ++k) {
+    const float* source = from.row(k);
+    const float* upcoming = from.row(k + kPackLookahead);
+    float* target = to.data + (first_k + k) * kPanelWidth;
+    for_each_vector(cols, [&](auto lanes) BEVATRON_LANES {
+      const auto at = static_cast<uint64_t>(lanes.at);
+      prefetch_to_l2(upcoming + at);
+      hn::Store(lanes.load(source), Floats(),
+                target + at / kPanelWidth * to.panel_stride + at % kPanelWidth);
+    });
+  }
+}
+
+#if HWY_TARGET != HWY_SCALAR
+/// Transposes four rows into four adjacent columns of a panel; returns how far along it got.
+HWY_INLINE int64_t transpose_four_rows(Block from, int64_t depth, float* to) {
+  const hn::FixedTag<uint32_t, 4> words;
+  const hn::FixedTag<uint64_t, 2> pairs;
+  int64_t k = 0;
+  for (; k + 4 <= depth; k += 4) {
+    const auto load = [&](int64_t row) BEVATRON_LANES {
+      return hn::BitCast(words, hn::LoadU(hn::FixedTag<float, 4>(), from.row(row) + k));
+    };
+    const auto store = [&](auto column, int64_t index) BEVATRON_LANES {
+      const hn::FixedTag<float, 4> floats;
+      hn::StoreU(hn::BitCast(floats, column), floats, to + (k + index) * kPanelWidth);
+    };
+    prefetch_to_l2(from.row(kPackLookahead + k / 4 % 4) + k / kLineFloats * kLineFloats);
+    const auto low01 = hn::BitCast(pairs, hn::InterleaveLower(words, load(0), load(1)));
+    const auto high01 = hn::BitCast(pairs, hn::InterleaveUpper(words, load(0), load(1)));
+    const auto low23 = hn::BitCast(pairs, hn::InterleaveLower(words, load(2), load(3)));
+    const auto high23 = hn::BitCast(pairs, hn::InterleaveUpper(words, load(2), load(3)));
+    store(hn::InterleaveLower(pairs, low01, low23), 0);
+    store(hn::InterleaveUpper(pairs, low01, low23), 1);
+    store(hn::InterleaveLower(pairs, high01, high23), 2);
+    store(hn::InterleaveUpper(pairs, high01, high23), 3);
+  }
+  return k;
+}
+#endif
+
+void pack_transposed(Block from, int64_t cols, int64_t depth, float* panel) {
+  const auto copy_column = [&](int64_t col, int64_t first_k) {
+    for (int64_t k = first_k; k < depth; ++k) {
+      panel[k * kPanelWidth + col] = col < cols ? from.row(col)[k] : 0;
+    }
+  };
+  int64_t col = 0;
+#if HWY_TARGET != HWY_SCALAR
+  for (; col + 4 <= cols; col += 4) {
+    const int64_t done = transpose_four_rows({from.row(col), from.stride}, depth, panel + col);
+    for (int64_t i = 0; i < 4; ++i) copy_column(col + i, done);
+  }
+#endif
+  for (; col < round_up(cols, kLanes); ++col) copy_column(col, 0);
+}
+
+template <int Count>
+HWY_INLINE void dot_some_rows(const float* x, Block rows, int64_t depth, float* out) {
+  Vec sums[Count];
+  for (Vec& sum : sums) sum = splat(0);
+  for_each_vector(depth, [&](auto lanes) BEVATRON_LANES {
+    const Vec factor = lanes.load(x);
+#pragma GCC unroll 4
+    for (int r = 0; r < Count; ++r) {
+      prefetch_to_l2(rows.row(r + Count) + lanes.at);
+      sums[r] = hn::MulAdd(factor, lanes.load(rows.row(r)), sums[r]);
+    }
+  });
+#pragma GCC unroll 4
+  for (int r = 0; r < Count; ++r) out[r] = sum_of(sums[r]);
+}
+
+void dot_rows(const float* x, Block rows, int64_t count, int64_t depth, float* out) {
+  int64_t j = 0;
+  for (; j + 4 <= count; j += 4) dot_some_rows<4>(x, {rows.row(j), rows.stride}, depth, out + j);
+  for (; j < count; ++j) dot_some_rows<1>(x, {rows.row(j), rows.stride}, depth, out + j);
+}

@@ -1,0 +1,117 @@
+#include "backend/cpu/team.h"
+
+#include <omp.h>
+
+#include <cstring>
+
+#if defined(__x86_64__)
+#include <xmmintrin.h>
+#endif
+
+namespace bevatron::cpu {
+namespace {
+
+constexpr int64_t kLineFloats = 16;
+constexpr int64_t kFirstSlabFloats = int64_t{1} << 20;
+
+// Subnormal numbers slow x86 down a hundredfold, and attention weights and Adam's variance reach
+// them. Arm handles them at full speed.
+class FlushSubnormals {
+#if defined(__x86_64__)
+ public:
+  FlushSubnormals() { _mm_setcsr(saved_ | kFlushResults | kFlushInputs); }
+  FlushSubnormals(const FlushSubnormals&) = delete;
+  FlushSubnormals& operator=(const FlushSubnormals&) = delete;
+  ~FlushSubnormals() { _mm_setcsr(saved_); }
+
+ private:
+  static constexpr unsigned kFlushResults = 0x8000;
+  static constexpr unsigned kFlushInputs = 0x40;
+  unsigned saved_ = _mm_getcsr();
+#endif
+};
+
+}  // namespace
+
+float* Worker::scratch(int64_t count) {
+  count = round_up(count, kLineFloats);
+  if (slabs_.empty() || used_ + count > slabs_.back().size) {
+    // Doubling makes the last slab hold a whole task after a few tries.
+    Slab slab{.size = 2 * std::max(count, slabs_.empty() ? kFirstSlabFloats : slabs_.back().size)};
+    slab.storage = std::make_unique_for_overwrite<float[]>(slab.size + kLineFloats);
+    const auto address = reinterpret_cast<uintptr_t>(slab.storage.get());
+    slab.start = slab.storage.get() + (-address / sizeof(float)) % kLineFloats;
+    slabs_.push_back(std::move(slab));
+    used_ = 0;
+  }
+  used_ += count;
+  return slabs_.back().start + used_ - count;
+}
+
+void Worker::begin_task() {
+  if (slabs_.size() > 1) slabs_.erase(slabs_.begin(), slabs_.end() - 1);
+  used_ = 0;
+}
+
+Block Worker::read(const Tensor& tensor, int64_t row, int64_t col, Shape shape,
+                   float* buffer) const {
+  if (tensor.dtype() == DType::f32) {
+    return {reinterpret_cast<const float*>(tensor.address(row, col)), tensor.row_stride()};
+  }
+  // Short runs from many pages: fetch a few rows ahead, as the hardware will not.
+  constexpr int64_t kRowsAhead = 6;
+  const int64_t run_bytes = shape.rows > 1 ? shape.cols * size_of(tensor.dtype()) : 0;
+  for (int64_t r = 0; r < shape.rows; ++r) {
+    const std::byte* upcoming = tensor.address(row + r + kRowsAhead, col);
+    for (int64_t at = 0; at < run_bytes; at += 64) __builtin_prefetch(upcoming + at, 0, 2);
+    kernels.convert.widen(tensor.dtype(), tensor.address(row + r, col), buffer + r * shape.cols,
+                          shape.cols);
+  }
+  return {buffer, shape.cols};
+}
+
+const float* Worker::read_vector(const Tensor& tensor) {
+  if (!tensor) return nullptr;
+  return read(tensor, 0, 0, {1, tensor.count()}, scratch_for(tensor, tensor.count())).data;
+}
+
+void Worker::write(const float* values, const Tensor& tensor, int64_t row, int64_t col,
+                   int64_t count) const {
+  void* target = tensor.address(row, col);
+  if (tensor.dtype() != DType::f32) {
+    kernels.convert.narrow(values, tensor.dtype(), target, count);
+  } else if (target != values) {
+    std::memcpy(target, values, count * sizeof(float));
+  }
+}
+
+Team::Team(const Kernels& kernels, int threads) : kernels_(kernels) {
+  require(threads >= 1, "a team needs a thread");
+  while (size() < threads) workers_.push_back(std::make_unique<Worker>(kernels_));
+}
+
+void Team::run(int64_t count, const void* context, Call call) {
+  const int threads = count > 1 ? size() : 1;
+  for (int thread = 0; thread < threads; ++thread) {
+    workers_[thread]->next_task_.store(count * thread / threads, std::memory_order_relaxed);
+    workers_[thread]->end_task_ = count * (thread + 1) / threads;
+  }
+  const auto work = [&](int thread) {
+    [[maybe_unused]] const FlushSubnormals flush;
+    Worker& worker = *workers_[thread];
+    for (int offset = 0; offset < threads; ++offset) {
+      Worker& owner = *workers_[(thread + offset) % threads];
+      while (owner.next_task_.load(std::memory_order_relaxed) < owner.end_task_) {
+        const int64_t task = owner.next_task_.fetch_add(1, std::memory_order_relaxed);
+        if (task >= owner.end_task_) break;
+        worker.begin_task();
+        call(context, worker, task);
+      }
+    }
+  };
+  if (threads == 1) return work(0);
+#pragma omp parallel num_threads(threads)
+  work(omp_get_thread_num());
+}
+
+}  // namespace bevatron::cpu

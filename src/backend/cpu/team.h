@@ -1,0 +1,116 @@
+#pragma once
+
+#include <algorithm>
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "backend/cpu/kernels.h"
+#include "base/numbers.h"
+#include "tensor/tensor.h"
+
+namespace bevatron::cpu {
+
+/// One thread's means for one task: the kernels, and scratch memory that stays warm in its cache.
+/// It also lets fp32 kernels work on narrow tensors, by way of that scratch.
+class Worker {
+ public:
+  explicit Worker(const Kernels& target) : kernels(target) {}
+
+  const Kernels& kernels;
+
+  /// Uninitialised floats, aligned and padded to a cache line, that last until the task ends.
+  float* scratch(int64_t count);
+  /// Scratch for read() and output() below; none is needed for an fp32 or an absent tensor.
+  float* scratch_for(const Tensor& tensor, int64_t count) {
+    return tensor && tensor.dtype() != DType::f32 ? scratch(count) : nullptr;
+  }
+
+  /// A rectangle of `tensor` as floats: in place if it is fp32, else widened into `buffer`.
+  Block read(const Tensor& tensor, int64_t row, int64_t col, Shape shape, float* buffer) const;
+  /// One whole row, or null for an absent tensor.
+  const float* read_row(const Tensor& tensor, int64_t row, float* buffer) const {
+    return tensor ? read(tensor, row, 0, {1, tensor.cols()}, buffer).data : nullptr;
+  }
+  /// All of a contiguous vector, or null for an absent one.
+  const float* read_vector(const Tensor& tensor);
+
+  /// Where to compute a row of `tensor`; pass it to write() afterwards.
+  static float* output(const Tensor& tensor, int64_t row, float* buffer) {
+    return tensor.dtype() == DType::f32 ? reinterpret_cast<float*>(tensor.address(row)) : buffer;
+  }
+  /// Stores `count` values from (row, col) on, unless they are there already.
+  void write(const float* values, const Tensor& tensor, int64_t row, int64_t col,
+             int64_t count) const;
+  void write_row(const float* values, const Tensor& tensor, int64_t row) const {
+    write(values, tensor, row, 0, tensor.cols());
+  }
+
+  /// out += values
+  void add(const float* values, float* out, int64_t count) const {
+    kernels.row.dropout_add(values, nullptr, out, {}, out, count);
+  }
+
+ private:
+  friend class Team;
+
+  struct Slab {
+    std::unique_ptr<float[]> storage;
+    float* start = nullptr;
+    int64_t size = 0;
+  };
+
+  void begin_task();
+
+  std::vector<Slab> slabs_;
+  int64_t used_ = 0;  ///< Of the last slab.
+  // The tasks that this worker starts with. They share a cache line with no other worker's.
+  alignas(64) std::atomic<int64_t> next_task_{0};
+  int64_t end_task_ = 0;
+};
+
+/// The threads of a CPU backend.
+class Team {
+ public:
+  Team(const Kernels& kernels, int threads);
+
+  int size() const { return static_cast<int>(workers_.size()); }
+  const Kernels& kernels() const { return kernels_; }
+
+  /// Calls body(worker, task) for each task. A thread starts on its own run of neighbouring tasks,
+  /// so that rows stay in one cache from op to op, and then helps the others. `body` must not
+  /// throw.
+  template <class Body>
+  void for_tasks(int64_t count, const Body& body) {
+    run(count, &body, [](const void* context, Worker& worker, int64_t task) {
+      (*static_cast<const Body*>(context))(worker, task);
+    });
+  }
+
+  /// Calls body(worker, first, end) for ranges of `step` of the `count` items.
+  template <class Body>
+  void for_ranges(int64_t count, int64_t step, const Body& body) {
+    for_tasks(ceil_div(count, step), [&](Worker& worker, int64_t task) {
+      body(worker, task * step, std::min(count, (task + 1) * step));
+    });
+  }
+
+  /// The same for rows, in ranges that are worth a task.
+  template <class Body>
+  void for_rows(Shape shape, const Body& body) {
+    for_ranges(shape.rows, ceil_div(kTaskElements, std::max<int64_t>(shape.cols, 1)), body);
+  }
+
+  static constexpr int64_t kTaskElements = 16384;
+
+ private:
+  using Call = void (*)(const void* context, Worker& worker, int64_t task);
+
+  void run(int64_t count, const void* context, Call call);
+
+  Kernels kernels_;
+  std::vector<std::unique_ptr<Worker>> workers_;
+};
+
+}  // namespace bevatron::cpu

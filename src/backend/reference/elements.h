@@ -1,0 +1,43 @@
+#pragma once
+
+#include "backend/ops.h"
+#include "tensor/host.h"
+
+// The vocabulary in which the reference ops are written.
+
+namespace bevatron::reference {
+
+/// out(r, c) = value(r, c)
+template <class Value>
+void define(const Tensor& out, const Value& value) {
+  for (int64_t r = 0; r < out.rows(); ++r) {
+    for (int64_t c = 0; c < out.cols(); ++c) set_element(out, r, c, value(r, c));
+  }
+}
+
+template <class Term>
+double sum_over(int64_t count, const Term& term) {
+  double sum = 0;
+  for (int64_t i = 0; i < count; ++i) sum += term(i);
+  return sum;
+}
+
+inline double element_or(double absent, const Tensor& tensor, int64_t row, int64_t col = 0) {
+  return tensor ? element(tensor, row, col) : absent;
+}
+
+inline int64_t index_at(const Tensor& indices, int64_t row) { return *indices.data<int32_t>(row); }
+
+inline void add_to(const Tensor& tensor, int64_t row, int64_t col, double value) {
+  set_element(tensor, row, col, element(tensor, row, col) + value);
+}
+
+inline RandomKey token_stream(const Dropout& dropout, int64_t token) {
+  return dropout ? dropout.key.with(*dropout.token_keys.data<int64_t>(token)) : RandomKey{};
+}
+
+inline double dropout_factor(const Dropout& dropout, RandomKey stream, int64_t index) {
+  return random_bits(stream, index) >= dropout.threshold() ? 1 / (1 - dropout.rate) : 0;
+}
+
+}  // namespace bevatron::reference

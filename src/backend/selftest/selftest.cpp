@@ -1,0 +1,68 @@
+#include "backend/selftest/selftest.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "backend/reference/reference_backend.h"
+#include "backend/selftest/trial.h"
+#include "tensor/host.h"
+
+namespace bevatron::selftest {
+namespace {
+
+/// One unit in the last place, relative to the value: a tie may round either way.
+double last_place(DType dtype) {
+  if (dtype == DType::bf16) return 0x1p-7;
+  return dtype == DType::f16 ? 0x1p-10 : 0;
+}
+
+void compare(const Tensor& actual, const Tensor& expected, double share_of_largest, size_t operand,
+             Result& result) {
+  double largest = 0;
+  for (int64_t i = 0; i < expected.rows(); ++i) {
+    if (const double value = element(expected, i); std::isfinite(value)) {
+      largest = std::max(largest, std::abs(value));
+    }
+  }
+  const double floor = size_of(expected.dtype()) > 1 ? share_of_largest * largest : 0;
+  for (int64_t i = 0; i < expected.rows(); ++i) {
+    const double got = element(actual, i);
+    const double wanted = element(expected, i);
+    if (got == wanted) continue;
+    double error =
+        std::abs(got - wanted) / (floor + last_place(expected.dtype()) * std::abs(wanted));
+    if (std::isnan(error)) error = std::numeric_limits<double>::infinity();
+    if (error <= result.error) continue;
+    result.error = error;
+    result.detail = fmt::format("element {} of operand {} is {}, not {}", i, operand, got, wanted);
+  }
+}
+
+}  // namespace
+
+std::vector<Result> compare_with_reference(std::span<Backend* const> backends) {
+  ReferenceBackend reference;
+  std::vector<Result> results;
+  for (const Check& check : all_checks()) {
+    for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
+      Trial expected(reference, dtype);
+      check.run(expected);
+      // The error of fp32 sums. Attention's backward pass also reads its rounded output, in which
+      // the two backends may have broken a tie differently.
+      const double share = 1e-5 + (check.op == "attention" ? last_place(dtype) / 2 : 0);
+      for (Backend* backend : backends) {
+        Trial actual(*backend, dtype);
+        check.run(actual);
+        Result& result = results.emplace_back(Result{backend->description(), check.op, dtype});
+        for (size_t i = 0; i < expected.frames().size(); ++i) {
+          compare(backend->to_host(actual.frames()[i]).flatten(), expected.frames()[i].flatten(),
+                  share, i, result);
+        }
+      }
+    }
+  }
+  return results;
+}
+
+}  // namespace bevatron::selftest

@@ -1,0 +1,36 @@
+#include "backend/selftest/trial.h"
+
+#include "tensor/host.h"
+
+namespace bevatron::selftest {
+
+Tensor Trial::frame(DType type, Shape shape, const std::function<double(int64_t)>& value) {
+  const Tensor host = Tensor::on_host(type, {shape.count()});
+  for (int64_t i = 0; i < host.rows(); ++i) set_element(host, i, 0, value(i));
+  return frames_.emplace_back(backend.upload(host.reshape(shape)));
+}
+
+Tensor Trial::random_frame(DType type, Shape shape, double low, double high) {
+  const RandomKey key = RandomKey{}.with(frames_.size());
+  return frame(type, shape, [&](int64_t i) { return low + (high - low) * random_unit(key, i); });
+}
+
+Tensor Trial::matrix(DType type, Shape shape, double range) {
+  return random_frame(type, {shape.rows + 2, shape.cols + 3}, -range, range)
+      .slice_rows(1, shape.rows)
+      .slice_cols(1, shape.cols);
+}
+
+Tensor Trial::dense(DType type, Shape shape, double low, double high) {
+  return random_frame(type, {shape.rows + 2, shape.cols}, low, high).slice_rows(1, shape.rows);
+}
+
+Tensor Trial::list(DType type, const std::vector<double>& values) {
+  return frame(type, {std::ssize(values)}, [&](int64_t i) { return values[i]; });
+}
+
+Dropout Trial::dropout(double rate, int64_t tokens) {
+  return {rate, RandomKey{}.with("selftest"), dense(DType::i64, {tokens}, 0, 0x1p50)};
+}
+
+}  // namespace bevatron::selftest

@@ -1,0 +1,139 @@
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <memory>
+
+#include "backend/cpu/cpu_backend.h"
+#include "backend/selftest/selftest.h"
+#include "backend/selftest/trial.h"
+#include "tensor/host.h"
+
+namespace bevatron::cpu {
+namespace {
+
+constexpr float kInfinity = std::numeric_limits<float>::infinity();
+
+TEST(CpuBackend, EveryOpMatchesItsReferenceOnEveryTarget) {
+  std::vector<std::unique_ptr<Backend>> owned;
+  std::vector<Backend*> backends;
+  for (const Kernels& kernels : supported_kernels()) {
+    backends.push_back(owned.emplace_back(std::make_unique<CpuBackend>(2, kernels)).get());
+  }
+  const auto results = selftest::compare_with_reference(backends);
+  EXPECT_EQ(results.size(), 3 * selftest::all_checks().size() * backends.size());
+  for (const selftest::Result& result : results) {
+    EXPECT_TRUE(result.passed()) << result.backend << ", " << result.op << ", "
+                                 << name_of(result.dtype) << ": " << result.detail;
+  }
+}
+
+TEST(CpuBackend, ResultsDoNotDependOnTheThreadCount) {
+  CpuBackend one(1);
+  CpuBackend five(5);
+  for (const selftest::Check& check : selftest::all_checks()) {
+    selftest::Trial first(one, DType::f32);
+    selftest::Trial second(five, DType::f32);
+    check.run(first);
+    check.run(second);
+    for (size_t i = 0; i < first.frames().size(); ++i) {
+      const auto bytes = first.frames()[i].bytes();
+      EXPECT_EQ(std::memcmp(bytes.data(), second.frames()[i].address(), bytes.size()), 0)
+          << check.op << ", operand " << i;
+    }
+  }
+}
+
+// The scalar conversions are checked against PyTorch in tests/tensor.
+TEST(CpuBackend, VectorConversionsEqualScalarOnesAroundEveryValue) {
+  for (const DType dtype : {DType::bf16, DType::f16, DType::e4m3, DType::e5m2}) {
+    const int64_t count = int64_t{1} << (8 * size_of(dtype));
+    const Tensor codes = Tensor::on_host(dtype, {count});
+    for (int64_t code = 0; code < count; ++code) {
+      std::memcpy(codes.address(code), &code, size_of(dtype));
+    }
+    std::vector<float> probes{1e30F, -1e30F, 65520, 65519.996F, 464, 61440, kInfinity};
+    for (int64_t code = 0; code + 1 < count; ++code) {
+      const double value = element(codes, code);
+      for (const double center : {value, (value + element(codes, code + 1)) / 2}) {
+        const auto probe = static_cast<float>(center);
+        probes.insert(probes.end(),
+                      {probe, std::nextafter(probe, kInfinity), std::nextafter(probe, -kInfinity)});
+      }
+    }
+    for (const Kernels& kernels : supported_kernels()) {
+      CpuBackend backend(1, kernels);
+      const auto mismatches = [&](const Tensor& from, DType to) {
+        const Tensor actual = backend.empty(to, from.shape());
+        const Tensor expected = backend.empty_like(actual);
+        backend.copy(from, actual);
+        copy_on_host(from, expected);
+        int64_t found = 0;
+        for (int64_t i = 0; i < from.rows(); ++i) {
+          const bool both_nan = std::isnan(element(actual, i)) && std::isnan(element(expected, i));
+          if (!both_nan && std::memcmp(actual.address(i), expected.address(i), size_of(to)) != 0) {
+            ++found;
+          }
+        }
+        return found;
+      };
+      SCOPED_TRACE(fmt::format("{} {}", kernels.target, name_of(dtype)));
+      EXPECT_EQ(mismatches(codes, DType::f32), 0);
+      EXPECT_EQ(mismatches(Tensor::borrow(std::span(probes)), dtype), 0);
+    }
+  }
+}
+
+TEST(CpuBackend, OverflowIsNeverSwallowed) {
+  for (const Kernels& kernels : supported_kernels()) {
+    for (const float bad : {kInfinity, std::numeric_limits<float>::quiet_NaN()}) {
+      SCOPED_TRACE(fmt::format("{} {}", kernels.target, bad));
+      CpuBackend backend(1, kernels);
+      const Tensor x = backend.zeros(DType::f32, {1, 42});
+      const Tensor out = backend.empty_like(x);
+      set_element(x, 0, 20, bad);
+      for (const auto kind : {Activation::gelu_tanh, Activation::gelu_erf, Activation::squared_relu,
+                              Activation::swiglu}) {
+        backend.activation(kind, x, out.slice_cols(0, is_gated(kind) ? 21 : 42));
+        EXPECT_FALSE(std::isfinite(element(out, 0, 20)));
+      }
+      const Tensor stats = backend.empty(DType::f32, {1, stat_count});
+      backend.softmax_stats({x, backend.zeros(DType::i32, {1})}, stats);
+      EXPECT_TRUE(std::isnan(element(stats, 0, stat_exp_sum)));
+    }
+  }
+}
+
+TEST(CpuBackend, NormalValuesAndDropoutHaveTheirDistributions) {
+  CpuBackend backend(2);
+  const Tensor x = backend.empty(DType::f32, {1000, 1000});
+  backend.fill_normal(x, RandomKey{1}, 2, 0, 0);
+  double sum = 0;
+  double squares = 0;
+  double fourths = 0;
+  for (const double value : x.values<float>()) {
+    sum += value;
+    squares += value * value;
+    fourths += value * value * value * value;
+  }
+  EXPECT_NEAR(sum / 1e6, 0, 0.01);
+  EXPECT_NEAR(squares / 1e6, 4, 0.03);
+  EXPECT_NEAR(fourths / 1e6, 48, 0.8);
+
+  const Tensor keys = backend.empty(DType::i64, {1000});
+  for (int64_t i = 0; i < 1000; ++i) set_element(keys, i, 0, static_cast<double>(i));
+  backend.fill(x, 1);
+  backend.dropout_add({.x = x, .dropout = {0.25, RandomKey{2}, keys}, .out = x});
+  const auto values = x.values<float>();
+  for (const size_t distance : {0, 1, 2, 16, 1000}) {  // Neighbours are dropped independently.
+    double both = 0;
+    for (size_t i = distance; i < values.size(); ++i) {
+      both += values[i] == 0 && values[i - distance] == 0 ? 1e-6 : 0;
+    }
+    EXPECT_NEAR(both, distance == 0 ? 0.25 : 0.0625, 0.0015) << distance;
+  }
+}
+
+}  // namespace
+}  // namespace bevatron::cpu
