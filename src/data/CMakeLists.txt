@@ -1,1 +1,5 @@
-bevatron_layer(data USES tensor)
+find_package(simdjson REQUIRED)
+find_package(ZLIB REQUIRED)
+pkg_check_modules(DATA_LIBRARIES REQUIRED IMPORTED_TARGET
+  libpcre2-8 libutf8proc libxxhash sentencepiece)
+bevatron_layer(data USES tensor LINKS PkgConfig::DATA_LIBRARIES simdjson::simdjson ZLIB::ZLIB)

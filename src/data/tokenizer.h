@@ -31,7 +31,10 @@ class Tokenizer {
 
   /// Appends the ids of `text`, with no start or end token.
   virtual void encode(std::string_view text, std::vector<int32_t>& ids) const = 0;
-  /// The bytes that `ids` stand for, which may end inside a UTF-8 character.
+  /// The bytes that `ids` stand for, which may end inside a UTF-8 character. They are taken to
+  /// continue a text, so a leading space is kept (even the one that SentencePiece-style encoding
+  /// adds), and decoding in pieces gives the same bytes as decoding at once. A special token gives
+  /// its spelling if it has one; an id with no token gives nothing.
   virtual std::string decode(std::span<const int32_t> ids) const = 0;
 
   virtual int64_t vocab_size() const = 0;

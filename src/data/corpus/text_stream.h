@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+
+#include "base/files.h"
+#include "base/text.h"
+
+struct gzFile_s;
+
+namespace bevatron {
+
+/// A file or pipe, gzipped or not, as blocks of UTF-8 text with LF line ends.
+class TextStream {
+ public:
+  explicit TextStream(const Path& path);
+
+  /// Appends the next block; false if that was the last.
+  bool read(std::string& text);
+  /// How much of the file itself has been read; 0 for a pipe.
+  int64_t file_position() const;
+
+ private:
+  Path path_;
+  std::unique_ptr<gzFile_s, int (*)(gzFile_s*)> file_;
+  TextDecoder decoder_;
+  bool is_first_ = true;
+};
+
+}  // namespace bevatron

@@ -1,0 +1,80 @@
+#include "data/microbatch.h"
+
+#include <algorithm>
+#include <limits>
+#include <numeric>
+
+#include "base/error.h"
+#include "base/numbers.h"
+
+namespace bevatron {
+namespace {
+
+constexpr int kPlaceBits = 24;
+
+template <class T>
+void append_start(std::vector<T>& packed, const std::vector<T>& values, int64_t count) {
+  packed.insert(packed.end(), values.begin(), values.begin() + count);
+}
+
+void append_sample(Microbatch& batch, const Sample& sample, int64_t number, int64_t max_length) {
+  const int64_t full_length = std::ssize(sample.tokens);
+  require(std::ssize(sample.labels) == full_length && std::ssize(sample.positions) == full_length &&
+              std::ssize(sample.loss_mask) == full_length,
+          "a sample's per-token lists have one length");
+  const int64_t length = max_length > 0 ? std::min(full_length, max_length) : full_length;
+  const int64_t start = batch.token_count();
+  if (length > (1 << kPlaceBits) || start + length > std::numeric_limits<int32_t>::max()) {
+    fail(
+        "a sample may have 2^24 tokens and a microbatch 2^31; lower --seq-length ({}) or "
+        "--micro-batch-size",
+        length);
+  }
+  append_start(batch.tokens, sample.tokens, length);
+  append_start(batch.labels, sample.labels, length);
+  append_start(batch.positions, sample.positions, length);
+  append_start(batch.loss_mask, sample.loss_mask, length);
+  for (int64_t place = 0; place < length; ++place) {
+    batch.token_keys.push_back((number << kPlaceBits) + place);
+  }
+  for (const int32_t restart : sample.segment_starts) {
+    if (restart < length) batch.segment_offsets.push_back(static_cast<int32_t>(start + restart));
+  }
+  if (length > 0) batch.segment_offsets.push_back(static_cast<int32_t>(start + length));
+}
+
+void pad(Microbatch& batch, int64_t multiple) {
+  const int64_t count = round_up(batch.token_count(), multiple);
+  if (count == batch.token_count()) return;
+  batch.tokens.resize(count);
+  batch.labels.resize(count);
+  batch.positions.resize(count);
+  batch.loss_mask.resize(count);
+  batch.token_keys.resize(count);
+  batch.segment_offsets.push_back(static_cast<int32_t>(count));
+}
+
+}  // namespace
+
+double Microbatch::loss_weight() const {
+  return std::accumulate(loss_mask.begin(), loss_mask.end(), 0.0);
+}
+
+std::vector<Microbatch> load_microbatches(const BatchSource& source, const BatchRequest& request) {
+  const int64_t round = request.micro_batch * request.dp_size;
+  require(round > 0 && request.global_batch % round == 0,
+          "every rank has a whole number of microbatches");
+  std::vector<Microbatch> batches(request.global_batch / round);
+  int64_t first = request.first_sample + request.dp_rank * request.micro_batch;
+  for (Microbatch& batch : batches) {
+    batch.segment_offsets = {0};
+    for (int64_t number = first; number < first + request.micro_batch; ++number) {
+      append_sample(batch, source.sample(number), number, request.max_length);
+    }
+    pad(batch, request.token_multiple);
+    first += round;
+  }
+  return batches;
+}
+
+}  // namespace bevatron

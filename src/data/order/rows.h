@@ -1,0 +1,49 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "data/order/index_cache.h"
+#include "data/order/token_stream.h"
+#include "data/pretraining_data.h"
+
+// The stages of Megatron's sample order. Each makes rows, or reorders those of other stages.
+
+namespace bevatron {
+
+/// Indices are 32-bit, which bounds the rows of a part and the sequences of all its epochs.
+inline constexpr int64_t kMaxRows = UINT32_MAX;
+
+/// Rows of seq_length + 1 tokens: a sample's inputs, and its last label. Thread-safe.
+class Rows {
+ public:
+  virtual ~Rows() = default;
+
+  /// How many rows there are before they repeat; at least 1.
+  virtual int64_t size() const = 0;
+  /// `number` may be size() or more.
+  virtual void read(int64_t number, std::span<int32_t> row) const = 0;
+};
+
+/// As many shuffled epochs of `range` as `wanted` rows need, cut into rows, which are shuffled too.
+std::unique_ptr<Rows> pack_rows(const SequenceRange& range, int64_t wanted, int64_t seq_length,
+                                uint32_t seed, IndexCache& cache);
+
+struct BlendedRows {
+  std::unique_ptr<Rows> rows;
+  std::vector<int64_t> taken;  ///< From each source.
+};
+/// `size` rows, each from the source that lags most behind its weight. The weights sum to 1.
+BlendedRows blend_rows(std::vector<std::unique_ptr<Rows>> sources,
+                       const std::vector<double>& weights, int64_t size, IndexCache& cache);
+
+/// The cyclic loader: a new permutation for each pass over `source`, which must have a microbatch
+/// for every rank.
+std::unique_ptr<Rows> cycle_rows(std::unique_ptr<Rows> source, const LoaderOrder& order);
+
+/// Synthetic documents in which a token mostly follows from the one before. They never repeat.
+std::unique_ptr<Rows> mock_rows(const PretrainingDataConfig& config, Part part, int64_t size);
+
+}  // namespace bevatron

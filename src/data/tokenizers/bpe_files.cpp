@@ -1,0 +1,312 @@
+#include "data/tokenizers/bpe_files.h"
+
+#include <nlohmann/json.hpp>
+
+#include <algorithm>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/text.h"
+#include "data/tokenizers/spelling.h"
+
+namespace bevatron {
+namespace {
+
+using Kind = TextStep::Kind;
+
+constexpr int64_t kMaxId = (1 << 24) - 1;
+constexpr const char* kGpt2Pattern =
+    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+
+/// Runs `read`, and puts the file's name before any error.
+template <class Read>
+void reading(const Path& file, const Read& read) {
+  try {
+    read();
+  } catch (const Error& error) {
+    fail("{}: {}", file.string(), error.what());
+  } catch (const Json::exception& error) {
+    const std::string_view what = error.what();
+    fail("{} is not laid out as a tokenizer's file: {}", file.string(),
+         what.substr(what.find("] ") + 2));
+  }
+}
+
+/// Null if it is absent or null.
+const Json* field(const Json& object, const char* name) {
+  const auto found = object.find(name);
+  return found == object.end() || found->is_null() ? nullptr : &*found;
+}
+
+template <class T>
+T field_or(const Json& object, const char* name, T fallback) {
+  const Json* value = field(object, name);
+  return value != nullptr ? value->get<T>() : fallback;
+}
+
+std::string text_field(const Json& object, const char* name, const char* fallback = "") {
+  return field_or<std::string>(object, name, fallback);
+}
+
+[[noreturn]] void refuse(std::string_view what, std::string_view value) {
+  fail("{} {} is not supported; byte-level and SentencePiece-style BPE are", what, excerpt(value));
+}
+
+int32_t checked_id(const Json& id, std::string_view token) {
+  if (!id.is_number_integer() || id < 0 || id > kMaxId) {
+    fail("{} has the id {}, not a whole number from 0 to {}; is it the right file?", excerpt(token),
+         excerpt(id.dump()), kMaxId);
+  }
+  return id.get<int32_t>();
+}
+
+void read_ids(const Json& tokens, BpeVocabulary& vocabulary) {
+  if (!tokens.is_object()) fail("the vocabulary is not an object of tokens and their ids");
+  vocabulary.ids.reserve(tokens.size());
+  for (const auto& [token, id] : tokens.get_ref<const Json::object_t&>()) {
+    vocabulary.ids.emplace(token, checked_id(id, token));
+  }
+}
+
+std::pair<std::string, std::string> parse_merge(std::string_view text, std::string_view unit,
+                                                size_t number) {
+  const size_t gap = text.find(' ');
+  if (gap == text.npos || text.find(' ', gap + 1) != text.npos) {
+    fail("{} {} is {}, not two tokens with a space between", unit, number, excerpt(text));
+  }
+  return {std::string(text.substr(0, gap)), std::string(text.substr(gap + 1))};
+}
+
+void read_merge_lines(std::string_view text, BpeVocabulary& vocabulary) {
+  for (size_t number = 1; !text.empty(); ++number) {
+    std::string_view line = text.substr(0, text.find('\n'));
+    text.remove_prefix(std::min(line.size() + 1, text.size()));
+    line = line.substr(0, line.find_last_not_of(" \t") + 1);
+    if (line.empty() || (vocabulary.merges.empty() && line.starts_with("#version"))) continue;
+    vocabulary.merges.push_back(parse_merge(line, "line", number));
+  }
+}
+
+void read_model(const Json& model, BpeVocabulary& vocabulary) {
+  if (const auto type = text_field(model, "type", "BPE"); type != "BPE") refuse("the model", type);
+  if (field_or(model, "dropout", 0.0) != 0) refuse("BPE dropout", model["dropout"].dump());
+  for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
+    if (const auto text = text_field(model, affix); !text.empty()) refuse(affix, text);
+  }
+  if (field(model, "merges") == nullptr) refuse("a model without", "merges");
+  read_ids(model.at("vocab"), vocabulary);
+  for (const Json& merge : model.at("merges")) {
+    if (merge.is_string()) {
+      vocabulary.merges.push_back(
+          parse_merge(merge.get<std::string>(), "merge", vocabulary.merges.size() + 1));
+    } else {
+      vocabulary.merges.emplace_back(merge.at(0), merge.at(1));
+    }
+  }
+  vocabulary.byte_fallback = field_or(model, "byte_fallback", false);
+  vocabulary.ignore_merges = field_or(model, "ignore_merges", false);
+  vocabulary.fuses_unknown = field_or(model, "fuse_unk", false);
+  vocabulary.drops_unknown = field(model, "unk_token") == nullptr;
+  const auto unknown = vocabulary.ids.find(text_field(model, "unk_token"));
+  if (unknown != vocabulary.ids.end()) vocabulary.unknown = unknown->second;
+}
+
+void read_normalizer(const Json& step, std::vector<TextStep>& steps) {
+  const std::string type = text_field(step, "type");
+  if (type == "Sequence") {
+    for (const Json& inner : step.at("normalizers")) read_normalizer(inner, steps);
+  } else if (type == "NFC" || type == "NFKC") {
+    steps.push_back({type == "NFC" ? Kind::nfc : Kind::nfkc});
+  } else if (type == "Prepend") {
+    steps.push_back({Kind::prepend, step.at("prepend")});
+  } else if (type == "Replace") {
+    const std::string from = text_field(step.at("pattern"), "String");
+    if (from.empty()) refuse("the normalizer Replace with the pattern", step["pattern"].dump());
+    steps.push_back({Kind::replace, from, step.at("content")});
+  } else {
+    refuse("the normalizer", type);
+  }
+}
+
+void read_metaspace(const Json& step, std::vector<TextStep>& steps) {
+  const std::string mark = step.at("replacement");
+  if (mark != kSpaceMark) refuse("the Metaspace replacement", mark);
+  steps.push_back({Kind::replace, " ", mark});
+  const std::string scheme = field_or(step, "add_prefix_space", true)
+                                 ? text_field(step, "prepend_scheme", "always")
+                                 : "never";
+  if (scheme == "always" || scheme == "first") {
+    steps.push_back({scheme == "always" ? Kind::ensure_prefix : Kind::ensure_at_start, mark});
+  } else if (scheme != "never") {
+    refuse("the Metaspace prepend_scheme", scheme);
+  }
+  if (field_or(step, "split", true)) steps.push_back({Kind::split, mark + "[^" + mark + "]*"});
+}
+
+TextStep read_split(const Json& step) {
+  // Isolated keeps both the matches and the rest, so `invert` makes no difference.
+  if (const auto behavior = text_field(step, "behavior"); behavior != "Isolated") {
+    refuse("the pre-tokenizer Split with the behavior", behavior);
+  }
+  const Json& pattern = step.at("pattern");
+  if (const Json* expression = field(pattern, "Regex")) return {Kind::split, *expression};
+  return {Kind::split, "\\Q" + replace_all(text_field(pattern, "String"), "\\E", R"(\E\\E\Q)")};
+}
+
+void read_pre_tokenizer(const Json& step, BpeDescription& description) {
+  const std::string type = text_field(step, "type");
+  if (description.vocabulary.byte_level) refuse("after ByteLevel, the pre-tokenizer", type);
+  std::vector<TextStep>& steps = description.pre_tokenizer;
+  if (type == "Sequence") {
+    for (const Json& inner : step.at("pretokenizers")) read_pre_tokenizer(inner, description);
+  } else if (type == "ByteLevel") {
+    if (field_or(step, "add_prefix_space", true)) steps.push_back({Kind::ensure_prefix, " "});
+    if (field_or(step, "use_regex", true)) steps.push_back({Kind::split, kGpt2Pattern});
+    description.vocabulary.byte_level = true;
+  } else if (type == "Digits") {
+    steps.push_back({Kind::split, field_or(step, "individual_digits", false) ? "\\pN" : "\\pN+"});
+  } else if (type == "Split") {
+    steps.push_back(read_split(step));
+  } else if (type == "Metaspace") {
+    read_metaspace(step, steps);
+  } else {
+    refuse("the pre-tokenizer", type);
+  }
+}
+
+void add_token(const Json& token, const Json& id, std::vector<AddedToken>& tokens) {
+  const std::string content = token.at("content");
+  if (field_or(token, "single_word", false)) refuse("single_word on the added token", content);
+  tokens.push_back({.content = content,
+                    .id = checked_id(id, content),
+                    .normalized = field_or(token, "normalized", !field_or(token, "special", false)),
+                    .strips_left = field_or(token, "lstrip", false),
+                    .strips_right = field_or(token, "rstrip", false)});
+}
+
+/// The id that a post-processor puts before a text.
+std::optional<int32_t> leading_id(const Json& processor) {
+  const std::string type = text_field(processor, "type");
+  if (type == "Sequence") {
+    for (const Json& inner : processor.at("processors")) {
+      if (const auto id = leading_id(inner)) return id;
+    }
+  } else if (type == "TemplateProcessing") {
+    if (const Json* token = field(processor.at("single").at(0), "SpecialToken")) {
+      const std::string name = token->at("id");
+      return checked_id(processor.at("special_tokens").at(name).at("ids").at(0), name);
+    }
+  } else if (const Json* token = field(processor, "cls")) {  // RoBERTa's and BERT's.
+    return checked_id(token->at(1), "cls");
+  }
+  return std::nullopt;
+}
+
+void read_tokenizer_json(const Json& root, BpeDescription& description) {
+  read_model(root.at("model"), description.vocabulary);
+  if (const Json* step = field(root, "normalizer")) read_normalizer(*step, description.normalizer);
+  if (const Json* step = field(root, "pre_tokenizer")) read_pre_tokenizer(*step, description);
+  if (const Json* step = field(root, "post_processor")) description.bos = leading_id(*step);
+  for (const Json& token : field_or(root, "added_tokens", Json::array())) {
+    add_token(token, token.at("id"), description.added_tokens);
+  }
+}
+
+/// Older versions of transformers list tokens that were added later only in their own settings.
+void read_later_tokens(const Json& settings, std::vector<AddedToken>& tokens) {
+  const Json* listed = field(settings, "added_tokens_decoder");
+  if (listed == nullptr) return;
+  for (const auto& [id, token] : listed->get_ref<const Json::object_t&>()) {
+    const std::string content = token.at("content");
+    if (std::ranges::count(tokens, content, &AddedToken::content) > 0) continue;
+    add_token(token, Json::parse(id), tokens);
+  }
+}
+
+/// The token that `settings` give the role "eos" or "bos", by its text or by its id.
+std::optional<int32_t> special_id(const Json& settings, const std::string& role,
+                                  const BpeDescription& description) {
+  const auto& added = description.added_tokens;
+  const auto& ids = description.vocabulary.ids;
+  if (const Json* token = field(settings, (role + "_token").c_str())) {
+    const std::string text = token->is_object() ? token->at("content") : *token;
+    const auto found = std::ranges::find(added, text, &AddedToken::content);
+    if (found != added.end()) return found->id;
+    if (ids.contains(text)) return ids.at(text);
+    fail("its {}_token {} is not in {}", role, excerpt(text), description.origin);
+  }
+  const Json* given = field(settings, (role + "_token_id").c_str());
+  if (given == nullptr) return std::nullopt;
+  const int32_t id = checked_id(given->is_array() ? given->at(0) : *given, role + "_token_id");
+  if (std::ranges::count(added, id, &AddedToken::id) == 0 &&
+      std::ranges::none_of(ids, [&](const auto& entry) { return entry.second == id; })) {
+    fail("its {}_token_id {} is not in {}", role, id, description.origin);
+  }
+  return id;
+}
+
+/// The first of `files` to name a special token decides it.
+void read_special_tokens(std::span<const Path> files, BpeDescription& description) {
+  std::optional<int32_t> eos;
+  std::optional<int32_t> bos;
+  std::optional<bool> adds_bos;
+  for (const Path& file : files) {
+    if (!std::filesystem::exists(file)) continue;
+    const Json settings = read_json_file(file);
+    reading(file, [&] {
+      read_later_tokens(settings, description.added_tokens);
+      if (const Json* flag = field(settings, "add_bos_token")) adds_bos = flag->get<bool>();
+      if (!eos) eos = special_id(settings, "eos", description);
+      if (!bos && adds_bos == true) bos = special_id(settings, "bos", description);
+    });
+  }
+  if (!eos) {
+    fail(R"(nothing says which token of {} ends a document; put {{"eos_token": "..."}} in {})",
+         description.origin, files[0].string());
+  }
+  description.eod = *eos;
+  if (adds_bos == false || bos) description.bos = bos;
+}
+
+}  // namespace
+
+BpeDescription read_gpt2_files(const Path& vocab_file, const Path& merge_file) {
+  BpeDescription description{
+      .origin = fmt::format("{} and {}", vocab_file.string(), merge_file.string()),
+      .pre_tokenizer = {{Kind::split, kGpt2Pattern}},
+      .vocabulary = {.byte_level = true}};
+  const Json tokens = read_json_file(vocab_file);
+  reading(vocab_file, [&] {
+    read_ids(tokens, description.vocabulary);
+    const auto end = description.vocabulary.ids.find("<|endoftext|>");
+    if (end == description.vocabulary.ids.end()) fail("no <|endoftext|> to end documents with");
+    description.eod = end->second;
+  });
+  const std::string merges = read_text_file(merge_file, kMaxJsonFileBytes);
+  reading(merge_file, [&] { read_merge_lines(merges, description.vocabulary); });
+  return description;
+}
+
+std::vector<Path> hugging_face_files(const Path& model) {
+  const bool is_file = std::filesystem::is_regular_file(model);
+  const Path folder = is_file ? model.parent_path() : model;
+  return {is_file ? model : folder / "tokenizer.json", folder / "tokenizer_config.json",
+          folder / "special_tokens_map.json", folder / "config.json"};
+}
+
+BpeDescription read_hugging_face_files(const Path& model) {
+  const std::vector<Path> files = hugging_face_files(model);
+  if (!std::filesystem::exists(files[0])) {
+    fail(
+        "there is no {}; --tokenizer-model takes a local folder that holds one (for a "
+        "tokenizer.model, use --tokenizer-type GPTSentencePieceTokenizer)",
+        files[0].string());
+  }
+  BpeDescription description{.origin = files[0].string()};
+  const Json root = read_json_file(files[0]);
+  reading(files[0], [&] { read_tokenizer_json(root, description); });
+  read_special_tokens(std::span(files).subspan(1), description);
+  return description;
+}
+
+}  // namespace bevatron
