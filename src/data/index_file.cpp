@@ -99,7 +99,7 @@ IndexFile::IndexFile(const Path& path) : path_(path), file_(path) {
     read_layout();
   } else if (text.starts_with(kOldIndexMagic)) {
     read_old_layout();
-  } else if (kIndexMagic.starts_with(text)) {
+  } else if (kIndexMagic.starts_with(text) || kOldIndexMagic.starts_with(text)) {
     fail("{} is cut short: it has only {} bytes; copy or make it again", path.string(),
          text.size());
   } else {
