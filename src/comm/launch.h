@@ -15,6 +15,8 @@
 
 namespace bevatron {
 
+inline constexpr int kMaxWorldSize = 4096;
+
 using Environment = std::map<std::string, std::string, std::less<>>;
 
 Environment process_environment();
@@ -42,6 +44,7 @@ struct Placement {
   /// Among the ranks on this host. Job::placement() has them right where the launcher is silent.
   int local_rank = 0;
   int local_size = 1;
+  bool local_rank_given = false;
   int ranks_sharing_cores = 1;  ///< Those with this rank's affinity mask, itself included.
 
   MasterAddress master;

@@ -1,0 +1,189 @@
+#include "comm/control/socket.h"
+
+#include <arpa/inet.h>
+#include <netdb.h>
+#include <netinet/tcp.h>
+#include <sys/un.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <memory>
+
+#include "base/error.h"
+
+namespace bevatron {
+namespace {
+
+constexpr int kSocketType = SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC;
+
+/// IPv4 and IPv6 addresses keep their port in the same place.
+in_port_t& port_of(sockaddr_storage& storage) {
+  static_assert(offsetof(sockaddr_in, sin_port) == offsetof(sockaddr_in6, sin6_port));
+  return reinterpret_cast<sockaddr_in*>(&storage)->sin_port;
+}
+
+}  // namespace
+
+double Stopwatch::lap(double longest) {
+  const auto before = std::exchange(last_, std::chrono::steady_clock::now());
+  return std::min(std::chrono::duration<double>(last_ - before).count(), longest);
+}
+
+Endpoint Endpoint::resolve(const std::string& host, int port) {
+  const addrinfo hints{.ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (const int code = getaddrinfo(host.c_str(), nullptr, &hints, &found); code != 0) {
+    fail<UsageError>("cannot find rank 0's host \"{}\": {}. Check MASTER_ADDR or --dist_url", host,
+                     gai_strerror(code));
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
+  const addrinfo* chosen = found;
+  while (chosen != nullptr && chosen->ai_family != AF_INET) chosen = chosen->ai_next;
+  if (chosen == nullptr) chosen = found;
+
+  Endpoint endpoint;
+  std::memcpy(&endpoint.storage_, chosen->ai_addr, chosen->ai_addrlen);
+  endpoint.length_ = chosen->ai_addrlen;
+  return endpoint.with_port(port);
+}
+
+Endpoint Endpoint::local(const std::string& name) {
+  sockaddr_un address{.sun_family = AF_UNIX};
+  require(name.size() < sizeof(address.sun_path), "local socket name too long");
+  name.copy(address.sun_path + 1, name.size());
+  Endpoint endpoint;
+  endpoint.length_ = offsetof(sockaddr_un, sun_path) + 1 + name.size();
+  std::memcpy(&endpoint.storage_, &address, sizeof(address));
+  return endpoint;
+}
+
+Endpoint Endpoint::with_port(int port) const {
+  Endpoint endpoint = *this;
+  port_of(endpoint.storage_) = htons(port);
+  return endpoint;
+}
+
+Endpoint Endpoint::wildcard() const {
+  Endpoint endpoint = *this;
+  const in_port_t port = port_of(endpoint.storage_);
+  endpoint.storage_ = {.ss_family = storage_.ss_family};
+  port_of(endpoint.storage_) = port;
+  return endpoint;
+}
+
+bool Endpoint::is_local() const {
+  const std::string text = address();
+  return text.empty() || text.starts_with("127.") || text == "::1";
+}
+
+std::string Endpoint::address() const {
+  if (storage_.ss_family == AF_UNIX) return {};
+  std::array<char, NI_MAXHOST> text{};
+  getnameinfo(raw(), length_, text.data(), text.size(), nullptr, 0, NI_NUMERICHOST);
+  return text.data();
+}
+
+std::string Endpoint::describe() const {
+  sockaddr_storage storage = storage_;
+  switch (storage.ss_family) {
+    case AF_INET: return fmt::format("{}:{}", address(), ntohs(port_of(storage)));
+    case AF_INET6: return fmt::format("[{}]:{}", address(), ntohs(port_of(storage)));
+    default: return fmt::format("@{}", reinterpret_cast<sockaddr_un*>(&storage)->sun_path + 1);
+  }
+}
+
+Socket::Socket(int descriptor) : descriptor_(descriptor), error_(descriptor < 0 ? errno : 0) {}
+
+Socket& Socket::operator=(Socket&& other) noexcept {
+  std::swap(descriptor_, other.descriptor_);
+  error_ = other.error_;
+  return *this;
+}
+
+Socket::~Socket() {
+  if (*this) ::close(descriptor_);
+}
+
+Socket Socket::failed(int error) {
+  Socket socket;
+  socket.error_ = error;
+  return socket;
+}
+
+Socket Socket::open(const Endpoint& endpoint) {
+  Socket socket(::socket(endpoint.storage_.ss_family, kSocketType, 0));
+  // Neither applies to a local socket. Accepted sockets inherit both.
+  socket.enable(SOL_SOCKET, SO_REUSEADDR);
+  socket.enable(IPPROTO_TCP, TCP_NODELAY);
+  return socket;
+}
+
+void Socket::enable(int level, int option) const {
+  const int on = 1;
+  ::setsockopt(descriptor_, level, option, &on, sizeof(on));
+}
+
+Socket Socket::listen(const Endpoint& endpoint) {
+  Socket socket = open(endpoint);
+  if (socket && (::bind(socket.descriptor_, endpoint.raw(), endpoint.length_) != 0 ||
+                 ::listen(socket.descriptor_, SOMAXCONN) != 0)) {
+    return failed(errno);
+  }
+  return socket;
+}
+
+Socket Socket::connect(const Endpoint& endpoint, double patience_seconds) {
+  Socket socket = open(endpoint);
+  if (!socket || ::connect(socket.descriptor_, endpoint.raw(), endpoint.length_) == 0) {
+    return socket;
+  }
+  if (errno != EINPROGRESS) return failed(errno);
+
+  pollfd writable{.fd = socket.descriptor_, .events = POLLOUT};
+  wait_for_events({&writable, 1}, patience_seconds);
+  int error = ETIMEDOUT;
+  socklen_t length = sizeof(error);
+  if (writable.revents != 0) ::getsockopt(writable.fd, SOL_SOCKET, SO_ERROR, &error, &length);
+  if (error == 0 && socket.is_connected_to_itself()) error = ECONNREFUSED;
+  return error == 0 ? std::move(socket) : failed(error);
+}
+
+// Dialling a port of this host that nobody listens on succeeds if the kernel happens to pick that
+// very port to dial from.
+bool Socket::is_connected_to_itself() const {
+  Endpoint peer;
+  return ::getpeername(descriptor_, peer.raw(), &peer.length_) == 0 &&
+         peer.describe() == own_endpoint().describe();
+}
+
+std::pair<Socket, Socket> Socket::connected_pair() {
+  std::array<int, 2> ends{};
+  if (::socketpair(AF_UNIX, kSocketType, 0, ends.data()) != 0) {
+    fail("cannot create a socket: {}", system_message(errno));
+  }
+  return {Socket(ends[0]), Socket(ends[1])};
+}
+
+Socket Socket::accept() const {
+  return Socket(::accept4(descriptor_, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+}
+
+Endpoint Socket::own_endpoint() const {
+  Endpoint endpoint;
+  if (::getsockname(descriptor_, endpoint.raw(), &endpoint.length_) != 0) {
+    fail("cannot read a socket's address: {}", system_message(errno));
+  }
+  return endpoint;
+}
+
+void wait_for_events(std::span<pollfd> descriptors, double seconds) {
+  const int milliseconds = static_cast<int>(std::ceil(std::max(seconds, 0.0) * 1000));
+  if (::poll(descriptors.data(), descriptors.size(), milliseconds) < 0 && errno != EINTR) {
+    fail("cannot wait for the other ranks: {}", system_message(errno));
+  }
+}
+
+}  // namespace bevatron

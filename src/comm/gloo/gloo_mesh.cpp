@@ -1,0 +1,146 @@
+#include "comm/gloo/gloo_mesh.h"
+
+#include <algorithm>
+#include <map>
+
+#include "comm/gloo/algorithms.h"
+#include "comm/gloo/lane.h"
+#include "comm/gloo/reduce.h"
+
+namespace bevatron {
+namespace {
+
+/// Tags hold everything that the ranks of an operation must agree on. Calls that disagree then
+/// never meet, and are reported as a deadlock instead of mixing unrelated bytes.
+class GlooCommunicator final : public Communicator {
+ public:
+  GlooCommunicator(std::shared_ptr<Transport> transport, const char* name, std::vector<int> members)
+      : transport_(std::move(transport)),
+        name_(name),
+        members_(std::move(members)),
+        rank_(std::ranges::find(members_, transport_->rank()) - members_.begin()),
+        algorithms_(std::make_shared<Algorithms>(members_, rank_)) {}
+
+  int rank() const override { return rank_; }
+  int size() const override { return static_cast<int>(members_.size()); }
+
+  Pending all_reduce(Tensor values, Reduction reduction, std::string_view what) override {
+    require(can_reduce(values.dtype()), "all-reduce of a type that is not floating-point");
+    return collective(reduction == Reduction::sum ? "all-reduce" : "all-reduce (max)", 0, values,
+                      what,
+                      [=](Algorithms& run, const Call& call) { run.all_reduce(call, reduction); });
+  }
+
+  Pending all_gather(Tensor whole, std::string_view what) override {
+    require(whole.count() % size() == 0, "all-gather of unequal blocks");
+    return collective("all-gather", 0, whole, what,
+                      [](Algorithms& run, const Call& call) { run.all_gather(call); });
+  }
+
+  Pending reduce_scatter(Tensor whole, std::string_view what) override {
+    require(can_reduce(whole.dtype()), "reduce-scatter of a type that is not floating-point");
+    require(whole.count() % size() == 0, "reduce-scatter of unequal blocks");
+    return collective("reduce-scatter", 0, whole, what,
+                      [](Algorithms& run, const Call& call) { run.reduce_scatter(call); });
+  }
+
+  Pending broadcast(Tensor values, int root, std::string_view what) override {
+    require(root >= 0 && root < size(), "broadcast from outside the group");
+    return collective("broadcast", root, values, what,
+                      [=](Algorithms& run, const Call& call) { run.broadcast(call, root); });
+  }
+
+  Pending send(Tensor values, int peer, Channel channel, std::string_view what) override {
+    return message({peer, channel, true}, values, what);
+  }
+
+  Pending receive(Tensor values, int peer, Channel channel, std::string_view what) override {
+    return message({peer, channel, false}, values, what);
+  }
+
+ private:
+  using Call = Algorithms::Call;
+
+  /// Each route has a lane of its own. Collectives take the route to no rank in particular.
+  struct Route {
+    int peer = kNoRank;
+    Channel channel = Channel::forward;
+    bool sending = false;
+
+    auto operator<=>(const Route&) const = default;
+  };
+
+  template <class Algorithm>
+  Pending collective(const char* kind, int root, const Tensor& tensor, std::string_view what,
+                     Algorithm algorithm) {
+    const std::span<std::byte> bytes = tensor.bytes();
+    if (bytes.empty()) return {};
+    const DType dtype = tensor.dtype();
+    const RandomKey tag = tag_for(bytes).with(kind).with(root).with(name_of(dtype));
+    return lane({}).submit({std::string(what), kind, name_, tensor.byte_count()}, tensor,
+                           [=, algorithms = algorithms_](Transfers& transfers) {
+                             algorithm(*algorithms, {transfers, tag, bytes, dtype});
+                           });
+  }
+
+  Pending message(Route route, const Tensor& tensor, std::string_view what) {
+    require(route.peer >= 0 && route.peer < size() && route.peer != rank_, "no such peer");
+    const std::span<std::byte> bytes = tensor.bytes();
+    if (bytes.empty()) return {};
+    const uint64_t tag = tag_for(bytes).with(static_cast<uint64_t>(route.channel)).value;
+    return lane(route).submit(
+        {std::string(what), route.sending ? "send" : "receive", name_, tensor.byte_count()}, tensor,
+        [=, peer = members_[route.peer]](Transfers& transfers) {
+          route.sending ? transfers.send(bytes, peer, tag) : transfers.receive(bytes, peer, tag);
+        });
+  }
+
+  RandomKey tag_for(std::span<std::byte> bytes) const {
+    return RandomKey{}.with(name_).with(bytes.size());
+  }
+
+  Lane& lane(Route route) {
+    std::shared_ptr<Lane>& found = lanes_[route];
+    if (!found) found = std::make_shared<Lane>(transport_);
+    return *found;
+  }
+
+  std::shared_ptr<Transport> transport_;
+  const char* name_;
+  std::vector<int> members_;
+  int rank_;
+  std::shared_ptr<Algorithms> algorithms_;  // Used by the collectives' lane alone.
+  std::map<Route, std::shared_ptr<Lane>> lanes_;
+};
+
+/// The ranks that differ from `rank` only along one axis.
+std::vector<int> along_axis(int rank, int stride, int size) {
+  const int first = rank - rank / stride % size * stride;
+  std::vector<int> members(size);
+  for (int i = 0; i < size; ++i) members[i] = first + i * stride;
+  return members;
+}
+
+}  // namespace
+
+Mesh make_gloo_mesh(const std::shared_ptr<Transport>& transport, MeshShape shape) {
+  const auto group = [&](const char* name, std::vector<int> members) {
+    if (members.size() == 1) return make_lone_communicator();
+    return std::unique_ptr<Communicator>(
+        std::make_unique<GlooCommunicator>(transport, name, std::move(members)));
+  };
+  const int rank = transport->rank();
+  const std::vector<int> stages = along_axis(rank, shape.tp * shape.dp, shape.pp);
+
+  Mesh mesh;
+  mesh.world = group("world", along_axis(rank, 1, shape.world_size()));
+  mesh.tp = group("tensor-parallel", along_axis(rank, 1, shape.tp));
+  mesh.dp = group("data-parallel", along_axis(rank, shape.tp, shape.dp));
+  mesh.pp = group("pipeline", stages);
+  if (shape.pp > 1 && (rank == stages.front() || rank == stages.back())) {
+    mesh.pipeline_ends = group("embedding", {stages.front(), stages.back()});
+  }
+  return mesh;
+}
+
+}  // namespace bevatron

@@ -1,0 +1,226 @@
+#include <gtest/gtest.h>
+
+#include <thread>
+
+#include "base/random.h"
+#include "comm/control/diagnosis.h"
+#include "comm/control/rendezvous.h"
+#include "comm/control/roster.h"
+#include "comm/reserved_port.h"
+#include "support/messages.h"
+
+namespace bevatron {
+namespace {
+
+using test::error_of;
+using test::mentions;
+
+std::vector<Message> one_of_each() {
+  return {Greeting{.job_id = "job"},
+          Hello{"job", 2, 4, "host", "0,1,", {{"--lr", "0.1"}, {"--bf16", ""}}, {2, "bad flag"}},
+          Welcome{1, 2, 2, "10.0.0.1"},
+          Parcels{{"a", "", std::string(3, '\0')}},
+          Heartbeat{{"gradients", kNoRank, uint64_t{1} << 40}},
+          RankOutcome{1, "no space"},
+          Verdict{1, "rank 1 died", true},
+          Farewell{}};
+}
+
+TEST(Messages, ParseOnlyOnceComplete) {
+  for (const Message& message : one_of_each()) {
+    const std::string bytes = encode_message(message);
+    for (size_t length = 0; length < bytes.size(); ++length) {
+      std::string_view start = std::string_view(bytes).substr(0, length);
+      EXPECT_FALSE(parse_message(start));
+      EXPECT_EQ(start.size(), length);
+    }
+    const std::string stream = bytes + "next";
+    std::string_view rest = stream;
+    EXPECT_EQ(encode_message(parse_message(rest).value()), bytes);
+    EXPECT_EQ(rest, "next");
+  }
+}
+
+TEST(Messages, RefuseWhatBreaksALimit) {
+  const auto refusal = [](std::string_view bytes) {
+    return error_of([&] { parse_message(bytes); });
+  };
+  EXPECT_TRUE(mentions(refusal("G"), {"not bevatron's protocol"}));
+  EXPECT_TRUE(mentions(refusal("BEVA\xff\xff\xff\x7f"), {"outside"}));
+  EXPECT_TRUE(mentions(refusal(encode_message(Hello{.rank = 4, .world_size = 4})), {"0 to 3"}));
+  EXPECT_TRUE(mentions(refusal(encode_message(Hello{.world_size = 1 << 30})), {"outside"}));
+}
+
+TEST(Messages, DamageGivesAMessageOrAnError) {
+  int refused = 0;
+  for (const Message& message : one_of_each()) {
+    for (uint32_t trial = 0; trial < 1000; ++trial) {
+      std::string bytes = encode_message(message);
+      const RandomKey key = RandomKey{}.with(message.index()).with(trial);
+      for (uint32_t i = 0; i <= trial % 3; ++i) {
+        bytes[random_bits(key, i) % bytes.size()] = static_cast<char>(random_bits(key, ~i));
+      }
+      try {
+        std::string_view rest = bytes;
+        if (const auto parsed = parse_message(rest)) {
+          EXPECT_EQ(encode_message(*parsed).size(), bytes.size() - rest.size());
+        }
+      } catch (const Error&) {
+        ++refused;
+      }
+    }
+  }
+  EXPECT_GT(refused, 1000);
+}
+
+TEST(Messages, LongValuesStillDifferWhenAbbreviated) {
+  const std::string paths(5000, 'p');
+  EXPECT_EQ(abbreviate(paths, 100).size(), 100);
+  EXPECT_NE(abbreviate(paths + "a", 100), abbreviate(paths + "b", 100));
+}
+
+TEST(Roster, NamesTheSettingAndBothValues) {
+  const Hello first{.world_size = 4, .settings = {{"--lr", "0.1"}, {"--seed", "1"}}};
+  const auto against = [&](int world_size, std::vector<Setting> settings) {
+    return find_disagreement(first,
+                             {.rank = 1, .world_size = world_size, .settings = std::move(settings)})
+        .value_or("");
+  };
+  EXPECT_EQ(against(4, {{"--seed", "1"}, {"--lr", "0.1"}}), "");
+  EXPECT_TRUE(mentions(against(4, {{"--lr", "0.2"}}), {"--lr", "0.1 on rank 0", "0.2 on rank 1"}));
+  EXPECT_TRUE(mentions(against(4, {{"--lr", "0.1"}, {"--seed", "1"}, {"--bf16", "on"}}),
+                       {"--bf16", "not given on rank 0"}));
+  EXPECT_TRUE(mentions(against(2, first.settings), {"world size", "4 on rank 0", "2 on rank 1"}));
+}
+
+TEST(Roster, CountsRanksByHostAndByCores) {
+  const std::vector<Hello> hellos{{.rank = 0, .host = "a", .cores = "0-7"},
+                                  {.rank = 1, .host = "b", .cores = "0-7"},
+                                  {.rank = 2, .host = "a", .cores = "8-15"},
+                                  {.rank = 3, .host = "a", .cores = "0-7"}};
+  std::string places;
+  for (const Welcome& place : place_on_hosts(hellos)) {
+    places +=
+        fmt::format("{}/{}/{} ", place.local_rank, place.local_size, place.ranks_sharing_cores);
+  }
+  EXPECT_EQ(places, "0/3/2 0/1/1 1/3/1 2/3/2 ");
+  EXPECT_EQ(name_ranks(std::vector{3}), "rank 3");
+  EXPECT_EQ(name_ranks(std::vector{1, 4, 5, 6, 9}), "ranks 1, 4-6, 9");
+}
+
+RankState waiting(int awaited, const std::string& operation, double seconds) {
+  return {.activity = {operation, awaited}, .unchanged_seconds = seconds};
+}
+
+std::string diagnosis(const std::vector<RankState>& ranks) {
+  return diagnose_stall(ranks, 10).value_or("healthy");
+}
+
+TEST(Diagnosis, BlamesTheEndOfTheChain) {
+  const RankState busy{.unchanged_seconds = 99};
+  EXPECT_EQ(diagnosis({busy, busy}), "healthy");
+  EXPECT_EQ(diagnosis({waiting(1, "a", 9), busy}), "healthy");
+  EXPECT_TRUE(mentions(diagnosis({waiting(1, "a", 11), waiting(3, "b", 2), busy, busy}),
+                       {"rank 3 is stalled", "rank 1 waits for it in b"}));
+  EXPECT_TRUE(mentions(diagnosis({waiting(1, "a", 11), {.finished = true}}),
+                       {"rank 1 has finished", "rank 0 waits for it in a"}));
+  EXPECT_TRUE(mentions(diagnosis({waiting(1, "a", 11), waiting(2, "b", 1), waiting(1, "c", 1)}),
+                       {"deadlocked: rank 1 waits for rank 2 in b; rank 2 waits for rank 1 in c"}));
+}
+
+TEST(Diagnosis, DistrustsWhatAFrozenRankLastSaid) {
+  RankState frozen = waiting(0, "earlier", 9);
+  frozen.silent_seconds = 9;
+  EXPECT_TRUE(mentions(diagnosis({waiting(1, "a", 11), frozen}), {"rank 1", "not responded"}));
+  EXPECT_TRUE(mentions(diagnosis({{}, {.silent_seconds = 11}}), {"rank 1", "not responded"}));
+}
+
+TEST(Diagnosis, WaitsForTheLastRanksWhileTheyProgress) {
+  const RankState finished{.finished = true, .unchanged_seconds = 99};
+  EXPECT_EQ(diagnosis({finished, {.unchanged_seconds = 1}}), "healthy");
+  EXPECT_TRUE(mentions(diagnosis({finished, {.unchanged_seconds = 11}}), {"rank 1 is stalled"}));
+}
+
+Placement at_port(int port, int port_count = 1) {
+  return {.world_size = 2, .master = {"127.0.0.1", port, port_count}, .job_id = "ours"};
+}
+
+/// Says `bytes` to each caller.
+std::jthread serve(const Socket& listener, std::string bytes) {
+  return std::jthread([&listener, bytes = std::move(bytes)](const std::stop_token& stop) {
+    while (!stop.stop_requested()) {
+      if (const Socket caller = listener.accept()) {
+        send(caller.descriptor(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+      }
+      wait_for_events({}, 0.002);
+    }
+  });
+}
+
+TEST(Rendezvous, SaysWhatHoldsThePort) {
+  const auto refusal = [](const std::string& answer) {
+    const test::ReservedPort port;
+    const Socket listener = Socket::listen(port.endpoint());
+    const std::jthread server = serve(listener, answer);
+    EXPECT_TRUE(mentions(error_of([&] { listen_for_ranks(at_port(port.number())); }),
+                         {"cannot listen", "MASTER_PORT"}));
+    return error_of([&] { reach_coordinator(at_port(port.number()), 60, {}); });
+  };
+  EXPECT_TRUE(mentions(refusal("220 ready\r\n"), {"another program", "MASTER_PORT"}));
+  EXPECT_TRUE(mentions(refusal(encode_message(Greeting{.job_id = "theirs"})),
+                       {"another job", "theirs", "ours"}));
+  EXPECT_TRUE(mentions(refusal(encode_message(Greeting{99, "ours"})), {"version 99"}));
+}
+
+TEST(Rendezvous, NamesRankZeroIfItNeverComes) {
+  const test::ReservedPort port;
+  EXPECT_TRUE(mentions(error_of([&] { reach_coordinator(at_port(port.number()), 0.05, {}); }),
+                       {"rank 0 did not answer", std::to_string(port.number())}));
+}
+
+TEST(Rendezvous, MovesOnFromAPortThatIsTaken) {
+  for (int attempt = 0; attempt < 50; ++attempt) {
+    const test::ReservedPort first;
+    const int next = first.number() + 1;
+    Socket probe = Socket::listen(first.endpoint().with_port(next));
+    if (!probe) continue;
+    const Socket squatter = Socket::listen(first.endpoint());
+    probe = {};
+    const Placement placement = at_port(first.number(), 2);
+    Socket listener;
+    try {
+      listener = listen_for_ranks(placement);
+    } catch (const Error&) {
+      continue;  // Another process took the second port in between.
+    }
+    EXPECT_EQ(listener.own_endpoint().describe(), fmt::format("127.0.0.1:{}", next));
+    const std::jthread theirs = serve(squatter, encode_message(Greeting{.job_id = "theirs"}));
+    const std::jthread ours = serve(listener, encode_message(Greeting{.job_id = "ours"}));
+    EXPECT_TRUE(reach_coordinator(placement, 60, {}).is_open());
+    return;
+  }
+  FAIL() << "found no two free ports in a row";
+}
+
+TEST(Rendezvous, TheLobbyDropsSilentCallers) {
+  const test::ReservedPort port;
+  Lobby lobby(listen_for_ranks(at_port(port.number())), "ours", 2);
+  const auto callers = [&] {
+    std::vector<pollfd> interests;
+    lobby.add_interests(interests);
+    return interests.size() - 1;
+  };
+  std::vector<Socket> silent;
+  for (int i = 0; i < 100; ++i) {
+    silent.push_back(Socket::connect(port.endpoint(), 60));
+    EXPECT_TRUE(lobby.collect(0).empty());
+  }
+  EXPECT_GT(callers(), 0);
+  EXPECT_LE(callers(), 66);
+  lobby.collect(31);
+  lobby.collect(31);
+  EXPECT_EQ(callers(), 0);
+}
+
+}  // namespace
+}  // namespace bevatron
