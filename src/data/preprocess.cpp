@@ -17,6 +17,7 @@ namespace bevatron {
 namespace {
 
 constexpr double kSecondsBetweenReports = 5;
+constexpr int kMaxWorkers = 256;  // One reader cannot keep more of them busy.
 
 void check(const PreprocessConfig& config) {
   if (config.inputs.empty()) fail<UsageError>("name the text to preprocess with --input");
@@ -42,7 +43,7 @@ int64_t total_bytes(const std::vector<Path>& inputs) {
 }
 
 size_t worker_count(int requested) {
-  if (requested > 0) return requested;
+  if (requested > 0) return std::min(requested, kMaxWorkers);
   cpu_set_t cores;
   return ::sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }

@@ -97,6 +97,9 @@ TEST_F(BpeFiles, BadGpt2FilesAreNamed) {
   EXPECT_TRUE(mentions(fault(vocab, "b b\n"), {"vocab.json and", "merges.txt", "'bb'"}));
   EXPECT_TRUE(mentions(fault(R"({"a": 0})", ""), {"vocab.json", "<|endoftext|>"}));
   EXPECT_TRUE(mentions(fault(R"({"a": 4000000000})", ""), {"vocab.json", "4000000000"}));
+  std::string large = "{";
+  for (int id = 8; id < 1000; ++id) large += fmt::format(R"("t{0}": {0},)", id);
+  EXPECT_TRUE(mentions(fault(large + vocab.substr(1), "a b\n"), {"merges.txt", "cut short"}));
   EXPECT_TRUE(mentions(fault("a b", ""), {"vocab.json", "not valid JSON"}));
   EXPECT_TRUE(mentions(error_of([] { make_tokenizer({TokenizerKind::gpt2_bpe}); }), {"needs --"}));
 }
@@ -154,6 +157,32 @@ TEST_F(BpeFiles, WhatIsUnsupportedIsRefusedByName) {
   EXPECT_TRUE(mentions(
       fault(R"("Metaspace")", R"("Split", "behavior": "Isolated", "pattern": {"Regex": "[a"})"),
       {"tokenizer.json", "pattern '[a'"}));
+}
+
+/// A model of the given pieces, after <unk>, <s>, </s> and the 256 bytes, as a protocol buffer.
+std::string sentencepiece_model(std::initializer_list<std::string> pieces) {
+  enum Type : char { normal = 1, unknown = 2, control = 3, byte = 6 };
+  const auto field = [](char number, const std::string& bytes) {
+    return std::string{static_cast<char>(number << 3 | 2), static_cast<char>(bytes.size())} + bytes;
+  };
+  const auto piece = [&](const std::string& text, Type type) {
+    return field(1, field(1, text) + '\x18' + static_cast<char>(type));
+  };
+  std::string model = piece("<unk>", unknown) + piece("<s>", control) + piece("</s>", control);
+  for (int value = 0; value < 256; ++value) model += piece(byte_piece(value), byte);
+  for (const std::string& text : pieces) model += piece(text, normal);
+  return model + field(2, "\x18\x02\x98\x02\x01");  // BPE, with byte fallback.
+}
+
+TEST_F(BpeFiles, SentencePieceKeepsALeadingSpaceAndHalfACharacter) {
+  const auto tokenizer =
+      make_tokenizer({.kind = TokenizerKind::sentencepiece,
+                      .model = folder.write("pieces", sentencepiece_model({"▁", "a", "▁a"}))});
+  EXPECT_EQ(encode(*tokenizer, "a é"), (Ids{261, 259, 3 + 0xC3, 3 + 0xA9}));
+  EXPECT_EQ(tokenizer->decode(Ids{261, 2, 262, 3 + 0xC3}), " a</s>\xC3");
+  EXPECT_EQ(tokenizer->bos(), 1);
+  EXPECT_EQ(tokenizer->eod(), 2);
+  EXPECT_EQ(tokenizer->vocab_size(), 262);
 }
 
 TEST_F(BpeFiles, AFileThatIsNoSentencePieceModelIsNamed) {

@@ -87,6 +87,17 @@ void read_merge_lines(std::string_view text, BpeVocabulary& vocabulary) {
   }
 }
 
+/// Each token beyond the 256 bytes comes from a merge, apart from <special> ones and a few others.
+void check_merge_count(const BpeVocabulary& vocabulary) {
+  constexpr int64_t kUnmergedTokens = 256 + 128;
+  const int64_t ordinary = std::ranges::count_if(vocabulary.ids, [](const auto& entry) {
+    return !entry.first.starts_with('<') && !entry.first.starts_with('[');
+  });
+  if (ordinary <= std::ssize(vocabulary.merges) + kUnmergedTokens) return;
+  fail("{} merges are too few for a vocabulary of {}; is the file cut short, or another's?",
+       vocabulary.merges.size(), vocabulary.ids.size());
+}
+
 void read_model(const Json& model, BpeVocabulary& vocabulary) {
   if (const auto type = text_field(model, "type", "BPE"); type != "BPE") refuse("the model", type);
   if (field_or(model, "dropout", 0.0) != 0) refuse("BPE dropout", model["dropout"].dump());
@@ -283,7 +294,10 @@ BpeDescription read_gpt2_files(const Path& vocab_file, const Path& merge_file) {
     description.eod = end->second;
   });
   const std::string merges = read_text_file(merge_file, kMaxJsonFileBytes);
-  reading(merge_file, [&] { read_merge_lines(merges, description.vocabulary); });
+  reading(merge_file, [&] {
+    read_merge_lines(merges, description.vocabulary);
+    check_merge_count(description.vocabulary);
+  });
   return description;
 }
 
