@@ -1,5 +1,9 @@
 #include "comm/gloo/reduce.h"
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
 #include <algorithm>
 
 #include "tensor/float_formats.h"
@@ -7,41 +11,93 @@
 namespace bevatron {
 namespace {
 
+// A format's widen() returns the wide values, using `room` if they must be converted.
+
 template <class T>
 struct Native {
   using Stored = T;
-  static T widen(T value) { return value; }
-  static T narrow(T value) { return value; }
+  using Wide = T;
+
+  static const T* widen(const T* values, size_t /*count*/, T* /*room*/) { return values; }
+  static void narrow(const T* values, size_t count, T* out) { std::copy_n(values, count, out); }
 };
 
 struct BrainHalf {
   using Stored = uint16_t;
-  static float widen(uint16_t bits) { return bf16_to_float(bits); }
-  static uint16_t narrow(float value) { return float_to_bf16(value); }
+  using Wide = float;
+
+  static const float* widen(const uint16_t* bits, size_t count, float* room) {
+    for (size_t i = 0; i < count; ++i) room[i] = bf16_to_float(bits[i]);
+    return room;
+  }
+  static void narrow(const float* values, size_t count, uint16_t* out) {
+    for (size_t i = 0; i < count; ++i) out[i] = float_to_bf16(values[i]);
+  }
 };
+
+// Compilers cannot vectorise the portable fp16 conversions, which are slower than a fast network.
+// These two convert whole groups of eight and return how many values that was.
+#ifdef __x86_64__
+[[gnu::target("f16c")]] size_t widen_with_f16c(const uint16_t* bits, size_t count, float* out) {
+  size_t i = 0;
+  for (; i + 8 <= count; i += 8) {
+    const __m128i group = _mm_loadu_si128(reinterpret_cast<const __m128i*>(bits + i));
+    _mm256_storeu_ps(out + i, _mm256_cvtph_ps(group));
+  }
+  return i;
+}
+
+[[gnu::target("f16c")]] size_t narrow_with_f16c(const float* values, size_t count, uint16_t* out) {
+  size_t i = 0;
+  for (; i + 8 <= count; i += 8) {
+    const __m128i group = _mm256_cvtps_ph(_mm256_loadu_ps(values + i), _MM_FROUND_TO_NEAREST_INT);
+    _mm_storeu_si128(reinterpret_cast<__m128i*>(out + i), group);
+  }
+  return i;
+}
+#endif
 
 struct Half {
   using Stored = uint16_t;
-  static float widen(uint16_t bits) { return kF16.to_float(bits); }
-  static uint16_t narrow(float value) { return kF16.from_float(value); }
+  using Wide = float;
+
+  static const float* widen(const uint16_t* bits, size_t count, float* room) {
+    size_t i = 0;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("f16c")) i = widen_with_f16c(bits, count, room);
+#endif
+    for (; i < count; ++i) room[i] = kF16.to_float(bits[i]);
+    return room;
+  }
+  static void narrow(const float* values, size_t count, uint16_t* out) {
+    size_t i = 0;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("f16c")) i = narrow_with_f16c(values, count, out);
+#endif
+    for (; i < count; ++i) out[i] = kF16.from_float(values[i]);
+  }
 };
 
 template <class Format, class Combine>
 void fold(std::span<const std::byte* const> terms, std::span<std::byte> result, Combine combine) {
   using Stored = typename Format::Stored;
+  using Wide = typename Format::Wide;
   constexpr size_t kBlock = 1024;  // The running totals stay in the first-level cache.
-  decltype(Format::widen({})) totals[kBlock];
+  Wide totals[kBlock];
+  Wide room[kBlock];
   const size_t count = result.size() / sizeof(Stored);
   for (size_t start = 0; start < count; start += kBlock) {
     const size_t length = std::min(kBlock, count - start);
-    const Stored* first = reinterpret_cast<const Stored*>(terms.front()) + start;
-    for (size_t i = 0; i < length; ++i) totals[i] = Format::widen(first[i]);
+    const auto widen = [&](const std::byte* term, Wide* into) {
+      return Format::widen(reinterpret_cast<const Stored*>(term) + start, length, into);
+    };
+    const Wide* so_far = widen(terms.front(), totals);
     for (const std::byte* term : terms.subspan(1)) {
-      const Stored* values = reinterpret_cast<const Stored*>(term) + start;
-      for (size_t i = 0; i < length; ++i) totals[i] = combine(totals[i], Format::widen(values[i]));
+      const Wide* values = widen(term, room);
+      for (size_t i = 0; i < length; ++i) totals[i] = combine(so_far[i], values[i]);
+      so_far = totals;
     }
-    Stored* out = reinterpret_cast<Stored*>(result.data()) + start;
-    for (size_t i = 0; i < length; ++i) out[i] = Format::narrow(totals[i]);
+    Format::narrow(so_far, length, reinterpret_cast<Stored*>(result.data()) + start);
   }
 }
 

@@ -78,7 +78,7 @@ MasterAddress find_master(const LaunchFlags& flags, const Environment& environme
     return {*host, fits_above ? port->value + 1 : port->value - kPortsToTry, kPortsToTry};
   }
   if (port) return {*host, port->value};
-  if (job_id.empty()) return {*host, kDefaultPort};
+  if (claim.job_id.empty()) return {*host, kDefaultPort};
   const int offset = static_cast<int>(RandomKey{}.with(job_id).value % kDerivedPortCount);
   return {*host, kFirstDerivedPort + offset, kPortsToTry};
 }
