@@ -1,1 +1,3 @@
-int main() {}
+#include "cli/program.h"
+
+int main(int argc, char** argv) { return bevatron::run_program({argv + 1, argv + argc}); }

@@ -1,1 +1,3 @@
 bevatron_layer(cli USES train)
+set_source_files_properties(program.cpp PROPERTIES
+  COMPILE_DEFINITIONS BEVATRON_VERSION="${PROJECT_VERSION}")

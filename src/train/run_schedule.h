@@ -37,6 +37,14 @@ struct StepSize {
   int64_t seq_length = 0;
 };
 
+/// `done`, and then one step of `size`.
+constexpr Progress after_step(Progress done, const StepSize& size) {
+  done.iteration += 1;
+  done.samples += size.batch_size;
+  done.tokens += size.batch_size * size.seq_length;
+  return done;
+}
+
 /// How large each step is, and when the run evaluates and ends.
 struct RunSchedule {
   int64_t micro_batch = 0;

@@ -17,6 +17,16 @@ namespace bevatron {
 
 TrainConfig train_config(const Flags& flags, int world_size, const Log& log);
 
+/// The part of a training run that decides what it is fed.
+struct BatchesConfig {
+  TokenizerSpec tokenizer;
+  PretrainingDataConfig data;
+  RunSchedule schedule;
+  Part part = Part::train;
+};
+
+BatchesConfig batches_config(const Flags& flags, const Log& log);
+
 struct EvalConfig {
   GptConfig model;
   ExecutionConfig execution;

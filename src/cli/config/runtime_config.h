@@ -7,6 +7,7 @@
 
 #include "base/log.h"
 #include "cli/flags/flags.h"
+#include "comm/launch.h"
 
 namespace bevatron {
 
@@ -24,6 +25,9 @@ struct RuntimeConfig {
   std::optional<int> local_rank;
   std::string dist_url;
   double timeout_seconds = 600;
+
+  /// For find_placement.
+  LaunchFlags launch() const;
 };
 
 /// Never throws, since the world size is needed before the rest can be checked: a bad value reads

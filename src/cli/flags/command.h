@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <initializer_list>
 #include <string_view>
 
 namespace bevatron {
@@ -37,5 +38,26 @@ inline constexpr std::array kCommands{
 constexpr const CommandSpec& spec_of(Command command) {
   return kCommands[static_cast<size_t>(command)];
 }
+
+class CommandSet {
+ public:
+  constexpr CommandSet(std::initializer_list<Command> commands) {
+    for (const Command command : commands) bits_ |= bit(command);
+  }
+
+  static constexpr CommandSet all() {
+    CommandSet set{};
+    set.bits_ = ~0U;
+    return set;
+  }
+
+  constexpr bool contains(Command command) const { return (bits_ & bit(command)) != 0; }
+  constexpr bool empty() const { return bits_ == 0; }
+
+ private:
+  static constexpr unsigned bit(Command command) { return 1U << static_cast<unsigned>(command); }
+
+  unsigned bits_ = 0;
+};
 
 }  // namespace bevatron

@@ -15,8 +15,8 @@ struct FlagSpec;
 /// A command line, read against the flag table. Parsing never throws: faults are kept in
 /// problems(), so that they reach the user together with those that later checks find.
 ///
-/// Flags are asked for by their main name, dashes included. A flag that was not given, or was given
-/// a bad value, reads as its default from the table.
+/// Flags are asked for by their main name, dashes included. A flag reads as its default from the
+/// table if it was not given, was given a bad value, or is one that this command does not use.
 class Flags {
  public:
   /// One flag that was given. After repeats it holds the last.
@@ -24,7 +24,7 @@ class Flags {
     const FlagSpec* spec = nullptr;
     std::string spelling;             ///< As typed, which may be an alias.
     std::vector<std::string> values;  ///< Numbers are in one canonical spelling.
-    bool valid = true;
+    std::string fault;                ///< Empty if the values are good.
   };
 
   /// `words` are those after the command's name.
@@ -48,10 +48,20 @@ class Flags {
   /// Empty if the flag is absent and has no default.
   std::string text(std::string_view name) const;
   std::vector<std::string> list(std::string_view name) const;
+  /// For a flag that is given or has a default, and whose choices the table lists in the order of
+  /// the enum.
+  template <class Enum>
+  Enum choice(std::string_view name) const {
+    return static_cast<Enum>(choice_index(name));
+  }
 
  private:
+  int choice_index(std::string_view name) const;
+  const FlagSpec& spec_named(std::string_view name) const;
   const Given* find(std::string_view name) const;
+  /// Reads the flag at words_[at] and returns the place after its values.
   size_t read_flag(size_t at);
+  void record(const FlagSpec& spec, std::string_view spelling, std::vector<std::string> values);
 
   Command command_;
   std::vector<std::string> words_;

@@ -1,0 +1,75 @@
+#include "checkpoint/inspect.h"
+
+#include "base/numbers.h"
+#include "cli/commands/commands.h"
+#include "cli/config/vocabulary.h"
+#include "cli/quoting.h"
+#include "cli/standard_output.h"
+#include "data/indexed_dataset.h"
+
+namespace bevatron {
+namespace {
+
+std::string describe_dataset(const DatasetSummary& data) {
+  return fmt::format(
+      "data set    {}\nformat      {}, {}\ndocuments   {}\nsequences   {} ({} empty, the longest "
+      "has {} tokens)\ntokens      {}\nlargest id  {}\nEvery index entry and token was read, and "
+      "no fault found.",
+      data.prefix.string(), data.format, data.dtype, format_count(data.documents),
+      format_count(data.sequences), format_count(data.empty_sequences),
+      format_count(data.longest_sequence), format_count(data.tokens),
+      data.tokens == 0 ? "none" : std::to_string(data.largest_id));
+}
+
+std::string describe_dataset_as_json(const DatasetSummary& data) {
+  return fmt::format(
+      R"({{"kind":"dataset","prefix":{},"format":"{}","dtype":"{}","documents":{},"sequences":{},)"
+      R"("tokens":{},"empty_sequences":{},"longest_sequence":{},"largest_id":{}}})",
+      json_quoted(data.prefix.string()), data.format, data.dtype, data.documents, data.sequences,
+      data.tokens, data.empty_sequences, data.longest_sequence, data.largest_id);
+}
+
+/// Unlike --load, this never falls back on an older checkpoint: damage is what is asked about.
+std::string inspect_checkpoint(const Path& path, bool json, const Log& log) {
+  std::error_code ignored;
+  const std::vector<Path> candidates = std::filesystem::is_directory(path, ignored)
+                                           ? find_checkpoints(path, log)
+                                           : std::vector<Path>{};
+  if (candidates.empty()) {
+    fail("{} {}; name a checkpoint's folder, or the prefix of a .bin and .idx pair", path.string(),
+         std::filesystem::exists(path, ignored) ? "is neither a checkpoint nor a data set"
+                                                : "does not exist");
+  }
+  const std::unique_ptr<Checkpoint> checkpoint = open_checkpoint(candidates.front(), log);
+  verify_checkpoint(*checkpoint);
+  return json ? describe_checkpoint_as_json(*checkpoint) : describe_checkpoint(*checkpoint);
+}
+
+}  // namespace
+
+int run_inspect(const Flags& flags) {
+  const Log log = Log::diagnostics();
+  Findings findings(flags);
+  if (flags.operands().size() != 1) {
+    findings.problem("`bevatron inspect` takes one PATH, a checkpoint or a data set, but got {}",
+                     flags.operands().size());
+  }
+  // With a tokenizer, a data set's ids are checked against its vocabulary.
+  const bool has_vocabulary = names_tokenizer(flags) || flags.has("--vocab-size");
+  const int64_t vocab_size = has_vocabulary ? read_vocabulary(flags, nullptr, findings).size : 0;
+  findings.finish(log);
+
+  const Path path = flags.operands().front();
+  const bool json = flags.has("--json");
+  std::string text;
+  if (const std::optional<Path> prefix = find_dataset(path)) {
+    const DatasetSummary summary = verify_dataset(*prefix, vocab_size);
+    text = json ? describe_dataset_as_json(summary) : describe_dataset(summary);
+  } else {
+    text = inspect_checkpoint(path, json, log);
+  }
+  print_result(text.ends_with('\n') ? text : text + "\n");
+  return 0;
+}
+
+}  // namespace bevatron

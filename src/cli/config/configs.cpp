@@ -1,0 +1,176 @@
+#include "cli/config/configs.h"
+
+#include <algorithm>
+
+#include "cli/config/data_settings.h"
+#include "cli/config/execution_settings.h"
+#include "cli/config/loading.h"
+#include "cli/config/model_settings.h"
+#include "cli/config/optimizer_settings.h"
+#include "cli/config/schedule_settings.h"
+
+namespace bevatron {
+namespace {
+
+/// Enough for efficient matrix products; the result of an evaluation does not depend on it.
+constexpr int64_t kEvalMicrobatchTokens = 2048;
+
+PretrainingDataConfig read_ordered_data(const Flags& flags, const Vocabulary& vocabulary,
+                                        const RunSchedule& schedule, int dp, Findings& findings) {
+  PretrainingDataConfig data = read_data(flags, vocabulary, schedule.seq_length, findings);
+  data.order.micro_batch = schedule.micro_batch;
+  data.order.dp_size = dp;
+  return data;
+}
+
+void read_saving(TrainConfig& config, const Flags& flags, Findings& findings) {
+  config.exit_interval = flags.integer("--exit-interval").value_or(0);
+  config.exit_after_seconds = 60 * flags.real("--exit-duration-in-mins").value_or(0);
+  if (!flags.has("--save")) {
+    findings.idle_without("--save", {"--save-interval", "--keep-last-checkpoints", "--async-save",
+                                     "--no-save-optim"});
+    return;
+  }
+  if (!flags.has("--save-interval")) findings.missing("--save-interval", "--save needs it");
+  config.save = SaveConfig{.folder = flags.text("--save"),
+                           .async = flags.has("--async-save"),
+                           .keep_last = flags.integer("--keep-last-checkpoints").value_or(0)};
+  config.save_interval = flags.integer("--save-interval").value_or(0);
+  config.save_optimizer = !flags.has("--no-save-optim");
+}
+
+ReportConfig read_report(const Flags& flags) {
+  return {.log_interval = *flags.integer("--log-interval"),
+          .throughput = flags.has("--log-throughput"),
+          .params_norm = flags.has("--log-params-norm"),
+          .num_zeros = flags.has("--log-num-zeros-in-grad"),
+          .consumed_tokens = flags.has("--deepspeed") || flags.has("--train-tokens") ||
+                             flags.has("--lr-decay-tokens"),
+          .metrics_file = flags.text("--metrics-file"),
+          .tensorboard_folder = flags.text("--tensorboard-dir"),
+          .tensorboard_interval = *flags.integer("--tensorboard-log-interval"),
+          .tensorboard_timers = flags.has("--log-timers-to-tensorboard"),
+          .tensorboard_perplexity = flags.has("--log-validation-ppl-to-tensorboard")};
+}
+
+/// The part that `eval` measures. With neither --part nor --split, all the data is made that part.
+Part read_measured_part(const Flags& flags, PretrainingDataConfig& data, Findings& findings) {
+  Part part = Part::valid;
+  if (flags.has("--part")) {
+    part = flags.choice<Part>("--part");
+  } else {
+    if (!flags.has("--split")) data.split = {0, 1, 0};
+    if (!has_part(data, part)) part = has_part(data, Part::test) ? Part::test : Part::train;
+    if (part != Part::valid) {
+      findings.note("there is no validation data, so the {} part is measured",
+                    part == Part::test ? "test" : "train");
+    }
+  }
+  require_part(data, part, findings);
+  return part;
+}
+
+}  // namespace
+
+TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
+  Findings findings(flags);
+  check_machine(flags, findings);
+  const DeepSpeedFile deepspeed = read_deepspeed_file(flags, findings);
+  const Source source = read_training_source(flags, findings, log);
+  const Vocabulary vocabulary = read_vocabulary(flags, source.info(), findings);
+  const int64_t seq_length = read_seq_length(flags, source.info(), findings);
+
+  TrainConfig config;
+  config.model = read_model(flags, source.info(), vocabulary.size, seq_length, findings);
+  config.mesh = read_mesh(flags, world_size, findings);
+  config.execution = read_execution(flags, deepspeed, config.model, config.mesh, findings);
+  config.tokenizer = vocabulary.spec;
+  config.schedule = read_run_schedule(flags, deepspeed, seq_length, config.mesh.dp, findings);
+  config.data = read_ordered_data(flags, vocabulary, config.schedule, config.mesh.dp, findings);
+  config.optimizer = read_optimizer(flags, deepspeed, findings);
+  config.learning_rate = read_learning_rate(flags, deepspeed, config.schedule, findings);
+  config.loss_scale = read_loss_scale(flags, deepspeed, config.execution.dtype, findings);
+  config.per_token_loss = flags.has("--calculate-per-token-loss");
+  config.seed = config.data.seed;
+  config.skip_training = flags.has("--skip-train");
+  config.load = read_load_config(flags, source, findings);
+  read_saving(config, flags, findings);
+  config.report = read_report(flags);
+  config.flags = flags.words();
+
+  if (!config.skip_training) require_part(config.data, Part::train, findings);
+  if (config.execution.pipeline.chunks_per_rank > 1) {
+    check_interleaving(config.schedule, config.mesh, findings);
+  }
+  findings.finish(log);
+  return config;
+}
+
+BatchesConfig batches_config(const Flags& flags, const Log& log) {
+  Findings findings(flags);
+  const DeepSpeedFile deepspeed = read_deepspeed_file(flags, findings);
+  const Source source = read_training_source(flags, findings, log);
+  const Vocabulary vocabulary = read_vocabulary(flags, source.info(), findings);
+  const int64_t seq_length = read_seq_length(flags, source.info(), findings);
+  const int64_t replica = *flags.integer("--tensor-model-parallel-size") *
+                          *flags.integer("--pipeline-model-parallel-size");
+  const auto world_size = static_cast<int>(flags.integer("--world-size").value_or(replica));
+  const int dp = read_mesh(flags, world_size, findings).dp;
+
+  BatchesConfig config{.tokenizer = vocabulary.spec, .part = flags.choice<Part>("--part")};
+  config.schedule = read_run_schedule(flags, deepspeed, seq_length, dp, findings);
+  config.data = read_ordered_data(flags, vocabulary, config.schedule, dp, findings);
+  require_part(config.data, config.part, findings);
+  if (config.part != Part::train && config.schedule.eval_iters == 0) {
+    findings.problem("--eval-iters 0 leaves --part {} without batches", flags.text("--part"));
+  }
+  findings.finish(log);
+  return config;
+}
+
+EvalConfig eval_config(const Flags& flags, int world_size, const Log& log) {
+  Findings findings(flags);
+  check_machine(flags, findings);
+  const Source source = read_required_source(flags, findings, log);
+  const Vocabulary vocabulary = read_vocabulary(flags, source.info(), findings);
+  const int64_t seq_length = read_seq_length(flags, source.info(), findings);
+
+  EvalConfig config;
+  config.model = read_model(flags, source.info(), vocabulary.size, seq_length, findings);
+  config.mesh = read_mesh(flags, world_size, findings);
+  config.execution = read_execution(flags, {}, config.model, config.mesh, findings);
+  config.tokenizer = vocabulary.spec;
+  config.data = read_data(flags, vocabulary, seq_length, findings);
+  config.part = read_measured_part(flags, config.data, findings);
+  config.micro_batch = flags.integer("--micro-batch-size")
+                           .value_or(kEvalMicrobatchTokens /
+                                     std::clamp<int64_t>(seq_length, 1, kEvalMicrobatchTokens));
+  config.candidates = source.candidates;
+  config.json = flags.has("--json");
+  check_microbatch_tokens(config.micro_batch, seq_length, findings);
+  findings.finish(log);
+  return config;
+}
+
+GenerateConfig generate_config(const Flags& flags, const Log& log) {
+  Findings findings(flags);
+  check_machine(flags, findings);
+  if (!flags.has("--prompt")) findings.missing("--prompt", "give the text to continue");
+  const Source source = read_required_source(flags, findings, log);
+  const Vocabulary vocabulary = read_vocabulary(flags, source.info(), findings);
+  GenerateConfig config{.model = read_model(flags, source.info(), vocabulary.size, 0, findings),
+                        .dtype = read_dtype(flags, {}, findings),
+                        .tokenizer = vocabulary.spec,
+                        .candidates = source.candidates,
+                        .prompt = flags.text("--prompt"),
+                        .tokens = *flags.integer("--tokens"),
+                        .temperature = *flags.real("--temperature"),
+                        .top_k = *flags.integer("--top-k"),
+                        .top_p = *flags.real("--top-p"),
+                        .seed = static_cast<uint64_t>(*flags.integer("--seed")),
+                        .json = flags.has("--json")};
+  findings.finish(log);
+  return config;
+}
+
+}  // namespace bevatron

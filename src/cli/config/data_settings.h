@@ -1,0 +1,20 @@
+#pragma once
+
+#include "cli/config/findings.h"
+#include "cli/config/vocabulary.h"
+#include "data/pretraining_data.h"
+
+namespace bevatron {
+
+/// Where the data is and how it becomes samples. The order's batch and rank counts are left to the
+/// caller.
+PretrainingDataConfig read_data(const Flags& flags, const Vocabulary& vocabulary,
+                                int64_t seq_length, Findings& findings);
+
+/// Whether the flags give `part` any data. The files may still have too little for it.
+bool has_part(const PretrainingDataConfig& data, Part part);
+
+/// A problem unless has_part.
+void require_part(const PretrainingDataConfig& data, Part part, Findings& findings);
+
+}  // namespace bevatron

@@ -1,0 +1,17 @@
+#pragma once
+
+#include "checkpoint/checkpoint.h"
+#include "cli/config/findings.h"
+#include "models/gpt/config.h"
+
+namespace bevatron {
+
+/// --seq-length, or else the checkpoint's (`saved` may be null). 0 after a problem.
+int64_t read_seq_length(const Flags& flags, const CheckpointInfo* saved, Findings& findings);
+
+/// The model that the flags describe, on top of the checkpoint's if there is one. A size that is
+/// missing stays 0. `seq_length` is 0 where there is none to check.
+GptConfig read_model(const Flags& flags, const CheckpointInfo* saved, int64_t vocab_size,
+                     int64_t seq_length, Findings& findings);
+
+}  // namespace bevatron

@@ -1,0 +1,136 @@
+#include "cli/config/vocabulary.h"
+
+#include <algorithm>
+#include <array>
+
+namespace bevatron {
+namespace {
+
+constexpr std::array<std::string_view, 4> kNamingFlags{"--tokenizer-type", "--vocab-file",
+                                                       "--merge-file", "--tokenizer-model"};
+
+bool is_hugging_face_path(const Path& path) {
+  std::error_code ignored;
+  return path.extension() == ".json" || std::filesystem::is_directory(path, ignored);
+}
+
+TokenizerKind named_kind(const Flags& flags) {
+  const std::string type = flags.text("--tokenizer-type");
+  if (type.empty()) {
+    if (!flags.has("--tokenizer-model")) return TokenizerKind::gpt2_bpe;
+    return is_hugging_face_path(flags.text("--tokenizer-model")) ? TokenizerKind::hugging_face
+                                                                 : TokenizerKind::sentencepiece;
+  }
+  if (type == "ByteTokenizer") return TokenizerKind::byte;
+  if (type == "NullTokenizer") return TokenizerKind::null;
+  if (type == "GPT2BPETokenizer") return TokenizerKind::gpt2_bpe;
+  if (type == "Llama2Tokenizer" || type.ends_with("SentencePieceTokenizer")) {
+    return TokenizerKind::sentencepiece;
+  }
+  return TokenizerKind::hugging_face;
+}
+
+/// The flags that a tokenizer of this kind is made from.
+std::vector<std::string_view> ingredients(TokenizerKind kind) {
+  switch (kind) {
+    case TokenizerKind::byte: return {};
+    case TokenizerKind::null: return {"--vocab-size"};
+    case TokenizerKind::gpt2_bpe: return {"--vocab-file", "--merge-file"};
+    default: return {"--tokenizer-model"};
+  }
+}
+
+std::optional<TokenizerSpec> named_tokenizer(const Flags& flags, const CheckpointInfo* saved,
+                                             Findings& findings) {
+  TokenizerSpec spec{.kind = named_kind(flags)};
+  const std::string type = flags.text("--tokenizer-type");
+  const std::vector<std::string_view> needed = ingredients(spec.kind);
+  const auto given = [&](std::string_view name) { return flags.has(name); };
+  if (saved != nullptr && saved->tokenizer && saved->tokenizer->kind == spec.kind &&
+      std::ranges::none_of(needed, given)) {
+    return saved->tokenizer;
+  }
+  for (const std::string_view name : {"--vocab-file", "--merge-file", "--tokenizer-model"}) {
+    if (given(name) && std::ranges::count(needed, name) == 0) {
+      findings.warn("{} has no effect beside {}", name, type.empty() ? "--tokenizer-model" : type);
+    }
+  }
+  for (const std::string_view name : needed) {
+    if (given(name)) continue;
+    findings.missing(name, fmt::format("{} needs it", type.empty() ? "GPT2BPETokenizer" : type));
+  }
+  if (!std::ranges::all_of(needed, given)) return std::nullopt;
+
+  if (spec.kind == TokenizerKind::null) spec.null_vocab_size = *flags.integer("--vocab-size");
+  if (spec.kind == TokenizerKind::gpt2_bpe) {
+    spec.vocab_file = flags.text("--vocab-file");
+    spec.merge_file = flags.text("--merge-file");
+  }
+  if (spec.kind == TokenizerKind::sentencepiece || spec.kind == TokenizerKind::hugging_face) {
+    spec.model = flags.text("--tokenizer-model");
+  }
+  if (spec.kind == TokenizerKind::hugging_face && spec.model.filename() == "tokenizer.json") {
+    spec.model = spec.model.has_parent_path() ? spec.model.parent_path() : ".";
+  }
+  if (type == "SentencePieceTokenizer") {
+    findings.warn(
+        "SentencePieceTokenizer is read as GPTSentencePieceTokenizer: the model's own end token "
+        "ends a document, and Megatron's added <CLS>, <SEP>, <EOD> and <MASK> ids do not exist");
+  }
+  return spec;
+}
+
+}  // namespace
+
+bool names_tokenizer(const Flags& flags) {
+  return std::ranges::any_of(kNamingFlags, [&](auto name) { return flags.has(name); });
+}
+
+std::optional<TokenizerSpec> read_tokenizer_spec(const Flags& flags, const CheckpointInfo* saved,
+                                                 Findings& findings) {
+  if (std::ranges::any_of(kNamingFlags, [&](auto name) { return flags.is_faulty(name); })) {
+    return std::nullopt;
+  }
+  if (names_tokenizer(flags)) return named_tokenizer(flags, saved, findings);
+  if (saved != nullptr && saved->tokenizer) return saved->tokenizer;
+  if (const auto size = flags.integer("--vocab-size")) {
+    return TokenizerSpec{.kind = TokenizerKind::null, .null_vocab_size = *size - 1};
+  }
+  if (flags.is_faulty("--vocab-size")) return std::nullopt;
+  findings.missing(
+      "--tokenizer-type",
+      fmt::format("{}name a tokenizer (ByteTokenizer needs no files){}",
+                  saved != nullptr ? saved->folder.string() + " has none, so " : "",
+                  flags.has("--mock-data") ? ", or give --mock-data a --vocab-size" : ""));
+  return std::nullopt;
+}
+
+Vocabulary read_vocabulary(const Flags& flags, const CheckpointInfo* saved, Findings& findings) {
+  const auto spec = read_tokenizer_spec(flags, saved, findings);
+  if (!spec) return {};
+  Vocabulary vocabulary{.spec = *spec};
+  try {
+    vocabulary.tokenizer = make_tokenizer(*spec);
+  } catch (const Error& error) {
+    findings.failure(error.what());
+    return {};
+  }
+  const int64_t ids = vocabulary.tokenizer->vocab_size();
+  vocabulary.size = saved != nullptr ? saved->model.vocab_size : ids;
+  vocabulary.eod = vocabulary.tokenizer->eod();
+  if (vocabulary.size < ids) {
+    findings.problem(
+        "the tokenizer has {} ids, but the model in {} has only {}; name the tokenizer that it was "
+        "trained with",
+        ids, saved->folder.string(), vocabulary.size);
+  }
+  const int64_t stated = flags.integer("--vocab-size").value_or(ids);
+  const bool sizes_tokenizer = spec->kind == TokenizerKind::null && stated == spec->null_vocab_size;
+  if (stated != ids && stated != vocabulary.size && !sizes_tokenizer) {
+    findings.warn("--vocab-size {} has no effect: the {} sets the vocabulary to {}", stated,
+                  saved != nullptr ? "checkpoint" : "tokenizer", vocabulary.size);
+  }
+  return vocabulary;
+}
+
+}  // namespace bevatron

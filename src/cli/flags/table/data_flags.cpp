@@ -1,0 +1,64 @@
+#include "cli/flags/flag_table.h"
+
+namespace bevatron {
+namespace {
+
+using namespace takes;
+using enum Command;
+
+constexpr FlagSpec kTokenizer[] = {
+    flag("--tokenizer-type",
+         choice("GPT2BPETokenizer|HuggingFaceTokenizer|GPTSentencePieceTokenizer|ByteTokenizer|"
+                "NullTokenizer|Llama2Tokenizer|SentencePieceTokenizer|HFTokenizer|"
+                "PretrainedFromHF"),
+         "By default it follows from the files given, or comes from the checkpoint. ByteTokenizer "
+         "has 256 bytes and an end token; NullTokenizer reads ids written as numbers."),
+    flag("--vocab-file", path("FILE"), "The vocab.json of GPT2BPETokenizer."),
+    flag("--merge-file", path("FILE"), "The merges.txt of GPT2BPETokenizer."),
+    flag("--tokenizer-model", path("PATH"),
+         "A SentencePiece model, or a Hugging Face folder with a tokenizer.json.")
+        .also("--tokenizer-name-or-path"),
+    flag("--vocab-size", integer(2, 1 << 28),
+         "NullTokenizer's ids, to which an end token is added. With no tokenizer at all: the whole "
+         "vocabulary, whose last id is the end token."),
+};
+
+constexpr ValueType kBlend = path("[WEIGHT] PREFIX...").list();
+
+constexpr FlagSpec kData[] = {
+    flag("--data-path", kBlend,
+         "Preprocessed data sets, named without .bin or .idx. Without weights they are blended by "
+         "length."),
+    flag("--data-args-path", path("FILE"), "A text file that holds the words of --data-path."),
+    flag("--split", text("A,B,C"), "Shares of --data-path for training, validation and test.")
+        .by_default("969,30,1"),
+    flag("--train-data-path", kBlend, "Training data, in place of --data-path and --split.")
+        .also("--train-data"),
+    flag("--valid-data-path", kBlend, "Validation data, likewise.").also("--valid-data"),
+    flag("--test-data-path", kBlend, "Test data, likewise."),
+    toggle("--mock-data", "Use made-up documents and no files."),
+    flag("--seq-length", integer(1, kMaxLength),
+         "Tokens per sample; by default the loaded checkpoint's.")
+        .also("--encoder-seq-length"),
+    flag("--dataloader-type", choice("single|cyclic"),
+         "Read the shuffled samples once in order, or reshuffle them for each pass.")
+        .by_default("single")
+        .used_by({train, batches}),
+    toggle("--no-data-sharding", "With the cyclic loader, shuffle across ranks, not within each.")
+        .used_by({train, batches}),
+    flag("--data-cache-path", path("DIR"), "Where to keep the sample order between runs.").local(),
+    toggle("--eod-mask-loss", "Leave out of the loss each position whose input is the end token."),
+    toggle("--reset-position-ids", "Restart positions after each end token."),
+    toggle("--reset-attention-mask", "Keep attention inside each document."),
+};
+
+constexpr FlagGroup kGroups[] = {
+    {"Tokenizer", {preprocess, train, batches, eval, generate, convert, inspect}, kTokenizer},
+    {"Data", {train, batches, eval}, kData},
+};
+
+}  // namespace
+
+std::span<const FlagGroup> data_flags() { return kGroups; }
+
+}  // namespace bevatron

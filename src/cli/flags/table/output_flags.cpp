@@ -1,0 +1,61 @@
+#include "cli/flags/flag_table.h"
+
+namespace bevatron {
+namespace {
+
+using namespace takes;
+using enum Command;
+
+constexpr FlagSpec kLoading[] = {
+    flag("--load", path("DIR"),
+         "Continue from this native, Megatron or Hugging Face checkpoint, which supplies what "
+         "flags leave out. If it holds none yet, the run starts fresh.")
+        .used_by({train, batches}),
+    toggle("--finetune", "Take only the weights of --load, and start all counters at zero.")
+        .used_by({train, batches}),
+    flag("--pretrained-checkpoint", path("DIR"), "Fine-tune this one while --load holds none.")
+        .used_by({train, batches}),
+    toggle("--exit-on-missing-checkpoint", "Fail if --load holds no checkpoint."),
+    toggle("--no-load-optim", "Restart the optimizer, the loss scale and the learning rate."),
+    toggle("--no-load-rng", "Key dropout by --seed, not by the saved seed."),
+    toggle("--override-opt_param-scheduler",
+           "If the learning-rate flags differ from the saved ones, follow the flags.")
+        .also("--override-lr-scheduler"),
+    toggle("--use-checkpoint-opt_param-scheduler", "In that case, follow the saved ones.")
+        .also("--use-checkpoint-lr-scheduler"),
+};
+
+constexpr FlagSpec kSaving[] = {
+    flag("--save", path("DIR"),
+         "Write checkpoints here: at each interval, at the end, and on a request to stop."),
+    flag("--save-interval", integer(1, kMaxCount), "Steps between checkpoints."),
+    flag("--keep-last-checkpoints", integer(1, kMaxCount), "Delete all but the newest N."),
+    toggle("--async-save", "Write in the background, from a copy in memory."),
+    toggle("--no-save-optim", "Leave the optimizer's state out."),
+};
+
+constexpr FlagSpec kLogging[] = {
+    flag("--log-interval", integer(1, kMaxCount), "Steps between log lines.").by_default("100"),
+    toggle("--log-throughput", "Add TFLOP/s per rank."),
+    toggle("--log-params-norm", "Add the norm of the weights."),
+    toggle("--log-num-zeros-in-grad", "Add the number of zeros in the gradient."),
+    flag("--metrics-file", path("FILE"), "Append a JSON line for each step and each validation.")
+        .local(),
+    flag("--tensorboard-dir", path("DIR"), "Write TensorBoard events here.").local(),
+    flag("--tensorboard-log-interval", integer(1, kMaxCount), "Steps between those events.")
+        .by_default("1"),
+    toggle("--log-timers-to-tensorboard", "Add step time and throughput to them."),
+    toggle("--log-validation-ppl-to-tensorboard", "Add the validation perplexity to them."),
+};
+
+constexpr FlagGroup kGroups[] = {
+    {"Loading", {train}, kLoading},
+    {"Saving", {train}, kSaving},
+    {"Logging", {train}, kLogging},
+};
+
+}  // namespace
+
+std::span<const FlagGroup> output_flags() { return kGroups; }
+
+}  // namespace bevatron

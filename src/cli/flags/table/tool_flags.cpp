@@ -1,0 +1,93 @@
+#include "cli/flags/flag_table.h"
+
+namespace bevatron {
+namespace {
+
+using namespace takes;
+using enum Command;
+
+constexpr FlagSpec kPreprocess[] = {
+    flag("--input", path("FILE...").list(),
+         "JSON Lines, or plain text with a document per paragraph; either may be gzipped."),
+    flag("--output-prefix", path("PREFIX"), "Key K is written to PREFIX_K_document.bin and .idx."),
+    flag("--json-keys", text("KEY...").list(), "The fields of each record that hold text.")
+        .by_default("text"),
+    toggle("--append-eod", "End each document with the tokenizer's end-of-document id."),
+    flag("--workers", integer(1, 4096),
+         "Tokenizing threads; by default one per core. The output does not depend on it."),
+};
+
+constexpr FlagSpec kBatches[] = {
+    flag("--part", choice("train|valid|test"), "Which part of the data to show.")
+        .by_default("train"),
+    flag("--count", integer(0, kMaxCount),
+         "How many global batches to show; by default one as text, and all with --json."),
+    flag("--world-size", integer(1, kMaxRanks),
+         "The ranks of the run; by default those of one model replica.")
+        .also("--nproc"),
+    toggle("--json", "Print one JSON object per global batch."),
+};
+
+constexpr FlagSpec kEval[] = {
+    flag("--part", choice("train|valid|test"),
+         "Which part of the data to measure. With --split the default is valid; with neither "
+         "flag, all of --data-path is measured."),
+    toggle("--json", "Print the result as one JSON object."),
+};
+
+constexpr FlagSpec kGenerate[] = {
+    flag("--prompt", text("TEXT"), "The text to continue."),
+    flag("--tokens", integer(1, kMaxLength), "The most tokens to add.").by_default("128"),
+    flag("--temperature", kNotNegative, "Divides the logits; 0 always takes the likeliest token.")
+        .by_default("1"),
+    flag("--top-k", integer(0, kMaxCount), "Draw from the N likeliest tokens only; 0 keeps all.")
+        .by_default("0"),
+    flag("--top-p", kUpToOne, "Draw from the likeliest tokens whose probabilities add up to X.")
+        .by_default("1"),
+    toggle("--json", "Print the text and the new token ids as one JSON object."),
+};
+
+constexpr FlagSpec kConvert[] = {
+    flag("--save", path("DIR"), "Where to write; the folder must be absent or empty."),
+    flag("--to", choice("native|hf|megatron"), "The format to write."),
+    flag("--dtype", choice("fp32|bf16|fp16"),
+         "The type of the written weights; by default the one that they are stored in."),
+    toggle("--bf16", "The same as --dtype bf16."),
+    toggle("--fp16", "The same as --dtype fp16."),
+    flag("--tensor-model-parallel-size", integer(1, 4096),
+         "With --to megatron: the tensor-parallel ranks that will load the result.")
+        .by_default("1")
+        .also("--target-tensor-parallel-size"),
+    flag("--pipeline-model-parallel-size", integer(1, 4096),
+         "With --to megatron: the pipeline stages that will load the result.")
+        .by_default("1")
+        .also("--target-pipeline-parallel-size"),
+    flag("--max-shard-bytes", integer(1, kMaxCount),
+         "With --to hf: start a new weights file at this size; by default 5 GiB."),
+};
+
+constexpr FlagSpec kInspect[] = {
+    toggle("--json", "Print the description as one JSON object."),
+};
+
+constexpr FlagSpec kSource[] = {
+    flag("--load", path("DIR"),
+         "A native, Megatron or Hugging Face checkpoint. It supplies the architecture, and the "
+         "tokenizer unless flags name one."),
+};
+
+constexpr FlagGroup kGroups[] = {
+    {"Preprocessing", {preprocess}, kPreprocess},
+    {"Showing batches", {batches}, kBatches},
+    {"Evaluation", {eval}, kEval},
+    {"Generation", {generate}, kGenerate},
+    {"Conversion", {convert}, kConvert},
+    {"Inspection", {inspect}, kInspect},
+    {"Checkpoint to read", {eval, generate, convert, preprocess}, kSource},
+};
+
+}  // namespace
+
+std::span<const FlagGroup> tool_flags() { return kGroups; }
+
+}  // namespace bevatron

@@ -1,0 +1,99 @@
+#include "cli/program.h"
+
+#include <algorithm>
+#include <csignal>
+#include <cstdio>
+#include <new>
+
+#include "base/error.h"
+#include "cli/commands/commands.h"
+#include "cli/flags/help.h"
+#include "cli/flags/words.h"
+#include "cli/standard_output.h"
+
+namespace bevatron {
+namespace {
+
+constexpr int kFailed = 1;
+constexpr int kBadFlags = 2;
+
+Command command_named(std::string_view name) {
+  std::vector<std::string_view> names;
+  for (const CommandSpec& spec : kCommands) {
+    if (spec.name == name) return spec.command;
+    names.push_back(spec.name);
+  }
+  if (name.starts_with('-')) {
+    fail<UsageError>(
+        "a command must come before {0}, as in `bevatron train {0}`; see "
+        "`bevatron --help`",
+        name);
+  }
+  fail<UsageError>("unknown command '{}'; did you mean {}? `bevatron --help` lists them all", name,
+                   nearest_word(name, names));
+}
+
+int run_command(const Flags& flags) {
+  switch (flags.command()) {
+    case Command::preprocess: return run_preprocess(flags);
+    case Command::train: return run_train(flags);
+    case Command::batches: return run_batches(flags);
+    case Command::eval: return run_eval(flags);
+    case Command::generate: return run_generate(flags);
+    case Command::convert: return run_convert(flags);
+    case Command::inspect: return run_inspect(flags);
+    case Command::selftest: return run_selftest(flags);
+  }
+  return kFailed;
+}
+
+bool asks_for_help(std::string_view word) { return word == "--help" || word == "-h"; }
+
+std::string help_on(const std::vector<std::string>& topics) {
+  if (topics.empty()) return program_help();
+  return topics[0] == "--markdown" ? flag_reference() : command_help(command_named(topics[0]));
+}
+
+int dispatch(std::vector<std::string> words) {
+  if (words.empty()) fail<UsageError>("no command is given\n\n{}", program_help());
+  const std::string first = words.front();
+  words.erase(words.begin());
+  if (first == "--version") {
+    print_result("bevatron " BEVATRON_VERSION "\n");
+  } else if (first == "help" || asks_for_help(first)) {
+    print_result(help_on(words));
+  } else if (std::ranges::any_of(words, asks_for_help)) {
+    print_result(help_on({first}));
+  } else {
+    return run_command(Flags(command_named(first), std::move(words)));
+  }
+  return 0;
+}
+
+int report(const char* message, int status) {
+  std::fprintf(stderr, "error: %s\n", message);
+  return status;
+}
+
+}  // namespace
+
+int run_program(std::vector<std::string> words) {
+  // A closed pipe or a file-size limit must not kill a run that could still save or tidy up.
+  std::signal(SIGPIPE, SIG_IGN);
+  std::signal(SIGXFSZ, SIG_IGN);
+  try {
+    const int status = dispatch(std::move(words));
+    if (status == 0) check_standard_output();
+    return status;
+  } catch (const OutputClosed&) {
+    return 0;
+  } catch (const UsageError& error) {
+    return report(error.what(), kBadFlags);
+  } catch (const std::bad_alloc&) {
+    return report("out of memory; lower the batch or model size, or free some", kFailed);
+  } catch (const std::exception& error) {
+    return report(error.what(), kFailed);
+  }
+}
+
+}  // namespace bevatron

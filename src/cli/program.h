@@ -1,0 +1,12 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+namespace bevatron {
+
+/// Runs the command that `words` (argv without the program's name) ask for. Prints any error, and
+/// returns the exit status.
+int run_program(std::vector<std::string> words);
+
+}  // namespace bevatron

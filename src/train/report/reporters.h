@@ -1,0 +1,22 @@
+#pragma once
+
+// The reporters that make_reporter combines.
+
+#include <algorithm>
+#include <cmath>
+
+#include "train/reporter.h"
+
+namespace bevatron {
+
+/// Megatron's lines, with tokens per second and time left after its fields.
+std::unique_ptr<Reporter> make_log_reporter(const ReportConfig& config, const RunSchedule& schedule,
+                                            const Log& log);
+/// Appends a line of JSON for each step and evaluation. Each line is one unbuffered write.
+std::unique_ptr<Reporter> make_metrics_reporter(const Path& file);
+std::unique_ptr<Reporter> make_tensorboard_reporter(const ReportConfig& config, bool curriculum);
+
+/// Capped as Megatron caps it.
+inline double perplexity_of(double loss) { return std::exp(std::min(loss, 20.0)); }
+
+}  // namespace bevatron
