@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <cctype>
 #include <cmath>
 #include <set>
 
@@ -26,6 +27,27 @@ std::string as_word(const Json& value) {
     }
   }
   return value.dump();
+}
+
+/// DeepSpeed's reader allows comments and a comma before a closing bracket. They become spaces, so
+/// that an error keeps its line and column.
+std::string as_strict_json(std::string text) {
+  size_t last_token = 0;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const std::string_view rest = std::string_view(text).substr(at);
+    if (rest.starts_with('#') || rest.starts_with("//") || rest.starts_with("/*")) {
+      const std::string_view closer = rest.starts_with("/*") ? "*/" : "\n";
+      const size_t end = std::min(text.find(closer, at + 1), text.size()) + closer.size();
+      for (; at < std::min(end, text.size()); ++at) text[at] = text[at] == '\n' ? '\n' : ' ';
+      --at;
+    } else if (rest.starts_with('"')) {
+      for (last_token = at++; at < text.size() && text[at] != '"';) at += text[at] == '\\' ? 2 : 1;
+    } else if (std::isspace(static_cast<unsigned char>(text[at])) == 0) {
+      if ((text[at] == '}' || text[at] == ']') && text[last_token] == ',') text[last_token] = ' ';
+      last_token = at;
+    }
+  }
+  return text;
 }
 
 /// A parser keeps only the last of two equal keys, which would hide a forgotten line.
@@ -204,7 +226,7 @@ DeepSpeedFile read_deepspeed_file(const Flags& flags, Findings& findings) {
   std::string text;
   Json root;
   try {
-    text = read_text_file(path, kMaxFileBytes);
+    text = as_strict_json(read_text_file(path, kMaxFileBytes));
     root = parse_json(text, path.string());
     if (!root.is_object()) fail("{} must hold one JSON object, {{...}}", path.string());
   } catch (const Error& error) {

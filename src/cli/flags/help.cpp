@@ -134,7 +134,7 @@ std::string command_help(Command command) {
     text += wrap("  " + synopsis(spec), description(spec, "") + preset);
   }
   return text +
-         "\n`bevatron help --markdown` also lists the flags of other trainers that have no "
+         "\n`bevatron help --markdown` also lists other trainers' flags that have no "
          "effect or are refused.\n";
 }
 

@@ -1,0 +1,28 @@
+#include "cli/ranks.h"
+
+#include "cli/device.h"
+
+namespace bevatron {
+
+int run_on_ranks(const Flags& flags, const RankCommand& command) {
+  const RuntimeConfig runtime = runtime_config(flags);
+  const Placement placement = find_placement(runtime.launch(), process_environment());
+  const bool speaks = placement.rank == 0 && !placement.starts_ranks;
+  JobSpec spec;
+  try {
+    spec.shape = command.configure(placement.world_size, speaks ? command.notes : Log());
+  } catch (const std::exception& error) {
+    return fail_before_joining(placement, error);
+  }
+  if (placement.starts_ranks) {
+    std::vector<std::string> arguments{"bevatron", std::string(spec_of(flags.command()).name)};
+    arguments.insert(arguments.end(), flags.words().begin(), flags.words().end());
+    return run_local_ranks(placement.world_size, arguments);
+  }
+  for (const auto& [name, value] : agreed_settings(flags)) spec.settings.push_back({name, value});
+  if (command.prepare) command.prepare();
+  return run_job(placement, spec,
+                 [&](Job& job) { command.body(job, *make_backend(runtime, job.placement())); });
+}
+
+}  // namespace bevatron
