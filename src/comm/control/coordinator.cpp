@@ -152,7 +152,8 @@ class Coordinator {
     if (lobby_) lobby_->add_interests(interests_);
     wait_for_events(interests_, until_beat_);
     const double seconds = stopwatch_.lap(2 * beat_seconds_);
-    if ((until_beat_ -= seconds) <= 0) {
+    until_beat_ -= seconds;
+    if (until_beat_ <= 0) {
       for (Link& link : links_) link.send(Heartbeat{});
       until_beat_ = beat_seconds_;
     }

@@ -137,12 +137,13 @@ void Membership::wait_for_coordinator(std::unique_lock<std::mutex>& lock, double
 void Membership::print(const Verdict& verdict) const {
   if (verdict.text.empty()) return;
   if (!verdict.names_operation) return print_error(verdict.text);
-  std::string when = "while joining the job";
+  std::string when = " while joining the job";
   if (hooks_.activity) {
     const Activity activity = hooks_.activity();
-    when = fmt::format("{} {}", activity.awaited == kNoRank ? "after" : "in", activity.operation);
+    when =
+        (activity.awaited == kNoRank ? "; its last operation was " : " in ") + activity.operation;
   }
-  print_error(fmt::format("{}. Rank {} stops {}", verdict.text, rank_, when));
+  print_error(fmt::format("{}. Rank {} stops{}", verdict.text, rank_, when));
 }
 
 void Membership::take_leave(std::unique_lock<std::mutex>& lock) {

@@ -5,6 +5,7 @@
 #endif
 
 #include <algorithm>
+#include <cmath>
 
 #include "tensor/float_formats.h"
 
@@ -107,7 +108,7 @@ void reduce_as(std::span<const std::byte* const> terms, Reduction reduction,
   if (reduction == Reduction::sum) {
     fold<Format>(terms, result, [](auto a, auto b) { return a + b; });
   } else {
-    fold<Format>(terms, result, [](auto a, auto b) { return b > a || b != b ? b : a; });
+    fold<Format>(terms, result, [](auto a, auto b) { return b > a || std::isnan(b) ? b : a; });
   }
 }
 
