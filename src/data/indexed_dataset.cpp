@@ -174,7 +174,7 @@ DatasetSummary verify_dataset(const Path& prefix, int64_t vocab_size) {
 
 std::optional<Path> find_dataset(const Path& path) {
   if (has_a_file(path)) return path;
-  const Path prefix = Path(path).replace_extension();
+  Path prefix = Path(path).replace_extension();
   if ((path.extension() == ".bin" || path.extension() == ".idx") && has_a_file(prefix)) {
     return prefix;
   }

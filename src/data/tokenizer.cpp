@@ -68,7 +68,7 @@ class NullTokenizer final : public Tokenizer {
   int32_t eod_;
 };
 
-const Path& needed(const Path& path, std::string_view flag) {
+Path needed(const Path& path, std::string_view flag) {
   if (path.empty()) fail<UsageError>("this --tokenizer-type needs {}", flag);
   return path;
 }

@@ -123,7 +123,7 @@ void CorpusReader::scan_between_values(char letter) {
     depth_ = 1;
   } else if (letter == (in_array_ ? ']' : '[')) {
     in_array_ = !in_array_;
-  } else if (kBlanks.find(letter) == kBlanks.npos && !(in_array_ && letter == ',')) {
+  } else if (kBlanks.find(letter) == kBlanks.npos && (letter != ',' || !in_array_)) {
     const std::string_view rest = std::string_view(text_).substr(scanned_);
     fail(R"({}, line {}: found {} where a record such as {{"text": "..."}} should begin)",
          path_.string(), line_, excerpt(rest.substr(0, rest.find('\n'))));

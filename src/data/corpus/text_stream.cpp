@@ -1,7 +1,5 @@
 #include "data/corpus/text_stream.h"
 
-#include <zlib.h>
-
 #include <algorithm>
 #include <array>
 #include <cerrno>

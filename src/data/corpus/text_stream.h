@@ -1,13 +1,13 @@
 #pragma once
 
+#include <zlib.h>
+
 #include <cstdint>
 #include <memory>
 #include <string>
 
 #include "base/files.h"
 #include "base/text.h"
-
-struct gzFile_s;
 
 namespace bevatron {
 

@@ -39,7 +39,7 @@ const Json* field(const Json& object, const char* name) {
 }
 
 template <class T>
-T field_or(const Json& object, const char* name, T fallback) {
+T field_or(const Json& object, const char* name, const T& fallback) {
   const Json* value = field(object, name);
   return value != nullptr ? value->get<T>() : fallback;
 }
