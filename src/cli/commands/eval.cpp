@@ -1,8 +1,73 @@
-#include "base/error.h"
+#include <chrono>
+#include <cmath>
+
+#include "base/numbers.h"
 #include "cli/commands/commands.h"
+#include "cli/config/configs.h"
+#include "cli/ranks.h"
+#include "cli/standard_output.h"
+#include "train/evaluation.h"
+#include "train/loading.h"
+#include "train/memory_check.h"
 
 namespace bevatron {
+namespace {
 
-int run_eval(const Flags& /*flags*/) { fail("this build has no eval command"); }
+LossSum measure(const EvalConfig& config, Job& job, Backend& backend, const Log& log) {
+  Mesh& mesh = job.mesh();
+  const WholePart part = open_whole_part(config.data, config.part);
+  GptModel model(config.model, config.execution, backend, mesh);
+  check_inference_memory(model, backend, job.placement().local_size);
+  load_for_inference(model, config.candidates, backend, *mesh.world, log);
+
+  // Enough microbatches at a time to keep a pipeline busy.
+  const int64_t microbatches = mesh.pp->size() > 1 ? 4 * mesh.pp->size() : 1;
+  const int64_t batch_size = config.micro_batch * microbatches * mesh.dp->size();
+  const int64_t batches = ceil_div(part.count, batch_size);
+  auto reported = std::chrono::steady_clock::now();
+  const auto show_progress = [&](int64_t done) {
+    if (const auto now = std::chrono::steady_clock::now();
+        now - reported > std::chrono::seconds(10)) {
+      log.info("evaluated {} of {} batches", format_count(done), format_count(batches));
+      reported = now;
+    }
+    return true;
+  };
+  return *evaluate(model, backend, mesh, *part.source,
+                   batch_request(model, mesh, 0, batch_size, config.micro_batch), batches,
+                   show_progress);
+}
+
+std::string describe(const LossSum& sum, bool json) {
+  if (!std::isfinite(sum.loss)) {
+    fail("the loss is not finite: the model's weights have diverged, or they overflow --fp16");
+  }
+  const double perplexity = std::exp(std::min(sum.mean(), 700.0));
+  const int64_t tokens = std::llround(sum.weight);
+  if (json) {
+    return fmt::format("{{\"loss\": {}, \"perplexity\": {}, \"tokens\": {}}}\n", sum.mean(),
+                       perplexity, tokens);
+  }
+  return fmt::format("loss: {:.6f} | perplexity: {:.4f} | tokens: {}\n", sum.mean(), perplexity,
+                     format_count(tokens));
+}
+
+}  // namespace
+
+int run_eval(const Flags& flags) {
+  EvalConfig config;
+  RankCommand command{.notes = Log::diagnostics()};
+  command.configure = [&](int world_size, const Log& log) {
+    config = eval_config(flags, world_size, log);
+    return config.mesh;
+  };
+  command.body = [&](Job& job, Backend& backend) {
+    const bool first = job.placement().rank == 0;
+    const std::string result =
+        describe(measure(config, job, backend, first ? command.notes : Log()), config.json);
+    if (first) print_result(result);
+  };
+  return run_on_ranks(flags, command);
+}
 
 }  // namespace bevatron

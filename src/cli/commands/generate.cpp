@@ -1,8 +1,74 @@
-#include "base/error.h"
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <chrono>
+
 #include "cli/commands/commands.h"
+#include "cli/config/configs.h"
+#include "cli/device.h"
+#include "cli/quoting.h"
+#include "cli/standard_output.h"
+#include "train/generation.h"
+#include "train/loading.h"
+#include "train/memory_check.h"
 
 namespace bevatron {
+namespace {
 
-int run_generate(const Flags& /*flags*/) { fail("this build has no generate command"); }
+std::vector<int32_t> encode_prompt(const Tokenizer& tokenizer, const std::string& prompt) {
+  std::vector<int32_t> ids;
+  if (const auto bos = tokenizer.bos()) ids.push_back(*bos);
+  tokenizer.encode(prompt, ids);
+  if (ids.empty()) ids.push_back(tokenizer.eod());  // In training, documents follow this token.
+  return ids;
+}
+
+int64_t context_of(const GptConfig& model) {
+  return model.attention_window > 0 ? std::min(model.attention_window, model.max_positions)
+                                    : model.max_positions;
+}
+
+}  // namespace
+
+int run_generate(const Flags& flags) {
+  const Log log = Log::diagnostics();
+  const GenerateConfig config = generate_config(flags, log);
+  const auto tokenizer = make_tokenizer(config.tokenizer);
+  const std::vector<int32_t> prompt = encode_prompt(*tokenizer, config.prompt);
+  const Generation generation{{config.temperature, config.top_k, config.top_p},
+                              config.seed,
+                              config.tokens,
+                              context_of(config.model),
+                              std::min(config.model.vocab_size, tokenizer->vocab_size()),
+                              tokenizer->eod()};
+  if (std::ssize(prompt) > generation.context) {
+    log.warn("--prompt has {} tokens, and the model sees only the last {}", prompt.size(),
+             generation.context);
+  }
+
+  const auto backend = make_backend(runtime_config(flags));
+  Mesh mesh;
+  GptModel model(config.model, {.dtype = config.dtype}, *backend, mesh);
+  check_inference_memory(model, *backend, 1);
+  load_for_inference(model, config.candidates, *backend, *mesh.world, log);
+
+  std::vector<int32_t> ids;
+  std::string text;
+  if (!config.json) print_result(config.prompt);
+  const auto start = std::chrono::steady_clock::now();
+  generate(model, *backend, prompt, generation, [&](int32_t id) {
+    ids.push_back(id);
+    if (id == generation.stop_id) return;
+    const std::string piece = tokenizer->decode(std::span(ids).last(1));
+    text += piece;
+    if (!config.json) print_result(piece);
+  });
+  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  print_result(config.json ? fmt::format("{{\"text\": {}, \"token_ids\": [{}]}}\n",
+                                         json_quoted(text), fmt::join(ids, ", "))
+                           : "\n");
+  log.info("generated {} tokens in {:.3f} s", ids.size(), elapsed.count());
+  return 0;
+}
 
 }  // namespace bevatron

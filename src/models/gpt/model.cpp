@@ -1,0 +1,23 @@
+#include "models/gpt/model.h"
+
+namespace bevatron {
+
+GptModel::GptModel(const GptConfig& config, const ExecutionConfig& execution, Backend& backend,
+                   Mesh& mesh, int64_t bucket_elements)
+    : params_(backend, {execution.dtype, mesh.tp->rank(), mesh.tp->size(), mesh.dp->size(),
+                        bucket_elements}),
+      context_{backend, params_, TensorParallel(backend, *mesh.tp, execution.sequence_parallel)} {
+  if (execution.fp8) context_.fp8 = &fp8_.emplace(*execution.fp8, backend, mesh);
+  const int chunks = execution.pipeline.chunks_per_rank;
+  for (int chunk = 0; chunk < chunks; ++chunk) {
+    stages_.emplace_back(context_, config, execution,
+                         StagePlace{mesh.pp->rank(), mesh.pp->size(), chunk, chunks});
+  }
+}
+
+void GptModel::allocate() {
+  params_.allocate();
+  if (fp8_) fp8_->allocate();
+}
+
+}  // namespace bevatron

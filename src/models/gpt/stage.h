@@ -1,0 +1,48 @@
+#pragma once
+
+#include <deque>
+#include <optional>
+#include <span>
+
+#include "models/gpt/block.h"
+#include "models/layer_range.h"
+#include "models/stage.h"
+#include "nn/embedding.h"
+#include "nn/output_layer.h"
+#include "nn/rotary_table.h"
+
+namespace bevatron {
+
+/// A run of a decoder's layers, after the embedding if it is the first and before the output layer
+/// if it is the last. Constructing it declares its parameters.
+class GptStage final : public Stage {
+ public:
+  GptStage(const LayerContext& context, const GptConfig& config, const ExecutionConfig& execution,
+           const StagePlace& place);
+
+  std::vector<Var> forward(const StageRun& run, std::vector<Var> inputs) override;
+
+  /// For a whole model on one rank: the fp32 logits [1, vocabulary] of the token that follows those
+  /// in `cache` and then `tokens`, which join the cache.
+  Tensor next_logits(std::span<const int32_t> tokens, KvCache& cache);
+
+ private:
+  Param& declare_vocabulary(const char* name, Tie tie) const;
+  Pass begin_pass(Tape& tape, const Microbatch& batch);
+  Var recompute_blocks(const Pass& pass, const Var& x, size_t first, size_t end) const;
+  /// How many blocks from `block` on are recomputed together; 0 if it keeps its activations.
+  size_t recomputed_from(size_t block) const;
+
+  const LayerContext& context_;
+  GptConfig config_;
+  ExecutionConfig execution_;
+  std::optional<RotaryTable> rotary_;
+  std::optional<Embedding> embedding_;
+  std::deque<GptBlock> blocks_;
+  std::optional<Norm> final_norm_;
+  std::optional<OutputLayer> output_;
+  /// Where the parameters of the embedding, of each block and of the output start, and then end.
+  std::vector<size_t> param_bounds_;
+};
+
+}  // namespace bevatron

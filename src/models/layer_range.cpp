@@ -1,0 +1,26 @@
+#include "models/layer_range.h"
+
+#include <algorithm>
+#include <numeric>
+#include <vector>
+
+#include "base/error.h"
+
+namespace bevatron {
+
+LayerRange layers_of_stage(int64_t layers, const PipelineSplit& split, const StagePlace& place) {
+  std::vector<int64_t> per_rank(place.ranks, 0);
+  per_rank.front() = split.first_stage_layers;
+  if (split.last_stage_layers > 0) per_rank.back() = split.last_stage_layers;
+  const int64_t left = layers - std::reduce(per_rank.begin(), per_rank.end());
+  if (const int64_t open = std::count(per_rank.begin(), per_rank.end(), 0); open > 0) {
+    std::replace(per_rank.begin(), per_rank.end(), int64_t{0}, left / open);
+  }
+  for (int64_t& count : per_rank) count /= place.chunks;
+  const int64_t per_round = std::reduce(per_rank.begin(), per_rank.end());
+  require(per_round * place.chunks == layers, "the layers do not divide among the stages");
+  return {place.chunk * per_round + std::reduce(per_rank.begin(), per_rank.begin() + place.rank),
+          per_rank[place.rank]};
+}
+
+}  // namespace bevatron

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <string_view>
+
+#include "autograd/tape.h"
+#include "nn/fp8_scaling.h"
+#include "nn/tensor_parallel.h"
+#include "params/param_store.h"
+
+namespace bevatron {
+
+/// What the layers of one rank share. It outlives them.
+struct LayerContext {
+  Backend& backend;
+  ParamStore& params;
+  TensorParallel tp;
+  Fp8Scaling* fp8 = nullptr;  ///< Null unless products take 8-bit operands.
+  RandomKey dropout_key;
+};
+
+/// Dropout at one place in a model. The place's name, not its rank, picks the random stream.
+class DropoutSite {
+ public:
+  DropoutSite(std::string_view name, double rate) : place_(RandomKey{}.with(name)), rate_(rate) {}
+
+  Dropout over(const LayerContext& context, const Tensor& token_keys, bool training) const {
+    return {training ? rate_ : 0, context.dropout_key.with(place_.value), token_keys};
+  }
+
+ private:
+  RandomKey place_;
+  double rate_;
+};
+
+class KvCache;
+
+/// One forward pass of one microbatch. The per-token tensors cover all of its tokens.
+struct Pass {
+  Tape* tape = nullptr;
+  bool training = false;   ///< Turns dropout on.
+  Tensor positions;        ///< int32
+  Tensor token_keys;       ///< int64
+  Tensor segment_offsets;  ///< int32
+  Tensor rotary_table;     ///< Absent unless positions are rotary.
+  Fp8Pass fp8;
+  KvCache* cache = nullptr;  ///< In generation: the keys and values of the tokens before these.
+};
+
+/// The backward pass of dropout, which leaves `grad` as it is.
+inline Tensor dropout_gradient(Backend& backend, const Dropout& dropout, const Tensor& grad) {
+  if (!dropout) return grad;
+  Tensor dropped = backend.empty_like(grad);
+  backend.dropout_add({.x = grad, .dropout = dropout, .out = dropped});
+  return dropped;
+}
+
+inline Tensor value_or_absent(const Param* param) {
+  return param != nullptr ? param->value() : Tensor();
+}
+
+}  // namespace bevatron

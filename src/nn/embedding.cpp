@@ -1,0 +1,41 @@
+#include "nn/embedding.h"
+
+namespace bevatron {
+namespace {
+
+Tensor look_up(Backend& backend, const Param& table, const Tensor& ids) {
+  Tensor rows = backend.empty(table.value().dtype(), {ids.rows(), table.shape().cols});
+  backend.gather_rows({table.value(), ids, table.first_row()}, rows);
+  return rows;
+}
+
+void add_gradient(Backend& backend, Param& table, const Tensor& ids, const Tensor& grad) {
+  backend.scatter_add_rows(grad, {table.gradient_to_add_to(), ids, table.first_row()});
+}
+
+}  // namespace
+
+Var Embedding::operator()(const Pass& pass, const Tensor& tokens) const {
+  Backend& backend = context_.backend;
+  const TensorParallel& tp = context_.tp;
+  const Tensor places = tp.own_tokens(pass.positions);
+  const Dropout dropout = dropout_.over(context_, tp.own_tokens(pass.token_keys), pass.training);
+
+  const Tensor words = tp.sum_partials(look_up(backend, words_, tokens)).wait();
+  Var y = pass.tape->track(backend.empty_like(words));
+  backend.dropout_add(
+      {.x = words,
+       .residual = positions_ != nullptr ? look_up(backend, *positions_, places) : Tensor(),
+       .out = y.value});
+  if (dropout) backend.dropout_add({.x = y.value, .dropout = dropout, .out = y.value});
+
+  pass.tape->record([this, &backend, tokens, places, dropout, y_grad = y.grad] {
+    const Tensor own_grad = dropout_gradient(backend, dropout, y_grad.take());
+    Arriving all_grads = context_.tp.gather_tokens(own_grad);
+    if (positions_ != nullptr) add_gradient(backend, *positions_, places, own_grad);
+    add_gradient(backend, words_, tokens, all_grads.wait());
+  });
+  return y;
+}
+
+}  // namespace bevatron

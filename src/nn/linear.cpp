@@ -1,0 +1,144 @@
+#include "nn/linear.h"
+
+namespace bevatron {
+namespace {
+
+std::string name_of(const LinearSpec& spec) { return spec.prefix + spec.outputs.front().name; }
+
+std::vector<Segment> segments_of(const LinearSpec& spec, const char* suffix) {
+  std::vector<Segment> segments = spec.outputs;
+  for (Segment& segment : segments) segment.name = spec.prefix + segment.name + suffix;
+  return segments;
+}
+
+Param* declare_bias(const LayerContext& context, const LinearSpec& spec, Split split) {
+  if (!spec.bias) return nullptr;
+  return &context.params.declare(
+      {.segments = segments_of(spec, ".bias"),
+       .split = split,
+       .partial_gradient = split == Split::none && context.tp.sequence_parallel()});
+}
+
+}  // namespace
+
+Projection::Projection(const LayerContext& context, const LinearSpec& spec, Split split)
+    : context_(context),
+      weight_(context.params.declare({.segments = segments_of(spec, ".weight"),
+                                      .cols = spec.inputs,
+                                      .init = {spec.init_std},
+                                      .split = split})),
+      fp8_product_(context.fp8 != nullptr ? context.fp8->declare(name_of(spec)) : -1) {}
+
+Operand Projection::weight_operand(const Fp8Pass& fp8) const {
+  if (context_.fp8 == nullptr) return {weight_.value()};
+  return context_.fp8->cast_weight(fp8_product_, weight_.value(), fp8);
+}
+
+Tensor Projection::forward(const Tensor& x, const Fp8Pass& fp8, const Tensor& bias,
+                           const Tensor& addend) const {
+  const Operand input =
+      context_.fp8 != nullptr ? context_.fp8->cast_input(fp8_product_, x, fp8) : Operand{x};
+  const Operand weight = weight_operand(fp8);
+  Tensor out = context_.backend.empty(x.dtype(), {x.rows(), weight_.shape().rows});
+  context_.backend.matmul({.a = input.values,
+                           .b = weight.values,
+                           .out = out,
+                           .transpose_b = true,
+                           .bias = bias,
+                           .addend = addend,
+                           .a_scale = input.scale,
+                           .b_scale = weight.scale});
+  return out;
+}
+
+Projection::OutputGrad Projection::prepare(const Tensor& grad) const {
+  return {grad, context_.fp8 != nullptr ? context_.fp8->cast_gradient(fp8_product_, grad)
+                                        : Operand{grad}};
+}
+
+Tensor Projection::input_gradient(const OutputGrad& grad) const {
+  const Operand weight = weight_operand({});
+  Tensor out =
+      context_.backend.empty(grad.plain.dtype(), {grad.plain.rows(), weight_.shape().cols});
+  context_.backend.matmul({.a = grad.operand.values,
+                           .b = weight.values,
+                           .out = out,
+                           .a_scale = grad.operand.scale,
+                           .b_scale = weight.scale});
+  return out;
+}
+
+void Projection::add_weight_gradient(const OutputGrad& grad, const Tensor& x,
+                                     const Fp8Pass& fp8) const {
+  const bool narrow = context_.fp8 != nullptr && context_.fp8->config().weight_gradient;
+  const Operand out_grad = narrow ? grad.operand : Operand{grad.plain};
+  const Operand input =
+      narrow ? context_.fp8->cast_input(fp8_product_, x, {fp8.input_scales}) : Operand{x};
+  const GradientSink sink = weight_.gradient();
+  context_.backend.matmul({.a = out_grad.values,
+                           .b = input.values,
+                           .out = sink.sum,
+                           .transpose_a = true,
+                           .addend = sink.accumulate ? sink.sum : Tensor(),
+                           .a_scale = out_grad.scale,
+                           .b_scale = input.scale});
+}
+
+ColumnParallelLinear::ColumnParallelLinear(const LayerContext& context, const LinearSpec& spec)
+    : context_(context),
+      projection_(context, spec, Split::rows),
+      bias_(declare_bias(context, spec, Split::rows)) {}
+
+Var ColumnParallelLinear::operator()(const Pass& pass, const Var& x) const {
+  Var y = pass.tape->track(projection_.forward(context_.tp.gather_tokens(x.value).wait(), pass.fp8,
+                                               value_or_absent(bias_)));
+  pass.tape->record([this, fp8 = pass.fp8, saved_x = x.save(), x_grad = x.grad, y_grad = y.grad] {
+    const auto grad = projection_.prepare(y_grad.take());
+    Arriving input = context_.tp.gather_tokens(saved_x());
+    Arriving input_grad = context_.tp.sum_partials(projection_.input_gradient(grad));
+    if (bias_ != nullptr) context_.backend.sum_rows(grad.plain, bias_->gradient());
+    projection_.add_weight_gradient(grad, input.wait(), fp8);
+    x_grad.add(context_.backend, input_grad.wait());
+  });
+  return y;
+}
+
+RowParallelLinear::RowParallelLinear(const LayerContext& context, const LinearSpec& spec,
+                                     double dropout)
+    : context_(context),
+      projection_(context, spec, Split::cols),
+      bias_(declare_bias(context, spec, Split::none)),
+      dropout_(name_of(spec), dropout) {}
+
+Var RowParallelLinear::operator()(const Pass& pass, const Var& x, const Var& residual) const {
+  const TensorParallel& tp = context_.tp;
+  const Dropout dropout = dropout_.over(context_, tp.own_tokens(pass.token_keys), pass.training);
+  const Tensor bias = value_or_absent(bias_);
+  Tensor out;
+  if (tp.size() == 1 && !dropout) {
+    out = projection_.forward(x.value, pass.fp8, bias, residual.value);
+  } else {
+    const Tensor sum = tp.sum_partials(projection_.forward(x.value, pass.fp8, {})).wait();
+    // A block of tokens would keep the whole buffer alive.
+    out = tp.sequence_parallel() ? context_.backend.empty_like(sum) : sum;
+    context_.backend.dropout_add({sum, bias, residual.value, dropout, out});
+  }
+
+  Var y = pass.tape->track(out);
+  pass.tape->record([this, dropout, fp8 = pass.fp8, saved_x = x.save(), x_grad = x.grad,
+                     residual_grad = residual.grad, y_grad = y.grad] {
+    Backend& backend = context_.backend;
+    const Tensor out_grad = y_grad.take();
+    residual_grad.add(backend, out_grad);
+    const Tensor own_grad = dropout_gradient(backend, dropout, out_grad);
+    Arriving all_grads = context_.tp.gather_tokens(own_grad);
+    if (bias_ != nullptr) backend.sum_rows(own_grad, bias_->gradient());
+    Tensor input = saved_x();
+    const auto grad = projection_.prepare(all_grads.wait());
+    projection_.add_weight_gradient(grad, std::exchange(input, {}), fp8);
+    x_grad.add(backend, projection_.input_gradient(grad));
+  });
+  return y;
+}
+
+}  // namespace bevatron

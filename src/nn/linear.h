@@ -1,0 +1,74 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "nn/context.h"
+
+// The two linear layers of a tensor-parallel region. Their collectives are part of their backward
+// nodes, so that they overlap the products and no gathered input is kept.
+
+namespace bevatron {
+
+struct LinearSpec {
+  std::string prefix;            ///< "layers.3.mlp."
+  std::vector<Segment> outputs;  ///< Named within the prefix: {"gate", 1408}, {"up", 1408}.
+  int64_t inputs = 0;
+  bool bias = false;
+  double init_std = 0;
+};
+
+/// One rank's weight matrix and the three products that involve it.
+class Projection {
+ public:
+  Projection(const LayerContext& context, const LinearSpec& spec, Split split);
+
+  /// x W^T + bias + addend; the last two are optional.
+  Tensor forward(const Tensor& x, const Fp8Pass& fp8, const Tensor& bias,
+                 const Tensor& addend = {}) const;
+
+  /// The output's gradient as the two products below take it.
+  struct OutputGrad {
+    Tensor plain;
+    Operand operand;
+  };
+  OutputGrad prepare(const Tensor& grad) const;
+  Tensor input_gradient(const OutputGrad& grad) const;
+  void add_weight_gradient(const OutputGrad& grad, const Tensor& x, const Fp8Pass& fp8) const;
+
+ private:
+  Operand weight_operand(const Fp8Pass& fp8) const;
+
+  const LayerContext& context_;
+  Param& weight_;
+  int64_t fp8_product_;
+};
+
+/// Enters a region: each rank computes its share of every output segment, for all tokens.
+class ColumnParallelLinear {
+ public:
+  ColumnParallelLinear(const LayerContext& context, const LinearSpec& spec);
+
+  Var operator()(const Pass& pass, const Var& x) const;
+
+ private:
+  const LayerContext& context_;
+  Projection projection_;
+  Param* bias_;
+};
+
+/// Leaves a region and joins the residual stream: residual + dropout(x W^T + bias).
+class RowParallelLinear {
+ public:
+  RowParallelLinear(const LayerContext& context, const LinearSpec& spec, double dropout);
+
+  Var operator()(const Pass& pass, const Var& x, const Var& residual) const;
+
+ private:
+  const LayerContext& context_;
+  Projection projection_;
+  Param* bias_;
+  DropoutSite dropout_;
+};
+
+}  // namespace bevatron

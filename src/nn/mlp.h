@@ -1,0 +1,38 @@
+#pragma once
+
+#include <string>
+
+#include "nn/linear.h"
+
+namespace bevatron {
+
+struct MlpConfig {
+  int64_t hidden = 0;
+  int64_t width = 0;
+  Activation activation = Activation::gelu_tanh;
+  bool bias = true;
+  double dropout = 0;
+  double init_std = 0;
+  double output_init_std = 0;
+};
+
+/// The feed-forward branch: residual + dropout(down(activation(up(x)))).
+class Mlp {
+ public:
+  Mlp(const LayerContext& context, const std::string& prefix, const MlpConfig& config);
+
+  Var operator()(const Pass& pass, const Var& x, const Var& residual) const {
+    return down_(pass, activate(pass, up_(pass, x)), residual);
+  }
+
+ private:
+  /// Its output is replayed rather than saved.
+  Var activate(const Pass& pass, const Var& x) const;
+
+  Backend& backend_;
+  Activation activation_;
+  ColumnParallelLinear up_;
+  RowParallelLinear down_;
+};
+
+}  // namespace bevatron

@@ -1,0 +1,46 @@
+#include "nn/norm.h"
+
+namespace bevatron {
+namespace {
+
+Param& declare(const LayerContext& context, const std::string& name, int64_t width, float initial) {
+  return context.params.declare({.segments = {{name, width}},
+                                 .init = {.constant = initial},
+                                 .partial_gradient = context.tp.sequence_parallel()});
+}
+
+}  // namespace
+
+Norm::Norm(const LayerContext& context, const std::string& name, int64_t width,
+           const NormOptions& options)
+    : backend_(context.backend),
+      options_(options),
+      gain_(declare(context, name + ".weight", width, options.zero_centered ? 0 : 1)),
+      bias_(options.kind == NormKind::layer ? &declare(context, name + ".bias", width, 0)
+                                            : nullptr) {}
+
+Tensor Norm::apply(const Tensor& x) const {
+  Tensor out = backend_.empty_like(x);
+  backend_.norm(options_, x, gain_.value(), value_or_absent(bias_), out);
+  return out;
+}
+
+Var Norm::operator()(const Pass& pass, const Var& x) const {
+  Var y = pass.tape->track(apply(x.value));
+  y.replay = [this, input = x.value] { return apply(input); };
+  pass.tape->record([this, input = x.value, x_grad = x.grad, y_grad = y.grad] {
+    const Tensor grad = backend_.empty_like(input);
+    backend_.norm_backward({.options = options_,
+                            .x = input,
+                            .gain = gain_.value(),
+                            .out_grad = y_grad.take(),
+                            .addend = x_grad.take(),
+                            .x_grad = grad,
+                            .gain_grad = gain_.gradient(),
+                            .bias_grad = bias_ != nullptr ? bias_->gradient() : GradientSink()});
+    x_grad.add(backend_, grad);
+  });
+  return y;
+}
+
+}  // namespace bevatron

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "nn/context.h"
+
+namespace bevatron {
+
+struct LossTarget {
+  Tensor labels;             ///< int32 [tokens]
+  Tensor mask;               ///< fp32 [tokens]
+  Tensor total;              ///< fp64 [1]: the sum of mask * loss is added here, on every rank.
+  float gradient_scale = 1;  ///< The gradient is that of this multiple of the sum.
+};
+
+/// The product with the vocabulary, which is split over the ranks, and its cross entropy.
+class OutputLayer {
+ public:
+  static constexpr int64_t kChunkLogits = int64_t{1} << 25;
+
+  OutputLayer(const LayerContext& context, Param& weight, int64_t chunk_logits = kChunkLogits)
+      : context_(context), weight_(weight), chunk_logits_(chunk_logits) {}
+
+  /// This rank's columns of the logits.
+  Tensor logits(const Tensor& x, DType dtype) const;
+
+  /// Works through the tokens in chunks, so the full logits never exist. For the same reason it
+  /// needs no node: on a recording tape it computes the gradients of x and the weight at once.
+  void add_loss(const Pass& pass, const Var& x, const LossTarget& target) const;
+
+ private:
+  const LayerContext& context_;
+  Param& weight_;
+  int64_t chunk_logits_;
+};
+
+}  // namespace bevatron

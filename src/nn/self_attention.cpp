@@ -1,0 +1,89 @@
+#include "nn/self_attention.h"
+
+#include <array>
+#include <memory>
+
+#include "nn/kv_cache.h"
+
+namespace bevatron {
+
+SelfAttention::SelfAttention(const LayerContext& context, const std::string& prefix,
+                             const AttentionConfig& config)
+    : context_(context),
+      config_(config),
+      query_width_(config.heads / context.tp.size() * config.head_size),
+      kv_width_(config.kv_groups / context.tp.size() * config.head_size),
+      qkv_(context, {prefix,
+                     {{"query", config.heads * config.head_size},
+                      {"key", config.kv_groups * config.head_size},
+                      {"value", config.kv_groups * config.head_size}},
+                     config.hidden,
+                     config.qkv_bias,
+                     config.init_std}),
+      dropout_(prefix + "weights", config.weight_dropout),
+      output_(context,
+              {prefix,
+               {{"output", config.hidden}},
+               config.heads * config.head_size,
+               config.output_bias,
+               config.output_init_std},
+              config.output_dropout) {
+  require(config.kv_groups % context.tp.size() == 0, "groups must divide among the ranks");
+}
+
+Attention SelfAttention::describe(const Pass& pass, const Tensor& qkv) const {
+  Tensor keys_and_values = qkv.slice_cols(query_width_, 2 * kv_width_);
+  Tensor key_offsets = pass.segment_offsets;
+  if (pass.cache != nullptr) {
+    keys_and_values = pass.cache->extend(this, keys_and_values);
+    const std::array offsets{0, static_cast<int32_t>(keys_and_values.rows())};
+    key_offsets = context_.backend.upload(Tensor::borrow<const int32_t>(offsets));
+  }
+  return {.query = qkv.slice_cols(0, query_width_),
+          .key = keys_and_values.slice_cols(0, kv_width_),
+          .value = keys_and_values.slice_cols(kv_width_, kv_width_),
+          .query_offsets = pass.segment_offsets,
+          .key_offsets = key_offsets,
+          .head_size = config_.head_size,
+          .dropout = dropout_.over(context_, pass.token_keys, pass.training),
+          .first_head = context_.tp.rank() * query_width_ / config_.head_size};
+}
+
+void SelfAttention::run(Attention& op) const {
+  op.out = context_.backend.empty_like(op.query);
+  op.log_sum = context_.backend.empty(DType::f32, {op.heads(), op.query.rows()});
+  context_.backend.attention(op);
+}
+
+Var SelfAttention::attend(const Pass& pass, const Var& qkv) const {
+  const auto rotate = [this, positions = pass.positions, table = pass.rotary_table](
+                          const Tensor& fused, bool inverse) {
+    if (!table) return;
+    context_.backend.rotate({fused.slice_cols(0, query_width_ + kv_width_), positions, table,
+                             config_.head_size, config_.rotary_interleaved, inverse});
+  };
+  rotate(qkv.value, false);
+  const auto op = std::make_shared<Attention>(describe(pass, qkv.value));
+  run(*op);
+
+  Var y = pass.tape->track(op->out);
+  y.replay = [this, op] {
+    if (!op->out) run(*op);
+    return op->out;
+  };
+  if (config_.recompute_core) op->out = op->log_sum = {};
+  pass.tape->record([this, op, rotate, restore = y.replay, qkv_grad = qkv.grad, y_grad = y.grad] {
+    const Tensor out = restore();
+    const Tensor grad =
+        context_.backend.empty(out.dtype(), {out.rows(), query_width_ + 2 * kv_width_});
+    context_.backend.attention_backward(
+        *op,
+        {y_grad.take(), grad.slice_cols(0, query_width_), grad.slice_cols(query_width_, kv_width_),
+         grad.slice_cols(query_width_ + kv_width_, kv_width_)});
+    rotate(grad, true);
+    qkv_grad.add(context_.backend, grad);
+  });
+  return y;
+}
+
+}  // namespace bevatron

@@ -1,0 +1,25 @@
+#include "nn/tensor_parallel.h"
+
+namespace bevatron {
+
+Arriving TensorParallel::sum_partials(const Tensor& partial) const {
+  constexpr std::string_view kWhat = "the tensor-parallel sum";
+  return Arriving(own_tokens(partial), sequence_parallel_
+                                           ? group_.reduce_scatter(partial, kWhat)
+                                           : group_.all_reduce(partial, Reduction::sum, kWhat));
+}
+
+Tensor TensorParallel::own_block(const Tensor& whole) const {
+  require(whole.rows() % size() == 0, "rows do not divide among the tensor-parallel ranks");
+  const int64_t rows = whole.rows() / size();
+  return whole.slice_rows(rank() * rows, rows);
+}
+
+Arriving TensorParallel::gather_blocks(const Tensor& own) const {
+  if (size() == 1) return Arriving(own);
+  const Tensor whole = backend_.empty(own.dtype(), {own.rows() * size(), own.cols()});
+  backend_.copy(own, own_block(whole));
+  return Arriving(whole, group_.all_gather(whole, "the tensor-parallel gather"));
+}
+
+}  // namespace bevatron

@@ -1,0 +1,58 @@
+#pragma once
+
+#include "backend/backend.h"
+#include "comm/communicator.h"
+
+namespace bevatron {
+
+/// A tensor that a collective is still working on.
+class Arriving {
+ public:
+  explicit Arriving(Tensor result, Pending pending = {})
+      : result_(std::move(result)), pending_(std::move(pending)) {}
+
+  Tensor wait() {
+    pending_.wait();
+    return std::move(result_);
+  }
+
+ private:
+  Tensor result_;
+  Pending pending_;
+};
+
+/// The collectives at the borders of a tensor-parallel region. Inside, a rank holds all tokens and
+/// a share of the channels. Outside it holds all channels, of every token or, under sequence
+/// parallelism, of its own block of them.
+class TensorParallel {
+ public:
+  TensorParallel(Backend& backend, Communicator& group, bool sequence_parallel)
+      : backend_(backend),
+        group_(group),
+        sequence_parallel_(sequence_parallel && group.size() > 1) {}
+
+  Communicator& group() const { return group_; }
+  int rank() const { return group_.rank(); }
+  int size() const { return group_.size(); }
+  bool sequence_parallel() const { return sequence_parallel_; }
+
+  /// The rows of a per-token tensor that this rank holds outside a region.
+  Tensor own_tokens(const Tensor& all) const { return sequence_parallel_ ? own_block(all) : all; }
+  /// Into a region: every token.
+  Arriving gather_tokens(const Tensor& own) const {
+    return sequence_parallel_ ? gather_blocks(own) : Arriving(own);
+  }
+  /// Out of a region: sums the ranks' partial results in place, and gives own_tokens() of them.
+  Arriving sum_partials(const Tensor& partial) const;
+
+  /// This rank's one of size() equal blocks of rows, and the inverse.
+  Tensor own_block(const Tensor& whole) const;
+  Arriving gather_blocks(const Tensor& own) const;
+
+ private:
+  Backend& backend_;
+  Communicator& group_;
+  bool sequence_parallel_;
+};
+
+}  // namespace bevatron

@@ -1,0 +1,121 @@
+#include "optim/optimizer.h"
+
+#include <algorithm>
+
+namespace bevatron {
+
+Optimizer::Optimizer(const OptimizerConfig& config, ParamStore& params, Backend& backend,
+                     Mesh& mesh)
+    : config_(config),
+      backend_(backend),
+      mesh_(mesh),
+      reducer_(params, backend, mesh, config.sharding) {
+  for (const Bucket& bucket : params.buckets()) {
+    const size_t index = states_.size();
+    const auto [first, count] = reducer_.updated_range(bucket);
+    const Tensor weights = bucket.weights.slice_rows(first, count);
+    const bool narrow = weights.dtype() != DType::f32;
+    const auto zeros = [&, size = count] { return backend.zeros(DType::f32, {size}); };
+    states_.push_back({&bucket,
+                       first,
+                       narrow ? weights : Tensor(),
+                       {narrow ? zeros() : weights, reducer_.gradients(index), zeros(), zeros()}});
+
+    for (const ParamRun& run : bucket.runs_within(first, count)) held_.push_back({index, run});
+    const int64_t shard = bucket.size / mesh.dp->size();
+    for (const ParamRun& run : bucket.runs_within(mesh.dp->rank() * shard, shard)) {
+      const ParamSpec& spec = run.param->spec();
+      const bool replica =
+          spec.tie == Tie::copy || (spec.split == Split::none && mesh.tp->rank() > 0);
+      if (!replica) share_.push_back({index, run});
+    }
+  }
+}
+
+int64_t Optimizer::state_bytes(const OptimizerConfig& config, const ParamStore& params,
+                               int dp_size) {
+  const int64_t all = params.element_count();
+  const int64_t updated = config.sharding == OptimizerSharding::none ? all : all / dp_size;
+  const int64_t gradients = config.sharding == OptimizerSharding::gradients ? updated : all;
+  const int64_t fp32_copies = params.dtype() == DType::f32 ? 2 : 3;
+  return all * size_of(params.dtype()) + size_of(DType::f32) * (gradients + fp32_copies * updated);
+}
+
+void Optimizer::initialize(uint64_t seed) {
+  for (const Slice& slice : held_) {
+    bevatron::initialize(backend_, slice.run.param->spec(), pieces_of(slice, StateKind::master),
+                         seed);
+  }
+  publish_weights();
+}
+
+void Optimizer::publish_weights() {
+  for (const BucketState& state : states_) {
+    if (state.narrow)
+      backend_.copy(state.values[static_cast<int>(StateKind::master)], state.narrow);
+    share_weights(state).wait();
+  }
+}
+
+Pending Optimizer::share_weights(const BucketState& state) {
+  if (config_.sharding == OptimizerSharding::none) return {};
+  return mesh_.dp->all_gather(state.bucket->weights, "the gather of updated weights");
+}
+
+void Optimizer::step(double lr, double weight_decay, double grad_scale, double grad_norm) {
+  if (config_.clip_norm > 0) grad_scale *= std::min(1.0, config_.clip_norm / (grad_norm + 1e-6));
+  ++steps_;
+  std::vector<Pending> gathers;
+  auto slice = held_.begin();
+  for (size_t index = 0; index < states_.size(); ++index) {
+    const BucketState& state = states_[index];
+    for (; slice != held_.end() && slice->state == index; ++slice) {
+      const ParamRun& run = slice->run;
+      backend_.adamw({.master = values_of(*slice, StateKind::master),
+                      .grad = values_of(*slice, StateKind::gradient),
+                      .mean = values_of(*slice, StateKind::mean),
+                      .variance = values_of(*slice, StateKind::variance),
+                      .narrow = state.narrow
+                                    ? state.narrow.slice_rows(run.first - state.first, run.count)
+                                    : Tensor(),
+                      .grad_scale = grad_scale,
+                      .lr = lr,
+                      .weight_decay = run.param->spec().cols > 1 ? weight_decay : 0,
+                      .beta1 = config_.beta1,
+                      .beta2 = config_.beta2,
+                      .epsilon = config_.epsilon,
+                      .step = steps_});
+    }
+    gathers.push_back(share_weights(state));
+  }
+  for (Pending& gather : gathers) gather.wait();
+}
+
+void Optimizer::add_squares(StateKind kind, const Tensor& total) const {
+  for (const Slice& slice : share_) backend_.sum_squares(values_of(slice, kind), total);
+}
+
+void Optimizer::add_zeros(StateKind kind, const Tensor& total) const {
+  for (const Slice& slice : share_) backend_.count_zeros(values_of(slice, kind), total);
+}
+
+Tensor Optimizer::values_of(const Slice& slice, StateKind kind) const {
+  const BucketState& state = states_[slice.state];
+  return state.values[static_cast<int>(kind)].slice_rows(slice.run.first - state.first,
+                                                         slice.run.count);
+}
+
+std::vector<TensorPiece> Optimizer::pieces_of(const Slice& slice, StateKind kind) const {
+  const Param& param = *slice.run.param;
+  return param.pieces(values_of(slice, kind), slice.run.first - param.offset());
+}
+
+std::vector<TensorPiece> Optimizer::pieces(const std::vector<Slice>& slices, StateKind kind) const {
+  std::vector<TensorPiece> all;
+  for (const Slice& slice : slices) {
+    for (TensorPiece& piece : pieces_of(slice, kind)) all.push_back(std::move(piece));
+  }
+  return all;
+}
+
+}  // namespace bevatron

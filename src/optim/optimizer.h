@@ -1,0 +1,72 @@
+#pragma once
+
+#include <array>
+#include <vector>
+
+#include "optim/gradient_reducer.h"
+
+namespace bevatron {
+
+/// The fp32 values that an optimizer has for each weight.
+enum class StateKind { master, gradient, mean, variance };
+
+/// AdamW on fp32 master weights, each rank updating all of its weights or its data-parallel shard.
+class Optimizer {
+ public:
+  /// Allocates the state, with zero moments. The master weights are up to the caller.
+  Optimizer(const OptimizerConfig& config, ParamStore& params, Backend& backend, Mesh& mesh);
+
+  /// The memory that weights, gradients and state take together.
+  static int64_t state_bytes(const OptimizerConfig& config, const ParamStore& params, int dp_size);
+
+  GradientReducer& reducer() { return reducer_; }
+
+  /// Gives the master weights their initial values, and publishes them.
+  void initialize(uint64_t seed);
+  /// Makes the model's weights follow the master weights, on every rank.
+  void publish_weights();
+
+  /// Updates and publishes the weights from the reduced gradients. `grad_scale` times those are
+  /// the true gradients, and `grad_norm` is their norm over the whole model.
+  void step(double lr, double weight_decay, double grad_scale, double grad_norm);
+  int64_t steps() const { return steps_; }
+  void set_steps(int64_t steps) { steps_ = steps; }
+
+  /// Everything that this rank updates, for loading.
+  std::vector<TensorPiece> held_pieces(StateKind kind) const { return pieces(held_, kind); }
+  /// This rank's share: over all ranks, each element of the model is in exactly one.
+  std::vector<TensorPiece> share_pieces(StateKind kind) const { return pieces(share_, kind); }
+  /// These two add the share's part to an fp64 [1] total.
+  void add_squares(StateKind kind, const Tensor& total) const;
+  void add_zeros(StateKind kind, const Tensor& total) const;
+
+ private:
+  /// Flat tensors over the range of a bucket that this rank updates.
+  struct BucketState {
+    const Bucket* bucket;
+    int64_t first;
+    Tensor narrow;                 ///< The model's weights, where they are not the master weights.
+    std::array<Tensor, 4> values;  ///< By StateKind.
+  };
+
+  struct Slice {
+    size_t state;
+    ParamRun run;
+  };
+
+  Tensor values_of(const Slice& slice, StateKind kind) const;
+  std::vector<TensorPiece> pieces_of(const Slice& slice, StateKind kind) const;
+  std::vector<TensorPiece> pieces(const std::vector<Slice>& slices, StateKind kind) const;
+  Pending share_weights(const BucketState& state);
+
+  OptimizerConfig config_;
+  Backend& backend_;
+  Mesh& mesh_;
+  GradientReducer reducer_;
+  std::vector<BucketState> states_;
+  std::vector<Slice> held_;
+  std::vector<Slice> share_;
+  int64_t steps_ = 0;
+};
+
+}  // namespace bevatron

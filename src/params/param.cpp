@@ -1,0 +1,98 @@
+#include "params/param.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/numbers.h"
+
+namespace bevatron {
+
+Param::Param(ParamSpec spec, int tp_rank, int tp_size)
+    : spec_(std::move(spec)), shape_{0, spec_.cols} {
+  for (const Segment& segment : spec_.segments) {
+    RowRange shard{0, segment.rows};
+    int64_t share = segment.rows;
+    if (spec_.split == Split::rows) {
+      share = round_up(ceil_div(segment.rows, tp_size), spec_.row_multiple);
+      require(share * tp_size == segment.rows || spec_.segments.size() == 1,
+              "fused segments must divide evenly");
+      shard.first = std::min(share * tp_rank, segment.rows);
+      shard.count = std::min(share, segment.rows - shard.first);
+    }
+    shards_.push_back(shard);
+    shape_.rows += shard.count;
+    reserved_rows_ += share;
+  }
+  if (spec_.split == Split::cols) {
+    require(spec_.cols % tp_size == 0, "columns must divide evenly");
+    shape_.cols = spec_.cols / tp_size;
+    first_col_ = shape_.cols * tp_rank;
+  }
+}
+
+GradientSink Param::gradient() {
+  // The gaps between parameters travel in reductions too, so they must hold numbers.
+  if (!bucket_->grads) bucket_->grads = bucket_->backend->zeros(DType::f32, {bucket_->size});
+  return {bucket_->grads.slice_rows(offset_, shape_.count()).reshape(shape_),
+          std::exchange(has_gradient_, true)};
+}
+
+Tensor Param::gradient_to_add_to() {
+  const GradientSink sink = gradient();
+  if (!sink.accumulate) bucket_->backend->fill(sink.sum, 0);
+  return sink.sum;
+}
+
+std::vector<TensorPiece> Param::pieces(const Tensor& values, int64_t first) const {
+  const Tensor flat = values.flatten();
+  const int64_t cols = shape_.cols;
+  std::vector<TensorPiece> found;
+  int64_t segment_start = 0;
+  for (size_t s = 0; s < shards_.size(); ++s) {
+    const int64_t segment_end = segment_start + shards_[s].count * cols;
+    const int64_t end = std::min(segment_end, first + flat.rows());
+    // At most three rectangles: the end of a row, whole rows, and the start of a row.
+    for (int64_t at = std::max(segment_start, first); at < end;) {
+      const int64_t col = at % cols;
+      const Shape shape = col == 0 && end - at >= cols ? Shape{(end - at) / cols, cols}
+                                                       : Shape{1, std::min(cols - col, end - at)};
+      found.push_back({spec_.segments[s].name, Shape{spec_.segments[s].rows, spec_.cols},
+                       shards_[s].first + (at - segment_start) / cols, first_col_ + col,
+                       flat.slice_rows(at - first, shape.count()).reshape(shape)});
+      at += shape.count();
+    }
+    segment_start = segment_end;
+  }
+  return found;
+}
+
+std::vector<ParamRun> Bucket::runs_within(int64_t first, int64_t count) const {
+  std::vector<ParamRun> runs;
+  for (const Param* param : params) {
+    const int64_t begin = std::max(first, param->offset());
+    const int64_t end = std::min(first + count, param->offset() + param->shape().count());
+    if (begin < end) runs.push_back({param, begin, end - begin});
+  }
+  return runs;
+}
+
+void Bucket::close_gradients() {
+  for (Param* param : params) {
+    param->gradient_to_add_to();
+    param->has_gradient_ = false;
+  }
+}
+
+void initialize(Backend& backend, const ParamSpec& spec, const std::vector<TensorPiece>& pieces,
+                uint64_t seed) {
+  for (const TensorPiece& piece : pieces) {
+    if (spec.init.deviation > 0) {
+      backend.fill_normal(piece.values, RandomKey{seed}.with("init").with(piece.name),
+                          spec.init.deviation, piece.row, piece.col);
+    } else {
+      backend.fill(piece.values, spec.init.constant);
+    }
+  }
+}
+
+}  // namespace bevatron

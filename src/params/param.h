@@ -1,0 +1,123 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "backend/backend.h"
+#include "tensor/piece.h"
+
+namespace bevatron {
+
+/// How tensor parallelism divides a parameter.
+enum class Split { none, rows, cols };
+
+/// A weight that both ends of a pipeline hold; the copy is neither counted nor saved.
+enum class Tie { none, original, copy };
+
+/// One logical tensor within a parameter.
+struct Segment {
+  std::string name;
+  int64_t rows = 0;
+};
+
+/// Normal values if the deviation is positive, otherwise the constant.
+struct Init {
+  double deviation = 0;
+  float constant = 0;
+};
+
+/// All there is to know about a parameter. It drives allocation, initialisation, the optimizer and
+/// checkpoints, so a layer describes its parameters once.
+struct ParamSpec {
+  /// Stacked by rows so that one product serves them all. A row split divides each separately.
+  std::vector<Segment> segments;
+  int64_t cols = 1;  ///< One for a vector, which has no weight decay.
+  Init init;
+  Split split = Split::none;
+  /// A rank's share of a lone segment is a multiple of this, so the last ranks may get fewer rows
+  /// or none. They reserve the same memory, but padding rows take part in nothing.
+  int64_t row_multiple = 1;
+  /// Each tensor-parallel rank sees only its own tokens, so the gradient is summed over them.
+  bool partial_gradient = false;
+  Tie tie = Tie::none;
+};
+
+struct Bucket;
+
+/// This rank's shard of a parameter. It lives in a ParamStore.
+class Param {
+ public:
+  Param(ParamSpec spec, int tp_rank, int tp_size);
+
+  const ParamSpec& spec() const { return spec_; }
+  const std::string& name() const { return spec_.segments.front().name; }
+  /// Without padding.
+  Shape shape() const { return shape_; }
+  /// The logical row at which the shard of the first segment starts.
+  int64_t first_row() const { return shards_.front().first; }
+  /// The rows of the largest shard of any rank.
+  int64_t reserved_rows() const { return reserved_rows_; }
+  /// Where the shard starts in its bucket.
+  int64_t offset() const { return offset_; }
+
+  const Tensor& value() const { return value_; }
+  /// For an op that writes the whole gradient. A step's first sink overwrites, so gradients need
+  /// no pass of zeroing.
+  GradientSink gradient();
+  /// For an op that adds to parts of it.
+  Tensor gradient_to_add_to();
+
+  /// Names the places in the logical tensors of `values`, which stands for this shard's elements
+  /// from `first` on: weights, gradients or optimizer state.
+  std::vector<TensorPiece> pieces(const Tensor& values, int64_t first = 0) const;
+
+ private:
+  friend class ParamStore;
+  friend struct Bucket;
+
+  struct RowRange {
+    int64_t first, count;
+  };
+
+  ParamSpec spec_;
+  std::vector<RowRange> shards_;  ///< One per segment.
+  Shape shape_;
+  int64_t first_col_ = 0;
+  int64_t reserved_rows_ = 0;
+
+  Bucket* bucket_ = nullptr;
+  int64_t offset_ = 0;
+  Tensor value_;
+  bool has_gradient_ = false;
+};
+
+/// Parameters, and the data-parallel shards of a bucket, start at multiples of this.
+inline constexpr int64_t kAlignedElements = 64;
+
+/// Elements of a bucket that all belong to one parameter.
+struct ParamRun {
+  const Param* param;
+  int64_t first, count;
+};
+
+/// Neighbouring parameters in one flat buffer: the unit of gradient reduction and of optimizer
+/// sharding. Its size is the same on all ranks of a pipeline stage.
+struct Bucket {
+  Backend* backend = nullptr;
+  std::vector<Param*> params;
+  size_t first_param = 0;  ///< Its number in the store.
+  int64_t size = 0;        ///< Elements; a multiple of the data-parallel size.
+  Tensor weights;
+  Tensor grads;  ///< fp32, allocated on first use.
+
+  /// What lies in that range of elements, padding apart.
+  std::vector<ParamRun> runs_within(int64_t first, int64_t count) const;
+  /// Zeroes the gradients that nothing has written, and makes the next write to any a fresh start.
+  void close_gradients();
+};
+
+/// Gives the pieces their initial values, which depend on the seed and the names alone.
+void initialize(Backend& backend, const ParamSpec& spec, const std::vector<TensorPiece>& pieces,
+                uint64_t seed);
+
+}  // namespace bevatron

@@ -1,0 +1,47 @@
+#pragma once
+
+#include <deque>
+
+#include "params/param.h"
+
+namespace bevatron {
+
+struct StoreLayout {
+  DType dtype = DType::f32;
+  int tp_rank = 0;
+  int tp_size = 1;
+  int dp_size = 1;
+  int64_t bucket_elements = int64_t{1} << 22;
+};
+
+/// One rank's parameters. Layers declare them in the order of the forward pass, so the backward
+/// pass completes the buckets from last to first. Nothing takes memory before allocate().
+class ParamStore {
+ public:
+  ParamStore(Backend& backend, const StoreLayout& layout) : backend_(backend), layout_(layout) {}
+  ParamStore(const ParamStore&) = delete;
+  ParamStore& operator=(const ParamStore&) = delete;
+
+  Param& declare(ParamSpec spec);
+  /// The next parameter starts a new bucket.
+  void end_bucket() { bucket_open_ = false; }
+
+  /// Makes room for the weights, whose values are then up to the caller.
+  void allocate();
+
+  DType dtype() const { return layout_.dtype; }
+  const std::deque<Param>& params() const { return params_; }
+  std::deque<Bucket>& buckets() { return buckets_; }
+  /// In all buckets, padding included.
+  int64_t element_count() const;
+
+ private:
+  Backend& backend_;
+  StoreLayout layout_;
+  std::deque<Param> params_;
+  std::deque<Bucket> buckets_;
+  bool bucket_open_ = false;
+  int64_t bucket_used_ = 0;
+};
+
+}  // namespace bevatron

@@ -1,0 +1,124 @@
+#include "pipeline/executor.h"
+
+#include <limits>
+#include <map>
+#include <utility>
+
+namespace bevatron {
+
+/// The state of one batch on its way through a schedule.
+class Executor::Run {
+ public:
+  /// Without a reducer it only evaluates.
+  Run(Executor& executor, std::span<const Microbatch> batch, std::span<const float> gradient_scales,
+      Tensor loss_total, GradientReducer* reducer)
+      : executor_(executor),
+        batch_(batch),
+        gradient_scales_(gradient_scales),
+        loss_total_(std::move(loss_total)),
+        reducer_(reducer),
+        activations_(executor.backend_, executor.ranks_, Channel::forward),
+        gradients_(executor.backend_, executor.ranks_, Channel::backward) {}
+
+  void follow(const std::vector<Action>& schedule) {
+    // Backward passes keep an early stage from running ahead. Without them, its outputs must.
+    const size_t unbounded = std::numeric_limits<size_t>::max();
+    const bool bounded = reducer_ == nullptr && executor_.chunks_.size() == 1;
+    if (executor_.fp8_ != nullptr) executor_.fp8_->forget_weights();
+    for (const Action& action : schedule) {
+      perform(action);
+      activations_.drain_to(bounded ? executor_.ranks_.size() : unbounded);
+      gradients_.drain_to(unbounded);
+    }
+    activations_.drain_to(0);
+    gradients_.drain_to(0);
+  }
+
+ private:
+  /// A forward pass that awaits its backward pass.
+  struct Open {
+    Tape tape{true};
+    std::vector<GradSlot> input_grads;
+    std::vector<GradSlot> output_grads;
+  };
+
+  void perform(const Action& action) {
+    switch (action.kind) {
+      case ActionKind::receive_activations: message_ = activations_.receive(); break;
+      case ActionKind::forward: forward(action); break;
+      case ActionKind::send_activations: activations_.send(std::exchange(message_, {})); break;
+      case ActionKind::receive_gradients: message_ = gradients_.receive(); break;
+      case ActionKind::backward: backward(action); break;
+      case ActionKind::send_gradients: gradients_.send(std::exchange(message_, {})); break;
+    }
+  }
+
+  void forward(const Action& action) {
+    const bool training = reducer_ != nullptr;
+    Fp8Scaling* fp8 = executor_.fp8_;
+    Open pass{Tape(training)};
+    std::vector<Var> inputs;
+    for (const Tensor& tensor : std::exchange(message_, {})) {
+      pass.input_grads.push_back(inputs.emplace_back(pass.tape.track(tensor)).grad);
+    }
+    const bool last = action.microbatch == std::ssize(batch_) - 1;
+    const StageRun run{
+        pass.tape,
+        batch_[action.microbatch],
+        loss_total_,
+        training ? gradient_scales_[action.microbatch] : 0,
+        fp8 != nullptr ? fp8->begin_forward(training) : Fp8Pass(),
+        [this, last](size_t first, size_t end) { reducer_->on_gradients(first, end, last); }};
+    for (const Var& output : executor_.chunks_[action.chunk]->forward(run, std::move(inputs))) {
+      message_.push_back(output.value);
+      pass.output_grads.push_back(output.grad);
+    }
+    if (!training) return;
+    if (fp8 != nullptr) fp8->end_forward();
+    open_.emplace(std::pair(action.microbatch, action.chunk), std::move(pass));
+  }
+
+  void backward(const Action& action) {
+    Open pass = std::move(open_.extract({action.microbatch, action.chunk}).mapped());
+    for (size_t i = 0; i < message_.size(); ++i) {
+      pass.output_grads.at(i).add(executor_.backend_, message_[i]);
+    }
+    message_.clear();
+    pass.tape.backward();
+    for (const GradSlot& slot : pass.input_grads) message_.push_back(slot.take());
+    if (executor_.fp8_ != nullptr) executor_.fp8_->end_backward();
+  }
+
+  Executor& executor_;
+  std::span<const Microbatch> batch_;
+  std::span<const float> gradient_scales_;
+  Tensor loss_total_;
+  GradientReducer* reducer_;
+  StageLink activations_;
+  StageLink gradients_;
+  std::vector<Tensor> message_;  ///< Just received, or about to be sent.
+  std::map<std::pair<int, int>, Open> open_;
+};
+
+Executor::Executor(std::vector<Stage*> chunks, Fp8Scaling* fp8, Backend& backend,
+                   Communicator& ranks)
+    : chunks_(std::move(chunks)), fp8_(fp8), backend_(backend), ranks_(ranks) {}
+
+PipelineShape Executor::shape_for(size_t microbatches) const {
+  return {ranks_.size(), static_cast<int>(chunks_.size()), static_cast<int>(microbatches)};
+}
+
+void Executor::evaluate(std::span<const Microbatch> batch, const Tensor& loss_total) {
+  Run(*this, batch, {}, loss_total, nullptr)
+      .follow(evaluation_schedule(shape_for(batch.size()), ranks_.rank()));
+}
+
+void Executor::train(std::span<const Microbatch> batch, std::span<const float> gradient_scales,
+                     const Tensor& loss_total, GradientReducer& reducer) {
+  Run(*this, batch, gradient_scales, loss_total, &reducer)
+      .follow(training_schedule(shape_for(batch.size()), ranks_.rank()));
+  reducer.finish();
+  if (fp8_ != nullptr) fp8_->end_step();
+}
+
+}  // namespace bevatron

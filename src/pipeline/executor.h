@@ -1,0 +1,37 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "models/stage.h"
+#include "optim/gradient_reducer.h"
+#include "pipeline/schedule.h"
+#include "pipeline/stage_link.h"
+
+namespace bevatron {
+
+/// Runs one rank's stages over a batch's microbatches by following a schedule. A run without
+/// pipeline parallelism is simply the schedule of one stage.
+class Executor {
+ public:
+  /// `fp8` may be null.
+  Executor(std::vector<Stage*> chunks, Fp8Scaling* fp8, Backend& backend, Communicator& ranks);
+
+  /// Both add the masked sum of the losses to the fp64 [1] `loss_total` of the last stage.
+  void evaluate(std::span<const Microbatch> batch, const Tensor& loss_total);
+  /// Leaves the gradients reduced; microbatch k contributes gradient_scales[k] times its sum.
+  void train(std::span<const Microbatch> batch, std::span<const float> gradient_scales,
+             const Tensor& loss_total, GradientReducer& reducer);
+
+ private:
+  class Run;
+
+  PipelineShape shape_for(size_t microbatches) const;
+
+  std::vector<Stage*> chunks_;
+  Fp8Scaling* fp8_;
+  Backend& backend_;
+  Communicator& ranks_;
+};
+
+}  // namespace bevatron

@@ -1,0 +1,37 @@
+#pragma once
+
+#include <vector>
+
+namespace bevatron {
+
+enum class ActionKind {
+  receive_activations,
+  forward,
+  send_activations,
+  receive_gradients,
+  backward,
+  send_gradients,
+};
+
+struct Action {
+  ActionKind kind;
+  int microbatch;
+  int chunk;
+
+  bool operator==(const Action&) const = default;
+};
+
+struct PipelineShape {
+  int ranks = 1;
+  int chunks = 1;  ///< Per rank.
+  int microbatches = 1;
+};
+
+/// One rank's actions for a training step: one forward, one backward once the pipeline is full,
+/// interleaved where there are several chunks. Receives block and sends do not.
+std::vector<Action> training_schedule(const PipelineShape& shape, int rank);
+
+/// The same without backward passes.
+std::vector<Action> evaluation_schedule(const PipelineShape& shape, int rank);
+
+}  // namespace bevatron

@@ -1,0 +1,52 @@
+#include "train/evaluation.h"
+
+#include <array>
+
+#include "comm/collectives.h"
+
+namespace bevatron {
+
+Executor make_executor(GptModel& model, Backend& backend, Mesh& mesh) {
+  std::vector<Stage*> chunks;
+  for (GptStage& stage : model.stages()) chunks.push_back(&stage);
+  return {std::move(chunks), model.fp8(), backend, *mesh.pp};
+}
+
+LossSum own_loss_term(Backend& backend, const Mesh& mesh, const Tensor& loss_total,
+                      std::span<const Microbatch> batch) {
+  if (mesh.tp->rank() > 0 || mesh.pp->rank() < mesh.pp->size() - 1) return {};
+  LossSum term{*backend.to_host(loss_total).data<double>()};
+  for (const Microbatch& microbatch : batch) term.weight += microbatch.loss_weight();
+  return term;
+}
+
+BatchRequest batch_request(const GptModel& model, const Mesh& mesh, int64_t first_sample,
+                           int64_t global_batch, int64_t micro_batch) {
+  return {.first_sample = first_sample,
+          .global_batch = global_batch,
+          .micro_batch = micro_batch,
+          .dp_rank = mesh.dp->rank(),
+          .dp_size = mesh.dp->size(),
+          .token_multiple = model.token_multiple()};
+}
+
+std::optional<LossSum> evaluate(GptModel& model, Backend& backend, Mesh& mesh,
+                                const BatchSource& source, const BatchRequest& first,
+                                int64_t batches, const std::function<bool(int64_t)>& carry_on) {
+  Executor executor = make_executor(model, backend, mesh);
+  BatchRequest request = first;
+  LossSum sum;
+  for (int64_t done = 1; done <= batches; ++done, request.first_sample += request.global_batch) {
+    const std::vector<Microbatch> batch = load_microbatches(source, request);
+    const Tensor loss_total = backend.zeros(DType::f64, {1});
+    executor.evaluate(batch, loss_total);
+    const LossSum term = own_loss_term(backend, mesh, loss_total, batch);
+    std::array totals{term.loss, term.weight, carry_on(done) ? 0.0 : 1.0};
+    all_reduce(*mesh.world, totals, Reduction::sum, "the evaluation's loss");
+    if (totals[2] > 0) return std::nullopt;
+    sum = {sum.loss + totals[0], sum.weight + totals[1]};
+  }
+  return sum;
+}
+
+}  // namespace bevatron

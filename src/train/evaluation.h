@@ -1,0 +1,35 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+
+#include "models/gpt/model.h"
+#include "pipeline/executor.h"
+
+namespace bevatron {
+
+/// The masked sum of the losses, and that of the mask.
+struct LossSum {
+  double loss = 0;
+  double weight = 0;
+
+  double mean() const { return weight > 0 ? loss / weight : 0; }
+};
+
+Executor make_executor(GptModel& model, Backend& backend, Mesh& mesh);
+
+/// This rank's term of a sum over the world, given the executor's `loss_total` for `batch`.
+LossSum own_loss_term(Backend& backend, const Mesh& mesh, const Tensor& loss_total,
+                      std::span<const Microbatch> batch);
+
+/// The request for this rank's part of a global batch.
+BatchRequest batch_request(const GptModel& model, const Mesh& mesh, int64_t first_sample,
+                           int64_t global_batch, int64_t micro_batch);
+
+/// The loss over `batches` consecutive global batches, from `first` on. After each it calls
+/// `carry_on(batches done)`; if that is false on any rank, all give up and return nothing.
+std::optional<LossSum> evaluate(GptModel& model, Backend& backend, Mesh& mesh,
+                                const BatchSource& source, const BatchRequest& first,
+                                int64_t batches, const std::function<bool(int64_t)>& carry_on);
+
+}  // namespace bevatron

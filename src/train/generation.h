@@ -1,0 +1,34 @@
+#pragma once
+
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "models/gpt/model.h"
+
+namespace bevatron {
+
+struct Sampling {
+  double temperature = 1;  ///< 0 takes the likeliest id.
+  int64_t top_k = 0;       ///< 0 keeps all.
+  double top_p = 1;
+};
+
+/// Picks an id by `unit`, a uniform number in (0, 1). Top-p applies to what top-k leaves.
+int32_t sample_id(std::span<const float> logits, const Sampling& sampling, double unit);
+
+struct Generation {
+  Sampling sampling;
+  uint64_t seed = 0;
+  int64_t max_tokens = 0;
+  int64_t context = 0;     ///< The most tokens that the model may see at once.
+  int64_t vocab_size = 0;  ///< Only ids below this are picked.
+  int32_t stop_id = -1;
+};
+
+/// Continues `prompt`, calling `emit` with each new id, the stop id included. When the context is
+/// full, the model starts again from its later half.
+void generate(GptModel& model, Backend& backend, std::vector<int32_t> prompt,
+              const Generation& generation, const std::function<void(int32_t)>& emit);
+
+}  // namespace bevatron

@@ -1,0 +1,54 @@
+#pragma once
+
+#include <span>
+
+#include "optim/optimizer.h"
+#include "train/evaluation.h"
+#include "train/train_config.h"
+
+namespace bevatron {
+
+/// One rank's model and all that updates it: what a training step changes and a checkpoint holds.
+class Learner {
+ public:
+  /// Allocates `model` and the optimizer's state, but gives the weights no values.
+  Learner(const TrainConfig& config, GptModel& model, Backend& backend, Mesh& mesh);
+
+  /// Trains on the global batch that follows `done`, of which `batch` is this rank's part. A step
+  /// that overflows fp16 is skipped; any other that is not finite is an error. Collective.
+  /// The record's time and FLOPs are left to the caller.
+  StepRecord step(const Progress& done, const StepSize& size, std::span<const Microbatch> batch);
+
+  /// Of the master weights. Collective.
+  double params_norm();
+
+  GptModel& model() { return model_; }
+  Optimizer& optimizer() { return optimizer_; }
+  OptimizerProgress progress() const;
+  /// `saved.schedule` replaces the configured one.
+  void restore(const OptimizerProgress& saved);
+
+ private:
+  /// Over all ranks.
+  struct Totals {
+    LossSum loss;
+    double gradient_squares;
+    double zeros;
+  };
+
+  Totals reduce_totals(const Tensor& loss_total, std::span<const Microbatch> batch);
+  void handle_non_finite(const StepRecord& record);
+  std::string name_non_finite_gradient();
+
+  const TrainConfig& config_;
+  GptModel& model_;
+  Backend& backend_;
+  Mesh& mesh_;
+  Optimizer optimizer_;
+  Executor executor_;
+  LrSchedule schedule_;
+  LossScaler scaler_;
+  int hopeless_overflows_ = 0;  ///< In a row, with no smaller scale left to try.
+};
+
+}  // namespace bevatron

@@ -1,0 +1,79 @@
+#include "train/loading.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "comm/collectives.h"
+
+namespace bevatron {
+
+std::vector<TensorPiece> with_prefix(std::string_view prefix, std::vector<TensorPiece> pieces) {
+  for (TensorPiece& piece : pieces) piece.name.insert(0, prefix);
+  return pieces;
+}
+
+void read_pieces(const Checkpoint& checkpoint, Backend& backend,
+                 const std::vector<TensorPiece>& pieces) {
+  std::vector<TensorPiece> staged = pieces;
+  for (TensorPiece& piece : staged) piece.values = backend.staging_for(piece.values);
+  checkpoint.read(staged);
+  for (size_t i = 0; i < pieces.size(); ++i) backend.from_host(staged[i].values, pieces[i].values);
+}
+
+void load_first_intact(const std::vector<Path>& candidates, Communicator& world, const Log& log,
+                       const std::function<void(const Checkpoint&)>& load) {
+  for (const Path& folder : candidates) {
+    const auto start = std::chrono::steady_clock::now();
+    std::string damage;
+    int64_t iteration = 0;
+    try {
+      // Whoever chose the candidates has already shown what opening has to say.
+      const auto checkpoint = open_checkpoint(folder, Log());
+      load(*checkpoint);
+      if (const auto& training = checkpoint->info().training)
+        iteration = training->progress.iteration;
+    } catch (const DamagedCheckpoint& error) {
+      damage = error.what();
+    }
+    const auto reports = all_gather_text(world, damage, "the agreement on a checkpoint");
+    const auto report = std::find_if(reports.begin(), reports.end(),
+                                     [](const std::string& text) { return !text.empty(); });
+    if (report == reports.end()) {
+      log.info("loaded checkpoint of iteration {} from {} in {:.3f} s", iteration, folder.string(),
+               std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+      return;
+    }
+    if (&folder == &candidates.back()) {
+      fail("{}. There is no older checkpoint to fall back on; restore it from a copy", *report);
+    }
+    log.warn("{}. Falling back on an older checkpoint", *report);
+  }
+}
+
+void read_fp8_scales(const Checkpoint& checkpoint, Backend& backend, const GptModel& model,
+                     const Log& log) {
+  if (model.fp8() == nullptr) return;
+  const auto pieces = with_prefix(kFp8HistoryPrefix, model.fp8()->pieces());
+  const auto stored = checkpoint.find(pieces.front().name);
+  if (stored && stored->shape == pieces.front().logical_shape) {
+    read_pieces(checkpoint, backend, pieces);
+  } else {
+    log.warn("{} has no fp8 history for --fp8-amax-history-len {}, so the scales start again at 1",
+             checkpoint.info().folder.string(), model.fp8()->config().history_length);
+  }
+}
+
+void load_for_inference(GptModel& model, const std::vector<Path>& candidates, Backend& backend,
+                        Communicator& world, const Log& log) {
+  model.allocate();
+  std::vector<TensorPiece> weights;
+  for (const Param& param : model.params().params()) {
+    for (TensorPiece& piece : param.pieces(param.value())) weights.push_back(std::move(piece));
+  }
+  load_first_intact(candidates, world, log, [&](const Checkpoint& checkpoint) {
+    read_pieces(checkpoint, backend, weights);
+    read_fp8_scales(checkpoint, backend, model, log);
+  });
+}
+
+}  // namespace bevatron

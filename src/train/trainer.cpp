@@ -1,0 +1,215 @@
+#include "train/trainer.h"
+
+#include <array>
+
+#include "base/numbers.h"
+#include "comm/collectives.h"
+#include "data/prefetcher.h"
+#include "train/memory_check.h"
+#include "train/resume.h"
+
+namespace bevatron {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+double seconds_since(Clock::time_point start) {
+  return std::chrono::duration<double>(Clock::now() - start).count();
+}
+
+bool is_due(int64_t iteration, int64_t interval) {
+  return interval > 0 && iteration % interval == 0;
+}
+
+class Trainer {
+ public:
+  Trainer(const TrainConfig& config, const TrainSite& site)
+      : config_(config),
+        schedule_(config.schedule),
+        site_(site),
+        world_(*site.mesh.world),
+        log_(world_.rank() == 0 ? site.log : Log()),
+        model_(config.model, config.execution, site.backend, site.mesh,
+               config.optimizer.bucket_elements) {
+    // Whatever can fail cheaply does so before the model takes memory.
+    check_training_memory(config, model_, site.backend, site.mesh, site.sharing_ranks);
+    barrier(world_, "the memory check");
+    if (config.save && !config.skip_training) saver_.emplace(*config.save, world_, log_);
+    const bool resuming = !config.load.candidates.empty() && !config.load.weights_only;
+    if (!resuming) open_data(config.data.order);
+    if (world_.rank() == world_.size() - 1) {
+      reporter_ = make_reporter(config.report, schedule_, site.log);
+    }
+    describe();
+
+    learner_.emplace(config, model_, site.backend, site.mesh);
+    state_ = start_or_resume(config, *learner_, site.backend, site.mesh, log_);
+    saved_iteration_ = state_.progress.iteration;
+    model_.seed_dropout(state_.seed);
+    if (resuming) open_data(*state_.order);
+  }
+
+  void run() {
+    const bool completed = config_.skip_training || train_to_the_end();
+    if (!config_.skip_training) save();
+    if (completed && schedule_.eval_iters > 0) {
+      report_loss(Evaluation::final_valid, Part::valid, state_.progress.valid_samples);
+      report_loss(Evaluation::final_test, Part::test, 0);
+    }
+    if (saver_) saver_->finish();
+    report_memory();
+  }
+
+ private:
+  void open_data(const LoaderOrder& order) {
+    PretrainingDataConfig data = config_.data;
+    data.order = order;
+    PerPart<int64_t> requested = schedule_.requested_samples();
+    if (config_.skip_training) requested[static_cast<int>(Part::train)] = 0;
+    sources_ = open_pretraining_data(data, requested, log_);
+  }
+
+  const BatchSource* source(Part part) const { return sources_[static_cast<int>(part)].get(); }
+
+  void describe() const {
+    const MeshShape& mesh = config_.mesh;
+    log_.info("device: {}", site_.backend.description());
+    log_.info("model: {} parameters in {}{}", format_count(parameter_count(config_.model)),
+              name_of(config_.execution.dtype), config_.execution.fp8 ? " with fp8 products" : "");
+    if (mesh.world_size() > 1) {
+      log_.info("ranks: {} = tensor {} x pipeline {} x data {}", mesh.world_size(), mesh.tp,
+                mesh.pp, mesh.dp);
+    }
+  }
+
+  /// False if the run was stopped before its end.
+  bool train_to_the_end() {
+    Progress& progress = state_.progress;
+    if (schedule_.finished(progress)) return true;
+    if (source(Part::train) == nullptr) {
+      fail<UsageError>(
+          "there is no training data: give it a share of --split, or a --train-data-path");
+    }
+    Prefetcher prefetcher(*source(Part::train));
+    while (!schedule_.finished(progress)) {
+      step(prefetcher);
+      if (is_due(progress.iteration, schedule_.eval_interval)) validate();
+      if (is_due(progress.iteration, config_.save_interval)) save();
+      if (const char* reason = agree_on_exit()) {
+        log_.info("exiting at iteration {}: {}", progress.iteration, reason);
+        return false;
+      }
+    }
+    return true;
+  }
+
+  BatchRequest request_after(const Progress& done) const {
+    const StepSize size = schedule_.next_step(done);
+    BatchRequest request =
+        batch_request(model_, site_.mesh, done.samples, size.batch_size, schedule_.micro_batch);
+    request.max_length = size.seq_length;
+    return request;
+  }
+
+  void step(Prefetcher& prefetcher) {
+    const auto start = Clock::now();
+    const Progress done = state_.progress;
+    const StepSize size = schedule_.next_step(done);
+    const std::vector<Microbatch> batch = prefetcher.take(request_after(done));
+    if (const Progress next = after_step(done, size); !schedule_.finished(next)) {
+      prefetcher.prefetch(request_after(next));
+    }
+    StepRecord record = learner_->step(done, size, batch);
+    state_.progress = record.progress;
+
+    const ReportConfig& report = config_.report;
+    const int64_t iteration = record.progress.iteration;
+    if (report.params_norm &&
+        (is_due(iteration, report.log_interval) ||
+         (!report.tensorboard_folder.empty() && is_due(iteration, report.tensorboard_interval)))) {
+      record.params_norm = learner_->params_norm();
+    }
+    record.flops_per_rank = flops_per_sample(config_.model, size.seq_length) *
+                            static_cast<double>(size.batch_size) / world_.size();
+    record.seconds = seconds_since(start);
+    if (reporter_) reporter_->step(record);
+  }
+
+  /// The counter moves even if a stop request cuts this short, so a resumed run reads on from where
+  /// an uninterrupted one would.
+  void validate() {
+    if (source(Part::valid) == nullptr || schedule_.eval_iters == 0) return;
+    report_loss(Evaluation::interval, Part::valid, state_.progress.valid_samples);
+    state_.progress.valid_samples += schedule_.eval_iters * schedule_.global_batch;
+  }
+
+  void report_loss(Evaluation when, Part part, int64_t first_sample) {
+    if (source(part) == nullptr) return;
+    const auto sum = evaluate(model_, site_.backend, site_.mesh, *source(part),
+                              batch_request(model_, site_.mesh, first_sample,
+                                            schedule_.global_batch, schedule_.micro_batch),
+                              schedule_.eval_iters, [&](int64_t) { return !stop_requested(); });
+    if (sum && reporter_) reporter_->evaluation(when, state_.progress, sum->mean());
+  }
+
+  void save() {
+    if (!saver_ || saved_iteration_ == state_.progress.iteration) return;
+    const auto start = Clock::now();
+    CheckpointInfo info{.model = config_.model, .tokenizer = config_.tokenizer, .training = state_};
+    if (config_.save_optimizer) info.training->optimizer = learner_->progress();
+    saver_->save(info,
+                 pieces_to_save(*learner_, config_.save_optimizer, site_.backend, site_.mesh));
+    saved_iteration_ = state_.progress.iteration;
+    log_.info("{} checkpoint of iteration {} to {} in {:.3f} s",
+              config_.save->async ? "began to save" : "saved", saved_iteration_,
+              config_.save->folder.string(), seconds_since(start));
+  }
+
+  bool stop_requested() const { return site_.stop != nullptr && site_.stop->requested(); }
+
+  /// Why all ranks leave after this step, or null. What each rank sees only for itself is settled
+  /// here, which includes whether a save in the background is complete.
+  const char* agree_on_exit() {
+    const bool saving = saver_ && saver_->pending();
+    const bool timed = config_.exit_after_seconds > 0;
+    std::array<double, 3> votes{
+        static_cast<double>(stop_requested()),
+        static_cast<double>(timed && seconds_since(site_.started) > config_.exit_after_seconds),
+        static_cast<double>(saving && !saver_->written())};
+    if (saver_ || timed) all_reduce(world_, votes, Reduction::max, "the agreement on stopping");
+    const auto [stop, time_up, still_writing] = votes;
+    if (saving && still_writing == 0) saver_->finish();
+    if (stop > 0) return "asked to stop by a signal";
+    if (time_up > 0) return "--exit-duration-in-mins has passed";
+    return is_due(state_.progress.iteration, config_.exit_interval) ? "--exit-interval" : nullptr;
+  }
+
+  void report_memory() {
+    std::array peak{static_cast<double>(site_.backend.memory_use().peak)};
+    all_reduce(world_, peak, Reduction::max, "the peak memory");
+    const auto state = Optimizer::state_bytes(config_.optimizer, model_.params(), config_.mesh.dp);
+    log_.info(
+        "peak tensor memory of any rank: {:.1f} MiB (weights, gradients and optimizer of the "
+        "first: {:.1f} MiB)",
+        peak[0] / 0x1p20, static_cast<double>(state) / 0x1p20);
+  }
+
+  const TrainConfig& config_;
+  const RunSchedule& schedule_;
+  const TrainSite& site_;
+  Communicator& world_;
+  Log log_;
+  GptModel model_;
+  std::optional<CheckpointSaver> saver_;
+  PerPart<std::unique_ptr<BatchSource>> sources_;
+  std::unique_ptr<Reporter> reporter_;  ///< On the last rank only.
+  std::optional<Learner> learner_;
+  TrainingState state_;
+  int64_t saved_iteration_ = 0;
+};
+
+}  // namespace
+
+void train(const TrainConfig& config, const TrainSite& site) { Trainer(config, site).run(); }
+
+}  // namespace bevatron

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <chrono>
+
+#include "backend/backend.h"
+#include "train/stop_request.h"
+#include "train/train_config.h"
+
+namespace bevatron {
+
+/// Where a rank trains.
+struct TrainSite {
+  Backend& backend;
+  Mesh& mesh;
+  int sharing_ranks = 1;  ///< How many use this rank's device, itself included.
+  /// Of the ranks, the first writes what happens and, as in Megatron, the last writes the numbers.
+  Log log;
+  const StopRequest* stop = nullptr;  ///< Optional.
+  std::chrono::steady_clock::time_point started = std::chrono::steady_clock::now();
+};
+
+/// Runs a whole job on this rank: starts or resumes, trains, evaluates and saves. Collective.
+void train(const TrainConfig& config, const TrainSite& site);
+
+}  // namespace bevatron
