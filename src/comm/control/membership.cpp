@@ -96,7 +96,9 @@ void Membership::tend() {
   if (verdict.status == 0) return;
 
   if (hooks_.interrupt) hooks_.interrupt("the job has failed");
-  if (!changed_.wait_for(lock, kUnwindTime, [&] { return finishing_; })) ::_exit(verdict.status);
+  if (changed_.wait_for(lock, kUnwindTime, [&] { return finishing_; })) return;
+  if (coordinator_.joinable()) coordinator_.detach();  // Or sanitizers report it as leaked.
+  ::_exit(verdict.status);
 }
 
 Verdict Membership::await_verdict(std::unique_lock<std::mutex>& lock) {
