@@ -4,6 +4,8 @@
 #include <charconv>
 
 #include "checkpoint/folders.h"
+#include "checkpoint/hugging_face/reader.h"
+#include "checkpoint/megatron/reader.h"
 #include "checkpoint/native/reader.h"
 
 namespace bevatron {
@@ -42,9 +44,10 @@ std::vector<Path> find_checkpoints(const Path& folder, const Log& log) {
     return {folder};
   }
   if (!tracked && saved.empty() && is_present(folder / "latest")) {
-    fail("{} is a DeepSpeed checkpoint, which cannot be read; convert it with "
-         "Megatron-DeepSpeed's deepspeed_to_megatron.py first",
-         folder.string());
+    fail(
+        "{} is a DeepSpeed checkpoint, which cannot be read; convert it with "
+        "Megatron-DeepSpeed's deepspeed_to_megatron.py first",
+        folder.string());
   }
   if (is_present(folder / kReleaseName)) saved.push_back({folder / kReleaseName, kRelease});
   if (!tracked && saved.empty()) return {};
@@ -77,9 +80,12 @@ std::unique_ptr<Checkpoint> open_checkpoint(const Path& folder, const Log& log) 
     fail<DamagedCheckpoint>("{} holds no native, Megatron or Hugging Face checkpoint",
                             folder.string());
   }
-  (void)log;
-  if (format != CheckpointFormat::native) fail("{} is not a native checkpoint", folder.string());
-  return open_native_checkpoint(folder);
+  if (format == CheckpointFormat::native) return open_native_checkpoint(folder);
+  if (format == CheckpointFormat::hugging_face) return hugging_face::open(folder);
+  const bool by_rank = std::ranges::any_of(list_folder(folder), [](const Path& entry) {
+    return entry.filename().string().starts_with("mp_rank_");
+  });
+  return by_rank ? megatron::open_rank_files(folder, log) : megatron::open_distributed(folder, log);
 }
 
 std::unique_ptr<Checkpoint> open_best_checkpoint(const Path& folder, const Log& log) {

@@ -26,6 +26,10 @@ void insist(const Attempt& attempt) {
 
 Path scratch_name_in(const Path& folder) { return folder / unique_name(kScratchPrefix); }
 
+bool is_claim_entry(const Path& entry) {
+  return entry.filename() == kLockName || entry.filename().string().starts_with(kScratchPrefix);
+}
+
 FolderClaim::FolderClaim(const Path& folder, Log log)
     : folder_(resolve_folder(folder)),
       twin_(folder_.parent_path() / fmt::format(".{}.unsaved", folder_.filename().string())),

@@ -10,6 +10,9 @@ namespace bevatron {
 /// A new name in `folder` for something that the next FolderClaim::make_scratch may delete.
 Path scratch_name_in(const Path& folder);
 
+/// Whether `entry` is a lock or scratch folder of ours.
+bool is_claim_entry(const Path& entry);
+
 /// The sole right to write checkpoints to a folder, which need not exist yet.
 ///
 /// Launch scripts take the folder's existence to mean "resume". So until there is something to

@@ -6,6 +6,9 @@
 
 namespace bevatron {
 
+/// Names the first tensor that the checkpoint's own settings call for and that it lacks.
+void expect_complete(const Checkpoint& checkpoint);
+
 /// Reads every tensor and checks every checksum that the format has, in little memory. Throws
 /// DamagedCheckpoint, naming the file, at the first fault.
 void verify_checkpoint(const Checkpoint& checkpoint);

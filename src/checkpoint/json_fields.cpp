@@ -147,7 +147,8 @@ JsonText JsonText::joined(char open, const std::vector<std::string>& parts, char
 JsonText JsonText::object(const Members& members, Spacing spacing) {
   std::vector<std::string> parts;
   parts.reserve(members.size());
-  for (const auto& [key, value] : members) parts.push_back(JsonText(key).text_ + ": " + value.text_);
+  for (const auto& [key, value] : members)
+    parts.push_back(JsonText(key).text_ + ": " + value.text_);
   return joined('{', parts, '}', spacing);
 }
 

@@ -72,9 +72,10 @@ StoredTensor expect_tensor(const Checkpoint& checkpoint, std::string_view name, 
   const bool trimmed = checkpoint.info().vocab_may_be_padded && has_vocabulary_rows(name) &&
                        shape.rows < stored->shape.rows && shape.cols == stored->shape.cols;
   if (stored->shape != shape && !trimmed) {
-    fail("{} holds {} with shape {}, but the model needs {}; check that the flags describe the "
-         "saved model",
-         checkpoint.info().folder.string(), name, format_shape(stored->shape), format_shape(shape));
+    fail(
+        "{} holds {} with shape {}, but the model needs {}; check that the flags describe the "
+        "saved model",
+        checkpoint.info().folder.string(), name, format_shape(stored->shape), format_shape(shape));
   }
   return *stored;
 }

@@ -45,8 +45,9 @@ SafetensorsEntry parse_entry(const std::string& name, const JsonField& fields, i
   if (!element_count(entry.dims)) fields["shape"].refuse("no tensor can have that shape");
 
   const std::vector<JsonField> ends = fields["data_offsets"].items();
-  if (ends.size() != 2 || ends[1].integer_in(0, kMaxElements) - ends[0].integer_in(0, kMaxElements) !=
-                              entry.byte_count()) {
+  if (ends.size() != 2 ||
+      ends[1].integer_in(0, kMaxElements) - ends[0].integer_in(0, kMaxElements) !=
+          entry.byte_count()) {
     fields["data_offsets"].refuse(fmt::format("its shape needs {} bytes", entry.byte_count()));
   }
   entry.offset = data_start + ends[0].as<int64_t>();
@@ -67,9 +68,10 @@ SafetensorsReader::SafetensorsReader(const Path& path) : file_(File::open_for_re
   int64_t length = 0;
   file_.read_at(0, std::as_writable_bytes(std::span(&length, 1)));
   if (length < 2 || length > std::min(kMaxHeaderBytes, file_size - kLengthBytes)) {
-    fail("{} does not start with a safetensors header; is it an unfinished download or a Git LFS "
-         "pointer?",
-         path.string());
+    fail(
+        "{} does not start with a safetensors header; is it an unfinished download or a Git LFS "
+        "pointer?",
+        path.string());
   }
   std::string text(length, ' ');
   file_.read_at(kLengthBytes, std::as_writable_bytes(std::span(text)));

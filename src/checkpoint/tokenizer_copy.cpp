@@ -8,6 +8,7 @@ namespace {
 constexpr const char* kVocabName = "vocab.json";
 constexpr const char* kMergesName = "merges.txt";
 constexpr const char* kSentencePieceName = "tokenizer.model";
+constexpr const char* kTokenizerJsonName = "tokenizer.json";
 
 }  // namespace
 
@@ -22,11 +23,17 @@ TokenizerCopy TokenizerCopy::of(const TokenizerSpec& spec) {
   } else if (spec.kind == TokenizerKind::sentencepiece) {
     add(kSentencePieceName, spec.model);
   } else if (spec.kind == TokenizerKind::hugging_face) {
-    for (const Path& file : tokenizer_files(spec)) add(file.filename(), file);
+    const bool names_file = std::filesystem::is_regular_file(spec.model);
+    const Path folder = names_file ? spec.model.parent_path() : spec.model;
+    const Path main = names_file ? spec.model : folder / kTokenizerJsonName;
+    add(kTokenizerJsonName, main);
+    for (const Path& file : tokenizer_files(spec)) {
+      if (file != main) add(file.filename(), file);
+    }
     // These mean nothing to us, but transformers needs them after an export.
-    for (const char* name : {"special_tokens_map.json", "added_tokens.json", "chat_template.jinja",
-                             "generation_config.json", kSentencePieceName}) {
-      if (is_present(spec.model / name)) add(name, spec.model / name);
+    for (const char* name : {"added_tokens.json", "chat_template.jinja", "generation_config.json",
+                             kSentencePieceName}) {
+      if (is_present(folder / name)) add(name, folder / name);
     }
   }
   return copy;
@@ -52,7 +59,7 @@ TokenizerSpec TokenizerCopy::spec_in(const Path& folder) const {
 
 std::optional<TokenizerSpec> find_tokenizer(const Path& folder) {
   const auto spec = [&](TokenizerKind kind) { return TokenizerCopy{kind}.spec_in(folder); };
-  if (is_present(folder / "tokenizer.json")) return spec(TokenizerKind::hugging_face);
+  if (is_present(folder / kTokenizerJsonName)) return spec(TokenizerKind::hugging_face);
   if (is_present(folder / kSentencePieceName)) return spec(TokenizerKind::sentencepiece);
   if (is_present(folder / kVocabName) && is_present(folder / kMergesName)) {
     return spec(TokenizerKind::gpt2_bpe);

@@ -14,7 +14,8 @@ class NativeCheckpoint final : public Checkpoint {
  public:
   explicit NativeCheckpoint(const Path& folder) : index_(read_index(folder)) {
     for (const ShardRecord& shard : index_.shards) {
-      for (const StoredPiece& piece : shard.pieces) tensors_[piece.name].push_back({&shard, &piece});
+      for (const StoredPiece& piece : shard.pieces)
+        tensors_[piece.name].push_back({&shard, &piece});
     }
   }
 

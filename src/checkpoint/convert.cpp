@@ -1,0 +1,129 @@
+#include "checkpoint/convert.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "base/numbers.h"
+#include "checkpoint/folder_claim.h"
+#include "checkpoint/folders.h"
+#include "checkpoint/hugging_face/config.h"
+#include "checkpoint/hugging_face/writer.h"
+#include "checkpoint/inspect.h"
+#include "checkpoint/megatron/writer.h"
+#include "checkpoint/native/shard.h"
+
+namespace bevatron {
+namespace {
+
+void check_options(const ConvertOptions& options) {
+  const DType dtype = options.dtype.value_or(DType::f32);
+  if (dtype != DType::f32 && dtype != DType::bf16 && dtype != DType::f16) {
+    fail<UsageError>("weights cannot be converted to {}; choose fp32, bf16 or fp16",
+                     name_of(dtype));
+  }
+  if (options.format == CheckpointFormat::native && dtype != DType::f32) {
+    fail<UsageError>("--to native always holds fp32 weights, so it cannot be {}", name_of(dtype));
+  }
+  if (options.format != CheckpointFormat::megatron && (options.tp != 1 || options.pp != 1)) {
+    fail<UsageError>(
+        "parallel sizes apply only to --to megatron; other formats load on any layout");
+  }
+}
+
+void expect_vacant(const Path& target) {
+  if (!is_present(target)) return;
+  if (std::filesystem::is_directory(target) &&
+      std::ranges::all_of(list_folder(target), [](const Path& entry) {
+        return is_claim_entry(entry) || entry.filename() == "lost+found";
+      })) {
+    return;
+  }
+  fail("--save {} already exists and is not an empty folder; name a new one", target.string());
+}
+
+/// The source's settings, with the chosen tokenizer and without the padding that it reveals.
+CheckpointInfo target_info(const Checkpoint& source, const ConvertOptions& options,
+                           const Log& log) {
+  CheckpointInfo info = source.info();
+  if (options.tokenizer) {
+    info.tokenizer = options.tokenizer;
+    const int64_t ids = make_tokenizer(*options.tokenizer)->vocab_size();
+    if (ids > info.model.vocab_size) {
+      fail<UsageError>("the tokenizer has {} ids, but the model only {}; name its own tokenizer",
+                       format_count(ids), format_count(info.model.vocab_size));
+    }
+    if (std::exchange(info.vocab_may_be_padded, false) && ids < info.model.vocab_size) {
+      log.info("Dropping the padding rows of the vocabulary from {} to {}.", ids,
+               info.model.vocab_size - 1);
+      info.model.vocab_size = ids;
+    }
+  }
+  if (!info.tokenizer) {
+    log.warn("{} has no tokenizer, so the result has none{}; name one with --tokenizer-type",
+             info.folder.string(),
+             info.vocab_may_be_padded ? ", and its vocabulary may include padding rows" : "");
+  }
+  return info;
+}
+
+void write_native(const Checkpoint& source, const CheckpointInfo& info, const Path& folder) {
+  std::vector<StoredPiece> pieces;
+  for (const std::string& name : source.tensor_names()) {
+    auto [shape, dtype] = source.find(name).value();
+    if (has_vocabulary_rows(name)) shape.rows = info.model.vocab_size;
+    const bool widen = dtype == DType::bf16 || dtype == DType::f16 || dtype == DType::f64;
+    pieces.push_back({name, shape, widen ? DType::f32 : dtype, {0, 0, shape}});
+  }
+  RunBuffer buffer;
+  const auto read_block = [&](size_t index, const Rectangle& block) {
+    const StoredPiece& stored = pieces[index];
+    const TensorPiece piece{stored.name, stored.logical_shape, block.row, block.col,
+                            buffer.take(stored.dtype, block.shape)};
+    source.read({&piece, 1});
+    return piece.values;
+  };
+  const Path iteration = folder / tracked_folder_name(info);
+  create_folder(iteration);
+  std::optional<TokenizerCopy> tokenizer;
+  if (info.tokenizer) tokenizer = TokenizerCopy::of(*info.tokenizer);
+  write_index(iteration, info, tokenizer, {write_shard(iteration, 0, pieces, read_block)});
+  write_durably(folder / kTrackerName, tracker_text(info));
+}
+
+}  // namespace
+
+void convert_checkpoint(const Checkpoint& source, const Path& target, const ConvertOptions& options,
+                        const Log& log) {
+  check_options(options);
+  expect_vacant(target);
+  expect_complete(source);
+  CheckpointInfo info = target_info(source, options, log);
+  // The files of other formats are not checked as they are read.
+  source.verify_files();
+
+  FolderClaim claim(target, log);
+  expect_vacant(target);  // Again, now that no other job can fill it.
+  info.folder = claim.folder();
+  const Path scratch = claim.make_scratch();
+  Path keystone = kTrackerName;
+  switch (options.format) {
+    case CheckpointFormat::native: write_native(source, info, scratch); break;
+    case CheckpointFormat::megatron: megatron::write(source, info, scratch, options, log); break;
+    case CheckpointFormat::hugging_face:
+      hugging_face::write(source, info, scratch, options, log);
+      keystone = hugging_face::kConfigName;
+      break;
+  }
+
+  // In a folder that existed, the file that makes it a checkpoint arrives last.
+  const Path home = claim.home();
+  expect_vacant(target);
+  for (const Path& entry : list_folder(scratch)) {
+    if (entry.filename() != keystone) rename_path(entry, home / entry.filename());
+  }
+  sync_folder(home);
+  rename_path(scratch / keystone, home / keystone);
+  claim.publish();
+}
+
+}  // namespace bevatron

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <functional>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "checkpoint/rectangles.h"
+
+namespace bevatron {
+
+/// A tensor of another program's checkpoint, in terms of ours. One list of these per format drives
+/// both import and export.
+struct ForeignTensor {
+  struct Segment {
+    std::string name;
+    Rectangle area;
+  };
+
+  std::string name;
+  bool vector = false;
+  /// Stacked from the top. Rows of `shape` below the last one are padding.
+  std::vector<Segment> segments;
+  Shape shape;              ///< Before any transposition.
+  bool transposed = false;  ///< Stored as [in, out].
+
+  void stack(std::string tensor, const Rectangle& area);
+  std::vector<int64_t> stored_dims() const;
+  /// The same layout for the tensors of ours that have `prefix`.
+  ForeignTensor with_prefix(std::string_view prefix) const;
+};
+
+struct LayerName {
+  int64_t layer = 0;
+  std::string_view rest;
+};
+
+/// Takes apart "PREFIX12.REST"; nothing for a name of another form.
+std::optional<LayerName> split_layer_name(std::string_view name, std::string_view prefix);
+
+/// The type to write `tensor` in: `requested`, or else the one that `source` holds it in.
+DType export_dtype(const Checkpoint& source, const ForeignTensor& tensor,
+                   std::optional<DType> requested);
+
+/// Hands `sink` the rows of `tensor`, untransposed, a contiguous run at a time. Padding is zero,
+/// and so are segments that `source` lacks, such as the biases of a model that has none.
+void stream_rows(const Checkpoint& source, const ForeignTensor& tensor, DType dtype,
+                 const std::function<void(const Tensor&)>& sink);
+
+}  // namespace bevatron

@@ -1,0 +1,118 @@
+#include "checkpoint/foreign/importer.h"
+
+#include <utility>
+
+#include "checkpoint/folders.h"
+
+namespace bevatron {
+namespace {
+
+class ImportedCheckpoint final : public Checkpoint {
+ public:
+  ImportedCheckpoint(CheckpointInfo info, std::map<std::string, TiledMatrix, std::less<>> tensors,
+                     std::vector<ZipRecord> records)
+      : info_(std::move(info)), tensors_(std::move(tensors)), records_(std::move(records)) {}
+
+  const CheckpointInfo& info() const override { return info_; }
+
+  std::vector<std::string> tensor_names() const override {
+    std::vector<std::string> names;
+    names.reserve(tensors_.size());
+    for (const auto& [name, matrix] : tensors_) names.push_back(name);
+    return names;
+  }
+
+  std::optional<StoredTensor> find(std::string_view name) const override {
+    const auto tensor = tensors_.find(name);
+    if (tensor == tensors_.end()) return std::nullopt;
+    return StoredTensor{tensor->second.shape(), tensor->second.dtype()};
+  }
+
+  void read(std::span<const TensorPiece> pieces) const override {
+    for (const TensorPiece& piece : pieces) check_request(*this, piece);
+    for (const TensorPiece& piece : pieces) {
+      tensors_.at(piece.name).read(piece.row, piece.col, piece.values);
+    }
+  }
+
+  void verify_files() const override {
+    for (const ZipRecord& record : records_) treating_errors_as_damage([&] { record.verify(); });
+  }
+
+ private:
+  CheckpointInfo info_;
+  std::map<std::string, TiledMatrix, std::less<>> tensors_;
+  std::vector<ZipRecord> records_;
+};
+
+bool is_unquantized(DType dtype) {
+  return dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16 || dtype == DType::f64;
+}
+
+}  // namespace
+
+void FoundTensors::add(const std::string& name, TiledMatrix matrix) {
+  if (!matrices.emplace(name, std::move(matrix)).second) fail("{} holds {} twice", origin, name);
+}
+
+const TiledMatrix& FoundTensors::at(std::string_view name) const {
+  const auto found = matrices.find(name);
+  if (found == matrices.end()) fail("{} lacks the tensor {}, which its model needs", origin, name);
+  return found->second;
+}
+
+TiledMatrix FoundTensors::take(const ForeignTensor& tensor) {
+  const TiledMatrix stored = at(tensor.name);
+  const Shape expected =
+      tensor.transposed ? Shape{tensor.shape.cols, tensor.shape.rows} : tensor.shape;
+  if (stored.shape() != expected) {
+    fail("{}: {} has shape {}, but the settings saved with it imply {}", origin, tensor.name,
+         format_shape(stored.shape()), format_shape(expected));
+  }
+  if (!is_unquantized(stored.dtype())) {
+    fail("{}: {} is {}, but quantized weights are not supported; use the 16-bit or 32-bit ones",
+         origin, tensor.name, name_of(stored.dtype()));
+  }
+  matrices.erase(tensor.name);
+  return tensor.transposed ? stored.transposed() : stored;
+}
+
+void FoundTensors::expect_none_left() const {
+  if (matrices.empty()) return;
+  fail(
+      "{} holds the tensor {}{}, for which the model has no place; its architecture is not "
+      "supported",
+      origin, matrices.begin()->first,
+      matrices.size() > 1 ? fmt::format(" and {} more", matrices.size() - 1) : "");
+}
+
+Importer::Importer(CheckpointInfo info) : info_(std::move(info)) {
+  const bool has_adam = info_.training && info_.training->optimizer;
+  for (const LogicalTensor& tensor : gpt_tensors(info_.model)) {
+    tensors_.emplace(tensor.name, TiledMatrix(tensor.shape));
+    if (!has_adam) continue;
+    for (const std::string_view prefix : {kAdamMeanPrefix, kAdamVariancePrefix}) {
+      tensors_.emplace(std::string(prefix) + tensor.name, TiledMatrix(tensor.shape));
+    }
+  }
+}
+
+void Importer::place(const ForeignTensor& tensor, const TiledMatrix& matrix) {
+  int64_t row = 0;
+  for (const auto& [name, area] : tensor.segments) {
+    tensors_.at(name).place(area.row, area.col, matrix.slice({row, 0, area.shape}));
+    row += area.shape.rows;
+  }
+}
+
+std::unique_ptr<Checkpoint> Importer::finish(std::vector<ZipRecord> records) && {
+  for (const auto& [name, matrix] : tensors_) {
+    if (matrix.complete()) continue;
+    fail<DamagedCheckpoint>("{} does not hold each part of {} exactly once", info_.folder.string(),
+                            name);
+  }
+  return std::make_unique<ImportedCheckpoint>(std::move(info_), std::move(tensors_),
+                                              std::move(records));
+}
+
+}  // namespace bevatron

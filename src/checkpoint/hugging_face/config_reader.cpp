@@ -1,0 +1,162 @@
+#include "checkpoint/hugging_face/config.h"
+#include "checkpoint/settings.h"
+
+namespace bevatron::hugging_face {
+namespace {
+
+void expect_flag(const JsonField& config, std::string_view key, bool supported) {
+  if (config.get(key, supported) != supported) config[key].refuse("that option is not supported");
+}
+
+int64_t size(const JsonField& config, std::string_view key, int64_t fallback) {
+  const auto field = config.find(key);
+  return field ? field->integer_in(1, 1 << 28) : fallback;
+}
+
+double positive(const JsonField& field) {
+  const auto value = field.as<double>();
+  if (!(value > 0 && value < 1e300)) field.refuse("it must be above 0");
+  return value;
+}
+
+double positive(const JsonField& config, std::string_view key, double fallback) {
+  const auto field = config.find(key);
+  return field ? positive(*field) : fallback;
+}
+
+double dropout(const JsonField& config, std::string_view key, double fallback) {
+  const double value = config.get(key, fallback);
+  if (!(value >= 0 && value < 1)) config[key].refuse("it must be at least 0 and below 1");
+  return value;
+}
+
+Activation gpt2_activation(const JsonField& config) {
+  const auto name = config.get<std::string>("activation_function", "gelu_new");
+  if (name == "gelu" || name == "gelu_python") return Activation::gelu_erf;
+  if (name == "relu2") return Activation::squared_relu;
+  if (name != "gelu_new" && name != "gelu_pytorch_tanh" && name != "gelu_fast") {
+    config["activation_function"].refuse("only gelu_new, gelu and relu2 are supported");
+  }
+  return Activation::gelu_tanh;
+}
+
+// Where a member is absent, the fallbacks here and below are those of transformers.
+GptConfig read_gpt2(const JsonField& config) {
+  expect_flag(config, "scale_attn_weights", true);
+  expect_flag(config, "scale_attn_by_inverse_layer_idx", false);
+  expect_flag(config, "add_cross_attention", false);
+  GptConfig model;
+  model.layers = size(config, "num_hidden_layers", size(config, "n_layer", 12));
+  model.hidden = size(config, "hidden_size", size(config, "n_embd", 768));
+  model.ffn_hidden = size(config, "n_inner", 4 * model.hidden);
+  model.heads = model.kv_groups = size(config, "num_attention_heads", size(config, "n_head", 12));
+  model.head_size = model.hidden / model.heads;
+  model.vocab_size = size(config, "vocab_size", 50257);
+  model.max_positions = size(config, "max_position_embeddings", size(config, "n_positions", 1024));
+  model.norm.epsilon = positive(config, "layer_norm_epsilon", 1e-5);
+  model.activation = gpt2_activation(config);
+  model.tied_output = config.get("tie_word_embeddings", true);
+  model.hidden_dropout = dropout(config, "resid_pdrop", 0.1);
+  model.attention_dropout = dropout(config, "attn_pdrop", 0.1);
+  return model;
+}
+
+RotaryConfig read_rotary(const JsonField& config) {
+  const auto expect_whole_heads = [](const JsonField& fields) {
+    if (fields.get("partial_rotary_factor", 1.0) == 1) return;
+    fields["partial_rotary_factor"].refuse("only 1 is supported for this architecture");
+  };
+  expect_flag(config, "rope_interleaved", false);
+  expect_whole_heads(config);
+  RotaryConfig rotary{.base = positive(config, "rope_theta", 10000)};
+  auto rope = config.find("rope_scaling");
+  if (!rope) rope = config.find("rope_parameters");
+  if (!rope) return rotary;
+
+  expect_whole_heads(*rope);
+  rotary.base = positive(*rope, "rope_theta", rotary.base);
+  const char* type_key = rope->find("rope_type") ? "rope_type" : "type";
+  const auto type = rope->get<std::string>(type_key, "default");
+  if (type == "linear") {
+    rotary.interpolation = positive((*rope)["factor"]);
+  } else if (type == "llama3") {
+    rotary.llama3 = {positive((*rope)["factor"]), positive((*rope)["low_freq_factor"]),
+                     positive((*rope)["high_freq_factor"]),
+                     (*rope)["original_max_position_embeddings"].integer_in(1, 1 << 28)};
+  } else if (type != "default") {
+    (*rope)[type_key].refuse("only the default, linear and llama3 rotary scalings are supported");
+  }
+  return rotary;
+}
+
+/// Absent means 4096, but null means that there is none.
+int64_t sliding_window(const JsonField& config) {
+  return size(config, "sliding_window", config.has("sliding_window") ? 0 : 4096);
+}
+
+GptConfig read_llama_family(const JsonField& config, Architecture architecture) {
+  GptConfig model{.positions = PositionKind::rotary,
+                  .rotary = read_rotary(config),
+                  .norm = {NormKind::rms, positive(config, "rms_norm_eps", 1e-6)},
+                  .activation = Activation::swiglu,
+                  .linear_bias = false,
+                  .qkv_bias = architecture == Architecture::qwen2,
+                  .tied_output = config.get("tie_word_embeddings", false),
+                  .hidden_dropout = 0,
+                  .attention_dropout = dropout(config, "attention_dropout", 0)};
+  const auto activation = config.get<std::string>("hidden_act", "silu");
+  if (activation != "silu" && activation != "swish") {
+    config["hidden_act"].refuse("only silu is supported");
+  }
+  const auto required = [&](const char* key) { return config[key].integer_in(1, 1 << 28); };
+  model.layers = required("num_hidden_layers");
+  model.hidden = required("hidden_size");
+  model.ffn_hidden = required("intermediate_size");
+  model.heads = required("num_attention_heads");
+  model.kv_groups = size(config, "num_key_value_heads", model.heads);
+  model.head_size = size(config, "head_dim", model.hidden / model.heads);
+  model.vocab_size = required("vocab_size");
+
+  int64_t default_positions = 2048;
+  if (architecture == Architecture::llama) {
+    model.linear_bias = model.qkv_bias = config.get("attention_bias", false);
+    if (config.get("mlp_bias", false) != model.linear_bias) {
+      config[model.linear_bias ? "attention_bias" : "mlp_bias"].refuse(
+          "attention_bias and mlp_bias are supported only together");
+    }
+  } else if (architecture == Architecture::mistral) {
+    default_positions = 131072;
+    model.attention_window = sliding_window(config);
+  } else {
+    default_positions = 32768;
+    if (config.get("use_sliding_window", false)) model.attention_window = sliding_window(config);
+  }
+  model.max_positions = size(config, "max_position_embeddings", default_positions);
+  return model;
+}
+
+Architecture architecture_of(const JsonField& config) {
+  const auto type = config["model_type"].as<std::string>();
+  if (type == "gpt2") return Architecture::gpt2;
+  if (type == "llama") return Architecture::llama;
+  if (type == "mistral") return Architecture::mistral;
+  if (type == "qwen2") return Architecture::qwen2;
+  config["model_type"].refuse("only gpt2, llama, mistral and qwen2 are supported");
+}
+
+}  // namespace
+
+ModelConfig read_config(const Path& file) {
+  const JsonField config = JsonField::read(file);
+  const Architecture architecture = architecture_of(config);
+  if (const auto quantization = config.find("quantization_config")) {
+    quantization->refuse("quantized models are not supported; use the 16-bit or 32-bit weights");
+  }
+  GptConfig model = architecture == Architecture::gpt2 ? read_gpt2(config)
+                                                       : read_llama_family(config, architecture);
+  model.init_std = config.get("initializer_range", 0.02);
+  check_model_sizes(model, file);
+  return {architecture, model};
+}
+
+}  // namespace bevatron::hugging_face

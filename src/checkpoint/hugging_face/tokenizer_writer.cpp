@@ -1,0 +1,63 @@
+#include "checkpoint/hugging_face/tokenizer_writer.h"
+
+#include "checkpoint/tokenizer_copy.h"
+
+namespace bevatron::hugging_face {
+namespace {
+
+constexpr const char* kTokenizerConfig = "tokenizer_config.json";
+constexpr const char* kEndOfText = "<|endoftext|>";
+
+/// GPT-2's vocabulary spells each byte as a printable character. With no merges, that is a
+/// tokenizer of bytes.
+std::string byte_vocabulary() {
+  JsonText::Members vocabulary;
+  int next_stand_in = 0x100;
+  for (int byte = 0; byte < 256; ++byte) {
+    const bool printable = (byte > ' ' && byte < 0x7F) || (byte > 0xA0 && byte != 0xAD);
+    const int letter = printable ? byte : next_stand_in++;
+    const std::string utf8 = letter < 0x80 ? std::string{static_cast<char>(letter)}
+                                           : std::string{static_cast<char>(0xC0 | letter >> 6),
+                                                         static_cast<char>(0x80 | (letter & 0x3F))};
+    vocabulary.emplace_back(utf8, byte);
+  }
+  vocabulary.emplace_back(kEndOfText, 256);
+  return JsonText::object(vocabulary).text();
+}
+
+std::string config_text(const JsonText::Members& members) {
+  return JsonText::object(members, JsonText::Spacing::lines).text() + '\n';
+}
+
+}  // namespace
+
+SpecialIds write_tokenizer(const TokenizerSpec& spec, const Path& folder, const Log& log) {
+  const std::unique_ptr<Tokenizer> tokenizer = make_tokenizer(spec);
+  TokenizerCopy copy = TokenizerCopy::of(spec);
+  switch (spec.kind) {
+    case TokenizerKind::null:
+      log.warn("transformers has nothing like NullTokenizer, so the result has no tokenizer");
+      break;
+    case TokenizerKind::byte:
+      copy.files = {{"vocab.json", byte_vocabulary()}, {"merges.txt", "#version: 0.2\n"}};
+      [[fallthrough]];
+    case TokenizerKind::gpt2_bpe:
+      copy.files[kTokenizerConfig] = config_text({{"tokenizer_class", "GPT2Tokenizer"},
+                                                  {"bos_token", kEndOfText},
+                                                  {"eos_token", kEndOfText},
+                                                  {"unk_token", kEndOfText},
+                                                  {"clean_up_tokenization_spaces", false}});
+      break;
+    case TokenizerKind::sentencepiece:
+      copy.files[kTokenizerConfig] = config_text({{"tokenizer_class", "LlamaTokenizer"},
+                                                  {"add_bos_token", tokenizer->bos().has_value()},
+                                                  {"legacy", false},
+                                                  {"clean_up_tokenization_spaces", false}});
+      break;
+    case TokenizerKind::hugging_face: copy.files.erase(std::string(kConfigName)); break;
+  }
+  copy.write_to(folder);
+  return {tokenizer->bos(), tokenizer->eod()};
+}
+
+}  // namespace bevatron::hugging_face

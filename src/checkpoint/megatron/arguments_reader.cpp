@@ -1,0 +1,238 @@
+#include "checkpoint/megatron/arguments_reader.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/numbers.h"
+#include "checkpoint/folders.h"
+#include "checkpoint/hugging_face/config.h"
+#include "checkpoint/megatron/tensors.h"
+#include "checkpoint/settings.h"
+#include "checkpoint/tokenizer_copy.h"
+
+namespace bevatron::megatron {
+namespace {
+
+int64_t size(const PickleFields& args, std::string_view key, std::optional<int64_t> fallback = {}) {
+  const auto value = fallback ? args.get(key, *fallback) : args.get<int64_t>(key);
+  if (value < 1 || value > 1 << 28) fail("{}: `{}` cannot be {}", args.origin(), key, value);
+  return value;
+}
+
+/// Options that change what a model computes but add no tensor by which they would be noticed.
+void refuse_unsupported(const PickleFields& args) {
+  for (const char* key :
+       {"apply_residual_connection_post_layernorm", "use_alibi_mask", "alibi", "qk_layernorm",
+        "qk_l2_norm", "multi_latent_attention", "retro_add_retriever", "use_mup", "quick_geglu",
+        "glu_activation", "attention_output_gate", "no_rope_freq", "softmax_scale",
+        "activation_func_clamp_value", "mtp_num_layers", "num_experts",
+        "hybrid_override_pattern"}) {
+    const PickleValue* value = args.value().find(key);
+    // Megatron-DeepSpeed spells "no experts" as [1].
+    if (value == nullptr || value->integers() == std::vector<int64_t>{1}) continue;
+    const bool whole =
+        value->kind == PickleValue::Kind::boolean || value->kind == PickleValue::Kind::integer;
+    if (whole && value->integer == 0) continue;
+    fail("{} was trained with `{}`, which is not supported", args.origin(), key);
+  }
+}
+
+PositionKind read_positions(const PickleFields& args, bool has_table) {
+  const auto type = args.get<std::string>("position_embedding_type", "");
+  if (type == "rope" || args.get("use_rotary_position_embeddings", false) ||
+      args.get("use_llama2_rotary_position_embeddings", false)) {
+    return PositionKind::rotary;
+  }
+  if (type == "none") return PositionKind::none;
+  if (type.empty()) return has_table ? PositionKind::learned : PositionKind::rotary;
+  if (type != "learned_absolute") {
+    fail("{} has position_embedding_type {}, which is not supported", args.origin(), type);
+  }
+  return PositionKind::learned;
+}
+
+void read_rotary(const PickleFields& args, RotaryConfig& rotary) {
+  rotary.base = args.get("rotary_base", args.get("rope_theta", rotary.base));
+  rotary.percent = args.get("rotary_percent", 1.0);
+  rotary.interleaved = args.get("rotary_interleaved", false);
+  rotary.interpolation = args.get("rotary_seq_len_interpolation_factor", rotary.interpolation);
+  if (args.get("use_rope_scaling", false)) {
+    rotary.llama3 = Llama3Scaling{.factor = args.get("rope_scaling_factor", 8.0)};
+  }
+}
+
+Activation read_activation(const PickleFields& args, bool gated, bool linear_bias) {
+  if (args.get("swiglu", gated)) return Activation::swiglu;
+  if (args.get("squared_relu", false)) return Activation::squared_relu;
+  // The fused bias-and-GELU kernel is the tanh form.
+  const bool fused = args.get("bias_gelu_fusion", true) && linear_bias;
+  return fused || args.get("openai_gelu", false) ? Activation::gelu_tanh : Activation::gelu_erf;
+}
+
+/// What `args` may lack: converters such as Pai's save few, but copy the model's config.json.
+GptConfig read_fallbacks(const PickleFields& args, const Path& root, const Log& log) {
+  if (args.has("max_position_embeddings")) return {};
+  const Path config = root / hugging_face::kConfigName;
+  if (is_present(config)) return hugging_face::read_config(config).model;
+  log.warn(
+      "{} records few settings and has no {} beside it, so Megatron's defaults stand in; "
+      "check --rotary-base, --norm-epsilon and --max-position-embeddings",
+      args.origin(), hugging_face::kConfigName);
+  return {.max_positions = size(args, "seq_length", 2048)};
+}
+
+GptConfig read_model(const PickleFields& args, const TensorEvidence& tensors, GptConfig model) {
+  const auto in_layer = [](const char* name) { return fmt::format("{}0.{}", kLayerPrefix, name); };
+  const auto has = [&](const char* name) {
+    return tensors.first.matrices.contains(in_layer(name));
+  };
+  const auto shape = [&](const char* name) { return tensors.first.at(in_layer(name)).shape(); };
+
+  model.layers = size(args, args.has("num_layers") ? "num_layers" : "encoder_num_layers");
+  model.hidden = size(args, "hidden_size");
+  model.heads = size(args, "num_attention_heads");
+  model.ffn_hidden = shape("mlp.linear_fc2.weight").cols * tensors.tp;
+  const int64_t query_rows = shape("self_attention.linear_proj.weight").cols * tensors.tp;
+  const int64_t kv_rows = shape("self_attention.linear_qkv.weight").rows * tensors.tp - query_rows;
+  model.head_size = query_rows / model.heads;
+  model.kv_groups = kv_rows / std::max<int64_t>(1, 2 * model.head_size);
+  model.vocab_size = tensors.first.at(kEmbeddingName).shape().rows * tensors.tp;
+  model.vocab_multiple = size(args, "make_vocab_size_divisible_by", 128);
+
+  const auto table = tensors.first.matrices.find("embedding.position_embeddings.weight");
+  const bool has_table = table != tensors.first.matrices.end();
+  model.positions = read_positions(args, has_table);
+  model.max_positions = has_table ? table->second.shape().rows
+                                  : size(args, "max_position_embeddings", model.max_positions);
+  if (model.positions == PositionKind::rotary) read_rotary(args, model.rotary);
+  const auto window = args.get("window_size", std::vector<int64_t>());
+  if (!window.empty() && window[0] >= 0 && window[0] < model.max_positions) {
+    model.attention_window = window[0] + 1;  // Megatron counts the earlier tokens only.
+  }
+
+  const auto norm = args.get<std::string>(
+      "normalization", has("self_attention.linear_qkv.layer_norm_bias") ? "LayerNorm" : "RMSNorm");
+  model.norm = {norm == "RMSNorm" || norm == "rmsnorm" ? NormKind::rms : NormKind::layer,
+                args.get("norm_epsilon", args.get("layernorm_epsilon", model.norm.epsilon)),
+                args.get("apply_layernorm_1p", args.get("layernorm_zero_centered_gamma", false))};
+  model.linear_bias = args.get("add_bias_linear", has("mlp.linear_fc2.bias"));
+  model.qkv_bias =
+      model.linear_bias || args.get("add_qkv_bias", has("self_attention.linear_qkv.bias"));
+  const bool gated = shape("mlp.linear_fc1.weight").rows * tensors.tp == 2 * model.ffn_hidden;
+  model.activation = read_activation(args, gated, model.linear_bias);
+  model.tied_output =
+      !args.get("untie_embeddings_and_output_weights", tensors.last.matrices.contains(kOutputName));
+  model.hidden_dropout = args.get("hidden_dropout", model.hidden_dropout);
+  model.attention_dropout = args.get("attention_dropout", model.attention_dropout);
+  model.init_std = args.get("init_method_std", model.init_std);
+  return model;
+}
+
+/// Files beside the checkpoint come first: `args` name paths of the machine that trained it.
+std::optional<TokenizerSpec> read_tokenizer(const PickleFields& args, const Path& root) {
+  const auto type = args.get<std::string>("tokenizer_type", "");
+  if (type == "ByteTokenizer") return TokenizerSpec{TokenizerKind::byte};
+  if (type == "NullTokenizer" && args.has("vocab_size")) {
+    return TokenizerSpec{.kind = TokenizerKind::null, .null_vocab_size = size(args, "vocab_size")};
+  }
+  if (auto copied = find_tokenizer(root)) return copied;
+
+  std::error_code ignored;
+  const auto exists = [&](const Path& file) {
+    return std::filesystem::is_regular_file(file, ignored);
+  };
+  const Path vocab = args.get<std::string>("vocab_file", "");
+  const Path merges = args.get<std::string>("merge_file", "");
+  const Path model = args.get<std::string>("tokenizer_model", "");
+  if (type == "GPT2BPETokenizer" && exists(vocab) && exists(merges)) {
+    return TokenizerSpec{TokenizerKind::gpt2_bpe, vocab, merges};
+  }
+  if ((type == "GPTSentencePieceTokenizer" || type == "Llama2Tokenizer") && exists(model)) {
+    return TokenizerSpec{.kind = TokenizerKind::sentencepiece, .model = model};
+  }
+  if (type == "HuggingFaceTokenizer" && !model.empty() && exists(model / "tokenizer.json")) {
+    return TokenizerSpec{.kind = TokenizerKind::hugging_face, .model = model};
+  }
+  return std::nullopt;
+}
+
+/// Drops the padding rows if some known size explains them.
+void trim_vocabulary(const PickleFields& args, CheckpointInfo& info, const Log& log) {
+  if (args.has("orig_vocab_size") || args.has("extra_vocab_size")) return;  // Pai does not pad.
+  const int64_t rows = info.model.vocab_size;
+  if (args.has("true_vocab_size")) {
+    info.model.vocab_size = std::min(rows, size(args, "true_vocab_size"));
+    return;
+  }
+  int64_t real = args.has("vocab_size") ? size(args, "vocab_size") : 0;
+  try {
+    if (info.tokenizer) real = make_tokenizer(*info.tokenizer)->vocab_size();
+  } catch (const Error& error) {
+    log.warn("the tokenizer of {} cannot be used: {}", info.folder.string(), error.what());
+    info.tokenizer.reset();
+  }
+  const int64_t multiple = info.model.vocab_multiple * size(args, "tensor_model_parallel_size", 1);
+  if (round_up(real, multiple) == rows) {
+    info.model.vocab_size = real;
+    return;
+  }
+  info.vocab_may_be_padded = true;
+  // Newer versions count the end token in --vocab-size, so theirs is not our NullTokenizer.
+  if (real > rows) info.tokenizer.reset();
+}
+
+TrainingState read_training(const PickleFields& root) {
+  const PickleFields args = root["args"];
+  const auto count = [](const PickleFields& fields, const char* key, int64_t fallback) {
+    const int64_t value = fields.get(key, fallback);
+    if (value < 0 || value > kMaxElements)
+      fail("{}: `{}` cannot be {}", fields.origin(), key, value);
+    return value;
+  };
+  TrainingState state{.seed = static_cast<uint64_t>(args.get<int64_t>("seed", 1234)),
+                      .seq_length = count(args, "seq_length", 0)};
+  const int64_t samples = count(args, "consumed_train_samples", 0);
+  state.progress = {count(root, "iteration", 0), samples,
+                    count(args, "consumed_train_tokens",
+                          element_count(std::array{samples, state.seq_length}).value_or(0)),
+                    count(args, "consumed_valid_samples", 0)};
+  if (args.has("dataloader_type")) {
+    state.order = {args.get<std::string>("dataloader_type") == "cyclic",
+                   args.get("data_sharding", true), size(args, "micro_batch_size", 1),
+                   static_cast<int>(size(args, "data_parallel_size", 1))};
+  }
+  return state;
+}
+
+}  // namespace
+
+CheckpointInfo read_info(const PickleFields& root, const TensorEvidence& tensors,
+                         const Path& folder, const Log& log) {
+  const double version = root.get("checkpoint_version", 0.0);
+  if (version < 2) {
+    fail(
+        "{} has checkpoint_version {}, but only 2 and later are supported; load and save it with "
+        "a newer Megatron first",
+        root.origin(), version);
+  }
+  const PickleFields args = root["args"];
+  refuse_unsupported(args);
+
+  const Path resolved = resolve_folder(folder);
+  const bool release = resolved.filename() == kReleaseName;
+  const bool nested = release || resolved.filename().string().starts_with("iter_");
+  const Path top = nested ? resolved.parent_path() : resolved;
+  CheckpointInfo info{CheckpointFormat::megatron, folder,
+                      read_model(args, tensors, read_fallbacks(args, top, log)),
+                      read_tokenizer(args, top)};
+  check_model_sizes(info.model, root.origin());
+  trim_vocabulary(args, info, log);
+
+  const PickleValue* iteration = root.value().find("iteration");
+  if (!release && iteration != nullptr && iteration->text != kReleaseName) {
+    info.training = read_training(root);
+  }
+  return info;
+}
+
+}  // namespace bevatron::megatron

@@ -1,0 +1,21 @@
+#pragma once
+
+#include "checkpoint/foreign/importer.h"
+#include "checkpoint/torch/pickle_reader.h"
+
+// From the `args` that Megatron pickles into a checkpoint to our settings.
+
+namespace bevatron::megatron {
+
+/// The tensors that decide what sparse `args`, such as those of a converter, leave open.
+struct TensorEvidence {
+  const FoundTensors& first;  ///< Of the first stage and the first TP rank.
+  const FoundTensors& last;   ///< Of the last stage.
+  int64_t tp = 1;             ///< The number of ranks that each tensor there is a part of.
+};
+
+/// Everything but the optimizer's state. `root` is the dict that holds `args` and `iteration`.
+CheckpointInfo read_info(const PickleFields& root, const TensorEvidence& tensors,
+                         const Path& folder, const Log& log);
+
+}  // namespace bevatron::megatron

@@ -1,0 +1,19 @@
+#pragma once
+
+#include "checkpoint/convert.h"
+#include "checkpoint/torch/torch_writer.h"
+
+namespace bevatron::megatron {
+
+struct ExportLayout {
+  int64_t tp = 1;
+  int64_t pp = 1;
+  int64_t padded_vocab = 0;
+  DType dtype = DType::f32;
+  Path tokenizer_folder;  ///< Where the tokenizer's files will lie.
+};
+
+/// The `args` of a checkpoint with `info`. What Megatron's flags cannot say is a UsageError.
+Pickled pickle_arguments(const CheckpointInfo& info, const ExportLayout& layout);
+
+}  // namespace bevatron::megatron
