@@ -9,7 +9,8 @@ using test::mentions;
 
 constexpr std::string_view kLlama =
     "--swiglu --normalization RMSNorm --disable-bias-linear --position-embedding-type rope "
-    "--num-key-value-heads 2 --hidden-dropout 0.2 --max-position-embeddings 32";
+    "--num-key-value-heads 2 --hidden-dropout 0.2 --max-position-embeddings 32 "
+    "--make-vocab-size-divisible-by 8";
 
 class Loading : public ::testing::Test {
  protected:

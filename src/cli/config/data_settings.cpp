@@ -31,7 +31,7 @@ Blend parse_blend(std::string_view flag, const std::vector<std::string>& words,
                        words[at], weight ? "prefix after it" : "weight before it");
       return {.prefixes = {words[at]}};
     }
-    if (!(*weight > 0 && *weight <= kMaxReal)) {
+    if (std::isnan(*weight) || *weight <= 0 || *weight > kMaxReal) {
       findings.problem("{}: the weight {} of {} must be a finite number above 0", flag, words[at],
                        words[at + 1]);
     }

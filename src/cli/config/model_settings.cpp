@@ -101,7 +101,9 @@ class ModelReader {
     take("--max-position-embeddings", model_.max_positions);
     take("--norm-epsilon", model_.norm.epsilon);
     // These two shape no trained weight, so they cannot conflict.
-    model_.vocab_multiple = *flags_.integer("--make-vocab-size-divisible-by");
+    if (saved_ == nullptr || flags_.has("--make-vocab-size-divisible-by")) {
+      model_.vocab_multiple = *flags_.integer("--make-vocab-size-divisible-by");
+    }
     if (saved_ == nullptr) model_.init_std = *flags_.real("--init-method-std");
   }
 

@@ -25,20 +25,18 @@ struct FlagSpec {
   Treatment treatment = Treatment::honoured;
   std::string_view group;
 
-  constexpr FlagSpec by_default(std::string_view value) const {
-    return with(&FlagSpec::preset, value);
-  }
-  constexpr FlagSpec also(std::string_view names) const { return with(&FlagSpec::aliases, names); }
-  constexpr FlagSpec used_by(CommandSet users) const { return with(&FlagSpec::commands, users); }
-  constexpr FlagSpec local() const { return with(&FlagSpec::per_rank, true); }
-
- private:
   template <class T>
   constexpr FlagSpec with(T FlagSpec::* field, T value) const {
     FlagSpec copy = *this;
     copy.*field = value;
     return copy;
   }
+  constexpr FlagSpec by_default(std::string_view value) const {
+    return with(&FlagSpec::preset, value);
+  }
+  constexpr FlagSpec also(std::string_view names) const { return with(&FlagSpec::aliases, names); }
+  constexpr FlagSpec used_by(CommandSet users) const { return with(&FlagSpec::commands, users); }
+  constexpr FlagSpec local() const { return with(&FlagSpec::per_rank, true); }
 };
 
 constexpr FlagSpec flag(std::string_view name, ValueType type, std::string_view help) {
