@@ -1,0 +1,96 @@
+#include <gtest/gtest.h>
+
+#include <cmath>
+
+#include "backend/cpu/cpu_backend.h"
+#include "nn/output_layer.h"
+#include "nn/rotary_table.h"
+#include "tensor/host.h"
+
+namespace bevatron {
+namespace {
+
+TEST(RotaryTable, FarPositionsKeepTheirAnglesInBf16) {
+  cpu::CpuBackend backend(1);
+  RotaryTable table(backend, {}, 4);
+  table.covering(10);
+  const std::vector<int32_t> positions{256, 257, 4095};
+  const Tensor x = backend.zeros(DType::bf16, {3, 4});
+  backend.fill(x.slice_cols(0, 2), 1);
+  backend.rotate({x, Tensor::borrow(std::span(positions)), table.covering(4096), 4});
+  for (int row = 0; row < 3; ++row) {
+    for (const int pair : {0, 1}) {
+      const double angle = positions[row] * (pair == 0 ? 1 : 0.01);
+      EXPECT_NEAR(element(x, row, pair), std::cos(angle), 0x1p-8);
+      EXPECT_NEAR(element(x, row, 2 + pair), std::sin(angle), 0x1p-8);
+    }
+  }
+}
+
+/// An output layer with its own store, and a batch for it.
+struct OutputRig {
+  OutputRig(Shape weight_shape, int64_t chunk_logits)
+      : weight(params.declare({.segments = {{"output", weight_shape.rows}},
+                               .cols = weight_shape.cols,
+                               .split = Split::rows})),
+        layer(context, weight, chunk_logits) {
+    params.allocate();
+    backend.fill_normal(weight.value(), RandomKey{1}, 1, 0, 0);
+  }
+
+  /// Adds the loss of tokens that repeat after `period`, and returns their input gradient.
+  Tensor add_loss(int64_t count, int64_t period, float scale = 1) {
+    Tape tape(true);
+    const Var x = tape.track(backend.empty(DType::f32, {count, weight.shape().cols}));
+    const LossTarget target{backend.empty(DType::i32, {count}), backend.empty(DType::f32, {count}),
+                            total};
+    for (int64_t i = 0; i < count; ++i) {
+      backend.fill_normal(x.value.slice_rows(i, 1), RandomKey{2}, 1, i % period, 0);
+      *target.labels.data<int32_t>(i) = random_bits({}, i % period) % weight.shape().rows;
+    }
+    backend.fill(target.mask, scale);
+    layer.add_loss({&tape}, x, target);
+    return x.grad.take();
+  }
+
+  cpu::CpuBackend backend{2};
+  std::unique_ptr<Communicator> group = make_lone_communicator();
+  ParamStore params{backend, {}};
+  LayerContext context{backend, params, {backend, *group, false}};
+  Param& weight;
+  OutputLayer layer;
+  Tensor total = backend.zeros(DType::f64, {1});
+};
+
+void expect_same_loss_and_gradient(OutputRig& actual, OutputRig& expected) {
+  EXPECT_NEAR(element(actual.total, 0) / element(expected.total, 0), 1, 1e-7);
+  const auto got = actual.weight.gradient().sum.values<float>();
+  const auto wanted = expected.weight.gradient().sum.values<float>();
+  for (size_t i = 0; i < got.size(); ++i) ASSERT_NEAR(got[i], wanted[i], 1e-4) << i;
+}
+
+TEST(OutputLayer, ChunksAddUpToTheWhole) {
+  OutputRig whole({101, 9}, OutputLayer::kChunkLogits);
+  OutputRig chunked({101, 9}, 700);
+  const Tensor expected = whole.add_loss(53, 53);
+  const Tensor actual = chunked.add_loss(53, 53);
+  for (int64_t i = 0; i < actual.count(); ++i) {
+    EXPECT_NEAR(actual.values<float>()[i], expected.values<float>()[i], 1e-5);
+  }
+  expect_same_loss_and_gradient(chunked, whole);
+}
+
+TEST(OutputLayer, MoreThanTwoToThe31LogitsEqualTheAccumulatedRun) {
+  constexpr int64_t kTokens = 8200;
+  constexpr Shape kWeight{1 << 18, 2};
+  static_assert(kTokens * kWeight.rows > int64_t{1} << 31);
+  OutputRig whole(kWeight, OutputLayer::kChunkLogits);
+  whole.add_loss(kTokens, 8, 8.0F / kTokens);
+  EXPECT_LT(whole.backend.memory_use().peak, 200 << 20);
+  OutputRig accumulated(kWeight, OutputLayer::kChunkLogits);
+  for (int half = 0; half < 2; ++half) accumulated.add_loss(8, 8, 0.5F);
+  expect_same_loss_and_gradient(whole, accumulated);
+}
+
+}  // namespace
+}  // namespace bevatron

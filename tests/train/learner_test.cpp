@@ -1,0 +1,249 @@
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "nn/kv_cache.h"
+#include "support/messages.h"
+#include "tensor/host.h"
+#include "train/generation.h"
+#include "train/rig.h"
+
+namespace bevatron::test {
+namespace {
+
+NamedValues first_gradients(const TrainConfig& config, const BatchSource& source) {
+  Mesh mesh;
+  Rig rig(config, mesh);
+  const double norm = rig.step(source).grad_norm;
+  // The buffers hold the gradients times a factor that only the optimizer removes.
+  NamedValues gradients = rig.values(StateKind::gradient);
+  double squares = 0;
+  for (const auto& [name, values] : gradients) {
+    for (const double value : values) squares += value * value;
+  }
+  for (auto& [name, values] : gradients) {
+    for (float& value : values) value *= norm / std::sqrt(squares);
+  }
+  return gradients;
+}
+
+void expect_close(const NamedValues& actual, const NamedValues& expected, double tolerance) {
+  for (const auto& [name, values] : expected) {
+    EXPECT_LT(relative_error(actual.at(name), values), tolerance) << name;
+  }
+}
+
+TEST(Learner, PerTokenLossDoesNotDependOnTheMicrobatchSize) {
+  TrainConfig config = small_llama();
+  config.schedule = {.micro_batch = 2, .global_batch = 2, .seq_length = 32};
+  TextSource source(config);
+  source.edit = [](int64_t number, Sample& sample) {  // Answers of 1 and 31 tokens.
+    std::fill_n(sample.loss_mask.begin(), number == 0 ? 31 : 1, 0.0F);
+  };
+  const NamedValues together = first_gradients(config, source);
+  config.schedule.micro_batch = 1;
+  const char* name = "output.weight";
+  EXPECT_GT(relative_error(first_gradients(config, source).at(name), together.at(name)), 0.5);
+  config.per_token_loss = true;
+  expect_close(first_gradients(config, source), together, 1e-5);
+}
+
+TEST(Learner, ADocumentDoesNotSeeTheOneBeforeIt) {
+  for (TrainConfig config : {small_gpt(), small_llama()}) {
+    for (const DType dtype : {DType::f32, DType::bf16}) {
+      config.execution.dtype = dtype;
+      config.model.max_positions = config.schedule.seq_length = 700;  // Several key blocks.
+      config.schedule.global_batch = 2;
+      Mesh mesh;
+      Rig rig(config, mesh);
+      const auto second_loss = [&](bool reset, int32_t first_token) {
+        TextSource source(config);
+        source.edit = [=](int64_t, Sample& sample) {
+          std::fill_n(sample.tokens.begin(), 101, first_token);
+          std::fill_n(sample.loss_mask.begin(), 101, 0.0F);
+          if (reset) sample.segment_starts = {101};
+        };
+        return rig.evaluate(source);
+      };
+      EXPECT_EQ(second_loss(true, 1), second_loss(true, 2));
+      EXPECT_NE(second_loss(false, 1), second_loss(false, 2));
+    }
+  }
+}
+
+// The loss is smooth for fixed dropout masks, so its slope along the gradient is the squared norm.
+TEST(Learner, GradientsUnderDropoutMatchFiniteDifferences) {
+  TrainConfig config = small_gpt();
+  config.model.hidden_dropout = config.model.attention_dropout = 0.3;
+  config.learning_rate.max_lr = 0;
+  const TextSource source(config);
+  Mesh mesh;
+  Rig rig(config, mesh);
+  const double norm = rig.step(source).grad_norm;
+  const NamedValues gradients = rig.values(StateKind::gradient);
+  const auto loss_after_moving = [&](double distance) {
+    for (const TensorPiece& piece : rig.learner.optimizer().held_pieces(StateKind::master)) {
+      const float* gradient = gradients.at(piece.name).data();
+      for (float& value : piece.values.values<float>()) value += distance * *gradient++ / norm;
+    }
+    rig.progress = {};
+    return rig.step(source).loss;
+  };
+  const double ahead = loss_after_moving(0.01);
+  EXPECT_NEAR((ahead - loss_after_moving(-0.02)) / 0.02 / norm, 1, 2e-3);
+}
+
+TEST(Learner, DropoutFollowsTheSampleAndIsOffInEvaluation) {
+  TrainConfig config = small_gpt();
+  config.learning_rate.max_lr = 0;
+  const TextSource source(config, config.schedule.global_batch);
+  Mesh mesh;
+  const double plain = Rig(config, mesh).step(source).loss;
+  config.model.hidden_dropout = 0.2;
+  Rig rig(config, mesh);
+  const double first = rig.step(source).loss;
+  EXPECT_NE(first, plain);
+  EXPECT_NE(first, rig.step(source).loss);
+  EXPECT_EQ(rig.evaluate(source), plain);
+}
+
+TEST(Learner, RecomputationAndThreadsChangeNoBit) {
+  for (const bool fp8 : {false, true}) {
+    TrainConfig config = small_gpt();
+    config.model.hidden_dropout = config.model.attention_dropout = 0.1;
+    if (fp8) config.execution = {.dtype = DType::bf16, .fp8 = Fp8Config{}};
+    const auto weights = [&](RecomputeMode mode, int threads) {
+      config.execution.recompute.mode = mode;
+      Mesh mesh;
+      Rig rig(config, mesh, threads);
+      for (int step = 0; step < 3; ++step) rig.step(TextSource(config));
+      return rig.values(StateKind::master);
+    };
+    const NamedValues expected = weights(RecomputeMode::none, 1);
+    for (const auto mode :
+         {RecomputeMode::selective, RecomputeMode::uniform, RecomputeMode::block}) {
+      EXPECT_TRUE(weights(mode, 3) == expected);
+    }
+  }
+}
+
+TEST(Learner, ASteadyStepTakesNoNewMemoryAndKeepsNone) {
+  const TrainConfig config = small_llama();
+  const TextSource source(config);
+  Mesh mesh;
+  Rig rig(config, mesh);
+  for (int step = 0; step < 2; ++step) rig.step(source);
+  const MemoryUse before = rig.backend.memory_use();
+  for (int step = 0; step < 5; ++step) rig.step(source);
+  EXPECT_EQ(rig.backend.memory_use().in_use, before.in_use);
+  EXPECT_EQ(rig.backend.memory_use().peak, before.peak);
+  EXPECT_EQ(rig.backend.memory_use().reserved, before.reserved);
+}
+
+TEST(Learner, NarrowTypesRoundButFollowFp32) {
+  TrainConfig config = small_llama();
+  const TextSource source(config);
+  const NamedValues exact = first_gradients(config, source);
+  for (const auto [dtype, tolerance] : {std::pair{DType::bf16, 0.05}, {DType::f16, 0.007}}) {
+    config.execution.dtype = dtype;
+    const NamedValues narrow = first_gradients(config, source);
+    expect_close(narrow, exact, tolerance);
+    EXPECT_GT(relative_error(narrow.at("output.weight"), exact.at("output.weight")),
+              tolerance / 50);
+  }
+}
+
+TEST(Learner, Fp8ScalesComeFromEarlierMicrobatchesOnly) {
+  TrainConfig config = small_llama();
+  config.execution.fp8 = Fp8Config{.margin = 1, .history_length = 8, .history_max = true};
+  const TextSource source(config);
+  Mesh mesh;
+  Rig rig(config, mesh);
+  const auto pieces = rig.model.fp8()->pieces();  // Scale and history of input, weight, gradient.
+  rig.evaluate(source);
+  EXPECT_EQ(element(pieces[0].values, 0), 1);
+
+  rig.step(source);  // Four microbatches.
+  const double limits[] = {448, 448, 57344};
+  for (int role = 0; role < 3; ++role) {
+    const auto history = pieces[2 * role + 1].values.values<float>();
+    EXPECT_EQ(std::count(history.begin(), history.end(), 0), role == 1 ? 7 : 4);
+    EXPECT_FLOAT_EQ(element(pieces[2 * role].values, 0),
+                    limits[role] / 2 / *std::max_element(history.begin(), history.end()));
+  }
+}
+
+TEST(Learner, AnOverflowSkipsTheUpdateAndHopelessOnesNameTheTensor) {
+  TrainConfig config = small_llama();
+  config.execution.dtype = DType::f16;
+  config.loss_scale = {LossScaleRule::megatron, 0x1p34, 0x1p32, 1000, 1};
+  config.learning_rate.warmup_samples = 80;
+  const TextSource source(config);
+  Mesh mesh;
+  Rig rig(config, mesh);
+  const NamedValues initial = rig.values(StateKind::master);
+  const StepRecord record = rig.step(source);
+  EXPECT_TRUE(record.skipped);
+  EXPECT_EQ(record.next_loss_scale, 0x1p33);
+  EXPECT_EQ(record.next_lr, 0);
+  EXPECT_EQ(record.progress.samples, 8);
+  EXPECT_TRUE(mentions(error_of([&] {
+                         for (int step = 0; step < 20; ++step) rig.step(source);
+                       }),
+                       {"overflowed 10 times", "output.weight", "--bf16"}));
+  EXPECT_TRUE(rig.values(StateKind::master) == initial);
+}
+
+TEST(Generation, TheCacheGivesTheLogitsOfTheWholeText) {
+  for (const TrainConfig& config : {small_gpt(), small_llama()}) {
+    Mesh mesh;
+    Rig rig(config, mesh);
+    GptStage& stage = rig.model.stages().front();
+    const std::vector<int32_t> text = TextSource(config).sample(0).tokens;
+    const auto logits = [&](size_t first, size_t end, KvCache& cache) {
+      const Tensor row = stage.next_logits(std::span(text).subspan(first, end - first), cache);
+      return std::vector(row.values<float>().begin(), row.values<float>().end());
+    };
+    KvCache growing(rig.backend, 11);
+    logits(0, 4, growing);
+    for (size_t end = 5; end <= text.size(); ++end) {
+      KvCache fresh(rig.backend, 11);
+      EXPECT_LT(relative_error(logits(end - 1, end, growing), logits(0, end, fresh)), 1e-5);
+    }
+  }
+}
+
+TEST(Generation, GoesOnPastTheContextAndEndsAtTheStopId) {
+  Mesh mesh;
+  Rig rig(small_gpt(), mesh);
+  const auto continuation = [&](int32_t stop_id) {
+    std::vector<int32_t> ids;
+    generate(rig.model, rig.backend, std::vector<int32_t>(20, 3), {{}, 1, 60, 11, 30, stop_id},
+             [&](int32_t id) { ids.push_back(id); });
+    return ids;
+  };
+  const std::vector<int32_t> all = continuation(-1);
+  ASSERT_EQ(all.size(), 60U);
+  EXPECT_LT(*std::max_element(all.begin(), all.end()), 30);
+  EXPECT_EQ(continuation(all[9]),
+            std::vector(all.begin(), std::find(all.begin(), all.end(), all[9]) + 1));
+}
+
+TEST(Generation, SamplingFollowsTemperatureTopKAndTopP) {
+  const std::vector logits{std::log(0.1F), std::log(0.4F), std::log(0.2F), std::log(0.3F)};
+  const auto per_thousand = [&](const Sampling& sampling) {
+    std::vector<int> counts(4);
+    for (int i = 0; i < 1000; ++i) ++counts[sample_id(logits, sampling, (i + 0.5) / 1000)];
+    return counts;
+  };
+  EXPECT_EQ(per_thousand({}), (std::vector{100, 400, 200, 300}));
+  EXPECT_EQ(per_thousand({.temperature = 0}), (std::vector{0, 1000, 0, 0}));
+  EXPECT_EQ(per_thousand({.temperature = 0.5}), (std::vector{33, 534, 133, 300}));
+  EXPECT_EQ(per_thousand({.top_k = 2}), (std::vector{0, 571, 0, 429}));
+  EXPECT_EQ(per_thousand({.top_p = 0.75}), (std::vector{0, 444, 222, 334}));
+  EXPECT_EQ(per_thousand({.top_k = 3, .top_p = 0.75}), (std::vector{0, 571, 0, 429}));
+}
+
+}  // namespace
+}  // namespace bevatron::test
