@@ -1,6 +1,7 @@
 #include "checkpoint/tokenizer_copy.h"
 
 #include "checkpoint/folders.h"
+#include "checkpoint/json_fields.h"
 
 namespace bevatron {
 namespace {
@@ -9,6 +10,13 @@ constexpr const char* kVocabName = "vocab.json";
 constexpr const char* kMergesName = "merges.txt";
 constexpr const char* kSentencePieceName = "tokenizer.model";
 constexpr const char* kTokenizerJsonName = "tokenizer.json";
+
+/// Other byte-level tokenizers, such as Qwen2's, have the same two files but other rules.
+bool splits_text_as_gpt2(const Path& folder) {
+  const Path config = folder / "tokenizer_config.json";
+  return !is_present(config) ||
+         JsonField::read(config).get<std::string>("tokenizer_class", "GPT2").starts_with("GPT2");
+}
 
 }  // namespace
 
@@ -61,7 +69,8 @@ std::optional<TokenizerSpec> find_tokenizer(const Path& folder) {
   const auto spec = [&](TokenizerKind kind) { return TokenizerCopy{kind}.spec_in(folder); };
   if (is_present(folder / kTokenizerJsonName)) return spec(TokenizerKind::hugging_face);
   if (is_present(folder / kSentencePieceName)) return spec(TokenizerKind::sentencepiece);
-  if (is_present(folder / kVocabName) && is_present(folder / kMergesName)) {
+  if (is_present(folder / kVocabName) && is_present(folder / kMergesName) &&
+      splits_text_as_gpt2(folder)) {
     return spec(TokenizerKind::gpt2_bpe);
   }
   return std::nullopt;

@@ -1,5 +1,6 @@
 #include "checkpoint/hugging_face/tokenizer_writer.h"
 
+#include "checkpoint/hugging_face/sentencepiece_facts.h"
 #include "checkpoint/tokenizer_copy.h"
 
 namespace bevatron::hugging_face {
@@ -29,6 +30,20 @@ std::string config_text(const JsonText::Members& members) {
   return JsonText::object(members, JsonText::Spacing::lines).text() + '\n';
 }
 
+std::string sentencepiece_config(const TokenizerSpec& spec, const Tokenizer& tokenizer) {
+  const SentencePieceFacts model = read_sentencepiece_facts(spec.model);
+  // LlamaTokenizer assumes LLaMA's kind of model. The generic class reads any, from version 5 on.
+  const bool like_llama = model.is_bpe && !model.normalizes;
+  const auto bos = tokenizer.bos();
+  return config_text(
+      {{"tokenizer_class", like_llama ? "LlamaTokenizer" : "PreTrainedTokenizerFast"},
+       {"bos_token", bos ? JsonText(model.pieces.at(*bos)) : JsonText()},
+       {"eos_token", model.pieces.at(tokenizer.eod())},
+       {"add_bos_token", bos.has_value()},
+       {"legacy", false},
+       {"clean_up_tokenization_spaces", false}});
+}
+
 }  // namespace
 
 SpecialIds write_tokenizer(const TokenizerSpec& spec, const Path& folder, const Log& log) {
@@ -49,10 +64,7 @@ SpecialIds write_tokenizer(const TokenizerSpec& spec, const Path& folder, const 
                                                   {"clean_up_tokenization_spaces", false}});
       break;
     case TokenizerKind::sentencepiece:
-      copy.files[kTokenizerConfig] = config_text({{"tokenizer_class", "LlamaTokenizer"},
-                                                  {"add_bos_token", tokenizer->bos().has_value()},
-                                                  {"legacy", false},
-                                                  {"clean_up_tokenization_spaces", false}});
+      copy.files[kTokenizerConfig] = sentencepiece_config(spec, *tokenizer);
       break;
     case TokenizerKind::hugging_face: copy.files.erase(std::string(kConfigName)); break;
   }

@@ -163,6 +163,13 @@ void write(const Checkpoint& source, const CheckpointInfo& info, const Path& fol
   }
   const SpecialIds ids =
       info.tokenizer ? write_tokenizer(*info.tokenizer, folder, log) : SpecialIds();
+  if (config.architecture == Architecture::qwen2 && info.tokenizer &&
+      info.tokenizer->kind != TokenizerKind::hugging_face &&
+      info.tokenizer->kind != TokenizerKind::null) {
+    log.warn(
+        "for a Qwen2 model, AutoTokenizer applies Qwen2's own rules to any vocabulary; load "
+        "this tokenizer with the class that tokenizer_config.json names");
+  }
   Exporter exporter(source, info.model, options.dtype);
   write_weights(exporter, tensors, folder, options.max_shard_bytes);
   write_json(folder / kConfigName,

@@ -54,7 +54,7 @@ const Values* rebuild_arguments(const PickleValue& value) {
   return maker->text.starts_with("torch._utils._rebuild_tensor") ? arguments : nullptr;
 }
 
-/// Whether every element lies among the first `capacity` of the storage.
+/// Whether the storage's `capacity` elements hold all of the tensor's, and are no fewer.
 bool fits(const TorchTensor& tensor, int64_t first, int64_t capacity) {
   const auto count = element_count(tensor.dims);
   if (!count || tensor.dims.size() != tensor.strides.size() || first < 0 || first > capacity) {
@@ -66,7 +66,7 @@ bool fits(const TorchTensor& tensor, int64_t first, int64_t capacity) {
     if (!reach || last > kMaxElements) return false;
     last += *reach - tensor.strides[axis];
   }
-  return *count == 0 || last < capacity;
+  return *count == 0 || (last < capacity && *count <= capacity);
 }
 
 }  // namespace

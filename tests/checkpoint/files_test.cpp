@@ -1,0 +1,151 @@
+// The readers of safetensors, zip and pickle files, on sound and on broken input.
+
+#include <random>
+
+#include "checkpoint/examples.h"
+#include "checkpoint/safetensors.h"
+#include "checkpoint/torch/torch_reader.h"
+#include "checkpoint/torch/zip_format.h"
+#include "fuzz/checkpoint_probe.h"
+#include "tensor/host.h"
+
+namespace bevatron::test {
+namespace {
+
+using namespace std::string_literals;
+
+TEST(Safetensors, ReadsBackRunsOfStridedRows) {
+  const TempFolder folder;
+  const Tensor values = known_tensor("a", {6, 9}, 0, DType::bf16).values.slice_cols(2, 4);
+  SafetensorsWriter writer(folder / "f",
+                           {{"z", DType::bf16, {2, 3, 4}}, {"empty", DType::f32, {0}}},
+                           {{"format", "pt"}});
+  writer.append(values.slice_rows(0, 1));
+  writer.append(values.slice_rows(1, 5));
+  writer.finish();
+
+  const SafetensorsReader reader(folder / "f");
+  EXPECT_EQ(reader.metadata().at("format"), "pt");
+  EXPECT_EQ(reader.read("empty").count(), 0);
+  EXPECT_EQ(reader.read("z").shape(), (Shape{6, 4}));
+  EXPECT_EQ(element(reader.read("z"), 5, 3), known_value("a", 0, 5, 5));
+  EXPECT_TRUE(mentions(error_of([&] { reader.read("y"); }), {"no tensor y"}));
+}
+
+TEST(Safetensors, NamesWhatIsWrongWithAHeader) {
+  const TempFolder folder;
+  const auto error_in = [&](std::string_view type, std::string_view shape, std::string_view ends) {
+    const std::string header = fmt::format(
+        R"({{"t": {{"dtype": "{}", "shape": {}, "data_offsets": {}}}}})", type, shape, ends);
+    const Path file = folder.write("f", packed(uint64_t{header.size()}) + header + "12345678");
+    return error_of([&] { SafetensorsReader{file}; });
+  };
+  EXPECT_TRUE(mentions(error_in("F4", "[2]", "[0, 8]"), {"t.dtype", "F4"}));
+  EXPECT_TRUE(mentions(error_in("F32", "[-2]", "[0, 8]"), {"t.shape"}));
+  EXPECT_TRUE(mentions(error_in("F32", "[4294967296, 4294967296]", "[0, 0]"), {"t.shape"}));
+  EXPECT_TRUE(mentions(error_in("F32", "[3]", "[0, 8]"), {"t.data_offsets", "12 bytes"}));
+  EXPECT_TRUE(mentions(error_in("F32", "[2]", "[4, 12]"), {"cut short"}));
+}
+
+Pickle unpickle(std::string_view bytes) {
+  ByteCursor cursor(bytes, "f.pt");
+  return Pickle(cursor);
+}
+
+TEST(Pickle, ReadsNumbersAsPythonWritesThem) {
+  // pickle.dumps([255, 256, -1, 2**31, -2**40, 0.1], 2)
+  const Pickle list = unpickle(
+      "\x80\x02]q\x00(K\xffM\x00\x01J\xff\xff\xff\xff\x8a\x05\x00\x00\x00\x80\x00"
+      "\x8a\x06\x00\x00\x00\x00\x00\xffG?\xb9\x99\x99\x99\x99\x99\x9a"
+      "e."s);
+  const std::vector<int64_t> expected{255, 256, -1, int64_t{1} << 31, -(int64_t{1} << 40)};
+  ASSERT_EQ(list.root().items.size(), 6);
+  for (size_t i = 0; i < expected.size(); ++i)
+    EXPECT_EQ(list.root().items[i]->integer, expected[i]);
+  EXPECT_EQ(list.root().items[5]->real, 0.1);
+}
+
+TEST(Pickle, ACallIsOnlyNoted) {
+  const Pickle call = unpickle("cbuiltins\nprint\nU\x02hi\x85R.");
+  EXPECT_TRUE(call.root().made_by("builtins.print"));
+  EXPECT_EQ(call.root().arguments->items.at(0)->text, "hi");
+}
+
+TEST(Pickle, RefusesWhatIsMalformedOrTooLarge) {
+  const auto error_in = [](const std::string& bytes) { return error_of([&] { unpickle(bytes); }); };
+  EXPECT_TRUE(mentions(error_in("(ibuiltins\nprint\n."), {"f.pt", "opcode 0x69"}));
+  EXPECT_TRUE(mentions(error_in("X\xff\xff\xff\x7f."), {"cut short"}));
+  EXPECT_TRUE(mentions(error_in("N(0."), {"value is missing"}));
+  EXPECT_TRUE(mentions(error_in("h\x07."), {"never had"}));
+  EXPECT_TRUE(mentions(error_in("NNa."), {"wrong type"}));
+  EXPECT_TRUE(mentions(error_in(std::string(kMaxPickleNesting + 1, '(')), {"nests too deeply"}));
+  std::string repeats = "N\x94";
+  for (size_t i = 0; i < kMaxPickleValues; ++i) repeats.append("h\0", 2);
+  EXPECT_TRUE(mentions(error_in(repeats), {"too many values"}));
+}
+
+TEST(Pickle, ADeepChainNeedsNoStack) {
+  EXPECT_EQ(unpickle("N" + std::string(200'000, '\x85') + ".").values().size(), 200'001);
+}
+
+TEST(Zip, FindsAMemberBeyondFourGibibytes) {
+  constexpr uint64_t kFar = uint64_t{5} << 30;
+  const std::string local = packed(zip::kLocalHeader) + std::string(26, '\0') + "data";
+  const std::string entry = packed(zip::kDirectoryEntry) + std::string(16, '\0') +
+                            packed(4, 4, uint16_t{1}, uint16_t{12}) + std::string(10, '\0') +
+                            packed(zip::kSee64, 'm', zip::kExtra64, uint16_t{8}, kFar);
+  const uint64_t directory = kFar + local.size();
+  const std::string ends = packed(zip::kEnd64) + std::string(28, '\0') +
+                           packed(uint64_t{1}, entry.size(), directory, zip::kEnd64Locator, 0,
+                                  directory + entry.size(), 1, zip::kEnd) +
+                           std::string(18, '\xFF');
+  const TempFolder folder;
+  const Path path = folder.write("sparse.zip", "");
+  std::filesystem::resize_file(path, kFar);
+  File::open_for_appending(path).write(local + entry + ends);
+
+  const MappedFile mapped(path);
+  const auto records = list_zip(text_of(mapped), std::make_shared<const Path>(path));
+  ASSERT_EQ(records.size(), 1);
+  EXPECT_EQ(text_of(mapped).substr(records[0].offset, records[0].size), "data");
+}
+
+void mutate(std::string& bytes, std::mt19937& random) {
+  const size_t at = random() % bytes.size();
+  switch (random() % 8) {
+    case 0: bytes.erase(at, 1 + random() % 8); break;
+    case 1: bytes.insert(at, bytes.substr(random() % bytes.size(), random() % 16)); break;
+    case 2: bytes.replace(at, 4, "\xFF\xFF\xFF\x7F"); break;
+    case 3: bytes[at] = 0; break;
+    case 4: bytes[at] = static_cast<char>(random()); break;
+    default: bytes[at] = static_cast<char>(bytes[at] + random() % 5 - 2);
+  }
+}
+
+TEST(Mutations, OfAnyParsedFileAreAcceptedOrRefusedWithAnError) {
+  constexpr const char* kRankFile = "iter_0000012/mp_rank_00/model_optim_rng.pt";
+  for (const auto& [fixture, file] : {std::pair{"megatron_zip", kRankFile},
+                                      {"megatron_old", kRankFile},
+                                      {"torch_dist", "iter_0000012/.metadata"},
+                                      {"hugging_face", "model.safetensors"},
+                                      {"hugging_face", "config.json"},
+                                      {"v1", "iter_0000007/checkpoint.json"}}) {
+    SCOPED_TRACE(fmt::format("{}/{}", fixture, file));
+    const TempFolder folder;
+    std::filesystem::copy(source_path("tests/fixtures/checkpoints") / fixture, folder.path(),
+                          std::filesystem::copy_options::recursive);
+    const std::string original = contents_of(folder / file);
+    ASSERT_TRUE(probe_checkpoint(folder.path(), file, original));
+    std::mt19937 random(1);
+    int refused = 0;
+    for (int trial = 0; trial < 400; ++trial) {
+      std::string bytes = original;
+      for (int change = 0; change <= trial % 2; ++change) mutate(bytes, random);
+      refused += probe_checkpoint(folder.path(), file, bytes) ? 0 : 1;
+    }
+    EXPECT_GT(refused, 100);
+  }
+}
+
+}  // namespace
+}  // namespace bevatron::test
