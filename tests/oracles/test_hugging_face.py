@@ -62,6 +62,16 @@ MODELS = {
     ),
     "mistral": ("mistral", SIZES | dict(sliding_window=8), dict(attention_window=8)),
     "mistral-full": ("mistral", SIZES | dict(sliding_window=None), dict(attention_window=0)),
+    "qwen2-window": (
+        "qwen2",
+        SIZES | dict(use_sliding_window=True, sliding_window=8, max_window_layers=0),
+        dict(attention_window=8),
+    ),
+    "qwen2-window-unused": (
+        "qwen2",
+        SIZES | dict(use_sliding_window=True, sliding_window=8, max_window_layers=2),
+        dict(attention_window=0),
+    ),
     "qwen2": ("qwen2", SIZES, dict(qkv_bias=True, linear_bias=False, attention_window=0)),
 }
 
@@ -229,6 +239,7 @@ def test_the_spellings_of_transformers_4(bevatron, tmp_path, scaling):
         ("llama2", dict(tie_word_embeddings=True), "tie_word_embeddings"),
         ("llama-tied", dict(tie_word_embeddings=False), "lm_head.weight"),
         ("qwen2", dict(rope_scaling=dict(type="yarn", factor=4.0)), "yarn"),
+        ("qwen2-window", dict(layer_types=None, max_window_layers=1), "use_sliding_window"),
         ("gpt2", dict(scale_attn_by_inverse_layer_idx=True), "scale_attn_by_inverse_layer_idx"),
         ("gpt2", dict(activation_function="relu"), "activation_function"),
     ],
@@ -253,11 +264,12 @@ def exported_tokenizer(bevatron, tmp_path, name, *flags):
     native = convert(bevatron, saved(tmp_path, name), tmp_path / "native", "native", *flags)
     out = convert(bevatron, native, tmp_path / "out", "hf")
     tokenizer = AutoTokenizer.from_pretrained(out)
+    bevatron("convert --to hf --load", out, "--save", tmp_path / "again")  # We can read it too.
     assert AutoConfig.from_pretrained(out).eos_token_id == tokenizer.eos_token_id
     return tokenizer
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama2"])
+@pytest.mark.parametrize("name", ["gpt2", "llama2", "mistral"])
 def test_the_byte_tokenizer_is_exported(bevatron, tmp_path, name):
     tokenizer = exported_tokenizer(bevatron, tmp_path, name, "--tokenizer-type ByteTokenizer")
     text = TEXT + "".join(map(chr, range(256))) + "漢🙂"

@@ -1,11 +1,15 @@
 """Megatron's checkpoints, against files that PyTorch writes and reads."""
 
 import argparse
+import io
 import json
 import os
+import random
+import signal
 import types
 import zipfile
 
+import numpy
 import pytest
 import torch
 from checkpoint_support import assert_same_tensors, convert, read_native, refusal, widened
@@ -303,6 +307,12 @@ def test_a_pickle_cannot_run_anything(bevatron, tmp_path, protocol):
     file = rank_file(folder, 0, 0, 1)
     state = torch.load(file, weights_only=False)
     state["args"].extras = [MakesAFolder(), {1, 2}, frozenset("a"), b"\xff", bytearray(3), state]
+    state["rng_state"] = [
+        random.getstate(),
+        numpy.random.get_state(),
+        io.BytesIO(b"x"),
+        signal.SIGINT,
+    ]
     torch.save(state, file, pickle_protocol=protocol)
     assert_same_tensors(imported(bevatron, folder)[1], weights)
     assert not (tmp_path / "made").exists()

@@ -94,6 +94,22 @@ int64_t sliding_window(const JsonField& config) {
   return size(config, "sliding_window", config.has("sliding_window") ? 0 : 4096);
 }
 
+int64_t qwen2_window(const JsonField& config, int64_t layers) {
+  if (!config.get("use_sliding_window", false)) return 0;
+  int64_t full_layers = config.get<int64_t>("max_window_layers", 28);
+  if (const auto types = config.find("layer_types")) {
+    full_layers = 0;
+    for (const JsonField& type : types->items()) {
+      full_layers += type.as<std::string>() == "full_attention" ? 1 : 0;
+    }
+  }
+  if (full_layers >= layers) return 0;
+  if (full_layers > 0) {
+    config["use_sliding_window"].refuse("a window on only some of the layers is not supported");
+  }
+  return sliding_window(config);
+}
+
 GptConfig read_llama_family(const JsonField& config, Architecture architecture) {
   GptConfig model{.positions = PositionKind::rotary,
                   .rotary = read_rotary(config),
@@ -129,7 +145,7 @@ GptConfig read_llama_family(const JsonField& config, Architecture architecture) 
     model.attention_window = sliding_window(config);
   } else {
     default_positions = 32768;
-    if (config.get("use_sliding_window", false)) model.attention_window = sliding_window(config);
+    model.attention_window = qwen2_window(config, model.layers);
   }
   model.max_positions = size(config, "max_position_embeddings", default_positions);
   return model;

@@ -1,5 +1,8 @@
 #include "checkpoint/hugging_face/tokenizer_writer.h"
 
+#include <sstream>
+
+#include "base/text.h"
 #include "checkpoint/hugging_face/sentencepiece_facts.h"
 #include "checkpoint/tokenizer_copy.h"
 
@@ -30,6 +33,51 @@ std::string config_text(const JsonText::Members& members) {
   return JsonText::object(members, JsonText::Spacing::lines).text() + '\n';
 }
 
+/// GPT-2's two files as one tokenizer.json, without which some model types load no tokenizer.
+std::string byte_level_json(const std::string& vocabulary, const std::string& merge_lines,
+                            int32_t end_of_text) {
+  JsonText::Members ids;
+  for (const auto& [token, id] : JsonField::parse(vocabulary, "the vocabulary").members()) {
+    ids.emplace_back(token, id.as<int64_t>());
+  }
+  std::vector<JsonText> merges;
+  std::istringstream lines(merge_lines);
+  for (std::string line; std::getline(lines, line);) {
+    if (!line.empty() && !line.starts_with("#version")) merges.emplace_back(line);
+  }
+  const JsonText bytes = JsonText::object(
+      {{"type", "ByteLevel"}, {"add_prefix_space", false}, {"trim_offsets", false}});
+  const JsonText end = JsonText::object({{"id", end_of_text},
+                                         {"content", kEndOfText},
+                                         {"special", true},
+                                         {"single_word", false},
+                                         {"lstrip", false},
+                                         {"rstrip", false},
+                                         {"normalized", false}});
+  const JsonText model = JsonText::object(
+      {{"type", "BPE"}, {"vocab", JsonText::object(ids)}, {"merges", JsonText::array(merges)}});
+  return config_text({{"version", "1.0"},
+                      {"added_tokens", JsonText::array({end})},
+                      {"normalizer", {}},
+                      {"pre_tokenizer", bytes},
+                      {"post_processor", bytes},
+                      {"decoder", bytes},
+                      {"model", model}});
+}
+
+std::map<std::string, std::string> byte_level_files(const std::string& vocabulary,
+                                                    const std::string& merges,
+                                                    int32_t end_of_text) {
+  return {{"vocab.json", vocabulary},
+          {"merges.txt", merges},
+          {"tokenizer.json", byte_level_json(vocabulary, merges, end_of_text)},
+          {kTokenizerConfig, config_text({{"tokenizer_class", "GPT2Tokenizer"},
+                                          {"bos_token", kEndOfText},
+                                          {"eos_token", kEndOfText},
+                                          {"unk_token", kEndOfText},
+                                          {"clean_up_tokenization_spaces", false}})}};
+}
+
 std::string sentencepiece_config(const TokenizerSpec& spec, const Tokenizer& tokenizer) {
   const SentencePieceFacts model = read_sentencepiece_facts(spec.model);
   // LlamaTokenizer assumes LLaMA's kind of model. The generic class reads any, from version 5 on.
@@ -54,14 +102,12 @@ SpecialIds write_tokenizer(const TokenizerSpec& spec, const Path& folder, const 
       log.warn("transformers has nothing like NullTokenizer, so the result has no tokenizer");
       break;
     case TokenizerKind::byte:
-      copy.files = {{"vocab.json", byte_vocabulary()}, {"merges.txt", "#version: 0.2\n"}};
-      [[fallthrough]];
+      copy.files = byte_level_files(byte_vocabulary(), "#version: 0.2\n", tokenizer->eod());
+      break;
     case TokenizerKind::gpt2_bpe:
-      copy.files[kTokenizerConfig] = config_text({{"tokenizer_class", "GPT2Tokenizer"},
-                                                  {"bos_token", kEndOfText},
-                                                  {"eos_token", kEndOfText},
-                                                  {"unk_token", kEndOfText},
-                                                  {"clean_up_tokenization_spaces", false}});
+      copy.files = byte_level_files(read_text_file(spec.vocab_file, kMaxTokenizerFileBytes),
+                                    read_text_file(spec.merge_file, kMaxTokenizerFileBytes),
+                                    tokenizer->eod());
       break;
     case TokenizerKind::sentencepiece:
       copy.files[kTokenizerConfig] = sentencepiece_config(spec, *tokenizer);

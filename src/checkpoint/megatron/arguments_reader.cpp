@@ -25,8 +25,8 @@ void refuse_unsupported(const PickleFields& args) {
        {"apply_residual_connection_post_layernorm", "use_alibi_mask", "alibi", "qk_layernorm",
         "qk_l2_norm", "multi_latent_attention", "retro_add_retriever", "use_mup", "quick_geglu",
         "glu_activation", "attention_output_gate", "no_rope_freq", "softmax_scale",
-        "activation_func_clamp_value", "mtp_num_layers", "num_experts",
-        "hybrid_override_pattern"}) {
+        "activation_func_clamp_value", "mtp_num_layers", "num_experts", "hybrid_override_pattern",
+        "window_attn_skip_freq"}) {
     const PickleValue* value = args.value().find(key);
     // Megatron-DeepSpeed spells "no experts" as [1].
     if (value == nullptr || value->integers() == std::vector<int64_t>{1}) continue;
@@ -34,6 +34,10 @@ void refuse_unsupported(const PickleFields& args) {
         value->kind == PickleValue::Kind::boolean || value->kind == PickleValue::Kind::integer;
     if (whole && value->integer == 0) continue;
     fail("{} was trained with `{}`, which is not supported", args.origin(), key);
+  }
+  const auto softmax = args.get<std::string>("softmax_type", "vanilla");
+  if (softmax != "vanilla") {
+    fail("{} has softmax_type {}, which is not supported", args.origin(), softmax);
   }
 }
 

@@ -41,8 +41,8 @@ ShardRecord write_shard(const Path& folder, int rank, const std::vector<StoredPi
   std::vector<size_t> order(pieces.size());
   std::iota(order.begin(), order.end(), 0);
   std::erase_if(order, [&](size_t index) { return pieces[index].area.shape.count() == 0; });
-  std::ranges::stable_sort(order, std::greater(),
-                           [&](size_t index) { return size_of(pieces[index].dtype); });
+  std::ranges::sort(order, {},
+                    [&](size_t index) { return std::pair(-size_of(pieces[index].dtype), index); });
   std::vector<SafetensorsEntry> entries;
   entries.reserve(order.size());
   for (const size_t index : order) entries.push_back(entry_of(pieces[index]));
