@@ -36,7 +36,9 @@ need_packages() {
 }
 
 need_build_packages() {
-  need_packages "${BUILD_PACKAGES[@]}" "$@"
+  need_packages "${BUILD_PACKAGES[@]}"
+  # Loaded at run time, and only by a CPU that has bf16 units.
+  if grep -qsw avx512_bf16 /proc/cpuinfo; then need_packages libdnnl-dev; fi
 }
 
 # need_python REQUIREMENTS_FILE: installs into a private environment and puts it first on PATH.

@@ -12,6 +12,12 @@ struct MemoryUse {
   int64_t reserved = 0;  ///< Taken from the system so far.
 };
 
+/// What a device achieves on work that nothing else holds back.
+struct DeviceLimits {
+  double flops_per_second = 0;
+  double bytes_per_second = 0;
+};
+
 /// A device and the fused ops that models are made of. The caller owns every output, an op never
 /// communicates, and its result depends only on its operands, not on the number of threads.
 /// One thread at a time may use a backend, and its tensors must not outlive it.
@@ -21,6 +27,8 @@ class Backend {
 
   /// For people: "cpu (2 threads, AVX2)".
   virtual std::string description() const = 0;
+  /// Takes a fraction of a second.
+  virtual DeviceLimits measure_limits() = 0;
 
   // Memory
 

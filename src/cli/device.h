@@ -9,11 +9,13 @@
 
 namespace bevatron {
 
-/// The backend that the flags choose, with this rank's share of the cores.
-std::unique_ptr<Backend> make_backend(const RuntimeConfig& runtime,
+/// The backend that the flags choose for a model of type `dtype`, with this rank's share of the
+/// cores.
+std::unique_ptr<Backend> make_backend(const RuntimeConfig& runtime, DType dtype, const Log& log,
                                       const Placement& placement = {});
 
 /// The same device once for each set of kernels that it can run.
-std::vector<std::unique_ptr<Backend>> make_backend_variants(const RuntimeConfig& runtime);
+std::vector<std::unique_ptr<Backend>> make_backend_variants(const RuntimeConfig& runtime,
+                                                            const Log& log);
 
 }  // namespace bevatron

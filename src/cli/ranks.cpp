@@ -7,10 +7,10 @@ namespace bevatron {
 int run_on_ranks(const Flags& flags, const RankCommand& command) {
   const RuntimeConfig runtime = runtime_config(flags);
   const Placement placement = find_placement(runtime.launch(), process_environment());
-  const bool speaks = placement.rank == 0 && !placement.starts_ranks;
-  JobSpec spec;
+  const Log log = placement.rank == 0 && !placement.starts_ranks ? command.notes : Log();
+  RankNeeds needs;
   try {
-    spec.shape = command.configure(placement.world_size, speaks ? command.notes : Log());
+    needs = command.configure(placement.world_size, log);
   } catch (const std::exception& error) {
     return fail_before_joining(placement, error);
   }
@@ -19,10 +19,12 @@ int run_on_ranks(const Flags& flags, const RankCommand& command) {
     arguments.insert(arguments.end(), flags.words().begin(), flags.words().end());
     return run_local_ranks(placement.world_size, arguments);
   }
+  JobSpec spec{needs.mesh};
   for (const auto& [name, value] : agreed_settings(flags)) spec.settings.push_back({name, value});
   if (command.prepare) command.prepare();
-  return run_job(placement, spec,
-                 [&](Job& job) { command.body(job, *make_backend(runtime, job.placement())); });
+  return run_job(placement, spec, [&](Job& job) {
+    command.body(job, *make_backend(runtime, needs.dtype, log, job.placement()));
+  });
 }
 
 }  // namespace bevatron

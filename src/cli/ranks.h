@@ -9,17 +9,24 @@
 
 namespace bevatron {
 
-/// Runs a command as one rank of its job, or starts the ranks under --nproc, and returns the exit
-/// status. `configure` checks the flags for the job's size and gives its shape; its log is `notes`
-/// on one process of the job and silent on the others. `prepare` runs on each rank before any
-/// thread is started.
+/// What a command's flags ask of the machines.
+struct RankNeeds {
+  MeshShape mesh;
+  DType dtype = DType::f32;
+};
+
 struct RankCommand {
   Log notes;
-  std::function<MeshShape(int world_size, const Log& log)> configure;
+  /// Checks the flags for the job's size. `log` is `notes` on one process, and silent on the
+  /// others.
+  std::function<RankNeeds(int world_size, const Log& log)> configure;
+  /// Optional; runs on each rank before any thread is started.
   std::function<void()> prepare;
   std::function<void(Job& job, Backend& backend)> body;
 };
 
+/// Runs a command as one rank of its job, or starts the ranks under --nproc. Returns the exit
+/// status.
 int run_on_ranks(const Flags& flags, const RankCommand& command);
 
 }  // namespace bevatron

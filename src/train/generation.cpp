@@ -52,6 +52,7 @@ void generate(GptModel& model, Backend& backend, std::vector<int32_t> prompt,
     }
     const Tensor logits =
         backend.to_host(model.stages().front().next_logits(std::span(text).last(unread), cache));
+    if (generation.on_logits) generation.on_logits(logits.values<float>());
     text.push_back(sample_id(logits.values<float>().first(generation.vocab_size),
                              generation.sampling, random_unit(key, count)));
     emit(text.back());

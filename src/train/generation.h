@@ -24,6 +24,7 @@ struct Generation {
   int64_t context = 0;     ///< The most tokens that the model may see at once.
   int64_t vocab_size = 0;  ///< Only ids below this are picked.
   int32_t stop_id = -1;
+  std::function<void(std::span<const float>)> on_logits;  ///< Optional; called before each pick.
 };
 
 /// Continues `prompt`, calling `emit` with each new id, the stop id included. When the context is

@@ -133,6 +133,7 @@ class Trainer {
                             static_cast<double>(size.batch_size) / world_.size();
     record.seconds = seconds_since(start);
     if (reporter_) reporter_->step(record);
+    if (site_.after_step) site_.after_step();
   }
 
   /// The counter moves even if a stop request cuts this short, so a resumed run reads on from where

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 
 #include "backend/backend.h"
 #include "train/stop_request.h"
@@ -17,6 +18,7 @@ struct TrainSite {
   Log log;
   const StopRequest* stop = nullptr;  ///< Optional.
   std::chrono::steady_clock::time_point started = std::chrono::steady_clock::now();
+  std::function<void()> after_step;  ///< Optional.
 };
 
 /// Runs a whole job on this rank: starts or resumes, trains, evaluates and saves. Collective.

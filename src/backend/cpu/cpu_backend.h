@@ -1,5 +1,8 @@
 #pragma once
 
+#include <optional>
+
+#include "backend/cpu/bf16_units.h"
 #include "backend/cpu/team.h"
 #include "backend/host_backend.h"
 
@@ -11,7 +14,11 @@ class CpuBackend final : public HostBackend {
   explicit CpuBackend(int threads, const Kernels& kernels = supported_kernels().front())
       : team_(kernels, threads) {}
 
+  /// Sends bf16 products to oneDNN from now on. Throws if that is not installed.
+  void use_bf16_units() { bf16_units_.emplace(); }
+
   std::string description() const override;
+  DeviceLimits measure_limits() override;
 
   void fill(const Tensor& out, float value) override;
   void fill_normal(const Tensor& out, RandomKey key, double deviation, int64_t first_row,
@@ -59,7 +66,12 @@ class CpuBackend final : public HostBackend {
   }
 
   Team team_;
+  std::optional<Bf16Units> bf16_units_;
 };
+
+/// Adds the bias and the addend to the contiguous `sums` of the block at (row, col), and stores it.
+void finish_product(Worker& worker, const Matmul& op, float* sums, int64_t row, int64_t col,
+                    Shape block);
 
 /// The dropout of one token's row.
 inline RowDropout dropout_of(const Dropout& dropout, int64_t token) {

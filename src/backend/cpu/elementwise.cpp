@@ -38,8 +38,8 @@ void rotate_interleaved(float* x, int64_t heads, int64_t head_size, const float*
 }  // namespace
 
 std::string CpuBackend::description() const {
-  return fmt::format("cpu ({} thread{}, {})", team_.size(), team_.size() == 1 ? "" : "s",
-                     team_.kernels().target);
+  return fmt::format("cpu ({} thread{}, {}{})", team_.size(), team_.size() == 1 ? "" : "s",
+                     team_.kernels().target, bf16_units_ ? ", oneDNN bf16" : "");
 }
 
 void CpuBackend::fill(const Tensor& out, float value) {

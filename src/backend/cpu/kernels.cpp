@@ -33,7 +33,7 @@ namespace {
 #include "backend/cpu/simd/softmax-inl.h"
 
 constexpr Kernels kKernels{
-    .product = {kPanelWidth, multiply, pack, pack_transposed, dot_rows},
+    .product = {kPanelWidth, multiply, pack, pack_transposed, dot_rows, multiply_in_registers},
     .convert = {widen, narrow, quantize},
     .row = {dropout_add, activation, activation_backward, norm, norm_backward, rotate, normal,
             sum_squares, adamw},

@@ -106,6 +106,8 @@ struct ProductKernels {
   void (*pack_transposed)(Block from, int64_t cols, int64_t depth, float* panel);
   /// out[j] = x . rows[j]
   void (*dot_rows)(const float* x, Block rows, int64_t count, int64_t depth, float* out);
+  /// Multiplies and adds as fast as the core can, touching no memory. Returns the FLOPs done.
+  double (*multiply_in_registers)(int64_t steps);
 };
 
 struct ConvertKernels {

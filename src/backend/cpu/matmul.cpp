@@ -172,18 +172,22 @@ void multiply_unpacked(Worker& worker, const Matmul& op, int64_t first, int64_t 
       worker.kernels.product.dot_rows(a.row(r), b, count, depth, sums + r * cols + j);
     }
   }
-  const float* bias = worker.read_vector(op.bias ? op.bias.slice_rows(first, cols) : op.bias);
-  float* addend_row = worker.scratch_for(op.addend, cols);
-  for (int64_t r = 0; r < rows; ++r) {
-    float* sum = sums + r * cols;
-    const float* addend =
-        op.addend ? worker.read(op.addend, r, first, {1, cols}, addend_row).data : nullptr;
-    worker.kernels.row.dropout_add(sum, bias, addend, {}, sum, cols);
-    worker.write(sum, op.out, r, first, cols);
-  }
+  finish_product(worker, op, sums, 0, first, {rows, cols});
 }
 
 }  // namespace
+
+void finish_product(Worker& worker, const Matmul& op, float* sums, int64_t row, int64_t col,
+                    Shape block) {
+  const float* bias = worker.read_vector(op.bias ? op.bias.slice_rows(col, block.cols) : op.bias);
+  float* widened = worker.scratch_for(op.addend, block.cols);
+  for (int64_t r = 0; r < block.rows; ++r, sums += block.cols) {
+    const float* addend =
+        op.addend ? worker.read(op.addend, row + r, col, {1, block.cols}, widened).data : nullptr;
+    worker.kernels.row.dropout_add(sums, bias, addend, {}, sums, block.cols);
+    worker.write(sums, op.out, row + r, col, block.cols);
+  }
+}
 
 void CpuBackend::matmul(const Matmul& op) {
   const Shape out = op.out.shape();
@@ -203,6 +207,7 @@ void CpuBackend::matmul(const Matmul& op) {
                               multiply_unpacked(worker, op, first, end);
                             });
   }
+  if (bf16_units_ && Bf16Units::suits(op)) return bf16_units_->matmul(team_, op);
   const Blocking blocking = choose_blocking(op, team_);
   team_.for_tasks(blocking.rows.count * blocking.cols.count, [&](Worker& worker, int64_t task) {
     const int64_t i = task / blocking.cols.count;

@@ -1,7 +1,5 @@
 #include "backend/cpu/team.h"
 
-#include <omp.h>
-
 #include <cstring>
 
 #if defined(__x86_64__)
@@ -85,7 +83,7 @@ void Worker::write(const float* values, const Tensor& tensor, int64_t row, int64
   }
 }
 
-Team::Team(const Kernels& kernels, int threads) : kernels_(kernels) {
+Team::Team(const Kernels& kernels, int threads) : kernels_(kernels), pool_(threads - 1) {
   require(threads >= 1, "a team needs a thread");
   while (size() < threads) workers_.push_back(std::make_unique<Worker>(kernels_));
 }
@@ -96,7 +94,7 @@ void Team::run(int64_t count, const void* context, Call call) {
     workers_[thread]->next_task_.store(count * thread / threads, std::memory_order_relaxed);
     workers_[thread]->end_task_ = count * (thread + 1) / threads;
   }
-  const auto work = [&](int thread) {
+  auto work = [&](int thread) {
     [[maybe_unused]] const FlushSubnormals flush;
     Worker& worker = *workers_[thread];
     for (int offset = 0; offset < threads; ++offset) {
@@ -110,8 +108,8 @@ void Team::run(int64_t count, const void* context, Call call) {
     }
   };
   if (threads == 1) return work(0);
-#pragma omp parallel num_threads(threads)
-  work(omp_get_thread_num());
+  pool_.run([](void* closure, int thread) { (*static_cast<decltype(work)*>(closure))(thread); },
+            &work);
 }
 
 }  // namespace bevatron::cpu

@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "backend/cpu/kernels.h"
+#include "backend/cpu/thread_pool.h"
 #include "base/numbers.h"
 #include "tensor/tensor.h"
 
@@ -111,6 +112,7 @@ class Team {
 
   Kernels kernels_;
   std::vector<std::unique_ptr<Worker>> workers_;
+  ThreadPool pool_;
 };
 
 }  // namespace bevatron::cpu

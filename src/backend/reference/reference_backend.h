@@ -9,6 +9,7 @@ namespace bevatron {
 class ReferenceBackend final : public HostBackend {
  public:
   std::string description() const override { return "reference"; }
+  DeviceLimits measure_limits() override { return {}; }
 
   void fill(const Tensor& out, float value) override;
   void fill_normal(const Tensor& out, RandomKey key, double deviation, int64_t first_row,

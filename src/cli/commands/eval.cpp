@@ -59,7 +59,7 @@ int run_eval(const Flags& flags) {
   RankCommand command{.notes = Log::diagnostics()};
   command.configure = [&](int world_size, const Log& log) {
     config = eval_config(flags, world_size, log);
-    return config.mesh;
+    return RankNeeds{config.mesh, config.execution.dtype};
   };
   command.body = [&](Job& job, Backend& backend) {
     const bool first = job.placement().rank == 0;

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "checkpoint/safetensors.h"
 #include "cli/commands/commands.h"
 #include "cli/config/configs.h"
 #include "cli/device.h"
@@ -28,6 +29,13 @@ int64_t context_of(const GptConfig& model) {
                                     : model.max_positions;
 }
 
+void write_logits(const Path& file, std::span<const float> logits, int64_t vocab_size) {
+  const Shape shape{std::ssize(logits) / vocab_size, vocab_size};
+  SafetensorsWriter writer(file, {{"logits", DType::f32, {shape.rows, shape.cols}}});
+  writer.append(Tensor::borrow(logits).reshape(shape));
+  writer.finish();
+}
+
 }  // namespace
 
 int run_generate(const Flags& flags) {
@@ -35,18 +43,24 @@ int run_generate(const Flags& flags) {
   const GenerateConfig config = generate_config(flags, log);
   const auto tokenizer = make_tokenizer(config.tokenizer);
   const std::vector<int32_t> prompt = encode_prompt(*tokenizer, config.prompt);
-  const Generation generation{{config.temperature, config.top_k, config.top_p},
-                              config.seed,
-                              config.tokens,
-                              context_of(config.model),
-                              std::min(config.model.vocab_size, tokenizer->vocab_size()),
-                              tokenizer->eod()};
+  Generation generation{{config.temperature, config.top_k, config.top_p},
+                        config.seed,
+                        config.tokens,
+                        context_of(config.model),
+                        std::min(config.model.vocab_size, tokenizer->vocab_size()),
+                        tokenizer->eod()};
   if (std::ssize(prompt) > generation.context) {
     log.warn("--prompt has {} tokens, and the model sees only the last {}", prompt.size(),
              generation.context);
   }
 
-  const auto backend = make_backend(runtime_config(flags));
+  const Path logits_file = flags.text("--logits-file");
+  std::vector<float> logits;
+  if (!logits_file.empty()) {
+    generation.on_logits = [&](auto row) { logits.insert(logits.end(), row.begin(), row.end()); };
+  }
+
+  const auto backend = make_backend(runtime_config(flags), config.dtype, log);
   Mesh mesh;
   GptModel model(config.model, {.dtype = config.dtype}, *backend, mesh);
   check_inference_memory(model, *backend, 1);
@@ -68,6 +82,7 @@ int run_generate(const Flags& flags) {
                                          json_quoted(text), fmt::join(ids, ", "))
                            : "\n");
   log.info("generated {} tokens in {:.3f} s", ids.size(), elapsed.count());
+  if (!logits_file.empty()) write_logits(logits_file, logits, config.model.vocab_size);
   return 0;
 }
 

@@ -7,7 +7,8 @@
 namespace bevatron {
 
 int run_selftest(const Flags& flags) {
-  const auto owned = make_backend_variants(checked_runtime_config(flags, Log::diagnostics()));
+  const Log log = Log::diagnostics();
+  const auto owned = make_backend_variants(checked_runtime_config(flags, log), log);
   std::vector<Backend*> backends;
   backends.reserve(owned.size());
   for (const auto& backend : owned) backends.push_back(backend.get());

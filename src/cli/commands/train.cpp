@@ -1,11 +1,37 @@
 #include <optional>
 
+#include "backend/profile/profiled_backend.h"
 #include "cli/commands/commands.h"
 #include "cli/config/configs.h"
 #include "cli/ranks.h"
 #include "train/trainer.h"
 
 namespace bevatron {
+namespace {
+
+void train_with_profile_if_asked(const Flags& flags, const TrainConfig& config,
+                                 const TrainSite& site) {
+  const int64_t level = *flags.integer("--timing-log-level");
+  const std::string trace_file = flags.text("--trace-file");
+  if (level == 0 && trace_file.empty()) return train(config, site);
+
+  const int rank = site.mesh.world->rank();
+  std::optional<AtomicFile> trace;
+  if (!trace_file.empty())
+    trace.emplace(rank == 0 ? trace_file : fmt::format("{}.{}", trace_file, rank));
+  Profile profile(trace.has_value());
+  const auto backend = make_profiled_backend(site.backend, profile);
+  train(config, {*backend, site.mesh, site.sharing_ranks, site.log, site.stop, site.started,
+                 [&] { profile.end_step(); }});
+  if (trace) {
+    trace->file().write(profile.trace(rank));
+    trace->commit();
+  }
+  if (level > 0 && rank == 0)
+    site.log.info("{}", profile.table(backend->measure_limits(), level > 1));
+}
+
+}  // namespace
 
 int run_train(const Flags& flags) {
   const auto started = std::chrono::steady_clock::now();
@@ -15,14 +41,15 @@ int run_train(const Flags& flags) {
   RankCommand command{.notes = console};
   command.configure = [&](int world_size, const Log& log) {
     config = train_config(flags, world_size, log);
-    return config.mesh;
+    return RankNeeds{config.mesh, config.execution.dtype};
   };
   command.prepare = [&] {
     if (config.save) stop.emplace(console);
   };
   command.body = [&](Job& job, Backend& backend) {
-    train(config, {backend, job.mesh(), job.placement().local_size, console,
-                   stop ? &*stop : nullptr, started});
+    train_with_profile_if_asked(flags, config,
+                                {backend, job.mesh(), job.placement().local_size, console,
+                                 stop ? &*stop : nullptr, started});
   };
   return run_on_ranks(flags, command);
 }

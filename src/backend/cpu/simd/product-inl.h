@@ -192,3 +192,20 @@ void dot_rows(const float* x, Block rows, int64_t count, int64_t depth, float* o
   for (; j + 4 <= count; j += 4) dot_some_rows<4>(x, {rows.row(j), rows.stride}, depth, out + j);
   for (; j < count; ++j) dot_some_rows<1>(x, {rows.row(j), rows.stride}, depth, out + j);
 }
+
+double multiply_in_registers(int64_t steps) {
+  constexpr int kChains = 12;
+  Vec sums[kChains];
+#pragma GCC unroll 12
+  for (int chain = 0; chain < kChains; ++chain) sums[chain] = splat(chain);
+  const Vec factor = splat(1 / static_cast<float>(steps + 1));
+  for (int64_t step = 0; step < steps; ++step) {
+#pragma GCC unroll 12
+    for (Vec& sum : sums) sum = hn::MulAdd(sum, factor, factor);
+  }
+  Vec total = splat(0);
+#pragma GCC unroll 12
+  for (const Vec& sum : sums) total = total + sum;
+  // The count depends on the sums, or the compiler would drop them.
+  return sum_of(total) > 0 ? 2.0 * kChains * kLanes * static_cast<double>(steps) : 0;
+}

@@ -64,7 +64,7 @@ constexpr ForeignFlags kFlags[] = {
      "--no-log-loss-scale-to-tensorboard --tensorboard-queue-size",
      "batch size, learning rate and loss scale are always written, at once"},
     {"--log-memory-to-tensorboard --log-world-size-to-tensorboard --log-progress "
-     "--log-optimizer-states-to-tensorboard --timing-log-level --timing-log-option "
+     "--log-optimizer-states-to-tensorboard --timing-log-option "
      "--no-barrier-with-level-1-timing --logging-level --log-level --log-level-replica "
      "--log-straggler --disable-straggler-on-startup --straggler-minmax-count --log-energy",
      "bevatron does not report this"},

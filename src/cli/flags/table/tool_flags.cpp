@@ -45,6 +45,8 @@ constexpr FlagSpec kGenerate[] = {
     flag("--top-p", kUpToOne, "Draw from the likeliest tokens whose probabilities add up to X.")
         .by_default("1"),
     toggle("--json", "Print the text and the new token ids as one JSON object."),
+    flag("--logits-file", path("FILE"),
+         "Write the logits behind each new token as safetensors, to compare with other programs."),
 };
 
 constexpr FlagSpec kConvert[] = {
