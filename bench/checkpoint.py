@@ -1,11 +1,13 @@
 """Times checkpoints of GPT-2 124M with Adam's state against plain file access, turn by turn.
 
 The yardsticks move as many bytes through the same folder: one write and fsync from memory, and one
-read into memory that is already mapped. Loads are timed from the page cache and from the disk.
+read into new memory with huge pages, which is what the trainer loads into. Loads are timed from the
+page cache and from the disk. A read into memory that has been touched before is shown as well.
 """
 
 import argparse
 import json
+import mmap
 import os
 import re
 import shutil
@@ -81,7 +83,19 @@ def plain_write(path: Path, data: bytearray) -> float:
     return time.perf_counter() - start
 
 
-def plain_read(path: Path, data: bytearray) -> float:
+def new_memory(size: int) -> mmap.mmap:
+    memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    memory.madvise(mmap.MADV_HUGEPAGE)
+    return memory
+
+
+def refresh_free_memory(size: int) -> None:
+    """A virtual machine may hand idle pages to its host, and whoever runs next would pay for it."""
+    with new_memory(size) as memory:
+        memory[:: mmap.PAGESIZE] = bytes(size // mmap.PAGESIZE)
+
+
+def plain_read(path: Path, data: bytearray | mmap.mmap) -> float:
     start = time.perf_counter()
     with path.open("rb") as file:
         if file.readinto(data) != len(data):
@@ -108,11 +122,17 @@ def report_times(bevatron: Path, checkpoint: Path, plain: Path, rounds: int) -> 
     pairs: dict[str, list[tuple[float, float]]] = defaultdict(list)
 
     def load() -> tuple[float, float]:
-        return train(bevatron, "loaded", "--load", checkpoint), plain_read(plain, data)
+        refresh_free_memory(2 * len(data))
+        ours = train(bevatron, "loaded", "--load", checkpoint)
+        refresh_free_memory(2 * len(data))
+        with new_memory(len(data)) as memory:
+            return ours, plain_read(plain, memory)
 
     for _ in range(rounds):
         pairs["save"].append((save(bevatron, checkpoint), plain_write(plain, data)))
-        pairs["load, cached"].append(load())
+        ours, theirs = load()
+        pairs["load, cached"].append((ours, theirs))
+        pairs["the same, against touched memory"].append((ours, plain_read(plain, data)))
         evict([plain, *files_in(checkpoint)])
         pairs["load, from disk"].append(load())
 

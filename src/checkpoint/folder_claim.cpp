@@ -60,7 +60,7 @@ bool FolderClaim::try_claim() {
     twin_lock_ = FileLock::try_acquire(twin_ / kLockName);
     if (!twin_lock_) return false;
     for (const Path& litter : list_folder(twin_)) {
-      if (litter.filename() != kLockName) discard(litter);
+      if (litter.filename() != kLockName) discard(litter, log_);
     }
   }
   if (!is_present(folder_)) return twin_lock_.has_value();
@@ -73,7 +73,7 @@ void FolderClaim::drop_twin() {
   if (!twin_lock_) return;
   std::error_code ignored;
   for (const auto& entry : std::filesystem::directory_iterator(twin_, ignored)) {
-    if (entry.path().filename() != kLockName) discard(entry.path());
+    if (entry.path().filename() != kLockName) discard(entry.path(), log_);
   }
   twin_lock_.reset();
   std::filesystem::remove(twin_, ignored);  // Fails, rightly, if another job has moved in.
@@ -90,10 +90,7 @@ Path FolderClaim::make_scratch() {
   drop_scratch();
   create_folder(home());
   for (const Path& entry : list_folder(home())) {
-    if (!entry.filename().string().starts_with(kScratchPrefix)) continue;
-    if (const std::error_code error = discard(entry)) {
-      log_.warn("cannot remove the unfinished save {}: {}", entry.string(), error.message());
-    }
+    if (entry.filename().string().starts_with(kScratchPrefix)) discard(entry, log_);
   }
   scratch_ = scratch_name_in(home());
   create_folder(scratch_);
@@ -101,7 +98,7 @@ Path FolderClaim::make_scratch() {
 }
 
 void FolderClaim::drop_scratch() {
-  if (!scratch_.empty()) discard(std::exchange(scratch_, {}));
+  if (!scratch_.empty()) discard(std::exchange(scratch_, {}), log_);
 }
 
 void FolderClaim::publish() {

@@ -102,10 +102,10 @@ void rename_path(const Path& from, const Path& to) {
   if (error) fail("cannot rename {} to {}: {}", from.string(), to.string(), error.message());
 }
 
-std::error_code discard(const Path& path) {
+void discard(const Path& path, const Log& log) {
   std::error_code error;
   fs::remove_all(path, error);
-  return error;
+  if (error) log.warn("cannot delete {}: {}", path.string(), error.message());
 }
 
 void write_durably(const Path& path, std::string_view contents) {

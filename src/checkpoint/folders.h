@@ -45,8 +45,8 @@ Path resolve_folder(const Path& folder);
 /// `prefix` and eight random digits.
 std::string unique_name(std::string_view prefix);
 void rename_path(const Path& from, const Path& to);
-/// Removes a file or folder. A failure only leaves litter, so it is returned, not thrown.
-std::error_code discard(const Path& path);
+/// Removes a file or folder. A failure only leaves litter, so it is a warning.
+void discard(const Path& path, const Log& log);
 /// Creates the file and returns once it is on stable storage.
 void write_durably(const Path& path, std::string_view contents);
 

@@ -34,7 +34,7 @@ class JsonField {
   template <class T>
   T as() const;
   template <class T>
-  T get(std::string_view key, T fallback) const {
+  T get(std::string_view key, const T& fallback) const {
     const auto field = find(key);
     return field ? field->template as<T>() : fallback;
   }

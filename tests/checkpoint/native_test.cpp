@@ -115,6 +115,29 @@ TEST(Native, VerifiesOnlyTheBlocksThatItReads) {
                        {"rank_00000.safetensors", "tall", "checksum"}));
 }
 
+TEST(Native, ALoadLargeEnoughForThreadsIsCompleteAndReportsDamage) {
+  const TempFolder folder;
+  std::vector<TensorPiece> pieces;
+  for (int index = 0; index < 8; ++index) {
+    const Tensor values = Tensor::on_host(DType::u8, {1024, 5000});
+    std::memset(values.address(), index + 1, values.byte_count());
+    pieces.push_back({std::to_string(index), values.shape(), 0, 0, values});
+  }
+  LoneSaver({folder.path()}).saver.save(run_at(1), pieces);
+  std::vector<TensorPiece> loaded = pieces;
+  for (TensorPiece& piece : loaded) piece.values = Tensor::on_host(DType::u8, piece.logical_shape);
+  const auto checkpoint = open_best_checkpoint(folder.path(), {});
+  checkpoint->read(loaded);
+  for (size_t i = 0; i < pieces.size(); ++i) {
+    EXPECT_EQ(checksum_of(loaded[i].values.bytes()), checksum_of(pieces[i].values.bytes()));
+  }
+  for (int64_t piece = 0; piece < 8; ++piece) {  // Whichever thread it falls to.
+    flip_byte(folder / "iter_0000001/rank_00000.safetensors", -1 - piece * 1024 * 5000);
+    EXPECT_TRUE(mentions(damage_of([&] { checkpoint->read(loaded); }), {"checksum"}));
+    flip_byte(folder / "iter_0000001/rank_00000.safetensors", -1 - piece * 1024 * 5000);
+  }
+}
+
 class NativeDamage : public ::testing::Test {
  protected:
   NativeDamage() {

@@ -1,3 +1,5 @@
+#include <cmath>
+
 #include "checkpoint/hugging_face/config.h"
 #include "checkpoint/settings.h"
 
@@ -15,7 +17,7 @@ int64_t size(const JsonField& config, std::string_view key, int64_t fallback) {
 
 double positive(const JsonField& field) {
   const auto value = field.as<double>();
-  if (!(value > 0 && value < 1e300)) field.refuse("it must be above 0");
+  if (!std::isfinite(value) || value <= 0) field.refuse("it must be above 0");
   return value;
 }
 
@@ -26,7 +28,8 @@ double positive(const JsonField& config, std::string_view key, double fallback) 
 
 double dropout(const JsonField& config, std::string_view key, double fallback) {
   const double value = config.get(key, fallback);
-  if (!(value >= 0 && value < 1)) config[key].refuse("it must be at least 0 and below 1");
+  if (std::isnan(value) || value < 0 || value >= 1)
+    config[key].refuse("it must be at least 0 and below 1");
   return value;
 }
 

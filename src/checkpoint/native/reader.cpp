@@ -1,14 +1,55 @@
 #include "checkpoint/native/reader.h"
 
+#include <sched.h>
+
 #include <algorithm>
+#include <atomic>
+#include <future>
 #include <map>
-#include <mutex>
 #include <tuple>
+#include <utility>
 
 #include "checkpoint/native/shard.h"
 
 namespace bevatron {
 namespace {
+
+struct Place {
+  const ShardRecord* shard;
+  const StoredPiece* piece;
+};
+
+struct Transfer {
+  Place from;
+  const TensorPiece* to;
+};
+
+/// Copying, hashing and the first touch of the target's pages keep a core busy, and a few requests
+/// in flight also hide a network file system's latency.
+int64_t threads_for(int64_t bytes) {
+  constexpr int64_t kMaxThreads = 4;
+  constexpr int64_t kMinBytesEach = 16 << 20;
+  cpu_set_t cores;
+  if (bytes < 2 * kMinBytesEach || ::sched_getaffinity(0, sizeof cores, &cores) != 0) return 1;
+  return std::min<int64_t>({kMaxThreads, CPU_COUNT(&cores), bytes / kMinBytesEach});
+}
+
+void run_transfers(const Path& folder, const std::vector<Transfer>& transfers, int64_t threads) {
+  std::atomic<size_t> next = 0;
+  const auto work = [&] {
+    const ShardRecord* open_shard = nullptr;
+    std::optional<ShardReader> reader;
+    for (size_t index = next++; index < transfers.size(); index = next++) {
+      const auto& [from, to] = transfers[index];
+      if (std::exchange(open_shard, from.shard) != from.shard) reader.emplace(folder, *from.shard);
+      reader->read(*from.piece, *to);
+    }
+  };
+  std::vector<std::future<void>> others;
+  while (std::ssize(others) < threads - 1) others.push_back(std::async(std::launch::async, work));
+  work();
+  for (std::future<void>& other : others) other.get();
+}
 
 class NativeCheckpoint final : public Checkpoint {
  public:
@@ -36,47 +77,31 @@ class NativeCheckpoint final : public Checkpoint {
   }
 
   void read(std::span<const TensorPiece> pieces) const override {
-    std::vector<std::pair<Place, const TensorPiece*>> reads;
+    std::vector<Transfer> transfers;
+    int64_t bytes = 0;
     for (const TensorPiece& wanted : pieces) {
       check_request(*this, wanted);
+      bytes += wanted.values.byte_count();
       for (const Place& place : tensors_.at(wanted.name)) {
-        if (overlap(place.piece->area, area_of(wanted))) reads.emplace_back(place, &wanted);
+        if (overlap(place.piece->area, area_of(wanted))) transfers.push_back({place, &wanted});
       }
     }
-    // One file at a time, from front to back.
-    std::ranges::sort(reads, {}, [](const auto& read) {
-      return std::tuple(read.first.shard, read.first.piece->offset, read.second->row);
+    // One file after the other, from front to back.
+    std::ranges::sort(transfers, {}, [](const Transfer& transfer) {
+      return std::tuple(transfer.from.shard, transfer.from.piece->offset, transfer.to->row);
     });
-    const std::scoped_lock lock(mutex_);
-    for (const auto& [place, wanted] : reads) reader_of(*place.shard).read(*place.piece, *wanted);
+    run_transfers(index_.info.folder, transfers, threads_for(bytes));
   }
 
   void verify_files() const override {
-    const std::scoped_lock lock(mutex_);
-    open_shard_ = nullptr;
-    for (const ShardRecord& shard : index_.shards) reader_of(shard);
+    for (const ShardRecord& shard : index_.shards) {
+      const ShardReader checks_size_and_header(index_.info.folder, shard);
+    }
   }
 
  private:
-  struct Place {
-    const ShardRecord* shard;
-    const StoredPiece* piece;
-  };
-
-  /// The last shard stays open, for callers that read a few rows at a time.
-  ShardReader& reader_of(const ShardRecord& shard) const {
-    if (open_shard_ != &shard) {
-      reader_ = ShardReader(index_.info.folder, shard);
-      open_shard_ = &shard;
-    }
-    return *reader_;
-  }
-
   NativeIndex index_;
   std::map<std::string_view, std::vector<Place>> tensors_;
-  mutable std::mutex mutex_;
-  mutable const ShardRecord* open_shard_ = nullptr;
-  mutable std::optional<ShardReader> reader_;
 };
 
 }  // namespace

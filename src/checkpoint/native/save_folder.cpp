@@ -62,9 +62,7 @@ void SaveFolder::delete_old_checkpoints() {
 void SaveFolder::remove(const Path& checkpoint) {
   const Path doomed = scratch_name_in(checkpoint.parent_path());
   rename_path(checkpoint, doomed);
-  if (const std::error_code error = discard(doomed)) {
-    log_.warn("cannot delete {}: {}", doomed.string(), error.message());
-  }
+  discard(doomed, log_);
 }
 
 }  // namespace bevatron

@@ -33,7 +33,8 @@ void DistributedCheckpoint::read_metadata(const Path& folder, std::string_view b
   for (const auto& [name, item] : items.entries) {
     const PickleFields fields(*item, origin);
     if (!fields.has("size")) continue;
-    if (!element_count(dims_[name->text] = fields.get<Dims>("size"))) {
+    dims_[name->text] = fields.get<Dims>("size");
+    if (!element_count(dims_[name->text])) {
       fail("{}: no tensor can have the shape of {}", origin, name->text);
     }
   }

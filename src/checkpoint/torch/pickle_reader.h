@@ -56,8 +56,8 @@ class Pickle {
  public:
   /// Consumes one pickle. Anything malformed, or past the limits above, is an Error.
   explicit Pickle(ByteCursor& bytes);
-  Pickle(Pickle&&) = default;
-  Pickle& operator=(Pickle&&) = default;
+  Pickle(Pickle&&) noexcept = default;
+  Pickle& operator=(Pickle&&) noexcept = default;
 
   const PickleValue& root() const { return *root_; }
   const std::deque<PickleValue>& values() const { return values_; }
@@ -82,7 +82,7 @@ class PickleFields {
   template <class T>
   T get(std::string_view key) const;
   template <class T>
-  T get(std::string_view key, T fallback) const {
+  T get(std::string_view key, const T& fallback) const {
     return has(key) ? get<T>(key) : fallback;
   }
 
