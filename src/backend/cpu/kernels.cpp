@@ -33,11 +33,12 @@ namespace {
 #include "backend/cpu/simd/softmax-inl.h"
 
 constexpr Kernels kKernels{
-    .product = {kPanelWidth, multiply, pack, pack_transposed, dot_rows, multiply_in_registers},
+    .product = {kLanes, kPanelWidth, multiply, pack, pack_transposed, pack_stripes, dot_rows,
+                dot_pairs, multiply_in_registers},
     .convert = {widen, narrow, quantize},
     .row = {dropout_add, activation, activation_backward, norm, norm_backward, rotate, normal,
             sum_squares, adamw},
-    .softmax = {softmax_stats, scaled_exp, attention_weights, attention_gradient},
+    .softmax = {softmax_stats, scaled_exp, attention_weights, attention_finish, attention_gradient},
 };
 
 }  // namespace

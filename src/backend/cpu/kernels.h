@@ -6,7 +6,7 @@
 
 #include "backend/op_options.h"
 #include "base/random.h"
-#include "tensor/dtype.h"
+#include "tensor/tensor.h"
 
 // The single-threaded leaf routines of the CPU backend, compiled once for each SIMD target. All
 // but `widen` and `narrow` see only fp32; tiling, threads and element types are the callers' job.
@@ -15,6 +15,8 @@ namespace bevatron::cpu {
 
 /// Rows of a product that share one pass over a panel.
 inline constexpr int64_t kStripeRows = 6;
+/// Spare floats after each packed stripe.
+inline constexpr int64_t kStripePadding = 2;
 
 /// A row-major block of floats.
 struct Block {
@@ -73,6 +75,17 @@ struct SoftmaxState {
   float sum;
 };
 
+/// Attention scores of up to kStripeRows queries. Each row is zeroed from the keys that it does not
+/// see up to `width`, and may be written on up to the next whole vector.
+struct ScoreStripe {
+  float* scores;
+  int64_t stride;
+  int64_t rows;
+  int64_t width;
+  int64_t first_seen;          ///< Row r sees min(first_seen + r, width) keys.
+  const RowDropout* dropouts;  ///< One per row, or null.
+};
+
 struct NormRowBackward {
   const float* x;
   const float* gain;
@@ -98,21 +111,27 @@ struct AdamRow {
 };
 
 struct ProductKernels {
+  int64_t lanes;  ///< Floats in a vector.
   int64_t panel_width;
   void (*multiply)(const Product& product);
   /// Packs `from` [depth, cols] as rows first_k on of the panels.
   void (*pack)(Block from, int64_t depth, int64_t cols, Panels to, int64_t first_k);
   /// Packs the transpose of `from` [cols, depth], cols at most one panel.
   void (*pack_transposed)(Block from, int64_t cols, int64_t depth, float* panel);
+  /// Packs the transpose of `from` [depth, rows] as stripes that are [depth, kStripeRows] each.
+  void (*pack_stripes)(Block from, int64_t depth, int64_t rows, float* to, int64_t stripe_stride);
   /// out[j] = x . rows[j]
   void (*dot_rows)(const float* x, Block rows, int64_t count, int64_t depth, float* out);
+  /// out[r] = a[r] . b[r]
+  void (*dot_pairs)(Block a, Block b, Shape shape, float* out);
   /// Multiplies and adds as fast as the core can, touching no memory. Returns the FLOPs done.
   double (*multiply_in_registers)(int64_t steps);
 };
 
 struct ConvertKernels {
-  void (*widen)(DType dtype, const void* from, float* to, int64_t n);
-  void (*narrow)(const float* from, DType dtype, void* to, int64_t n);
+  /// These two copy a block; `stride` is that of the side of type `dtype`, which may be fp32 too.
+  void (*widen)(DType dtype, const void* from, int64_t stride, Shape shape, float* to);
+  void (*narrow)(const float* from, Shape shape, DType dtype, void* to, int64_t stride);
   /// Scales and narrows to 8 bits; returns max |from|, or infinity if there is a NaN.
   float (*quantize)(const float* from, float scale, DType dtype, void* to, int64_t n);
 };
@@ -142,15 +161,17 @@ struct SoftmaxKernels {
   SoftmaxState (*stats)(const float* x, int64_t n);
   /// out = factor * exp(x - shift)
   void (*scaled_exp)(const float* x, float shift, float factor, float* out, int64_t n);
-  /// One online step: turns the first n scores into dropped, unnormalised weights and zeroes the
-  /// rest up to `width`. Returns the factor by which earlier steps' weights have shrunk.
-  /// Both attention kernels may write up to the next whole vector.
-  float (*attention_weights)(float* scores, int64_t n, int64_t width, const RowDropout& dropout,
-                             SoftmaxState& state);
-  /// Turns scores into dropped probabilities and their gradients into those of the scores.
-  /// `out_dot` is the dot product of the row's output and its gradient.
-  void (*attention_gradient)(float* scores, float* grads, int64_t n, int64_t width, float log_sum,
-                             float out_dot, const RowDropout& dropout);
+  /// One online step: turns the scores into dropped, unnormalised weights, and shrinks each row of
+  /// `sums` [rows, head_size] as far as the weights of earlier steps have shrunk.
+  void (*attention_weights)(const ScoreStripe& stripe, SoftmaxState* states, float* sums,
+                            int64_t head_size);
+  /// Divides each row of `sums` by its denominator, and gives the log of the unshifted one.
+  void (*attention_finish)(const SoftmaxState* states, int64_t rows, float* sums, int64_t head_size,
+                           float* log_sums);
+  /// Turns the scores into dropped probabilities and their gradients into those of the scores.
+  /// `out_dots` are the dot products of each row's output and its gradient.
+  void (*attention_gradient)(const ScoreStripe& stripe, float* grads, const float* log_sums,
+                             const float* out_dots);
 };
 
 struct Kernels {

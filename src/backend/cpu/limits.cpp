@@ -29,7 +29,7 @@ DeviceLimits CpuBackend::measure_limits() {
     return *total.data<double>();
   });
 
-  // An update in place, as most passes over memory are, of more than any cache holds.
+  // An update in place, as most passes over memory are, of more than the caches hold.
   const Shape shape{int64_t{1} << 13, int64_t{1} << 12};
   const Tensor x = zeros(DType::f32, shape);
   const Tensor y = zeros(DType::f32, shape);

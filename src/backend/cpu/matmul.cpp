@@ -4,8 +4,6 @@
 
 #include <unistd.h>
 
-#include <cstring>
-
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/packing.h"
 
@@ -13,6 +11,8 @@ namespace bevatron::cpu {
 namespace {
 
 constexpr int64_t kMaxSliceDepth = 384;
+// Transposing a is repeated for each block of columns, and shallower slices allow wider blocks.
+constexpr int64_t kMaxTransposedSliceDepth = 256;
 constexpr int64_t kMaxBlockRows = 256 * kStripeRows;
 // Rows of a that are widened or transposed at a time.
 constexpr int64_t kBandRows = 16 * kStripeRows;
@@ -50,8 +50,10 @@ struct Blocking {
 };
 
 Blocking choose_blocking(const Matmul& op, const Team& team) {
-  const auto depth = Division::into_at_most(op.depth(), 16, kMaxSliceDepth);
-  const int64_t cached_cols = second_level_cache_bytes() / 2 / (depth.largest() * sizeof(float));
+  const auto depth = Division::into_at_most(
+      op.depth(), 16, op.transpose_a ? kMaxTransposedSliceDepth : kMaxSliceDepth);
+  const int64_t cached_cols =
+      second_level_cache_bytes() * 5 / 8 / (depth.largest() * sizeof(float));
   const Blocking coarsest{
       Division::into_at_most(op.out.rows(), kStripeRows, kMaxBlockRows),
       Division::into_at_most(op.out.cols(), team.kernels().product.panel_width, cached_cols),
@@ -86,25 +88,17 @@ class LeftOperand {
   LeftOperand(Worker& worker, const Matmul& op, int64_t max_depth)
       : worker_(worker),
         op_(op),
-        band_(worker.scratch(kBandRows * max_depth)),
-        row_(worker.scratch(kBandRows)) {}
+        band_(worker.scratch(kBandRows * (max_depth + kStripePadding))),
+        widened_(worker.scratch_for(op.a, kWidenedRows * kBandRows)) {}
 
   Stripes band(int64_t row, int64_t rows, int64_t first_k, int64_t depth) {
     if (!op_.transpose_a)
       return Stripes::of(worker_.read(op_.a, row, first_k, {rows, depth}, band_));
-    constexpr int64_t kRowsAhead = 8;
-    const int64_t stripe_stride = kStripeRows * depth;
-    const int64_t run_bytes = rows * size_of(op_.a.dtype());
-    for (int64_t k = 0; k < depth; ++k) {
-      const std::byte* upcoming = op_.a.address(first_k + k + kRowsAhead, row);
-      for (int64_t at = 0; at < run_bytes; at += 64) __builtin_prefetch(upcoming + at, 0, 2);
-      const float* source = worker_.read(op_.a, first_k + k, row, {1, rows}, row_).data;
-      float* target = band_ + k * kStripeRows;
-      int64_t i = 0;
-      for (; i + kStripeRows <= rows; i += kStripeRows, target += stripe_stride) {
-        std::memcpy(target, source + i, kStripeRows * sizeof(float));
-      }
-      std::copy(source + i, source + rows, target);
+    const int64_t stripe_stride = kStripeRows * depth + kStripePadding;
+    for (int64_t k = 0; k < depth; k += kWidenedRows) {
+      const Shape part{std::min(kWidenedRows, depth - k), rows};
+      worker_.kernels.product.pack_stripes(worker_.read(op_.a, first_k + k, row, part, widened_),
+                                           part.rows, rows, band_ + k * kStripeRows, stripe_stride);
     }
     return {band_, stripe_stride, 1, kStripeRows};
   }
@@ -113,7 +107,7 @@ class LeftOperand {
   Worker& worker_;
   const Matmul& op_;
   float* band_;
-  float* row_;
+  float* widened_;
 };
 
 float scale_of(const Matmul& op) {
@@ -149,8 +143,8 @@ void multiply_block(Worker& worker, const Matmul& op, const Division& slices, in
         product.addend = worker.read(op.addend, row, col, {product.rows, block.cols}, product.out);
       }
       worker.kernels.product.multiply(product);
-      for (int64_t r = 0; narrow && slice == slices.count - 1 && r < product.rows; ++r) {
-        worker.write(product.out + r * block.cols, op.out, row + r, col, block.cols);
+      if (narrow && slice == slices.count - 1) {
+        worker.write(product.out, op.out, row, col, {product.rows, block.cols});
       }
     }
   }

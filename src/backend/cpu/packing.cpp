@@ -1,13 +1,6 @@
 #include "backend/cpu/packing.h"
 
 namespace bevatron::cpu {
-namespace {
-
-// Rows widened at a time: few enough to stay in the first-level cache, and whole vectors when
-// they become columns.
-constexpr int64_t kWidenedRows = 16;
-
-}  // namespace
 
 PanelBuffer::PanelBuffer(Worker& worker, Shape capacity)
     : worker_(worker),

@@ -4,6 +4,10 @@
 
 namespace bevatron::cpu {
 
+/// Rows widened at a time: few enough to stay in the first-level cache, and whole vectors when
+/// they become columns.
+inline constexpr int64_t kWidenedRows = 16;
+
 /// Scratch that holds the right operand of a product, up to `capacity` [depth, cols]. Narrow
 /// elements are widened on the way in.
 class PanelBuffer {

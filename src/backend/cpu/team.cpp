@@ -1,7 +1,5 @@
 #include "backend/cpu/team.h"
 
-#include <cstring>
-
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
@@ -56,15 +54,8 @@ Block Worker::read(const Tensor& tensor, int64_t row, int64_t col, Shape shape,
   if (tensor.dtype() == DType::f32) {
     return {reinterpret_cast<const float*>(tensor.address(row, col)), tensor.row_stride()};
   }
-  // Short runs from many pages: fetch a few rows ahead, as the hardware will not.
-  constexpr int64_t kRowsAhead = 6;
-  const int64_t run_bytes = shape.rows > 1 ? shape.cols * size_of(tensor.dtype()) : 0;
-  for (int64_t r = 0; r < shape.rows; ++r) {
-    const std::byte* upcoming = tensor.address(row + r + kRowsAhead, col);
-    for (int64_t at = 0; at < run_bytes; at += 64) __builtin_prefetch(upcoming + at, 0, 2);
-    kernels.convert.widen(tensor.dtype(), tensor.address(row + r, col), buffer + r * shape.cols,
-                          shape.cols);
-  }
+  kernels.convert.widen(tensor.dtype(), tensor.address(row, col),
+                        shape.rows > 1 ? tensor.row_stride() : 0, shape, buffer);
   return {buffer, shape.cols};
 }
 
@@ -74,13 +65,11 @@ const float* Worker::read_vector(const Tensor& tensor) {
 }
 
 void Worker::write(const float* values, const Tensor& tensor, int64_t row, int64_t col,
-                   int64_t count) const {
+                   Shape shape) const {
   void* target = tensor.address(row, col);
-  if (tensor.dtype() != DType::f32) {
-    kernels.convert.narrow(values, tensor.dtype(), target, count);
-  } else if (target != values) {
-    std::memcpy(target, values, count * sizeof(float));
-  }
+  if (target == values) return;
+  kernels.convert.narrow(values, shape, tensor.dtype(), target,
+                         shape.rows > 1 ? tensor.row_stride() : 0);
 }
 
 Team::Team(const Kernels& kernels, int threads) : kernels_(kernels), pool_(threads - 1) {

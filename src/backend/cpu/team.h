@@ -41,9 +41,13 @@ class Worker {
   static float* output(const Tensor& tensor, int64_t row, float* buffer) {
     return tensor.dtype() == DType::f32 ? reinterpret_cast<float*>(tensor.address(row)) : buffer;
   }
-  /// Stores `count` values from (row, col) on, unless they are there already.
+  /// Stores a contiguous block at (row, col), unless it is there already.
   void write(const float* values, const Tensor& tensor, int64_t row, int64_t col,
-             int64_t count) const;
+             Shape shape) const;
+  void write(const float* values, const Tensor& tensor, int64_t row, int64_t col,
+             int64_t count) const {
+    write(values, tensor, row, col, Shape{1, count});
+  }
   void write_row(const float* values, const Tensor& tensor, int64_t row) const {
     write(values, tensor, row, 0, tensor.cols());
   }

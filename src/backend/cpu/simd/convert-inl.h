@@ -17,6 +17,10 @@ HWY_INLINE WordVec select_words(hn::Mask<Floats> mask, WordVec yes, WordVec no) 
   return hn::IfThenElse(hn::RebindMask(Words(), mask), yes, no);
 }
 
+struct F32Format {
+  using Code = float;
+};
+
 struct Bf16Format {
   using Code = uint16_t;
 
@@ -88,6 +92,7 @@ using F16Format = SmallFormat<kF16, uint16_t>;
 template <class Body>
 HWY_INLINE void with_format(DType dtype, const Body& body) {
   switch (dtype) {
+    case DType::f32: return body(F32Format());
     case DType::bf16: return body(Bf16Format());
     case DType::f16: return body(F16Format());
     case DType::e4m3: return body(SmallFormat<kE4M3, uint8_t>());
@@ -95,41 +100,59 @@ HWY_INLINE void with_format(DType dtype, const Body& body) {
   }
 }
 
+HWY_INLINE Vec load_as(F32Format, Whole lanes, const float* row) { return lanes.load(row); }
+HWY_INLINE Vec load_as(F32Format, Tail lanes, const float* row) { return lanes.load(row); }
+HWY_INLINE void store_as(F32Format, Whole lanes, Vec value, float* row) { lanes.store(value, row); }
+HWY_INLINE void store_as(F32Format, Tail lanes, Vec value, float* row) { lanes.store(value, row); }
+
 template <class Format>
-HWY_INLINE Vec load_as(Format, Whole lanes, const void* row) {
-  return Format::load(static_cast<const typename Format::Code*>(row) + lanes.at);
+HWY_INLINE Vec load_as(Format, Whole lanes, const typename Format::Code* row) {
+  return Format::load(row + lanes.at);
 }
 
 template <class Format>
-HWY_INLINE Vec load_as(Format, Tail lanes, const void* row) {
+HWY_INLINE Vec load_as(Format, Tail lanes, const typename Format::Code* row) {
   typename Format::Code codes[kLanes] = {};
-  std::copy_n(static_cast<const typename Format::Code*>(row) + lanes.at, lanes.count, codes);
+  std::copy_n(row + lanes.at, lanes.count, codes);
   return Format::load(codes);
 }
 
 template <class Format>
-HWY_INLINE void store_as(Format, Whole lanes, Vec value, void* row) {
-  Format::store(value, static_cast<typename Format::Code*>(row) + lanes.at);
+HWY_INLINE void store_as(Format, Whole lanes, Vec value, typename Format::Code* row) {
+  Format::store(value, row + lanes.at);
 }
 
 template <class Format>
-HWY_INLINE void store_as(Format, Tail lanes, Vec value, void* row) {
+HWY_INLINE void store_as(Format, Tail lanes, Vec value, typename Format::Code* row) {
   typename Format::Code codes[kLanes];
   Format::store(value, codes);
-  std::copy_n(codes, lanes.count, static_cast<typename Format::Code*>(row) + lanes.at);
+  std::copy_n(codes, lanes.count, row + lanes.at);
 }
 
-void widen(DType dtype, const void* from, float* to, int64_t n) {
-  with_format(dtype, [=](auto format) BEVATRON_LANES {
-    for_each_vector(
-        n, [=](auto lanes) BEVATRON_LANES { lanes.store(load_as(format, lanes, from), to); });
+// A block is short runs from many pages, which the hardware does not foresee.
+constexpr int64_t kRowsAhead = 6;
+
+void widen(DType dtype, const void* from, int64_t stride, Shape shape, float* to) {
+  with_format(dtype, [&](auto format) BEVATRON_LANES {
+    const auto* row = static_cast<const typename decltype(format)::Code*>(from);
+    for (int64_t r = 0; r < shape.rows; ++r, row += stride, to += shape.cols) {
+      for_each_vector(shape.cols, [=](auto lanes) BEVATRON_LANES {
+        __builtin_prefetch(row + kRowsAhead * stride + lanes.at);
+        lanes.store(load_as(format, lanes, row), to);
+      });
+    }
   });
 }
 
-void narrow(const float* from, DType dtype, void* to, int64_t n) {
-  with_format(dtype, [=](auto format) BEVATRON_LANES {
-    for_each_vector(
-        n, [=](auto lanes) BEVATRON_LANES { store_as(format, lanes, lanes.load(from), to); });
+void narrow(const float* from, Shape shape, DType dtype, void* to, int64_t stride) {
+  with_format(dtype, [&](auto format) BEVATRON_LANES {
+    auto* row = static_cast<typename decltype(format)::Code*>(to);
+    for (int64_t r = 0; r < shape.rows; ++r, row += stride, from += shape.cols) {
+      for_each_vector(shape.cols, [=](auto lanes) BEVATRON_LANES {
+        __builtin_prefetch(row + kRowsAhead * stride + lanes.at);
+        store_as(format, lanes, lanes.load(from), row);
+      });
+    }
   });
 }
 
@@ -140,7 +163,8 @@ float quantize(const float* from, float scale, DType dtype, void* to, int64_t n)
       const Vec value = lanes.load(from);
       largest =
           hn::Max(largest, hn::IfThenElse(hn::IsNaN(value), splat(kInfinity), hn::Abs(value)));
-      store_as(format, lanes, value * splat(scale), to);
+      store_as(format, lanes, value * splat(scale),
+               static_cast<typename decltype(format)::Code*>(to));
     });
   });
   return max_of(largest);

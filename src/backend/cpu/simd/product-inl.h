@@ -40,9 +40,9 @@ HWY_INLINE void store_column(const Product& p, int64_t row, Lanes lanes,
   }
 }
 
-/// One tile. While it computes, it draws in `upcoming`: `depth` floats that a later tile reads.
+/// One tile. While it computes, it draws in what lies `lookahead` floats past its first row of a.
 template <int Rows, int Vectors>
-HWY_NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t col, const float* upcoming) {
+HWY_NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t col, int64_t lookahead) {
   Vec sums[Rows][Vectors];
 #pragma GCC unroll 6
   for (int r = 0; r < Rows; ++r) {
@@ -54,23 +54,20 @@ HWY_NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t col, cons
   const float* a = p.a.data + row / kStripeRows * p.a.stripe_stride;
   const float* b = p.b.data + col / kPanelWidth * p.b.panel_stride;
   const float* const b_end = b + p.depth * kPanelWidth;
-  const auto four_steps = [&]() BEVATRON_LANES {
-    prefetch_to_l2(upcoming);
-    upcoming += 4;
-#pragma GCC unroll 4
-    for (int step = 0; step < 4; ++step, a += depth_stride, b += kPanelWidth) {
-      accumulate(a, row_stride, b, sums);
-    }
-  };
   // The output's lines are asked for a row at a time, so that the requests never queue up.
+  // Unrolling the loop over the depth would only make the compiler spill the sums.
   const float* out = p.out + row * p.out_stride + col;
-  for (int r = 0; r < Rows && b + 4 * kPanelWidth <= b_end; ++r, out += p.out_stride) {
+  for (int r = 0; r < Rows && b < b_end; ++r, out += p.out_stride) {
 #pragma GCC unroll 4
     for (int64_t at = 0; at < Vectors * kLanes; at += kLineFloats) prefetch_to_l1(out + at);
-    four_steps();
+    accumulate(a, row_stride, b, sums);
+    a += depth_stride;
+    b += kPanelWidth;
   }
-  while (b + 4 * kPanelWidth <= b_end) four_steps();
-  for (; b < b_end; a += depth_stride, b += kPanelWidth) accumulate(a, row_stride, b, sums);
+  for (; b < b_end; a += depth_stride, b += kPanelWidth) {
+    prefetch_to_l1(a + lookahead);
+    accumulate(a, row_stride, b, sums);
+  }
 
 #pragma GCC unroll 4
   for (int v = 0; v < Vectors; ++v) {
@@ -86,25 +83,25 @@ HWY_NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t col, cons
 /// Picks the largest tile that fits what is left of the output.
 template <int Rows = kStripeRows, int Vectors = kPanelVectors>
 HWY_INLINE void multiply_fitting_tile(const Product& p, int64_t row, int64_t col,
-                                      const float* upcoming) {
+                                      int64_t lookahead) {
   if constexpr (Rows > 1 && Vectors == kPanelVectors) {
-    if (p.rows - row < Rows) return multiply_fitting_tile<Rows - 1, Vectors>(p, row, col, upcoming);
+    if (p.rows - row < Rows)
+      return multiply_fitting_tile<Rows - 1, Vectors>(p, row, col, lookahead);
   }
   if constexpr (Vectors > 1) {
     if (p.cols - col <= (Vectors - 1) * kLanes) {
-      return multiply_fitting_tile<Rows, Vectors - 1>(p, row, col, upcoming);
+      return multiply_fitting_tile<Rows, Vectors - 1>(p, row, col, lookahead);
     }
   }
-  multiply_tile<Rows, Vectors>(p, row, col, upcoming);
+  multiply_tile<Rows, Vectors>(p, row, col, lookahead);
 }
 
 void multiply(const Product& p) {
   for (int64_t row = 0; row < p.rows; row += kStripeRows) {
     // Each of a stripe's first tiles fetches one row of the next stripe.
-    const float* next_stripe = p.a.data + (row / kStripeRows + 1) * p.a.stripe_stride;
     int64_t next_row = 0;
     for (int64_t col = 0; col < p.cols; col += kPanelWidth) {
-      multiply_fitting_tile(p, row, col, next_stripe + next_row * p.a.row_stride);
+      multiply_fitting_tile(p, row, col, p.a.stripe_stride + next_row * p.a.row_stride);
       next_row = std::min(next_row + 1, kStripeRows - 1);
     }
   }
@@ -171,6 +168,24 @@ void pack_transposed(Block from, int64_t cols, int64_t depth, float* panel) {
   for (; col < round_up(cols, kLanes); ++col) copy_column(col, 0);
 }
 
+void pack_stripes(Block from, int64_t depth, int64_t rows, float* to, int64_t stripe_stride) {
+  for (int64_t k = 0; k < depth; ++k) {
+    const float* source = from.row(k);
+    for (int64_t at = 0; at < rows; at += kLineFloats)
+      prefetch_to_l2(from.row(k + 2 * kPackLookahead) + at);
+    float* target = to + k * kStripeRows;
+    int64_t i = 0;
+    // One move of eight floats is cheaper than two for six; the next k overwrites the surplus.
+    for (; i + kStripePadding + kStripeRows <= rows; i += kStripeRows, target += stripe_stride) {
+      std::memcpy(target, source + i, (kStripeRows + kStripePadding) * sizeof(float));
+    }
+    for (; i + kStripeRows <= rows; i += kStripeRows, target += stripe_stride) {
+      std::memcpy(target, source + i, kStripeRows * sizeof(float));
+    }
+    for (; i < rows; ++i) *target++ = source[i];
+  }
+}
+
 template <int Count>
 HWY_INLINE void dot_some_rows(const float* x, Block rows, int64_t depth, float* out) {
   Vec sums[Count];
@@ -191,6 +206,12 @@ void dot_rows(const float* x, Block rows, int64_t count, int64_t depth, float* o
   int64_t j = 0;
   for (; j + 4 <= count; j += 4) dot_some_rows<4>(x, {rows.row(j), rows.stride}, depth, out + j);
   for (; j < count; ++j) dot_some_rows<1>(x, {rows.row(j), rows.stride}, depth, out + j);
+}
+
+void dot_pairs(Block a, Block b, Shape shape, float* out) {
+  for (int64_t r = 0; r < shape.rows; ++r) {
+    dot_some_rows<1>(a.row(r), {b.row(r), kPackLookahead * b.stride}, shape.cols, out + r);
+  }
 }
 
 double multiply_in_registers(int64_t steps) {

@@ -41,33 +41,82 @@ HWY_INLINE void zero_masked_vectors(float* row, int64_t n, int64_t width) {
   for (int64_t at = round_up(n, kLanes); at < width; at += kLanes) Whole{at}.store(splat(0), row);
 }
 
-float attention_weights(float* scores, int64_t n, int64_t width, const RowDropout& row_dropout,
-                        SoftmaxState& state) {
-  const RowDropout dropout = row_dropout;
-  const float max = std::max(state.max, row_max<PaddedTail>(scores, n));
-  Vec sum = splat(0);
-  for_each_vector<PaddedTail>(n, [&](auto lanes) BEVATRON_LANES {
-    Vec weight = lanes.inside_or(exp(lanes.load(scores) - splat(max)), 0);
-    sum = sum + weight;
-    if (dropout.threshold != 0) weight = weight * dropout_factors(dropout, lanes.at);
-    lanes.store(weight, scores);
-  });
-  zero_masked_vectors(scores, n, width);
-  const float shrink = state.sum == 0 ? 1 : hn::GetLane(exp(splat(state.max - max)));
-  state = {max, state.sum * shrink + sum_of(sum)};
-  return shrink;
+HWY_INLINE void scale_row(float* row, int64_t n, Vec factor) {
+  for_each_vector(n,
+                  [=](auto lanes) BEVATRON_LANES { lanes.store(lanes.load(row) * factor, row); });
 }
 
-void attention_gradient(float* scores, float* grads, int64_t n, int64_t width, float log_sum,
-                        float out_dot, const RowDropout& row_dropout) {
-  for_each_vector<PaddedTail>(n, [=, dropout = row_dropout](auto lanes) BEVATRON_LANES {
-    const Vec probability = lanes.inside_or(exp(lanes.load(scores) - splat(log_sum)), 0);
-    const Vec dropped =
-        dropout.threshold != 0 ? probability * dropout_factors(dropout, lanes.at) : probability;
-    const Vec grad = hn::MulSub(dropped, lanes.load(grads), probability * splat(out_dot));
-    lanes.store(dropped, scores);
-    lanes.store(lanes.inside_or(grad, 0), grads);
+/// Calls body(r, n, drop) for each row, where drop(value, at) applies its dropout.
+template <class Body>
+HWY_INLINE void for_each_score_row(const ScoreStripe& stripe, const Body& body) {
+  for (int64_t r = 0; r < stripe.rows; ++r) {
+    const int64_t n = std::min(stripe.first_seen + r, stripe.width);
+    if (stripe.dropouts == nullptr) {
+      body(r, n, [](Vec value, int64_t) BEVATRON_LANES { return value; });
+    } else {
+      body(r, n, [dropout = stripe.dropouts[r]](Vec value, int64_t at) BEVATRON_LANES {
+        return value * dropout_factors(dropout, at);
+      });
+    }
+  }
+}
+
+void attention_weights(const ScoreStripe& scores, SoftmaxState* states, float* sums,
+                       int64_t head_size) {
+  const ScoreStripe stripe = scores;
+  // All maxima first, so that the rows' reductions overlap instead of holding up the exponentials.
+  float maxima[kStripeRows];
+  for_each_score_row(stripe, [&](int64_t r, int64_t n, const auto&) BEVATRON_LANES {
+    maxima[r] = std::max(states[r].max, row_max<PaddedTail>(stripe.scores + r * stripe.stride, n));
   });
-  zero_masked_vectors(scores, n, width);
-  zero_masked_vectors(grads, n, width);
+  for_each_score_row(stripe, [&](int64_t r, int64_t n, const auto& drop) BEVATRON_LANES {
+    float* row = stripe.scores + r * stripe.stride;
+    const Vec max = splat(maxima[r]);
+    Vec sum = splat(0);
+    for_each_vector<PaddedTail>(n, [&](auto lanes) BEVATRON_LANES {
+      const Vec weight = lanes.inside_or(exp(lanes.load(row) - max), 0);
+      sum = sum + weight;
+      lanes.store(drop(weight, lanes.at), row);
+    });
+    zero_masked_vectors(row, n, stripe.width);
+    SoftmaxState& state = states[r];
+    if (state.sum != 0 && state.max != maxima[r]) {
+      const Vec shrink = exp(splat(state.max) - max);
+      scale_row(sums + r * head_size, head_size, shrink);
+      state.sum *= hn::GetLane(shrink);
+    }
+    state = {maxima[r], state.sum + sum_of(sum)};
+  });
+}
+
+void attention_finish(const SoftmaxState* states, int64_t rows, float* sums, int64_t head_size,
+                      float* log_sums) {
+  for (int64_t r = 0; r < rows; ++r) {
+    scale_row(sums + r * head_size, head_size, splat(1 / states[r].sum));
+    log_sums[r] = states[r].sum;
+  }
+  for_each_vector(rows, [=](auto lanes) BEVATRON_LANES {
+    lanes.store(hn::Log(Floats(), lanes.inside_or(lanes.load(log_sums), 1)), log_sums);
+  });
+  for (int64_t r = 0; r < rows; ++r) log_sums[r] += states[r].max;
+}
+
+void attention_gradient(const ScoreStripe& scores, float* grads, const float* log_sums,
+                        const float* out_dots) {
+  const ScoreStripe stripe = scores;
+  for_each_score_row(stripe, [&](int64_t r, int64_t n, const auto& drop) BEVATRON_LANES {
+    float* row = stripe.scores + r * stripe.stride;
+    float* grad_row = grads + r * stripe.stride;
+    const Vec log_sum = splat(log_sums[r]);
+    const Vec out_dot = splat(out_dots[r]);
+    for_each_vector<PaddedTail>(n, [&](auto lanes) BEVATRON_LANES {
+      const Vec probability = lanes.inside_or(exp(lanes.load(row) - log_sum), 0);
+      const Vec dropped = drop(probability, lanes.at);
+      const Vec grad = hn::MulSub(dropped, lanes.load(grad_row), probability * out_dot);
+      lanes.store(dropped, row);
+      lanes.store(lanes.inside_or(grad, 0), grad_row);
+    });
+    zero_masked_vectors(row, n, stripe.width);
+    zero_masked_vectors(grad_row, n, stripe.width);
+  });
 }

@@ -1,0 +1,161 @@
+#include "backend/cpu/attention_head.h"
+#include "backend/cpu/packing.h"
+
+namespace bevatron::cpu {
+namespace {
+
+constexpr int64_t kBlockKeys = 256;
+constexpr int64_t kTileQueries = 16 * kStripeRows;
+// Key columns of a tile that share one range of queries.
+constexpr int64_t kKeyBand = 2 * kStripeRows;
+
+/// The backward pass of one head. It recomputes the probabilities from log_sum, a tile at a time.
+class HeadBackward {
+ public:
+  HeadBackward(AttentionHead& head, const Tensor& out_grad)
+      : worker_(head.worker),
+        head_(head),
+        size_(head.size),
+        block_keys_(std::min(kBlockKeys, head.keys)),
+        stride_(AttentionHead::tile_stride(block_keys_)),
+        query_(head.gather(head.op.query, 0, head.queries)),
+        out_grad_(head.gather(out_grad, 0, head.queries)),
+        query_panels_(as_panels(query_)),
+        out_grad_panels_(as_panels(out_grad_)),
+        out_dots_(worker_.scratch(head.queries)),
+        query_grad_(worker_.scratch(head.queries * size_)),
+        weights_(worker_.scratch(std::min(kTileQueries, head.queries) * stride_)),
+        score_grads_(worker_.scratch(std::min(kTileQueries, head.queries) * stride_)) {
+    const Shape shape{head.queries, size_};
+    const Block out = worker_.read(head.op.out, head.first_query, head.col, shape, query_grad_);
+    worker_.kernels.product.dot_pairs({out_grad_, size_}, out, shape, out_dots_);
+  }
+
+  /// Writes this head's columns of the three gradients, which all have a column block per head.
+  void run(const AttentionGrads& grads) {
+    const Attention& op = head_.op;
+    PanelBuffer key_columns(worker_, {size_, block_keys_});
+    PanelBuffer value_columns(worker_, {size_, block_keys_});
+    PanelBuffer key_rows(worker_, {block_keys_, size_});
+    KeyBlock block{.key_grad = worker_.scratch(block_keys_ * size_),
+                   .value_grad = worker_.scratch(block_keys_ * size_)};
+    for (block.first = 0; block.first < head_.keys; block.first += block_keys_) {
+      block.count = std::min(block_keys_, head_.keys - block.first);
+      const int64_t row = head_.first_key + block.first;
+      const Shape shape{block.count, size_};
+      block.key_rows = key_rows.pack(op.key, row, head_.kv_col, shape);
+      block.key_columns = key_columns.pack_transposed(op.key, row, head_.kv_col, shape);
+      block.value_columns = value_columns.pack_transposed(op.value, row, head_.kv_col, shape);
+      std::fill_n(block.key_grad, shape.count(), 0.0F);
+      std::fill_n(block.value_grad, shape.count(), 0.0F);
+      for (int64_t query = head_.first_query_seeing(block.first); query < head_.queries;
+           query += kTileQueries) {
+        run_tile(block, query, std::min(kTileQueries, head_.queries - query));
+      }
+      worker_.write(block.key_grad, grads.key, row, head_.col, shape);
+      worker_.write(block.value_grad, grads.value, row, head_.col, shape);
+    }
+    worker_.write(query_grad_, grads.query, head_.first_query, head_.col, {head_.queries, size_});
+  }
+
+ private:
+  struct KeyBlock {
+    int64_t first, count;
+    Panels key_rows, key_columns, value_columns;
+    float* key_grad;
+    float* value_grad;
+  };
+
+  /// Contiguous rows [queries, size] as a right operand. Rows of one panel's width are that
+  /// already.
+  Panels as_panels(float* rows) const {
+    const ProductKernels& kernels = worker_.kernels.product;
+    if (size_ == kernels.panel_width) return {rows, 0};
+    const Panels panels{worker_.scratch(head_.queries * round_up(size_, kernels.panel_width)),
+                        head_.queries * kernels.panel_width};
+    kernels.pack({rows, size_}, head_.queries, size_, panels, 0);
+    return panels;
+  }
+
+  void run_tile(const KeyBlock& block, int64_t first, int64_t rows) {
+    const int64_t width = head_.seen(first + rows - 1, block.first, block.count);
+    for (int64_t row = 0; row < rows; row += kStripeRows) {
+      const int64_t query = first + row;
+      float* grads = score_grads_ + row * stride_;
+      ScoreStripe stripe = head_.stripe(query, std::min(kStripeRows, rows - row), block.first,
+                                        block.count, weights_ + row * stride_, stride_);
+      const int64_t seen = stripe.width;
+      head_.score(stripe, {query_ + query * size_, size_}, block.key_columns, head_.scale,
+                  stripe.scores);
+      head_.score(stripe, {out_grad_ + query * size_, size_}, block.value_columns, 1, grads);
+      stripe.width = std::min(seen + kKeyBand, width);  // As far as the bands below read.
+      worker_.kernels.softmax.attention_gradient(stripe, grads, head_.log_sums() + query,
+                                                 out_dots_ + query);
+      head_.combine(Stripes::of({grads, stride_}), block.key_rows, stripe.rows, seen, head_.scale,
+                    query_grad_ + query * size_, block.first > 0);
+    }
+
+    // target [keys, size] += factor * tile^T source [queries, size]
+    const auto add_transposed = [&](const float* tile, Panels source, float factor, float* target) {
+      for (int64_t key = 0; key < width; key += kKeyBand) {
+        const int64_t query = std::max(head_.first_query_seeing(block.first + key), first);
+        head_.combine(Stripes::of_transposed({tile + (query - first) * stride_ + key, stride_}),
+                      skip_depth(worker_.kernels, source, query), std::min(kKeyBand, width - key),
+                      first + rows - query, factor, target + key * size_, true);
+      }
+    };
+    add_transposed(weights_, out_grad_panels_, 1, block.value_grad);
+    add_transposed(score_grads_, query_panels_, head_.scale, block.key_grad);
+  }
+
+  Worker& worker_;
+  AttentionHead& head_;
+  int64_t size_;
+  int64_t block_keys_;
+  int64_t stride_;
+  float* query_;
+  float* out_grad_;
+  Panels query_panels_;
+  Panels out_grad_panels_;
+  float* out_dots_;
+  float* query_grad_;
+  float* weights_;
+  float* score_grads_;
+};
+
+/// Sums the column blocks of the heads of each group, in order.
+void sum_groups(Team& team, const Tensor& per_head, const Tensor& per_group, int64_t size) {
+  const int64_t group_width = per_head.cols() / per_group.cols() * size;
+  team.for_rows(per_head.shape(), [&](Worker& worker, int64_t first, int64_t end) {
+    for (int64_t row = first; row < end; ++row) {
+      for (int64_t col = 0; col < per_group.cols(); col += size) {
+        float* sum = per_head.data<float>(row) + col / size * group_width;
+        for (int64_t at = size; at < group_width; at += size) worker.add(sum + at, sum, size);
+        worker.write(sum, per_group, row, col, size);
+      }
+    }
+  });
+}
+
+}  // namespace
+
+void CpuBackend::attention_backward(const Attention& op, const AttentionGrads& grads) {
+  const int64_t heads = op.heads();
+  // Heads that share keys get gradients of their own first, so that each head can be a task.
+  const bool grouped = op.groups() < heads;
+  AttentionGrads per_head = grads;
+  if (grouped) {
+    per_head.key = empty(DType::f32, {op.key.rows(), op.query.cols()});
+    per_head.value = empty_like(per_head.key);
+  }
+  team_.for_tasks((op.query_offsets.rows() - 1) * heads, [&](Worker& worker, int64_t task) {
+    AttentionHead head(worker, op, task / heads, task % heads);
+    HeadBackward(head, grads.out).run(per_head);
+  });
+  if (grouped) {
+    sum_groups(team_, per_head.key, grads.key, op.head_size);
+    sum_groups(team_, per_head.value, grads.value, op.head_size);
+  }
+}
+
+}  // namespace bevatron::cpu
