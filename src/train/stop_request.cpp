@@ -28,6 +28,7 @@ void StopRequest::listen() {
   constexpr auto kEcho = std::chrono::seconds(1);
   Clock::time_point first;
   for (int signal = 0; sigwait(&signals_, &signal) == 0 && !closing_;) {
+    if (!armed_) std::_Exit(128 + signal);
     if (!requested_.exchange(true)) {
       first = Clock::now();
       log_.info("asked to stop: saving after this step{}",

@@ -9,7 +9,7 @@
 
 namespace bevatron {
 
-/// While it lives, SIGTERM, SIGINT and SIGUSR1 ask the run to save and exit rather than end it.
+/// Once armed, SIGTERM, SIGINT and SIGUSR1 ask the run to save and exit rather than end it.
 /// A later second SIGINT ends it at once. Create it before any other thread.
 class StopRequest {
  public:
@@ -18,6 +18,8 @@ class StopRequest {
   StopRequest& operator=(const StopRequest&) = delete;
   ~StopRequest();
 
+  /// Until this call there is nothing to save, and a signal ends the process.
+  void arm() { armed_ = true; }
   bool requested() const { return requested_; }
 
  private:
@@ -25,6 +27,7 @@ class StopRequest {
 
   Log log_;
   sigset_t signals_{};
+  std::atomic<bool> armed_ = false;
   std::atomic<bool> requested_ = false;
   std::atomic<bool> closing_ = false;
   std::thread listener_;

@@ -5,6 +5,7 @@
 #include <random>
 #include <thread>
 
+#include "comm/reserved_port.h"
 #include "e2e/workspace.h"
 
 namespace bevatron::test {
@@ -155,6 +156,15 @@ TEST_F(Resume, ASignalToTheLauncherOrToOneRankSavesOneStepAndExits) {
     EXPECT_EQ(outcome.status, 0) << outcome.err;
     EXPECT_EQ(tracked_iteration(), std::ssize(metrics("run").steps));
   }
+}
+
+TEST_F(Resume, ASignalEndsARankThatStillWaitsForItsPeers) {
+  const ReservedPort port;
+  const Outcome outcome =
+      run(fmt::format("RANK=0 WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={} timeout "
+                      "--preserve-status -k 60 1 {}",
+                      port.number(), command("run", kSaving)));
+  EXPECT_EQ(outcome.status, 128 + SIGTERM);
 }
 
 TEST_F(Resume, ASignalCutsAnEvaluationShort) {

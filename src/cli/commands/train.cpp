@@ -47,6 +47,7 @@ int run_train(const Flags& flags) {
     if (config.save) stop.emplace(console);
   };
   command.body = [&](Job& job, Backend& backend) {
+    if (stop) stop->arm();
     train_with_profile_if_asked(flags, config,
                                 {backend, job.mesh(), job.placement().local_size, console,
                                  stop ? &*stop : nullptr, started});
