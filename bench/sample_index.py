@@ -1,4 +1,4 @@
-"""The order of 100 million samples against megatron-core's (pip install megatron-core), interleaved.
+"""Ordering 100 million samples against megatron-core (from PyPI), interleaved.
 
 bevatron's time is a whole `batches` command. megatron-core is charged only for building its three
 arrays in memory.

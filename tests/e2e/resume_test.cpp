@@ -187,7 +187,7 @@ TEST_F(Resume, ASecondJobIsRefusedAndTheFolderWaitsForTheFirstCheckpoint) {
   EXPECT_FALSE(fs::exists(path() / "run"));
 }
 
-TEST_F(Resume, ASaveThatRunsOutOfSpaceKeepsTheLastCheckpoint) {
+TEST_F(Resume, ASaveThatCannotBeWrittenKeepsTheLastCheckpoint) {
   const Metrics expected = train("whole", "");
   train("run", fmt::format("{} --exit-interval 4", kSaving));
   const Outcome outcome = run(
@@ -195,6 +195,18 @@ TEST_F(Resume, ASaveThatRunsOutOfSpaceKeepsTheLastCheckpoint) {
   EXPECT_EQ(outcome.status, 1);
   EXPECT_TRUE(mentions(outcome.err, {"cannot write", ".safetensors"}));
   expect_same_training(train("run", kSaving), expected, 0);
+}
+
+TEST_F(Resume, AFullDiskKeepsTheLastCheckpoint) {
+  create_folder(path() / "disk");
+  const std::string on_small_disk = "unshare -rm sh -c 'mount -t tmpfs -o size=700k none disk";
+  if (run(on_small_disk + "'").status != 0) GTEST_SKIP() << "cannot mount a small file system";
+  const std::string job = command("full", "--save disk/run --save-interval 4");
+  const Outcome outcome = run(fmt::format("{} && ! {} && cp -r disk/run run'", on_small_disk, job));
+  EXPECT_EQ(outcome.status, 0);
+  EXPECT_TRUE(mentions(outcome.err, {"cannot write", "No space left"}));
+  EXPECT_EQ(tracked_iteration(), 4);
+  EXPECT_EQ(train("resumed", kSaving).steps.back().at("loss"), metrics("full").steps.back().at("loss"));
 }
 
 // The job saves after each of its very short steps, so nearly every moment is one of saving.
