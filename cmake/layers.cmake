@@ -6,6 +6,11 @@ function(bevatron_set_warnings target)
     $<$<BOOL:${BEVATRON_WERROR}>:-Werror>)
 endfunction()
 
+# Parsing the standard library is over half of the build, so all layers share one precompiled copy.
+set(BEVATRON_COMMON_HEADERS
+    <algorithm> <array> <chrono> <cmath> <filesystem> <functional> <map> <memory> <optional> <span>
+    <string> <thread> <vector> <fmt/core.h>)
+
 # bevatron_layer(NAME [USES layer...] [LINKS library...])
 # Builds every .cpp file below the calling folder into the static library bevatron_NAME.
 function(bevatron_layer name)
@@ -18,4 +23,9 @@ function(bevatron_layer name)
   # Sample order and schedules must round as Python's do, also where the base ISA has FMA.
   target_compile_options(bevatron_${name} PRIVATE -ffp-contract=off)
   bevatron_set_warnings(bevatron_${name})
+  if(name STREQUAL base)
+    target_precompile_headers(bevatron_base PRIVATE ${BEVATRON_COMMON_HEADERS})
+  else()
+    target_precompile_headers(bevatron_${name} REUSE_FROM bevatron_base)
+  endif()
 endfunction()

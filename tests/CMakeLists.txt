@@ -7,9 +7,9 @@ file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support STATIC ${support_sources})
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
 target_link_libraries(test_support PUBLIC bevatron_base GTest::gtest_main)
-target_compile_definitions(test_support PRIVATE
-  BEVATRON_SOURCE_DIR="${PROJECT_SOURCE_DIR}"
-  BEVATRON_EXECUTABLE="${PROJECT_BINARY_DIR}/bevatron")
+target_precompile_headers(test_support PRIVATE ${BEVATRON_COMMON_HEADERS} <gtest/gtest.h>)
+set_source_files_properties(support/files.cpp PROPERTIES COMPILE_DEFINITIONS
+  "BEVATRON_SOURCE_DIR=\"${PROJECT_SOURCE_DIR}\";BEVATRON_EXECUTABLE=\"${PROJECT_BINARY_DIR}/bevatron\"")
 
 # One test program per folder: tests/LAYER tests src/LAYER, tests/e2e drives the executable.
 foreach(folder IN LISTS BEVATRON_LAYERS ITEMS e2e)
@@ -19,6 +19,7 @@ foreach(folder IN LISTS BEVATRON_LAYERS ITEMS e2e)
   endif()
   add_executable(${folder}_tests ${sources})
   target_link_libraries(${folder}_tests PRIVATE test_support)
+  target_precompile_headers(${folder}_tests REUSE_FROM test_support)
   if(folder STREQUAL e2e)
     target_link_libraries(e2e_tests PRIVATE bevatron::bevatron)
     add_dependencies(e2e_tests bevatron)
