@@ -1,10 +1,58 @@
 #include "nn/output_layer.h"
 
 #include <algorithm>
+#include <vector>
 
 #include "base/numbers.h"
 
 namespace bevatron {
+namespace {
+
+/// Below one masked token in this many, selecting saves too little to be worth shapes that vary.
+constexpr int64_t kMaskedOneIn = 16;
+
+template <class T>
+Tensor upload(Backend& backend, std::span<const T> values) {
+  return backend.upload(Tensor::borrow(values));
+}
+
+/// Row i is rows[ids[i]], or zero for an id of -1. Absent ids select all.
+Tensor select_rows(Backend& backend, const Tensor& rows, const Tensor& ids) {
+  if (!ids) return rows;
+  Tensor selected = backend.empty(rows.dtype(), {ids.rows(), rows.cols()});
+  backend.gather_rows({rows, ids}, selected);
+  return selected;
+}
+
+}  // namespace
+
+LossTarget make_loss_target(Backend& backend, std::span<const int32_t> labels,
+                            std::span<const float> mask, const Tensor& total,
+                            float gradient_scale) {
+  const int64_t masked = std::ranges::count(mask, 0.0F);
+  if (masked * kMaskedOneIn < std::ssize(mask)) {
+    return {upload(backend, labels), upload(backend, mask), total, gradient_scale};
+  }
+  std::vector<int32_t> scored;
+  std::vector<int32_t> scored_labels;
+  std::vector<float> scored_mask;
+  std::vector<int32_t> places(mask.size(), -1);
+  // If all are masked, the first stands in for them, so that no op or collective is empty.
+  const int32_t end = masked == std::ssize(mask) ? 1 : static_cast<int32_t>(mask.size());
+  for (int32_t token = 0; token < end; ++token) {
+    if (mask[token] == 0 && end > 1) continue;
+    places[token] = static_cast<int32_t>(scored.size());
+    scored.push_back(token);
+    scored_labels.push_back(labels[token]);
+    scored_mask.push_back(mask[token]);
+  }
+  return {.labels = upload<int32_t>(backend, scored_labels),
+          .mask = upload<float>(backend, scored_mask),
+          .total = total,
+          .gradient_scale = gradient_scale,
+          .scored = upload<int32_t>(backend, scored),
+          .places = upload<int32_t>(backend, places)};
+}
 
 Tensor OutputLayer::logits(const Tensor& x, DType dtype) const {
   // Rows start on cache lines, whatever the size of the vocabulary.
@@ -18,7 +66,7 @@ void OutputLayer::add_loss(const Pass& pass, const Var& x, const LossTarget& tar
   Backend& backend = context_.backend;
   const TensorParallel& tp = context_.tp;
   const bool gradient = pass.tape->recording();
-  const Tensor input = tp.gather_tokens(x.value).wait();
+  const Tensor input = select_rows(backend, tp.gather_tokens(x.value).wait(), target.scored);
   const Tensor input_grad = gradient ? backend.empty_like(input) : Tensor();
 
   // Every chunk passes over the whole weight and its gradient, so chunks are few and equal.
@@ -43,7 +91,8 @@ void OutputLayer::add_loss(const Pass& pass, const Var& x, const LossTarget& tar
                     .transpose_a = true,
                     .addend = sink.accumulate ? sink.sum : Tensor()});
   }
-  if (gradient) x.grad.add(backend, tp.sum_partials(input_grad).wait());
+  if (!gradient) return;
+  x.grad.add(backend, tp.sum_partials(select_rows(backend, input_grad, target.places)).wait());
 }
 
 }  // namespace bevatron

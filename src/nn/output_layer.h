@@ -1,15 +1,24 @@
 #pragma once
 
+#include <span>
+
 #include "nn/context.h"
 
 namespace bevatron {
 
 struct LossTarget {
-  Tensor labels;             ///< int32 [tokens]
-  Tensor mask;               ///< fp32 [tokens]
+  Tensor labels;             ///< int32 [scored tokens]
+  Tensor mask;               ///< fp32 [scored tokens]
   Tensor total;              ///< fp64 [1]: the sum of mask * loss is added here, on every rank.
   float gradient_scale = 1;  ///< The gradient is that of this multiple of the sum.
+  /// These two are absent where all tokens are scored.
+  Tensor scored;  ///< int32 [scored tokens]: which they are.
+  Tensor places;  ///< int32 [tokens]: the inverse, with -1 for the others.
 };
+
+/// Uploads labels and mask. If many tokens are masked, only the rest will be scored.
+LossTarget make_loss_target(Backend& backend, std::span<const int32_t> labels,
+                            std::span<const float> mask, const Tensor& total, float gradient_scale);
 
 /// The product with the vocabulary, which is split over the ranks, and its cross entropy.
 class OutputLayer {

@@ -80,6 +80,35 @@ TEST(OutputLayer, ChunksAddUpToTheWhole) {
   expect_same_loss_and_gradient(chunked, whole);
 }
 
+/// Gives the same tokens to a layer that scores them all, and to one that skips the masked.
+void expect_skipping_changes_nothing(const std::vector<float>& mask, int64_t scored) {
+  const std::vector<int32_t> labels{3, 100, 0, 7, 7};
+  const auto input_gradient = [&](OutputRig& rig, const LossTarget& target) {
+    Tape tape(true);
+    const Var x = tape.track(rig.backend.empty(DType::f32, {5, 9}));
+    rig.backend.fill_normal(x.value, RandomKey{2}, 1, 0, 0);
+    rig.layer.add_loss({&tape}, x, target);
+    return x.grad.take();
+  };
+  OutputRig all({101, 9}, OutputLayer::kChunkLogits);
+  OutputRig some({101, 9}, OutputLayer::kChunkLogits);
+  const LossTarget target = make_loss_target(some.backend, labels, mask, some.total, 1);
+  EXPECT_EQ(target.labels.rows(), scored);
+  const Tensor actual = input_gradient(some, target);
+  const Tensor expected = input_gradient(
+      all, {Tensor::borrow(std::span(labels)), Tensor::borrow(std::span(mask)), all.total});
+  for (int64_t i = 0; i < expected.count(); ++i) {
+    EXPECT_NEAR(actual.values<float>()[i], expected.values<float>()[i], 1e-6);
+  }
+  for (OutputRig* rig : {&all, &some}) *rig->total.data<double>() += 1;  // A ratio needs no zero.
+  expect_same_loss_and_gradient(some, all);
+}
+
+TEST(OutputLayer, SkipsMaskedTokens) {
+  expect_skipping_changes_nothing({0, 1, 0, 0.5, 0}, 2);
+  expect_skipping_changes_nothing({0, 0, 0, 0, 0}, 1);
+}
+
 TEST(OutputLayer, MoreThanTwoToThe31LogitsEqualTheAccumulatedRun) {
   constexpr int64_t kTokens = 8200;
   constexpr Shape kWeight{1 << 18, 2};

@@ -141,8 +141,8 @@ std::vector<Var> GptStage::forward(const StageRun& run, std::vector<Var> inputs)
 
   announce(1 + blocks_.size(), 2 + blocks_.size());
   output_->add_loss(pass, (*final_norm_)(pass, x),
-                    {upload(backend, run.batch.labels), upload(backend, run.batch.loss_mask),
-                     run.loss_total, run.gradient_scale});
+                    make_loss_target(backend, run.batch.labels, run.batch.loss_mask, run.loss_total,
+                                     run.gradient_scale));
   return {};
 }
 
