@@ -10,6 +10,7 @@
 #include "base/files.h"
 #include "base/log.h"
 #include "checkpoint/training_state.h"
+#include "data/chat/chat_template.h"
 #include "data/tokenizer.h"
 #include "models/gpt/config.h"
 #include "tensor/piece.h"
@@ -33,6 +34,7 @@ struct CheckpointInfo {
   /// Megatron does not always record the real vocabulary, and then model.vocab_size may count
   /// padding rows. If so, read() also accepts logical shapes with a smaller vocabulary.
   bool vocab_may_be_padded = false;
+  std::optional<ChatTemplate> chat_template;  ///< The one that it was instruction-tuned with.
 };
 
 struct StoredTensor {

@@ -115,6 +115,7 @@ std::string describe_checkpoint(const Checkpoint& checkpoint) {
                                  info.vocab_may_be_padded ? " (may include padding)" : "",
                                  model.tied_output ? "tied" : "untied"));
   line("tokenizer", info.tokenizer ? setting_name(info.tokenizer->kind) : "none");
+  if (info.chat_template) line("chat format", info.chat_template->name);
   line("tensors", fmt::format("{}, {} in {}", format_count(totals.tensors),
                               format_bytes(static_cast<double>(totals.bytes)), totals.dtypes));
   if (!info.training) return text;
@@ -150,6 +151,8 @@ std::string describe_checkpoint_as_json(const Checkpoint& checkpoint) {
               {"model", settings_json(info.model, kCompact)},
               {"vocab_may_be_padded", info.vocab_may_be_padded},
               {"tokenizer", info.tokenizer ? setting_name(info.tokenizer->kind) : JsonText()},
+              {"chat_template",
+               info.chat_template ? settings_json(*info.chat_template, kCompact) : JsonText()},
               {"training", info.training ? settings_json(*info.training, kCompact) : JsonText()},
               {"tensors", JsonText::array(tensors)}})
       .text();

@@ -19,7 +19,8 @@ constexpr auto names(DecayStyle) {
 constexpr auto names(WsdDecayStyle) { return std::array{"exponential", "linear", "cosine"}; }
 constexpr auto names(WeightDecayStyle) { return std::array{"constant", "linear", "cosine"}; }
 constexpr auto names(TokenizerKind) {
-  return std::array{"byte", "null", "gpt2_bpe", "sentencepiece", "hugging_face"};
+  return std::array{"byte",          "null",         "gpt2_bpe",
+                    "sentencepiece", "hugging_face", "llama_sentencepiece"};
 }
 
 // Each struct's fields, listed once for both reading and writing.
@@ -124,6 +125,15 @@ void fields(auto& visit, LoaderOrder& order) {
   visit("dp_size", order.dp_size);
 }
 
+void fields(auto& visit, EpochLayout& epochs) {
+  visit("records", epochs.records);
+  visit("digest", epochs.digest);
+  visit("global_batch", epochs.global_batch);
+  visit("keep_last", epochs.keep_last);
+}
+
+void fields(auto& visit, ChatTemplate& format) { visit_fields(format, visit); }
+
 void fields(auto& visit, TrainingState& state) {
   visit("progress", state.progress);
   visit("optimizer", state.optimizer);
@@ -131,11 +141,14 @@ void fields(auto& visit, TrainingState& state) {
   visit("order", state.order);
   visit("seq_length", state.seq_length);
   visit("flags", state.flags);
+  visit("epochs", state.epochs);
 }
 
 template <class T>
 concept Optional = std::is_same_v<T, std::optional<typename T::value_type>>;
 using Words = std::vector<std::string>;
+
+JsonText encode(const std::string& text, JsonText::Spacing /*spacing*/) { return text; }
 
 template <class T>
 JsonText encode(T value, JsonText::Spacing spacing) {
@@ -160,7 +173,7 @@ JsonText encode(T value, JsonText::Spacing spacing) {
 template <class T>
 T decode(const JsonField& json) {
   T value{};
-  if constexpr (std::is_arithmetic_v<T>) {
+  if constexpr (std::is_arithmetic_v<T> || std::is_same_v<T, std::string>) {
     value = json.as<T>();
   } else if constexpr (std::is_enum_v<T>) {
     const auto known = names(value);
@@ -192,11 +205,17 @@ JsonText settings_json(const TrainingState& state, JsonText::Spacing spacing) {
   return encode(state, spacing);
 }
 
+JsonText settings_json(const ChatTemplate& format, JsonText::Spacing spacing) {
+  return encode(format, spacing);
+}
+
 GptConfig parse_model(const JsonField& fields) { return decode<GptConfig>(fields); }
 
 TrainingState parse_training_state(const JsonField& fields) {
   return decode<TrainingState>(fields);
 }
+
+ChatTemplate parse_chat_template(const JsonField& fields) { return decode<ChatTemplate>(fields); }
 
 std::string_view setting_name(Activation activation) {
   return names(activation).at(static_cast<size_t>(activation));

@@ -11,8 +11,10 @@ namespace bevatron {
 
 JsonText settings_json(const GptConfig& model, JsonText::Spacing spacing);
 JsonText settings_json(const TrainingState& state, JsonText::Spacing spacing);
+JsonText settings_json(const ChatTemplate& format, JsonText::Spacing spacing);
 GptConfig parse_model(const JsonField& fields);
 TrainingState parse_training_state(const JsonField& fields);
+ChatTemplate parse_chat_template(const JsonField& fields);
 
 std::string_view setting_name(Activation activation);
 std::string_view setting_name(PositionKind positions);

@@ -28,7 +28,7 @@ TokenizerCopy TokenizerCopy::of(const TokenizerSpec& spec) {
   if (spec.kind == TokenizerKind::gpt2_bpe) {
     add(kVocabName, spec.vocab_file);
     add(kMergesName, spec.merge_file);
-  } else if (spec.kind == TokenizerKind::sentencepiece) {
+  } else if (is_sentencepiece(spec.kind)) {
     add(kSentencePieceName, spec.model);
   } else if (spec.kind == TokenizerKind::hugging_face) {
     const bool names_file = std::filesystem::is_regular_file(spec.model);
@@ -57,7 +57,7 @@ TokenizerSpec TokenizerCopy::spec_in(const Path& folder) const {
   if (kind == TokenizerKind::gpt2_bpe) {
     spec.vocab_file = folder / kVocabName;
     spec.merge_file = folder / kMergesName;
-  } else if (kind == TokenizerKind::sentencepiece) {
+  } else if (is_sentencepiece(kind)) {
     spec.model = folder / kSentencePieceName;
   } else if (kind == TokenizerKind::hugging_face) {
     spec.model = folder;

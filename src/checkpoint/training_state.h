@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "data/epoch_layout.h"
 #include "data/pretraining_data.h"
 #include "optim/loss_scaler.h"
 #include "optim/lr_schedule.h"
@@ -43,7 +44,8 @@ struct TrainingState {
   uint64_t seed = 0;
   std::optional<LoaderOrder> order;
   int64_t seq_length = 0;
-  std::vector<std::string> flags;  ///< The run's command line, for people to read.
+  std::vector<std::string> flags;     ///< The run's command line, for people to read.
+  std::optional<EpochLayout> epochs;  ///< In instruction tuning.
 };
 
 }  // namespace bevatron

@@ -5,7 +5,8 @@
 
 namespace bevatron {
 
-/// One row of a batch. The four per-token lists have one length.
+/// One row of a batch. The four per-token lists have one length, which is 0 for a place that a
+/// short batch leaves unused.
 struct Sample {
   std::vector<int32_t> tokens;
   std::vector<int32_t> labels;

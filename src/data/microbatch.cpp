@@ -40,11 +40,14 @@ void append_sample(Microbatch& batch, const Sample& sample, int64_t number, int6
   for (const int32_t restart : sample.segment_starts) {
     if (restart < length) batch.segment_offsets.push_back(static_cast<int32_t>(start + restart));
   }
-  if (length > 0) batch.segment_offsets.push_back(static_cast<int32_t>(start + length));
+  if (length == 0) return;
+  batch.segment_offsets.push_back(static_cast<int32_t>(start + length));
+  batch.samples += 1;
+  batch.real_tokens += length;
 }
 
 void pad(Microbatch& batch, int64_t multiple) {
-  const int64_t count = round_up(batch.token_count(), multiple);
+  const int64_t count = round_up(std::max<int64_t>(batch.token_count(), 1), multiple);
   if (count == batch.token_count()) return;
   batch.tokens.resize(count);
   batch.labels.resize(count);

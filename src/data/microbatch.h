@@ -18,6 +18,8 @@ struct Microbatch {
   std::vector<int64_t> token_keys;
   /// Attention segment s is the tokens from segment_offsets[s] up to segment_offsets[s + 1].
   std::vector<int32_t> segment_offsets;
+  int64_t samples = 0;      ///< Those that are not empty.
+  int64_t real_tokens = 0;  ///< Theirs, without the filling.
 
   int64_t token_count() const { return static_cast<int64_t>(tokens.size()); }
   /// The sum of the loss mask.
@@ -33,7 +35,7 @@ struct BatchRequest {
   int dp_size = 1;
   int64_t max_length = 0;  ///< Longer samples are cut to their start; 0 cuts none.
   /// Each microbatch is filled up to a multiple of this with masked tokens in a segment of their
-  /// own (token 0, label 0, position 0).
+  /// own (token 0, label 0, position 0). It is never left empty.
   int64_t token_multiple = 1;
 
   bool operator==(const BatchRequest&) const = default;

@@ -59,8 +59,8 @@ PerPart<std::unique_ptr<BatchSource>> open_pretraining_data(const PretrainingDat
                                                             const Log& log);
 
 /// One pass over a part in file order, in which every token but each file's first is a label
-/// exactly once. The last sample of a file may be short, and samples from `count` on are a single
-/// masked token, so that a batch can run past the end.
+/// exactly once. The last sample of a file may be short, and samples from `count` on have no
+/// loss, so that a batch can run past the end.
 struct WholePart {
   std::unique_ptr<BatchSource> source;
   int64_t count = 0;

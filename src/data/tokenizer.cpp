@@ -83,7 +83,9 @@ std::unique_ptr<Tokenizer> make_tokenizer(const TokenizerSpec& spec) {
       return make_bpe_tokenizer(read_gpt2_files(needed(spec.vocab_file, "--vocab-file"),
                                                 needed(spec.merge_file, "--merge-file")));
     case TokenizerKind::sentencepiece:
-      return load_sentencepiece(needed(spec.model, "--tokenizer-model"));
+    case TokenizerKind::llama_sentencepiece:
+      return load_sentencepiece(needed(spec.model, "--tokenizer-model"),
+                                spec.kind == TokenizerKind::llama_sentencepiece);
     case TokenizerKind::hugging_face: break;
   }
   return make_bpe_tokenizer(read_hugging_face_files(needed(spec.model, "--tokenizer-model")));
@@ -92,7 +94,7 @@ std::unique_ptr<Tokenizer> make_tokenizer(const TokenizerSpec& spec) {
 std::vector<Path> tokenizer_files(const TokenizerSpec& spec) {
   std::vector<Path> files;
   if (spec.kind == TokenizerKind::gpt2_bpe) files = {spec.vocab_file, spec.merge_file};
-  if (spec.kind == TokenizerKind::sentencepiece) files = {spec.model};
+  if (is_sentencepiece(spec.kind)) files = {spec.model};
   if (spec.kind == TokenizerKind::hugging_face) files = hugging_face_files(spec.model);
   std::erase_if(files, [](const Path& file) {
     std::error_code ignored;

@@ -12,14 +12,27 @@
 
 namespace bevatron {
 
-enum class TokenizerKind { byte, null, gpt2_bpe, sentencepiece, hugging_face };
+enum class TokenizerKind {
+  byte,
+  null,
+  gpt2_bpe,
+  sentencepiece,
+  hugging_face,
+  /// SentencePiece as transformers runs it: "<s>", "</s>" and "<unk>" in a text are those tokens,
+  /// and no space is put before a text that begins with one.
+  llama_sentencepiece,
+};
+
+constexpr bool is_sentencepiece(TokenizerKind kind) {
+  return kind == TokenizerKind::sentencepiece || kind == TokenizerKind::llama_sentencepiece;
+}
 
 /// All that is needed to make a tokenizer.
 struct TokenizerSpec {
   TokenizerKind kind = TokenizerKind::byte;
   Path vocab_file;  ///< gpt2_bpe
   Path merge_file;  ///< gpt2_bpe
-  /// sentencepiece: the model file. hugging_face: the folder that holds tokenizer.json.
+  /// SentencePiece: the model file. hugging_face: the folder that holds tokenizer.json.
   Path model;
   int64_t null_vocab_size = 0;  ///< null: ids 0 to N-1 are text, and N ends a document.
 };
@@ -42,6 +55,8 @@ class Tokenizer {
   virtual int32_t eod() const = 0;
   /// The id that the tokenizer's own library puts before a text, if any.
   virtual std::optional<int32_t> bos() const { return std::nullopt; }
+  /// Whether encode() gives this special token wherever a text spells it out.
+  virtual bool finds_in_text(int32_t /*id*/) const { return false; }
 };
 
 std::unique_ptr<Tokenizer> make_tokenizer(const TokenizerSpec& spec);

@@ -12,9 +12,13 @@ Executor make_executor(GptModel& model, Backend& backend, Mesh& mesh) {
   return {std::move(chunks), model.fp8(), backend, *mesh.pp};
 }
 
+bool counts_batch(const Mesh& mesh) {
+  return mesh.tp->rank() == 0 && mesh.pp->rank() == mesh.pp->size() - 1;
+}
+
 LossSum own_loss_term(Backend& backend, const Mesh& mesh, const Tensor& loss_total,
                       std::span<const Microbatch> batch) {
-  if (mesh.tp->rank() > 0 || mesh.pp->rank() < mesh.pp->size() - 1) return {};
+  if (!counts_batch(mesh)) return {};
   LossSum term{*backend.to_host(loss_total).data<double>()};
   for (const Microbatch& microbatch : batch) term.weight += microbatch.loss_weight();
   return term;

@@ -18,6 +18,9 @@ struct LossSum {
 
 Executor make_executor(GptModel& model, Backend& backend, Mesh& mesh);
 
+/// Whether this is the one rank of its replica that adds the batch to sums over the world.
+bool counts_batch(const Mesh& mesh);
+
 /// This rank's term of a sum over the world, given the executor's `loss_total` for `batch`.
 LossSum own_loss_term(Backend& backend, const Mesh& mesh, const Tensor& loss_total,
                       std::span<const Microbatch> batch);

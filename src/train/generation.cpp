@@ -56,7 +56,7 @@ void generate(GptModel& model, Backend& backend, std::vector<int32_t> prompt,
     text.push_back(sample_id(logits.values<float>().first(generation.vocab_size),
                              generation.sampling, random_unit(key, count)));
     emit(text.back());
-    if (text.back() == generation.stop_id) return;
+    if (generation.stops_at(text.back())) return;
   }
 }
 

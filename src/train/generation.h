@@ -24,7 +24,10 @@ struct Generation {
   int64_t context = 0;     ///< The most tokens that the model may see at once.
   int64_t vocab_size = 0;  ///< Only ids below this are picked.
   int32_t stop_id = -1;
+  int32_t end_of_turn = -1;                               ///< A second one, in a conversation.
   std::function<void(std::span<const float>)> on_logits;  ///< Optional; called before each pick.
+
+  bool stops_at(int32_t id) const { return id == stop_id || id == end_of_turn; }
 };
 
 /// Continues `prompt`, calling `emit` with each new id, the stop id included. When the context is

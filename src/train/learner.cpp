@@ -29,13 +29,10 @@ Learner::Learner(const TrainConfig& config, GptModel& model, Backend& backend, M
 
 StepRecord Learner::step(const Progress& done, const StepSize& size,
                          std::span<const Microbatch> batch) {
-  StepRecord record{.progress = after_step(done, size),
-                    .size = size,
-                    .lr = schedule_.learning_rate(),
-                    .loss_scale = scaler_.scale()};
+  StepRecord record{.size = size, .lr = schedule_.learning_rate(), .loss_scale = scaler_.scale()};
 
   // The scales count all ranks' microbatches, so that 16-bit gradients round and overflow alike on
-  // any layout. The per-token mean starts from the number of all tokens and is corrected below.
+  // any layout. Both means start from a full batch, and are corrected below.
   const auto microbatches = static_cast<double>(batch.size() * mesh_.dp->size());
   const auto all_tokens = static_cast<double>(size.batch_size * size.seq_length);
   std::vector<float> scales;
@@ -48,9 +45,13 @@ StepRecord Learner::step(const Progress& done, const StepSize& size,
   executor_.train(batch, scales, loss_total, optimizer_.reducer());
 
   const Totals totals = reduce_totals(loss_total, batch);
+  record.size.contents = totals.contents;
+  record.progress = after_step(done, record.size);
   double grad_scale = 1 / record.loss_scale;
-  if (config_.per_token_loss && totals.loss.weight > 0)
-    grad_scale *= all_tokens / totals.loss.weight;
+  if (totals.loss.weight > 0) {
+    grad_scale *= config_.per_token_loss ? all_tokens / totals.loss.weight
+                                         : microbatches / totals.used_microbatches;
+  }
   record.loss = totals.loss.mean();
   record.grad_norm = std::sqrt(totals.gradient_squares) * grad_scale;
   record.skipped = !std::isfinite(record.grad_norm) || !std::isfinite(record.loss);
@@ -76,9 +77,16 @@ Learner::Totals Learner::reduce_totals(const Tensor& loss_total,
   if (config_.report.num_zeros) optimizer_.add_zeros(StateKind::gradient, counts.slice_rows(1, 1));
   const Tensor own = backend_.to_host(counts);
   const LossSum term = own_loss_term(backend_, mesh_, loss_total, batch);
-  std::array sums{term.loss, term.weight, *own.data<double>(0), *own.data<double>(1)};
+  std::array sums{term.loss, term.weight, *own.data<double>(0), *own.data<double>(1), 0.0,
+                  0.0,       0.0};
+  auto& [loss, weight, squares, zeros, samples, tokens, used] = sums;
+  for (const Microbatch& microbatch : counts_batch(mesh_) ? batch : batch.first(0)) {
+    samples += static_cast<double>(microbatch.samples);
+    tokens += static_cast<double>(microbatch.real_tokens);
+    used += microbatch.samples > 0 ? 1 : 0;
+  }
   all_reduce(*mesh_.world, sums, Reduction::sum, "the loss and gradient norm");
-  return {{sums[0], sums[1]}, sums[2], sums[3]};
+  return {{loss, weight}, squares, zeros, {std::llround(samples), std::llround(tokens)}, used};
 }
 
 void Learner::handle_non_finite(const StepRecord& record) {

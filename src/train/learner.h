@@ -34,6 +34,8 @@ class Learner {
     LossSum loss;
     double gradient_squares;
     double zeros;
+    BatchContents contents;
+    double used_microbatches;  ///< Those with a sample.
   };
 
   Totals reduce_totals(const Tensor& loss_total, std::span<const Microbatch> batch);

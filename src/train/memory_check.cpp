@@ -8,6 +8,13 @@
 namespace bevatron {
 namespace {
 
+/// Records are not padded, so they count with their mean length.
+int64_t tokens_per_sample(const TrainConfig& config) {
+  if (!config.instructions) return config.schedule.seq_length;
+  const EncodedRecords& records = *config.instructions->parts[static_cast<size_t>(Part::train)];
+  return records.token_count() / records.size();
+}
+
 /// What the layers keep for the backward passes that are open at once.
 double saved_activation_bytes(const TrainConfig& config, const Mesh& mesh) {
   const GptConfig& model = config.model;
@@ -33,7 +40,7 @@ double saved_activation_bytes(const TrainConfig& config, const Mesh& mesh) {
   }
   return static_cast<double>(kept_layers * per_layer * size_of(execution.dtype)) *
          static_cast<double>(config.schedule.micro_batch) *
-         static_cast<double>(config.schedule.seq_length);
+         static_cast<double>(tokens_per_sample(config));
 }
 
 void require_memory(double needed, const Backend& backend, int sharing_ranks,

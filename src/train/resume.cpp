@@ -2,6 +2,7 @@
 
 #include <array>
 
+#include "checkpoint/rectangles.h"
 #include "train/loading.h"
 
 namespace bevatron {
@@ -74,7 +75,7 @@ OptimizerProgress progress_to_restore(const TrainConfig& config, const Checkpoin
 void continue_run(const TrainConfig& config, const TrainingState& saved, TrainingState& state,
                   const Log& log) {
   state.progress = saved.progress;
-  if (saved.seq_length != 0 && saved.seq_length != state.seq_length) {
+  if (!state.epochs && saved.seq_length != 0 && saved.seq_length != state.seq_length) {
     log.warn(
         "--seq-length is {} but was {}, so the samples differ and some text will repeat or be "
         "skipped",
@@ -97,14 +98,28 @@ void continue_run(const TrainConfig& config, const TrainingState& saved, Trainin
   }
 }
 
+/// Cuts `pieces` down to the `rows` ids that a checkpoint with a smaller vocabulary has.
+std::vector<TensorPiece> within_vocabulary(std::vector<TensorPiece> pieces, int64_t rows) {
+  std::erase_if(pieces, [&](const TensorPiece& piece) {
+    return has_vocabulary_rows(piece.name) && piece.row >= rows;
+  });
+  for (TensorPiece& piece : pieces) {
+    if (!has_vocabulary_rows(piece.name)) continue;
+    piece.logical_shape.rows = rows;
+    piece.values = piece.values.slice_rows(0, std::min(piece.values.rows(), rows - piece.row));
+  }
+  return pieces;
+}
+
 }  // namespace
 
 TrainingState start_or_resume(const TrainConfig& config, Learner& learner, Backend& backend,
                               Mesh& mesh, const Log& log) {
-  const TrainingState fresh{.seed = config.seed,
-                            .order = config.data.order,
-                            .seq_length = config.schedule.seq_length,
-                            .flags = config.flags};
+  TrainingState fresh{.seed = config.seed,
+                      .order = config.data.order,
+                      .seq_length = config.schedule.seq_length,
+                      .flags = config.flags};
+  if (config.instructions) fresh.epochs = config.instructions->layout;
   Optimizer& optimizer = learner.optimizer();
   if (config.load.candidates.empty()) {
     optimizer.initialize(config.seed);
@@ -125,6 +140,10 @@ TrainingState start_or_resume(const TrainConfig& config, Learner& learner, Backe
           pieces.insert(pieces.end(), moments.begin(), moments.end());
         }
       }
+    }
+    if (config.model.vocab_size > info.model.vocab_size) {
+      optimizer.initialize(config.seed);  // What is not read over are the added rows.
+      pieces = within_vocabulary(std::move(pieces), info.model.vocab_size);
     }
     read_pieces(checkpoint, backend, pieces);
   });

@@ -74,6 +74,15 @@ StepSize RunSchedule::next_step(const Progress& done) const {
                                    : seq_length};
 }
 
+int64_t RunSchedule::first_sample(const Progress& done) const {
+  // The unused places of an epoch's last batch have numbers, but are not consumed.
+  return epochs ? done.iteration * global_batch : done.samples;
+}
+
+bool RunSchedule::ends_epoch(const Progress& done) const {
+  return epochs && epochs->counted && done.iteration % epochs->iterations == 0;
+}
+
 bool RunSchedule::finished(const Progress& done) const {
   if (train_tokens && done.tokens >= *train_tokens) return true;
   // Counting samples gives the same end as total_iterations(), and stays right for a run that was

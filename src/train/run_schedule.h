@@ -32,16 +32,34 @@ struct Curriculum {
   int64_t length_at(int64_t iteration) const;
 };
 
+/// What a global batch turned out to hold.
+struct BatchContents {
+  int64_t samples = 0;
+  int64_t tokens = 0;
+};
+
 struct StepSize {
   int64_t batch_size = 0;
   int64_t seq_length = 0;
+  /// Known once the step has run. Until then the batch is taken to be full.
+  std::optional<BatchContents> contents;
+
+  constexpr int64_t samples() const { return contents ? contents->samples : batch_size; }
+  constexpr int64_t tokens() const { return contents ? contents->tokens : batch_size * seq_length; }
+};
+
+/// The passes over the records of instruction tuning.
+struct Epochs {
+  int64_t iterations = 1;  ///< Of each.
+  /// Whether they are the run's unit, so that each ends with a validation and a checkpoint.
+  bool counted = false;
 };
 
 /// `done`, and then one step of `size`.
 constexpr Progress after_step(Progress done, const StepSize& size) {
   done.iteration += 1;
-  done.samples += size.batch_size;
-  done.tokens += size.batch_size * size.seq_length;
+  done.samples += size.samples();
+  done.tokens += size.tokens();
   return done;
 }
 
@@ -52,6 +70,7 @@ struct RunSchedule {
   int64_t seq_length = 0;
   std::optional<BatchRampup> rampup;
   std::optional<Curriculum> curriculum;
+  std::optional<Epochs> epochs;  ///< Excludes those two, and train_samples.
 
   /// Exactly one of these two is set.
   std::optional<int64_t> train_iters;
@@ -64,6 +83,10 @@ struct RunSchedule {
   int64_t total_iterations() const;
   /// The step that follows `done`.
   StepSize next_step(const Progress& done) const;
+  /// The number in the BatchSource of that step's first sample.
+  int64_t first_sample(const Progress& done) const;
+  /// Whether `done` is the end of a counted epoch.
+  bool ends_epoch(const Progress& done) const;
   bool finished(const Progress& done) const;
   /// How many samples each part of the data must supply.
   PerPart<int64_t> requested_samples() const;

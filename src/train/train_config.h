@@ -7,7 +7,7 @@
 
 #include "checkpoint/saver.h"
 #include "comm/mesh.h"
-#include "data/pretraining_data.h"
+#include "data/instruction_data.h"
 #include "data/tokenizer.h"
 #include "models/execution.h"
 #include "models/gpt/config.h"
@@ -38,6 +38,7 @@ struct TrainConfig {
   MeshShape mesh;
   TokenizerSpec tokenizer;
   PretrainingDataConfig data;
+  std::optional<InstructionData> instructions;  ///< See open_run_data.
   RunSchedule schedule;
   OptimizerConfig optimizer;
   LrScheduleConfig learning_rate;

@@ -7,6 +7,7 @@
 #include "data/prefetcher.h"
 #include "train/memory_check.h"
 #include "train/resume.h"
+#include "train/run_data.h"
 
 namespace bevatron {
 namespace {
@@ -52,9 +53,9 @@ class Trainer {
   void run() {
     const bool completed = config_.skip_training || train_to_the_end();
     if (!config_.skip_training) save();
-    if (completed && schedule_.eval_iters > 0) {
-      report_loss(Evaluation::final_valid, Part::valid, state_.progress.valid_samples);
-      report_loss(Evaluation::final_test, Part::test, 0);
+    if (completed) {
+      report_final_loss(Evaluation::final_valid, Part::valid, state_.progress.valid_samples);
+      report_final_loss(Evaluation::final_test, Part::test, 0);
     }
     if (saver_) saver_->finish();
     report_memory();
@@ -66,7 +67,7 @@ class Trainer {
     data.order = order;
     PerPart<int64_t> requested = schedule_.requested_samples();
     if (config_.skip_training) requested[static_cast<int>(Part::train)] = 0;
-    sources_ = open_pretraining_data(data, requested, log_);
+    sources_ = open_run_data(data, config_.instructions, requested, log_);
   }
 
   const BatchSource* source(Part part) const { return sources_[static_cast<int>(part)].get(); }
@@ -93,8 +94,13 @@ class Trainer {
     Prefetcher prefetcher(*source(Part::train));
     while (!schedule_.finished(progress)) {
       step(prefetcher);
-      if (is_due(progress.iteration, schedule_.eval_interval)) validate();
-      if (is_due(progress.iteration, config_.save_interval)) save();
+      const bool ends_epoch = schedule_.ends_epoch(progress);
+      if (!ends_epoch) {
+        if (is_due(progress.iteration, schedule_.eval_interval)) validate();
+      } else if (!schedule_.finished(progress)) {  // The last epoch's is the run's.
+        report_final_loss(Evaluation::final_valid, Part::valid, 0);
+      }
+      if (ends_epoch || is_due(progress.iteration, config_.save_interval)) save();
       if (const char* reason = agree_on_exit()) {
         log_.info("exiting at iteration {}: {}", progress.iteration, reason);
         return false;
@@ -105,8 +111,8 @@ class Trainer {
 
   BatchRequest request_after(const Progress& done) const {
     const StepSize size = schedule_.next_step(done);
-    BatchRequest request =
-        batch_request(model_, site_.mesh, done.samples, size.batch_size, schedule_.micro_batch);
+    BatchRequest request = batch_request(model_, site_.mesh, schedule_.first_sample(done),
+                                         size.batch_size, schedule_.micro_batch);
     request.max_length = size.seq_length;
     return request;
   }
@@ -129,8 +135,9 @@ class Trainer {
          (!report.tensorboard_folder.empty() && is_due(iteration, report.tensorboard_interval)))) {
       record.params_norm = learner_->params_norm();
     }
-    record.flops_per_rank = flops_per_sample(config_.model, size.seq_length) *
-                            static_cast<double>(size.batch_size) / world_.size();
+    const int64_t samples = record.size.samples();
+    record.flops_per_rank = flops_per_sample(config_.model, record.size.tokens() / samples) *
+                            static_cast<double>(samples) / world_.size();
     record.seconds = seconds_since(start);
     if (reporter_) reporter_->step(record);
     if (site_.after_step) site_.after_step();
@@ -140,16 +147,27 @@ class Trainer {
   /// an uninterrupted one would.
   void validate() {
     if (source(Part::valid) == nullptr || schedule_.eval_iters == 0) return;
-    report_loss(Evaluation::interval, Part::valid, state_.progress.valid_samples);
+    report_loss(Evaluation::interval, source(Part::valid), state_.progress.valid_samples,
+                schedule_.eval_iters);
     state_.progress.valid_samples += schedule_.eval_iters * schedule_.global_batch;
   }
 
-  void report_loss(Evaluation when, Part part, int64_t first_sample) {
-    if (source(part) == nullptr) return;
-    const auto sum = evaluate(model_, site_.backend, site_.mesh, *source(part),
+  /// Over all records of the part; or, for a stream of text, from `first_sample` on.
+  void report_final_loss(Evaluation when, Part part, int64_t first_sample) {
+    if (schedule_.eval_iters == 0) return;
+    if (!config_.instructions)
+      return report_loss(when, source(part), first_sample, schedule_.eval_iters);
+    const WholePart whole = open_whole_part(*config_.instructions, part);
+    report_loss(when, whole.source.get(), 0, ceil_div(whole.count, schedule_.global_batch));
+  }
+
+  void report_loss(Evaluation when, const BatchSource* samples, int64_t first_sample,
+                   int64_t batches) {
+    if (samples == nullptr) return;
+    const auto sum = evaluate(model_, site_.backend, site_.mesh, *samples,
                               batch_request(model_, site_.mesh, first_sample,
                                             schedule_.global_batch, schedule_.micro_batch),
-                              schedule_.eval_iters, [&](int64_t) { return !stop_requested(); });
+                              batches, [&](int64_t) { return !stop_requested(); });
     if (sum && reporter_) reporter_->evaluation(when, state_.progress, sum->mean());
   }
 
@@ -157,6 +175,7 @@ class Trainer {
     if (!saver_ || saved_iteration_ == state_.progress.iteration) return;
     const auto start = Clock::now();
     CheckpointInfo info{.model = config_.model, .tokenizer = config_.tokenizer, .training = state_};
+    if (config_.instructions) info.chat_template = config_.instructions->format;
     if (config_.save_optimizer) info.training->optimizer = learner_->progress();
     saver_->save(info,
                  pieces_to_save(*learner_, config_.save_optimizer, site_.backend, site_.mesh));

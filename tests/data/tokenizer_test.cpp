@@ -185,6 +185,14 @@ TEST_F(BpeFiles, SentencePieceKeepsALeadingSpaceAndHalfACharacter) {
   EXPECT_EQ(tokenizer->vocab_size(), 262);
 }
 
+TEST_F(BpeFiles, SpecialTokensInTextAreFoundOnlyByTheLlamaTokenizer) {
+  const Path model = folder.write("pieces", sentencepiece_model({"▁", "a", "▁a"}));
+  const auto llama = make_tokenizer({.kind = TokenizerKind::llama_sentencepiece, .model = model});
+  EXPECT_EQ(encode(*llama, "<s>a</s> a<s> "), (Ids{1, 261, 2, 261, 1, 259}));
+  const auto megatron = make_tokenizer({.kind = TokenizerKind::sentencepiece, .model = model});
+  EXPECT_EQ(encode(*megatron, "a<s>"), (Ids{261, 3 + '<', 3 + 's', 3 + '>'}));
+}
+
 TEST_F(BpeFiles, AFileThatIsNoSentencePieceModelIsNamed) {
   const TokenizerSpec spec{.kind = TokenizerKind::sentencepiece,
                            .model = folder.write("tokenizer.model", vocab)};

@@ -6,6 +6,7 @@
 #include "checkpoint/foreign/importer.h"
 #include "checkpoint/hugging_face/tensors.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/template_copy.h"
 #include "checkpoint/tokenizer_copy.h"
 #include "checkpoint/torch/torch_reader.h"
 
@@ -98,7 +99,11 @@ std::unique_ptr<Checkpoint> open(const Path& folder) {
 
   const std::vector<ForeignTensor> tensors = model_tensors(config);
   if (config.model.tied_output) merge_tied_output(weights.tensors, tensors.front().name);
-  Importer importer({CheckpointFormat::hugging_face, folder, config.model, find_tokenizer(folder)});
+  Importer importer({.format = CheckpointFormat::hugging_face,
+                     .folder = folder,
+                     .model = config.model,
+                     .tokenizer = find_tokenizer(folder),
+                     .chat_template = find_template_copy(folder)});
   for (const ForeignTensor& tensor : tensors) importer.place(tensor, weights.tensors.take(tensor));
   weights.tensors.expect_none_left();
   return std::move(importer).finish(std::move(weights.records));

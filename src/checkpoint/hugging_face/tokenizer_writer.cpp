@@ -3,6 +3,7 @@
 #include <sstream>
 
 #include "base/text.h"
+#include "checkpoint/hugging_face/chat_writer.h"
 #include "checkpoint/hugging_face/sentencepiece_facts.h"
 #include "checkpoint/tokenizer_copy.h"
 
@@ -88,13 +89,15 @@ std::string sentencepiece_config(const TokenizerSpec& spec, const Tokenizer& tok
        {"bos_token", bos ? JsonText(model.pieces.at(*bos)) : JsonText()},
        {"eos_token", model.pieces.at(tokenizer.eod())},
        {"add_bos_token", bos.has_value()},
-       {"legacy", false},
+       {"legacy", spec.kind == TokenizerKind::llama_sentencepiece},
        {"clean_up_tokenization_spaces", false}});
 }
 
 }  // namespace
 
-SpecialIds write_tokenizer(const TokenizerSpec& spec, const Path& folder, const Log& log) {
+SpecialIds write_tokenizer(const TokenizerSpec& spec,
+                           const std::optional<ChatTemplate>& chat_template, const Path& folder,
+                           const Log& log) {
   const std::unique_ptr<Tokenizer> tokenizer = make_tokenizer(spec);
   TokenizerCopy copy = TokenizerCopy::of(spec);
   switch (spec.kind) {
@@ -110,12 +113,18 @@ SpecialIds write_tokenizer(const TokenizerSpec& spec, const Path& folder, const 
                                     tokenizer->eod());
       break;
     case TokenizerKind::sentencepiece:
+    case TokenizerKind::llama_sentencepiece:
       copy.files[kTokenizerConfig] = sentencepiece_config(spec, *tokenizer);
       break;
     case TokenizerKind::hugging_face: copy.files.erase(std::string(kConfigName)); break;
   }
+  const int32_t eod = tokenizer->eod();
+  if (chat_template && spec.kind != TokenizerKind::null) {
+    add_chat_template(copy, *tokenizer, *chat_template,
+                      spec.kind == TokenizerKind::byte ? kEndOfText : tokenizer->decode({&eod, 1}));
+  }
   copy.write_to(folder);
-  return {tokenizer->bos(), tokenizer->eod()};
+  return {tokenizer->bos(), eod};
 }
 
 }  // namespace bevatron::hugging_face

@@ -5,6 +5,7 @@
 #include "checkpoint/hugging_face/tensors.h"
 #include "checkpoint/hugging_face/tokenizer_writer.h"
 #include "checkpoint/safetensors.h"
+#include "checkpoint/template_copy.h"
 #include "tensor/host.h"
 
 namespace bevatron::hugging_face {
@@ -161,8 +162,10 @@ void write(const Checkpoint& source, const CheckpointInfo& info, const Path& fol
   if (config.model.kv_groups != info.model.kv_groups) {
     for (ForeignTensor& tensor : tensors) repeat_kv_heads(tensor, info.model);
   }
-  const SpecialIds ids =
-      info.tokenizer ? write_tokenizer(*info.tokenizer, folder, log) : SpecialIds();
+  const SpecialIds ids = info.tokenizer
+                             ? write_tokenizer(*info.tokenizer, info.chat_template, folder, log)
+                             : SpecialIds();
+  if (info.chat_template) write_template_copy(*info.chat_template, folder);
   if (config.architecture == Architecture::qwen2 && info.tokenizer &&
       info.tokenizer->kind != TokenizerKind::hugging_face &&
       info.tokenizer->kind != TokenizerKind::null) {

@@ -8,6 +8,7 @@
 #include "checkpoint/hugging_face/config.h"
 #include "checkpoint/megatron/tensors.h"
 #include "checkpoint/settings.h"
+#include "checkpoint/template_copy.h"
 #include "checkpoint/tokenizer_copy.h"
 
 namespace bevatron::megatron {
@@ -229,6 +230,7 @@ CheckpointInfo read_info(const PickleFields& root, const TensorEvidence& tensors
   CheckpointInfo info{CheckpointFormat::megatron, folder,
                       read_model(args, tensors, read_fallbacks(args, top, log)),
                       read_tokenizer(args, top)};
+  info.chat_template = find_template_copy(top);
   check_model_sizes(info.model, root.origin());
   trim_vocabulary(args, info, log);
 

@@ -95,6 +95,7 @@ Entries tokenizer_arguments(const TokenizerSpec& source, const Path& folder) {
               {"vocab_file", spec.vocab_file.string()},
               {"merge_file", spec.merge_file.string()}};
     case TokenizerKind::sentencepiece:
+    case TokenizerKind::llama_sentencepiece:
       return {{"tokenizer_type", "GPTSentencePieceTokenizer"},
               {"tokenizer_model", spec.model.string()}};
     default:

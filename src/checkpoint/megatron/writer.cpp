@@ -5,6 +5,7 @@
 #include "checkpoint/megatron/arguments_writer.h"
 #include "checkpoint/megatron/optimizer.h"
 #include "checkpoint/megatron/tensors.h"
+#include "checkpoint/template_copy.h"
 #include "checkpoint/tokenizer_copy.h"
 
 namespace bevatron::megatron {
@@ -98,6 +99,7 @@ void write(const Checkpoint& source, CheckpointInfo info, const Path& folder,
   }
   sync_folder(iteration);
   if (info.tokenizer) TokenizerCopy::of(*info.tokenizer).write_to(folder);
+  if (info.chat_template) write_template_copy(*info.chat_template, folder);
   write_durably(folder / kTrackerName, tracker_text(info));
   if (info.training) {
     log.info(

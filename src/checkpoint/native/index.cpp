@@ -197,6 +197,8 @@ void write_index(const Path& folder, const CheckpointInfo& info,
            {"vocab_may_be_padded", info.vocab_may_be_padded},
            {"training", info.training ? settings_json(*info.training, kLines) : JsonText()},
            {"tokenizer", tokenizer ? write_tokenizer(*tokenizer, folder) : JsonText()},
+           {"chat_template",
+            info.chat_template ? settings_json(*info.chat_template, kLines) : JsonText()},
            {"shards", JsonText::array(records, kLines)}},
           kLines)
           .text();
@@ -219,6 +221,9 @@ NativeIndex read_index(const Path& folder) {
   if (const auto tokenizer = fields.find("tokenizer")) {
     index.info.tokenizer =
         treating_errors_as_damage([&] { return read_tokenizer(*tokenizer, folder); });
+  }
+  if (const auto format = fields.find("chat_template")) {
+    index.info.chat_template = parse_chat_template(*format);
   }
   for (const JsonField& shard : fields["shards"].items()) {
     index.shards.push_back(parse_shard(shard));

@@ -15,7 +15,8 @@ namespace {
 
 LossSum measure(const EvalConfig& config, Job& job, Backend& backend, const Log& log) {
   Mesh& mesh = job.mesh();
-  const WholePart part = open_whole_part(config.data, config.part);
+  const WholePart part = config.instructions ? open_whole_part(*config.instructions, config.part)
+                                             : open_whole_part(config.data, config.part);
   GptModel model(config.model, config.execution, backend, mesh);
   check_inference_memory(model, backend, job.placement().local_size);
   load_for_inference(model, config.candidates, backend, *mesh.world, log);

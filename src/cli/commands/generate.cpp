@@ -6,6 +6,7 @@
 #include "checkpoint/safetensors.h"
 #include "cli/commands/commands.h"
 #include "cli/config/configs.h"
+#include "cli/config/model_settings.h"
 #include "cli/device.h"
 #include "cli/quoting.h"
 #include "cli/standard_output.h"
@@ -20,13 +21,7 @@ std::vector<int32_t> encode_prompt(const Tokenizer& tokenizer, const std::string
   std::vector<int32_t> ids;
   if (const auto bos = tokenizer.bos()) ids.push_back(*bos);
   tokenizer.encode(prompt, ids);
-  if (ids.empty()) ids.push_back(tokenizer.eod());  // In training, documents follow this token.
   return ids;
-}
-
-int64_t context_of(const GptConfig& model) {
-  return model.attention_window > 0 ? std::min(model.attention_window, model.max_positions)
-                                    : model.max_positions;
 }
 
 void write_logits(const Path& file, std::span<const float> logits, int64_t vocab_size) {
@@ -42,13 +37,18 @@ int run_generate(const Flags& flags) {
   const Log log = Log::diagnostics();
   const GenerateConfig config = generate_config(flags, log);
   const auto tokenizer = make_tokenizer(config.tokenizer);
-  const std::vector<int32_t> prompt = encode_prompt(*tokenizer, config.prompt);
+  std::optional<ConversationEncoder> chat;
+  if (config.chat_template) chat.emplace(*config.chat_template, *tokenizer);
+  std::vector<int32_t> prompt =
+      chat ? chat->encode_prompt(config.conversation) : encode_prompt(*tokenizer, config.prompt);
+  if (prompt.empty()) prompt.push_back(tokenizer->eod());  // In training, documents follow it.
   Generation generation{{config.temperature, config.top_k, config.top_p},
                         config.seed,
                         config.tokens,
-                        context_of(config.model),
+                        longest_sequence(config.model),
                         std::min(config.model.vocab_size, tokenizer->vocab_size()),
-                        tokenizer->eod()};
+                        tokenizer->eod(),
+                        chat ? chat->end_of_turn() : -1};
   if (std::ssize(prompt) > generation.context) {
     log.warn("--prompt has {} tokens, and the model sees only the last {}", prompt.size(),
              generation.context);
@@ -68,11 +68,11 @@ int run_generate(const Flags& flags) {
 
   std::vector<int32_t> ids;
   std::string text;
-  if (!config.json) print_result(config.prompt);
+  if (!config.json && !chat) print_result(config.prompt);
   const auto start = std::chrono::steady_clock::now();
   generate(model, *backend, prompt, generation, [&](int32_t id) {
     ids.push_back(id);
-    if (id == generation.stop_id) return;
+    if (generation.stops_at(id)) return;
     const std::string piece = tokenizer->decode(std::span(ids).last(1));
     text += piece;
     if (!config.json) print_result(piece);

@@ -4,16 +4,34 @@
 
 #include "cli/config/data_settings.h"
 #include "cli/config/execution_settings.h"
+#include "cli/config/instruction_settings.h"
 #include "cli/config/loading.h"
 #include "cli/config/model_settings.h"
 #include "cli/config/optimizer_settings.h"
 #include "cli/config/schedule_settings.h"
+#include "cli/config/template_settings.h"
 
 namespace bevatron {
 namespace {
 
 /// Enough for efficient matrix products; the result of an evaluation does not depend on it.
 constexpr int64_t kEvalMicrobatchTokens = 2048;
+
+int64_t read_sample_length(const Flags& flags, const CheckpointInfo* saved, Findings& findings) {
+  return reads_instructions(flags) ? read_record_length(flags, saved, findings)
+                                   : read_seq_length(flags, saved, findings);
+}
+
+/// The records of a run, if it has any, which give its schedule their epochs.
+template <class Config>
+void read_run_instructions(Config& config, const Flags& flags, const Vocabulary& vocabulary,
+                           const Source& source, Findings& findings) {
+  config.instructions =
+      read_instructions(flags, vocabulary, source.info(), config.schedule.seq_length,
+                        {!flags.has("--skip-train"), true, true}, findings);
+  if (!config.instructions) return;
+  plan_epochs(*config.instructions, config.schedule, config.data.order, flags, source, findings);
+}
 
 PretrainingDataConfig read_ordered_data(const Flags& flags, const Vocabulary& vocabulary,
                                         const RunSchedule& schedule, int dp, Findings& findings) {
@@ -31,7 +49,9 @@ void read_saving(TrainConfig& config, const Flags& flags, Findings& findings) {
                                      "--no-save-optim"});
     return;
   }
-  if (!flags.has("--save-interval")) findings.missing("--save-interval", "--save needs it");
+  if (!flags.has("--save-interval") && !reads_instructions(flags)) {
+    findings.missing("--save-interval", "--save needs it");
+  }
   config.save = SaveConfig{.folder = flags.text("--save"),
                            .async = flags.has("--async-save"),
                            .keep_last = flags.integer("--keep-last-checkpoints").value_or(0)};
@@ -70,6 +90,20 @@ Part read_measured_part(const Flags& flags, PretrainingDataConfig& data, Finding
   return part;
 }
 
+Conversation read_conversation(const Flags& flags, bool has_template, Findings& findings) {
+  for (const std::string_view flag : {"--system-prompt", "--prompt-input"}) {
+    if (flags.has(flag) && !has_template && findings.clean()) {
+      findings.problem("{} needs a chat format; add --sft-template auto, or name one", flag);
+    }
+  }
+  Conversation conversation;
+  if (flags.has("--system-prompt")) {
+    conversation.push_back({Role::system, flags.text("--system-prompt")});
+  }
+  conversation.push_back({Role::user, flags.text("--prompt"), flags.text("--prompt-input")});
+  return conversation;
+}
+
 }  // namespace
 
 TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
@@ -78,7 +112,7 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
   const DeepSpeedFile deepspeed = read_deepspeed_file(flags, findings);
   const Source source = read_training_source(flags, findings, log);
   const Vocabulary vocabulary = read_vocabulary(flags, source.info(), findings);
-  const int64_t seq_length = read_seq_length(flags, source.info(), findings);
+  const int64_t seq_length = read_sample_length(flags, source.info(), findings);
 
   TrainConfig config;
   config.model = read_model(flags, source.info(), vocabulary.size, seq_length, findings);
@@ -87,6 +121,7 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
   config.tokenizer = vocabulary.spec;
   config.schedule = read_run_schedule(flags, deepspeed, seq_length, config.mesh.dp, findings);
   config.data = read_ordered_data(flags, vocabulary, config.schedule, config.mesh.dp, findings);
+  read_run_instructions(config, flags, vocabulary, source, findings);
   config.optimizer = read_optimizer(flags, deepspeed, findings);
   config.learning_rate = read_learning_rate(flags, deepspeed, config.schedule, findings);
   config.loss_scale = read_loss_scale(flags, deepspeed, config.execution.dtype, findings);
@@ -111,7 +146,7 @@ BatchesConfig batches_config(const Flags& flags, const Log& log) {
   const DeepSpeedFile deepspeed = read_deepspeed_file(flags, findings);
   const Source source = read_training_source(flags, findings, log);
   const Vocabulary vocabulary = read_vocabulary(flags, source.info(), findings);
-  const int64_t seq_length = read_seq_length(flags, source.info(), findings);
+  const int64_t seq_length = read_sample_length(flags, source.info(), findings);
   const int64_t replica = *flags.integer("--tensor-model-parallel-size") *
                           *flags.integer("--pipeline-model-parallel-size");
   const auto world_size = static_cast<int>(flags.integer("--world-size").value_or(replica));
@@ -121,6 +156,7 @@ BatchesConfig batches_config(const Flags& flags, const Log& log) {
   config.schedule = read_run_schedule(flags, deepspeed, seq_length, dp, findings);
   config.data = read_ordered_data(flags, vocabulary, config.schedule, dp, findings);
   require_part(config.data, config.part, findings);
+  read_run_instructions(config, flags, vocabulary, source, findings);
   if (config.part != Part::train && config.schedule.eval_iters == 0) {
     findings.problem("--eval-iters 0 leaves --part {} without batches", flags.text("--part"));
   }
@@ -133,7 +169,7 @@ EvalConfig eval_config(const Flags& flags, int world_size, const Log& log) {
   check_machine(flags, findings);
   const Source source = read_required_source(flags, findings, log);
   const Vocabulary vocabulary = read_vocabulary(flags, source.info(), findings);
-  const int64_t seq_length = read_seq_length(flags, source.info(), findings);
+  const int64_t seq_length = read_sample_length(flags, source.info(), findings);
 
   EvalConfig config;
   config.model = read_model(flags, source.info(), vocabulary.size, seq_length, findings);
@@ -142,6 +178,10 @@ EvalConfig eval_config(const Flags& flags, int world_size, const Log& log) {
   config.tokenizer = vocabulary.spec;
   config.data = read_data(flags, vocabulary, seq_length, findings);
   config.part = read_measured_part(flags, config.data, findings);
+  PerPart<bool> measured{};
+  measured[static_cast<size_t>(config.part)] = true;
+  config.instructions =
+      read_instructions(flags, vocabulary, source.info(), seq_length, measured, findings);
   config.micro_batch = flags.integer("--micro-batch-size")
                            .value_or(kEvalMicrobatchTokens /
                                      std::clamp<int64_t>(seq_length, 1, kEvalMicrobatchTokens));
@@ -169,6 +209,8 @@ GenerateConfig generate_config(const Flags& flags, const Log& log) {
                         .top_p = *flags.real("--top-p"),
                         .seed = static_cast<uint64_t>(*flags.integer("--seed")),
                         .json = flags.has("--json")};
+  config.chat_template = read_chat_template(flags, vocabulary, source.info(), false, findings);
+  config.conversation = read_conversation(flags, config.chat_template.has_value(), findings);
   findings.finish(log);
   return config;
 }

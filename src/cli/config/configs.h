@@ -3,7 +3,8 @@
 // From flags to a command's checked configuration. Each function throws one UsageError that lists
 // every invalid setting, and then writes its notes and warnings to `log`: give the ranks that
 // should stay quiet a silent Log. They read checkpoint descriptions and the tokenizer (for the
-// vocabulary's size and the end token), but neither weights nor data, and they write nothing.
+// vocabulary's size and the end token), and the records of instruction tuning (whose number is the
+// length of the run), but neither weights nor preprocessed data, and they write nothing.
 
 #include <cstdint>
 #include <string>
@@ -21,6 +22,7 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log);
 struct BatchesConfig {
   TokenizerSpec tokenizer;
   PretrainingDataConfig data;
+  std::optional<InstructionData> instructions;
   RunSchedule schedule;
   Part part = Part::train;
 };
@@ -32,7 +34,8 @@ struct EvalConfig {
   ExecutionConfig execution;
   MeshShape mesh;
   TokenizerSpec tokenizer;
-  PretrainingDataConfig data;  ///< For open_whole_part(data, part).
+  PretrainingDataConfig data;                   ///< For open_whole_part(data, part).
+  std::optional<InstructionData> instructions;  ///< Takes its place.
   Part part = Part::valid;
   int64_t micro_batch = 1;
   std::vector<Path> candidates;  ///< As LoadConfig's, but never empty.
@@ -47,10 +50,13 @@ struct GenerateConfig {
   TokenizerSpec tokenizer;
   std::vector<Path> candidates;  ///< As LoadConfig's, but never empty.
   std::string prompt;            ///< May be empty.
-  int64_t tokens = 0;            ///< The most new tokens.
-  double temperature = 1;        ///< 0 is greedy.
-  int64_t top_k = 0;             ///< 0 keeps all.
-  double top_p = 1;              ///< In (0, 1]; 1 keeps all.
+  /// With a template, the model answers `conversation`, whose last turn is the prompt.
+  std::optional<ChatTemplate> chat_template;
+  Conversation conversation;
+  int64_t tokens = 0;      ///< The most new tokens.
+  double temperature = 1;  ///< 0 is greedy.
+  int64_t top_k = 0;       ///< 0 keeps all.
+  double top_p = 1;        ///< In (0, 1]; 1 keeps all.
   uint64_t seed = 1234;
   bool json = false;
 };

@@ -10,9 +10,6 @@
 namespace bevatron {
 namespace {
 
-constexpr PerPart<std::string_view> kPartFlags{"--train-data-path", "--valid-data-path",
-                                               "--test-data-path"};
-constexpr PerPart<std::string_view> kPartNames{"training", "validation", "test"};
 constexpr int64_t kMaxBlendFileBytes = int64_t{64} << 20;
 
 /// "PREFIX..." or "WEIGHT PREFIX WEIGHT PREFIX...".
@@ -87,8 +84,12 @@ void read_sources(PretrainingDataConfig& data, const Flags& flags, Findings& fin
                         std::string_view("--mock-data"), part_flag};
   findings.at_most_one_of(sources);
   if (std::ranges::none_of(sources, [&](auto flag) { return flags.has(flag); })) {
-    findings.missing("--data-path",
-                     "name the output of `bevatron preprocess`, or give --mock-data");
+    if (flags.has("--dataset")) {
+      findings.missing("--train-data", "name a JSON or JSON Lines file of records");
+    } else {
+      findings.missing("--data-path",
+                       "name the output of `bevatron preprocess`, or give --mock-data");
+    }
   }
   if (has_part_blends(data)) {
     findings.idle_without("--data-path", {"--split"});

@@ -6,6 +6,10 @@
 
 namespace bevatron {
 
+inline constexpr PerPart<std::string_view> kPartFlags{"--train-data-path", "--valid-data-path",
+                                                      "--test-data-path"};
+inline constexpr PerPart<std::string_view> kPartNames{"training", "validation", "test"};
+
 /// Where the data is and how it becomes samples. The order's batch and rank counts are left to the
 /// caller.
 PretrainingDataConfig read_data(const Flags& flags, const Vocabulary& vocabulary,

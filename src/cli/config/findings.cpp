@@ -68,7 +68,7 @@ void Findings::stop(std::string text) {
 }
 
 void Findings::finish(const Log& log) const {
-  if (!problems_.empty() || !failures_.empty()) throw_all();
+  if (!clean()) throw_all();
   for (const std::string& text : notes_) log.info("{}", text);
   for (const std::string& text : warnings_) log.warn("{}", text);
 }

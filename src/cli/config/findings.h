@@ -48,6 +48,9 @@ class Findings {
   /// The same, where further checks would be guesswork.
   [[noreturn]] void stop(std::string text);
 
+  /// Whether nothing is wrong so far, so that a slow check is worth its time.
+  bool clean() const { return problems_.empty() && failures_.empty(); }
+
   /// Throws one UsageError with every problem; if there is none, logs the notes and warnings.
   void finish(const Log& log) const;
 

@@ -60,6 +60,10 @@ Source read_training_source(const Flags& flags, Findings& findings, const Log& l
   const Path folder = flags.text("--load");
   Source source = folder.empty() ? Source{} : open_source(folder, findings, log);
   if (source.checkpoint) return source;
+  if (folder == "none" && flags.has("--patch-tokenizer-type")) {
+    findings.stop(fmt::format(
+        "--load none is no folder, so there are neither weights nor a tokenizer; {}", kWhatLoads));
+  }
 
   if (const Path pretrained = flags.text("--pretrained-checkpoint"); !pretrained.empty()) {
     source = open_source(pretrained, findings, log);

@@ -246,6 +246,21 @@ void derive_sizes(GptConfig& model, int64_t seq_length, Findings& findings) {
   }
 }
 
+/// A record's last token is only a label, and so needs no position.
+void fit_records(GptConfig& model, int64_t record_length, Findings& findings) {
+  const int64_t inputs = record_length - 1;
+  if (inputs > model.max_positions && model.positions != PositionKind::learned) {
+    findings.warn("records of {} tokens need more than the model's {} positions, so it gets {}",
+                  record_length, model.max_positions, inputs);
+    model.max_positions = inputs;
+  }
+  if (inputs > longest_sequence(model)) {
+    findings.problem(
+        "records may have {} tokens, but the model sees only {}; give --max-padding-length {}",
+        record_length, longest_sequence(model), longest_sequence(model) + 1);
+  }
+}
+
 void check_model(const GptConfig& model, int64_t seq_length, Findings& findings) {
   if (model.heads > 0 && model.heads % model.kv_groups != 0) {
     findings.problem("--num-attention-heads {} is not a multiple of --num-query-groups {}",
@@ -281,6 +296,11 @@ void check_model(const GptConfig& model, int64_t seq_length, Findings& findings)
 
 }  // namespace
 
+int64_t longest_sequence(const GptConfig& model) {
+  return model.attention_window > 0 ? std::min(model.attention_window, model.max_positions)
+                                    : model.max_positions;
+}
+
 int64_t read_seq_length(const Flags& flags, const CheckpointInfo* saved, Findings& findings) {
   if (const auto given = flags.integer("--seq-length")) return *given;
   if (saved == nullptr) {
@@ -288,10 +308,7 @@ int64_t read_seq_length(const Flags& flags, const CheckpointInfo* saved, Finding
     return 0;
   }
   if (saved->training && saved->training->seq_length > 0) return saved->training->seq_length;
-  const GptConfig& model = saved->model;
-  const int64_t longest = model.attention_window > 0
-                              ? std::min(model.attention_window, model.max_positions)
-                              : model.max_positions;
+  const int64_t longest = longest_sequence(saved->model);
   findings.note("--seq-length is not given, so samples have the model's full {} tokens", longest);
   return longest;
 }
@@ -302,6 +319,14 @@ GptConfig read_model(const Flags& flags, const CheckpointInfo* saved, int64_t vo
   if (saved == nullptr) {
     model.vocab_size = vocab_size;
     derive_sizes(model, seq_length, findings);
+  }
+  if (saved != nullptr && vocab_size > model.vocab_size) {
+    model.vocab_size = vocab_size;
+    if (flags.has("--init-method-std")) model.init_std = *flags.real("--init-method-std");
+  }
+  if (flags.has("--dataset")) {
+    fit_records(model, seq_length, findings);
+    seq_length = 0;
   }
   check_model(model, seq_length, findings);
   return model;

@@ -80,8 +80,9 @@ std::optional<int64_t> read_samples(const Flags& flags, std::string_view stem,
   const std::string_view unit = run.train_samples ? "samples" : "iters";
   const std::string own = fmt::format("{}-{}", stem, unit);
   const std::string other = fmt::format("{}-{}", stem, run.train_samples ? "iters" : "samples");
-  if (flags.integer(other).value_or(0) != 0 && flags.has(fmt::format("--train-{}", unit))) {
-    findings.problem("{} does not go with --train-{}; use {}", other, unit, own);
+  const std::string length = flags.has("--epochs") ? "--epochs" : fmt::format("--train-{}", unit);
+  if (flags.integer(other).value_or(0) != 0 && flags.has(length)) {
+    findings.problem("{} does not go with {}; use {}", other, length, own);
   }
   if (!flags.has(own)) return std::nullopt;
   return *flags.integer(own) * (run.train_samples ? 1 : run.global_batch);

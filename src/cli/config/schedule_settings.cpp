@@ -117,7 +117,7 @@ void read_length(RunSchedule& schedule, const Flags& flags, Findings& findings) 
   } else {
     schedule.train_iters = flags.integer("--train-iters").value_or(0);
     if (!flags.has("--train-iters") && !flags.has("--skip-train") &&
-        !flags.is_faulty("--train-samples")) {
+        !flags.is_faulty("--train-samples") && !flags.has("--dataset")) {
       findings.missing("--train-iters", "give it, or --train-samples");
     }
   }

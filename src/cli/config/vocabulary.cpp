@@ -6,8 +6,9 @@
 namespace bevatron {
 namespace {
 
-constexpr std::array<std::string_view, 4> kNamingFlags{"--tokenizer-type", "--vocab-file",
-                                                       "--merge-file", "--tokenizer-model"};
+constexpr std::array<std::string_view, 5> kNamingFlags{"--tokenizer-type", "--patch-tokenizer-type",
+                                                       "--vocab-file", "--merge-file",
+                                                       "--tokenizer-model"};
 
 bool is_hugging_face_path(const Path& path) {
   std::error_code ignored;
@@ -80,6 +81,51 @@ std::optional<TokenizerSpec> named_tokenizer(const Flags& flags, const Checkpoin
   return spec;
 }
 
+TokenizerSpec as_transformers_runs(TokenizerSpec spec) {
+  if (spec.kind == TokenizerKind::sentencepiece) spec.kind = TokenizerKind::llama_sentencepiece;
+  return spec;
+}
+
+/// LLamaTokenizer is whatever transformers finds in the folder of the model.
+std::optional<TokenizerSpec> patch_tokenizer(const Flags& flags, const CheckpointInfo* saved,
+                                             Findings& findings) {
+  findings.at_most_one_of({"--patch-tokenizer-type", "--tokenizer-type", "--vocab-file"});
+  std::optional<TokenizerSpec> spec = saved != nullptr ? saved->tokenizer : std::nullopt;
+  if (flags.has("--tokenizer-model")) spec = named_tokenizer(flags, saved, findings);
+  if (!spec) {
+    findings.problem(
+        "--patch-tokenizer-type {} takes the tokenizer from --load, {}; copy tokenizer.model or "
+        "tokenizer.json there, or give --tokenizer-model",
+        flags.text("--patch-tokenizer-type"),
+        saved != nullptr ? "but " + flags.text("--load") + " has none" : "which holds no model");
+    return std::nullopt;
+  }
+  return as_transformers_runs(*spec);
+}
+
+/// A Hugging Face model's conversations get the ids that apply_chat_template gives them.
+TokenizerSpec saved_tokenizer(const Flags& flags, const CheckpointInfo& saved) {
+  const bool converses =
+      flags.has("--dataset") || flags.has("--sft-template") || saved.chat_template;
+  return converses && saved.format == CheckpointFormat::hugging_face
+             ? as_transformers_runs(*saved.tokenizer)
+             : *saved.tokenizer;
+}
+
+/// The tokenizer's ids and --extra-vocab-size, but never fewer than the checkpoint has.
+void add_extra_ids(Vocabulary& vocabulary, int64_t extra, const CheckpointInfo* saved,
+                   Findings& findings) {
+  const int64_t wanted = vocabulary.tokenizer->vocab_size() + extra;
+  if (wanted < vocabulary.size) {
+    findings.warn("--extra-vocab-size {} asks for {} ids, but the checkpoint has {} and keeps them",
+                  extra, wanted, vocabulary.size);
+  } else if (wanted > vocabulary.size && saved != nullptr) {
+    findings.note("--extra-vocab-size {}: the vocabulary grows from {} to {}, with new random rows",
+                  extra, vocabulary.size, wanted);
+  }
+  vocabulary.size = std::max(vocabulary.size, wanted);
+}
+
 }  // namespace
 
 bool names_tokenizer(const Flags& flags) {
@@ -91,8 +137,9 @@ std::optional<TokenizerSpec> read_tokenizer_spec(const Flags& flags, const Check
   if (std::ranges::any_of(kNamingFlags, [&](auto name) { return flags.is_faulty(name); })) {
     return std::nullopt;
   }
+  if (flags.has("--patch-tokenizer-type")) return patch_tokenizer(flags, saved, findings);
   if (names_tokenizer(flags)) return named_tokenizer(flags, saved, findings);
-  if (saved != nullptr && saved->tokenizer) return saved->tokenizer;
+  if (saved != nullptr && saved->tokenizer) return saved_tokenizer(flags, *saved);
   if (const auto size = flags.integer("--vocab-size")) {
     return TokenizerSpec{.kind = TokenizerKind::null, .null_vocab_size = *size - 1};
   }
@@ -118,6 +165,9 @@ Vocabulary read_vocabulary(const Flags& flags, const CheckpointInfo* saved, Find
   const int64_t ids = vocabulary.tokenizer->vocab_size();
   vocabulary.size = saved != nullptr ? saved->model.vocab_size : ids;
   vocabulary.eod = vocabulary.tokenizer->eod();
+  if (const auto extra = flags.integer("--extra-vocab-size")) {
+    add_extra_ids(vocabulary, *extra, saved, findings);
+  }
   if (vocabulary.size < ids) {
     findings.problem(
         "the tokenizer has {} ids, but the model in {} has only {}; name the tokenizer that it was "

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "data/corpus/json_faults.h"
 
 namespace bevatron {
 namespace {
@@ -18,11 +19,7 @@ namespace dom = simdjson::dom;
 std::string without_python_numbers(std::string_view record) {
   std::string result;
   while (!record.empty()) {
-    size_t size = std::clamp<size_t>(record.find_first_of("\"{}[],: \t\n"), 1, record.size());
-    if (record[0] == '"') {
-      while (size < record.size() && record[size] != '"') size += record[size] == '\\' ? 2 : 1;
-      size = std::min(size + 1, record.size());
-    }
+    const size_t size = first_lexeme_size(record);
     const std::string_view word = record.substr(0, size);
     const std::string_view magnitude = word.substr(word[0] == '-' ? 1 : 0);
     const bool is_huge = size > 18 && magnitude.find_first_not_of("0123456789") == word.npos;
@@ -30,21 +27,6 @@ std::string without_python_numbers(std::string_view record) {
     record.remove_prefix(size);
   }
   return result;
-}
-
-std::string_view reason_for(simdjson::error_code error) {
-  switch (error) {
-    case simdjson::UNCLOSED_STRING: return "a string is not closed";
-    case simdjson::UNESCAPED_CHARS: return "a string holds a raw tab or other control character";
-    case simdjson::STRING_ERROR: return "a string has a bad escape, or half a surrogate pair";
-    case simdjson::DEPTH_ERROR: return "it nests more than 1,024 levels deep";
-    case simdjson::NUMBER_ERROR: return "a number is malformed";
-    default: return "a bracket, comma or quote is missing or out of place";
-  }
-}
-
-[[noreturn]] void fail_encoding() {
-  fail("the text is not UTF-8; convert the file, as with `iconv -f WINDOWS-1252 -t UTF-8`");
 }
 
 /// The last value of `key`, as in Python.
@@ -102,9 +84,7 @@ class ChunkEncoder {
     auto error = parser_.parse(text.data(), text.size(), false).get(root);
     if (error == simdjson::UTF8_ERROR) fail_encoding();
     if (error != simdjson::SUCCESS) error = parser_.parse(without_python_numbers(text)).get(root);
-    if (error != simdjson::SUCCESS) {
-      fail("{} is not valid JSON: {}; mend or remove it", excerpt(text), reason_for(error));
-    }
+    if (error != simdjson::SUCCESS) fail_parsing(text, error);
     if (!root.is_object()) fail(R"({} is not a record such as {{"text": "..."}})", excerpt(text));
     return root.get_object().value_unsafe();
   }

@@ -125,7 +125,7 @@ void CorpusReader::scan_between_values(char letter) {
     in_array_ = !in_array_;
   } else if (kBlanks.find(letter) == kBlanks.npos && (letter != ',' || !in_array_)) {
     const std::string_view rest = std::string_view(text_).substr(scanned_);
-    fail(R"({}, line {}: found {} where a record such as {{"text": "..."}} should begin)",
+    fail("{}, line {}: found {} where a record, a JSON object in braces, should begin",
          path_.string(), line_, excerpt(rest.substr(0, rest.find('\n'))));
   }
 }

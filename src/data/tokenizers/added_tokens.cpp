@@ -44,6 +44,10 @@ AddedTokenFinder::AddedTokenFinder(std::vector<AddedToken> tokens) : tokens_(std
   }
 }
 
+bool AddedTokenFinder::contains(int32_t id) const {
+  return std::ranges::find(tokens_, id, &AddedToken::id) != tokens_.end();
+}
+
 const AddedToken* AddedTokenFinder::longest_prefix(std::string_view text) const {
   while (!text.empty()) {
     // The last token that sorts up to `text` is the answer, or shares the answer with `text`.

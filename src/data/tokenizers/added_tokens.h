@@ -14,6 +14,8 @@ class AddedTokenFinder {
  public:
   explicit AddedTokenFinder(std::vector<AddedToken> tokens);
 
+  bool contains(int32_t id) const;
+
   /// Cuts `text` into ordinary stretches, none empty, and tokens, and reports them in order.
   template <class OnText, class OnToken>
   void split(std::string_view text, const OnText& on_text, const OnToken& on_token) const {

@@ -130,6 +130,9 @@ class BpeTokenizer final : public Tokenizer {
   int64_t vocab_size() const override { return std::ssize(token_bytes_); }
   int32_t eod() const override { return eod_; }
   std::optional<int32_t> bos() const override { return bos_; }
+  bool finds_in_text(int32_t id) const override {
+    return raw_tokens_.contains(id) || normalized_tokens_.contains(id);
+  }
 
  private:
   struct Step {

@@ -7,6 +7,7 @@
 namespace bevatron {
 
 /// A SentencePiece model, run by its own library. Its end-of-sentence id ends a document.
-std::unique_ptr<Tokenizer> load_sentencepiece(const Path& model);
+/// `as_transformers` cuts a text at its special tokens, and encodes each stretch alone.
+std::unique_ptr<Tokenizer> load_sentencepiece(const Path& model, bool as_transformers);
 
 }  // namespace bevatron

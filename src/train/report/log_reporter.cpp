@@ -34,8 +34,8 @@ struct Interval {
     applied_loss += record.skipped ? 0 : record.loss;
     seconds += record.seconds;
     flops += record.flops_per_rank;
-    samples += static_cast<double>(record.size.batch_size);
-    tokens += static_cast<double>(record.size.batch_size * record.size.seq_length);
+    samples += static_cast<double>(record.size.samples());
+    tokens += static_cast<double>(record.size.tokens());
   }
 
   double per_second(double amount) const { return seconds > 0 ? amount / seconds : 0; }
@@ -79,6 +79,9 @@ class LogReporter final : public Reporter {
     const Progress& done = record.progress;
     Fields fields;
     fields.add("[{}] iteration {:8}/{:8}", local_time(), done.iteration, total_iterations_);
+    if (schedule_.epochs) {
+      fields.add("epoch: {}", ceil_div(done.iteration, schedule_.epochs->iterations));
+    }
     fields.add("consumed samples: {:12}", done.samples);
     if (config_.consumed_tokens) fields.add("consumed tokens: {:12}", done.tokens);
     fields.add("elapsed time per iteration (ms): {:.1f}",

@@ -21,6 +21,14 @@ constexpr FlagSpec kTokenizer[] = {
     flag("--vocab-size", integer(2, 1 << 28),
          "NullTokenizer's ids, to which an end token is added. With no tokenizer at all: the whole "
          "vocabulary, whose last id is the end token."),
+    flag("--patch-tokenizer-type", choice("LLamaTokenizer"),
+         "The tokenizer in the --load folder, as transformers runs it: <s> and </s> in a text are "
+         "those tokens."),
+    flag("--extra-vocab-size", integer(0, 1 << 24),
+         "Give the embedding N rows more than the tokenizer has ids. Those that the checkpoint "
+         "lacks "
+         "start random.")
+        .used_by({train}),
 };
 
 constexpr ValueType kBlend = path("[WEIGHT] PREFIX...").list();
@@ -52,9 +60,31 @@ constexpr FlagSpec kData[] = {
     toggle("--reset-attention-mask", "Keep attention inside each document."),
 };
 
+constexpr FlagSpec kInstructions[] = {
+    flag("--dataset", choice("LLama-SFT"),
+         "Read --train-data and --valid-data as JSON records of instructions or conversations, and "
+         "learn their answers."),
+    flag("--epochs", integer(1, 1 << 20),
+         "The run's length in passes over the records. Each ends with a validation and a "
+         "checkpoint.")
+        .used_by({train, batches}),
+    toggle("--keep-last", "End each epoch with a short batch of the records that are left over.")
+        .used_by({train, batches}),
+    flag("--max-padding-length", integer(2, kMaxLength),
+         "Drop records of more tokens than this; by default --seq-length, or else the model's "
+         "limit. Nothing is padded."),
+    flag(
+        "--sft-template", path("FORMAT"),
+        "How a conversation is written: instruction, chatml, llama2, llama3, plain or a JSON file. "
+        "auto takes the checkpoint's, else the tokenizer's, else instruction. Without the flag, "
+        "generate uses only the checkpoint's, and with none it continues the prompt as it is.")
+        .used_by({train, batches, eval, generate}),
+};
+
 constexpr FlagGroup kGroups[] = {
     {"Tokenizer", {preprocess, train, batches, eval, generate, convert, inspect}, kTokenizer},
     {"Data", {train, batches, eval}, kData},
+    {"Instruction tuning", {train, batches, eval}, kInstructions},
 };
 
 }  // namespace

@@ -4,13 +4,11 @@ namespace bevatron {
 namespace {
 
 constexpr ForeignFlags kFlags[] = {
-    {"--dataset --epochs --keep-last --max-padding-length --extra-vocab-size=0 "
-     "--patch-tokenizer-type --sft-template --sft --answer-loss-only --task --data-folder",
-     "instruction tuning is not supported yet"},
+    {"--sft", "instruction tuning is chosen with --dataset LLama-SFT"},
     {"--retro-workdir --retro-project-dir --retro-add-retriever --retro-num-neighbors "
      "--retro-num-retrieved-chunks --retro-attention-gate --retro-cyclic-train-iters "
      "--retro-encoder-layers --retro-encoder-hidden-dropout --retro-encoder-attention-dropout "
-     "--retro-no-verify-neighbor-count --ft_neighbours",
+     "--retro-no-verify-neighbor-count --ft_neighbours --answer-loss-only --task --data-folder",
      "Retro is not supported yet"},
     {"--language-model-type --vision-model-type --tokenizer-prompt-format --prompt-path "
      "--decoder-seq-length --dataloader-save --dataloader-seq-length --freeze-LM --freeze-ViT "

@@ -36,7 +36,9 @@ constexpr FlagSpec kEval[] = {
 };
 
 constexpr FlagSpec kGenerate[] = {
-    flag("--prompt", text("TEXT"), "The text to continue."),
+    flag("--prompt", text("TEXT"), "The text to continue or, in a chat format, to answer."),
+    flag("--prompt-input", text("TEXT"), "In a chat format: the input that goes with the prompt."),
+    flag("--system-prompt", text("TEXT"), "In a chat format: the system message."),
     flag("--tokens", integer(1, kMaxLength), "The most tokens to add.").by_default("128"),
     flag("--temperature", kNotNegative, "Divides the logits; 0 always takes the likeliest token.")
         .by_default("1"),

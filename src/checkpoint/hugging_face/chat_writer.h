@@ -1,0 +1,15 @@
+#pragma once
+
+#include <string_view>
+
+#include "checkpoint/tokenizer_copy.h"
+#include "data/chat/chat_template.h"
+
+namespace bevatron::hugging_face {
+
+/// Changes a tokenizer's exported files so that transformers writes conversations as `format`
+/// does, and stops at the end of an answer. `eos` spells the end token in those files.
+void add_chat_template(TokenizerCopy& copy, const Tokenizer& tokenizer, const ChatTemplate& format,
+                       std::string_view eos);
+
+}  // namespace bevatron::hugging_face

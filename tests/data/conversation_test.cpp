@@ -1,0 +1,125 @@
+// Conversations in bytes, where the ids can be read as text. tests/oracles compares real tokenizers
+// with transformers.
+
+#include "data/chat/conversation_encoder.h"
+#include "data/chat/jinja.h"
+#include "support/files.h"
+#include "support/messages.h"
+
+namespace bevatron::test {
+namespace {
+
+constexpr Role kSystem = Role::system;
+constexpr Role kUser = Role::user;
+constexpr Role kAssistant = Role::assistant;
+
+/// The text, with the end token as $ and the trained parts in angle quotes.
+std::string written(const ChatTemplate& format, const Conversation& conversation,
+                    const TokenizerSpec& spec = {}) {
+  const auto tokenizer = make_tokenizer(spec);
+  const ConversationEncoder encoder(format, *tokenizer);
+  const std::vector<int32_t> ids = encoder.encode(conversation);
+  const std::vector<bool> trained = encoder.trained_tokens(conversation, ids);
+  std::string text;
+  for (size_t at = 0; at < ids.size(); ++at) {
+    if (trained[at] && (at == 0 || !trained[at - 1])) text += "«";
+    text += ids[at] == tokenizer->eod() ? "$" : tokenizer->decode({&ids[at], 1});
+    if (trained[at] && (at + 1 == ids.size() || !trained[at + 1])) text += "»";
+  }
+  return text;
+}
+
+ChatTemplate from_file(std::string_view json) {
+  return read_template_file(TempFolder().write("mine.json", json));
+}
+
+TEST(Conversations, AnInstructionHasAnInputBlockOnlyWithAnInput) {
+  const ChatTemplate format = *built_in_template("instruction");
+  EXPECT_EQ(written(format, {{kUser, "Add."}, {kAssistant, "3"}}),
+            "Carry out the task that follows.\n\n### Instruction:\nAdd.\n\n### Response:«3$»");
+  EXPECT_TRUE(written(format, {{kUser, "Add.", "1 2"}, {kAssistant, "3"}})
+                  .ends_with("with it.\n\n### Instruction:\nAdd.\n\n### Input:\n1 2\n\n"
+                             "### Response:«3$»"));
+}
+
+TEST(Conversations, Llama2FoldsTheSystemMessageAndTrims) {
+  const ChatTemplate format = *built_in_template("llama2");
+  EXPECT_EQ(written(format, {{kSystem, "S"},
+                             {kUser, "a\u00a0"},
+                             {kAssistant, "\tb\n"},
+                             {kUser, " c", "d"},
+                             {kAssistant, "e"}}),
+            "[INST] <<SYS>>\nS\n<</SYS>>\n\na [/INST]« b $»[INST] c\n\nd [/INST]« e $»");
+  EXPECT_TRUE(mentions(error_of([&] { written(format, {{kUser, "a"}, {kSystem, "S"}}); }),
+                       {"llama2", "must come first"}));
+}
+
+TEST(Conversations, OnlyTrainedAnswersThatSaySomethingAreLearned) {
+  const ChatTemplate format = from_file(R"({"user": "U:{content}", "generation_prompt": "A:",
+      "system": "{content}|", "default_system": "D", "end": "#", "after_end": "~"})");
+  EXPECT_EQ(written(format, {{kUser, "{eos}"},
+                             {kAssistant, "b", "", false},
+                             {kAssistant, " "},
+                             {kAssistant, "c"},
+                             {kUser, "d"}}),
+            "D|U:{eos}A:b#~A: #~A:«c#»~U:d");
+  EXPECT_EQ(written(format, {{kSystem, "S"}, {kAssistant, "c"}}), "S|A:«c#»~");
+
+  const auto bytes = make_tokenizer({});
+  const ConversationEncoder encoder(format, *bytes);
+  EXPECT_EQ(bytes->decode(encoder.encode_prompt({{kUser, "q"}})), "D|U:qA:");
+  EXPECT_EQ(encoder.end_of_turn(), '#');
+}
+
+TEST(Conversations, ATokenThatJoinsPromptAndAnswerIsLearned) {
+  const TempFolder folder;
+  const TokenizerSpec spec{
+      .kind = TokenizerKind::gpt2_bpe,
+      .vocab_file = folder.write("vocab", R"({"a": 0, "Ġ": 1, "Ġa": 2, "<|endoftext|>": 3})"),
+      .merge_file = folder.write("merges", "Ġ a\n")};
+  EXPECT_EQ(written({}, {{kUser, "a "}, {kAssistant, "a"}}, spec), "a« a$»");
+}
+
+TEST(Conversations, AnEndThatIsNoTokenIsRefused) {
+  EXPECT_TRUE(mentions(error_of([] { written(*built_in_template("chatml"), {}); }),
+                       {"chatml", "<|im_end|>", "10 tokens", "--sft-template"}));
+}
+
+TEST(TemplateFiles, ExtendABuiltInFormat) {
+  ChatTemplate expected = *built_in_template("chatml");
+  expected.name = "mine";
+  expected.default_system = R"(Say {"a": 1})";
+  EXPECT_EQ(from_file(R"({"base": "chatml", "default_system": "Say {\"a\": 1}"})"), expected);
+}
+
+TEST(TemplateFiles, MistakesAreNamed) {
+  for (const auto& [json, complaint] : std::initializer_list<std::pair<const char*, const char*>>{
+           {"[]", "must be an object"},
+           {R"({"base": "vicuna"})", "choose one of instruction"},
+           {R"({"usr": "{content}"})", "'usr' is no key"},
+           {R"({"user": "{instruction}"})", "{instruction} is no placeholder"},
+           {R"({"user": "Q:"})", "\"user\" must hold {content}"},
+           {R"({"user": "{content}{input}"})", "cannot hold {input}"},
+           {R"({"user_with_input": "{content}"})", "must hold {input}"},
+           {R"({"base": "llama2", "system": "{bos}{content}"})", "system_inside_user"},
+           {R"({"trim": "yes"})", "true or false"},
+           {R"({"end": 2})", "must be a string"}}) {
+    const std::string text = json;
+    EXPECT_TRUE(mentions(error_of([&] { from_file(text); }), {"mine.json", complaint}));
+  }
+}
+
+TEST(JinjaTemplates, AreToldByTheirMarkers) {
+  const auto chatml =
+      recognize_jinja(R"({{ '<|im_start|>system\n' + messages[0].content }}{{ '<|im_end|>' }})"
+                      R"({{ '<|im_start|>system\nIt\'s me.<|im_end|>\n' }})");
+  EXPECT_EQ(chatml->default_system, "It's me.");
+  EXPECT_EQ(recognize_jinja("<|im_start|> <|im_end|>"), built_in_template("chatml"));
+  EXPECT_EQ(recognize_jinja("[INST] <<SYS>>"), built_in_template("llama2"));
+  EXPECT_EQ(recognize_jinja("<|start_header_id|> <|eot_id|>"), built_in_template("llama3"));
+  EXPECT_FALSE(recognize_jinja("[INST] [/INST]"));
+  EXPECT_FALSE(recognize_jinja("<|im_start|> <|im_end|> <think>"));
+}
+
+}  // namespace
+}  // namespace bevatron::test

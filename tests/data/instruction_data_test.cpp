@@ -1,0 +1,158 @@
+#include "data/instruction_data.h"
+
+#include "data/chat/record_reader.h"
+#include "data/microbatch.h"
+#include "data/order/shuffle.h"
+#include "support/files.h"
+#include "support/messages.h"
+
+namespace bevatron::test {
+namespace {
+
+/// Each turn as a letter for its role (in capitals if untrained), its content and its input.
+std::string read(std::string_view contents, const Path& name = "records.json") {
+  std::string text;
+  const auto add = [&](const Conversation& conversation, const RecordPlace&) {
+    for (const ChatTurn& turn : conversation) {
+      const bool context = turn.role == Role::assistant && !turn.trained;
+      text += context ? 'A' : "sua"[static_cast<int>(turn.role)];
+      text += ":" + turn.content + (turn.input.empty() ? " " : "+" + turn.input + " ");
+    }
+    text += "|";
+  };
+  read_conversations(TempFolder().write(name, contents), add);
+  return text;
+}
+
+TEST(Records, EveryFormBecomesAConversation) {
+  EXPECT_EQ(read(R"({"instruction": "i", "input": "x", "output": "o"})"), "u:i+x a:o |");
+  EXPECT_EQ(read(R"({"Instruction": "i", "input": null, "content": "o"})"), "u:i a:o |");
+  EXPECT_EQ(read(R"({"instruction": "i", "context": "x", "response": "o"})"), "u:i+x a:o |");
+  EXPECT_EQ(read(R"({"system": "S", "history": [["p", "q"]], "instruction": "i", "output": "o"})"),
+            "s:S u:p a:q u:i a:o |");
+  EXPECT_EQ(read(R"({"instruction": null, "messages": null, "prompt": "p", "completion": "c"})"),
+            "u:p a:c |");
+  EXPECT_EQ(read(R"({"prompt": [{"role": "assistant", "content": "p"}], )"
+                 R"("completion": [{"role": "assistant", "content": "c"}]})"),
+            "A:p a:c |");
+  EXPECT_EQ(read(R"({"messages": [{"role": "user", "content": [{"text": "p"}, {"text": "q"}]}, )"
+                 R"({"role": "assistant", "content": "o", "weight": 0}]})"),
+            "u:pq A:o |");
+  EXPECT_EQ(read(R"({"conversations": [{"from": "system", "value": "S"}, )"
+                 R"({"from": "human", "value": "p"}, {"from": "gpt", "value": "o"}]})"),
+            "s:S u:p a:o |");
+}
+
+TEST(Records, NumbersKeepTheirSpelling) {
+  for (const std::string number : {"42", "1.50", "-3e2", "123456789012345678901234567", "true"}) {
+    EXPECT_EQ(read(R"({"instruction": "1, 2", "input": NaN, "output": )" + number + "}"),
+              "u:1, 2 a:" + number + " |");
+  }
+}
+
+TEST(Records, AreReadHoweverTheFileWasSaved) {
+  const std::string one = R"({"prompt": "p", "completion": "c"})";
+  const std::string lines = one + "\n" + one;
+  std::string utf16 = "\xFF\xFE";
+  for (const char letter : lines) utf16 += {letter, '\0'};
+  for (const std::string& contents :
+       {lines, utf16, fmt::format("[{0},{0}]", one), fmt::format("\n[\n {0},\n\n {0},\n]\n", one),
+        fmt::format("\xEF\xBB\xBF{0}\r\n\r\n  \r\n{0}\r\n", one)}) {
+    for (const char* name : {"a.json", "a.jsonl", "a.txt"}) {
+      EXPECT_EQ(read(contents, name), "u:p a:c |u:p a:c |") << name << ": " << contents;
+    }
+  }
+}
+
+TEST(Records, AMalformedOneIsNamedByFileAndPosition) {
+  for (const auto& [record, complaint] : std::initializer_list<std::pair<const char*, const char*>>{
+           {R"({"prompt": "p" "completion": "c"})", "not valid JSON"},
+           {"{\"prompt\": \"\xE9\"}", "not UTF-8"},
+           {"7", "not an object"},
+           {R"({"text": "t"})", "it has 'text', but"},
+           {R"({"instruction": "i", "answer": "o"})", "no 'output' beside 'instruction', 'answer'"},
+           {R"({"instruction": "i", "output": {"a": 1}})", "'output' is not text"},
+           {R"({"instruction": "i", "output": "o", "history": [["p"]]})", "pairs"},
+           {R"({"messages": "hello"})", "list of messages"},
+           {R"({"messages": [{"role": "tool", "content": ""}]})", "message 1 of 'messages'"},
+           {R"({"messages": [{"role": "user", "content": [{"type": "image"}]}]})", "not text"},
+           {R"({"messages": [{"role": "assistant", "tool_calls": [1]}]})", "'tool_calls'"},
+           {R"({"messages": [{"role": "gpt", "content": "", "weight": 0.5}]})", "0 or 1"}}) {
+    const std::string text =
+        R"({"prompt": "p", "completion": "c"})" + fmt::format("\n\n{}", record);
+    EXPECT_TRUE(
+        mentions(error_of([&] { read(text); }), {"records.json, record 2 (line 3)", complaint}));
+  }
+  EXPECT_TRUE(mentions(error_of([] { read("a,b\n1,2\n", "t.csv"); }), {"t.csv", "JSON Lines"}));
+  EXPECT_TRUE(mentions(error_of([] { read(R"([{"prompt": "p")"); }), {"line 1", "cut short"}));
+}
+
+TEST(Records, LongAndEmptyOnesAreCountedAndTheRestShifted) {
+  const TempFolder folder;
+  const Path file = folder.write("r.jsonl", R"({"prompt": "ab", "completion": "c"}
+    {"prompt": "ab", "completion": "cd"}
+    {"prompt": "a", "completion": null}
+    {"prompt": "a", "completion": " "}
+    {"messages": []})");
+  const auto bytes = make_tokenizer({});
+  const RecordFiles files = encode_record_files({file, file}, {{}, *bytes}, 4);
+  EXPECT_EQ(files.kept.size(), 2);
+  EXPECT_EQ(files.too_long.count, 2);
+  EXPECT_EQ(files.too_long.longest, 5);
+  EXPECT_EQ(files.unanswered.count, 6);
+  EXPECT_TRUE(mentions(files.unanswered.first, {"r.jsonl, record 3 (line 3)"}));
+  const Sample sample = files.kept.sample(1);
+  EXPECT_EQ(sample.tokens, (std::vector<int32_t>{'a', 'b', 'c'}));
+  EXPECT_EQ(sample.labels, (std::vector<int32_t>{'b', 'c', 256}));
+  EXPECT_EQ(sample.positions, (std::vector<int32_t>{0, 1, 2}));
+  EXPECT_EQ(sample.loss_mask, (std::vector<float>{0, 1, 1}));
+}
+
+/// Seven records, each of which begins with its number.
+InstructionData seven_records(int64_t global_batch, bool keep_last) {
+  const auto records = std::make_shared<EncodedRecords>();
+  for (int32_t number = 0; number < 7; ++number) records->add(std::array{number, 9}, {false, true});
+  return {.parts = {records, records},
+          .layout = {.records = 7, .global_batch = global_batch, .keep_last = keep_last}};
+}
+
+/// The first token of each sample, or -1 for an empty one.
+std::vector<int64_t> numbers(const BatchSource& source, int64_t first, int64_t count) {
+  std::vector<int64_t> found;
+  for (int64_t number = first; number < first + count; ++number) {
+    const Sample sample = source.sample(number);
+    found.push_back(sample.tokens.empty() ? -1 : sample.tokens[0]);
+  }
+  return found;
+}
+
+TEST(Epochs, RanksTakeTurnsInAShuffleThatIsExtendedByItsHead) {
+  const auto sources =
+      open_instruction_data(seven_records(6, true), {.micro_batch = 3, .dp_size = 2}, 5);
+  for (const auto& [part, epoch, seed] : {std::array{0, 0, 5}, {0, 2, 7}, {1, 0, 0}, {1, 2, 0}}) {
+    const std::vector<uint32_t> p = torch_permutation(7, seed);
+    EXPECT_EQ(
+        numbers(*sources[part], 12 * epoch, 12),
+        (std::vector<int64_t>{p[0], p[2], p[4], p[1], p[3], p[5], p[6], -1, -1, p[0], -1, -1}));
+  }
+  EXPECT_EQ(sources[2], nullptr);
+}
+
+TEST(Epochs, WithoutKeepLastTheShortBatchIsLeftOut) {
+  const auto sources = open_instruction_data(seven_records(3, false), {}, 5);
+  const std::vector<uint32_t> next = torch_permutation(7, 6);
+  EXPECT_EQ(numbers(*sources[0], 6, 6), std::vector<int64_t>(next.begin(), next.end() - 1));
+}
+
+TEST(Epochs, AMicrobatchOfUnusedPlacesIsOnlyFilling) {
+  const WholePart whole = open_whole_part(seven_records(1, true), Part::valid);
+  const std::vector<Microbatch> batch = load_microbatches(
+      *whole.source, {.first_sample = 6, .global_batch = 4, .micro_batch = 2, .token_multiple = 2});
+  EXPECT_EQ(batch[0].tokens, (std::vector<int32_t>{6, 0}));
+  EXPECT_EQ(batch[0].real_tokens, 1);
+  EXPECT_EQ(batch[1].samples, 0);
+  EXPECT_EQ(batch[1].loss_mask, (std::vector<float>{0, 0}));
+}
+
+}  // namespace
+}  // namespace bevatron::test
