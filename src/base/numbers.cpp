@@ -11,7 +11,7 @@ namespace bevatron {
 std::string format_count(int64_t count) {
   std::string text = std::to_string(count);
   const int64_t first_digit = count < 0 ? 1 : 0;
-  for (int64_t at = std::ssize(text) - 3; at > first_digit; at -= 3) text.insert(at, ",");
+  for (int64_t at = std::ssize(text) - 3; at > first_digit; at -= 3) text.insert(at, 1, ',');
   return text;
 }
 
