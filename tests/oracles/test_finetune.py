@@ -284,6 +284,8 @@ def test_extra_rows_survive_the_export(bevatron, tmp_path):
 def padded_loop(folder, steps, micro_batch, lr):
     """The losses of transformers and AdamW on the same batches, padded on the right."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    # Otherwise SmolLM2's end token, which is also its pad token, gets no gradient as an input.
+    model.get_input_embeddings().padding_idx = None
     groups = [
         dict(params=[p for p in model.parameters() if p.dim() > 1], weight_decay=0.1),
         dict(params=[p for p in model.parameters() if p.dim() == 1], weight_decay=0.0),
