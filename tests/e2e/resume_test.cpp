@@ -206,7 +206,8 @@ TEST_F(Resume, AFullDiskKeepsTheLastCheckpoint) {
   EXPECT_EQ(outcome.status, 0);
   EXPECT_TRUE(mentions(outcome.err, {"cannot write", "No space left"}));
   EXPECT_EQ(tracked_iteration(), 4);
-  EXPECT_EQ(train("resumed", kSaving).steps.back().at("loss"), metrics("full").steps.back().at("loss"));
+  EXPECT_EQ(train("resumed", kSaving).steps.back().at("loss"),
+            metrics("full").steps.back().at("loss"));
 }
 
 // The job saves after each of its very short steps, so nearly every moment is one of saving.
