@@ -57,8 +57,8 @@ TEST_F(Resume, IsBitIdenticalOnTheSameLayout) {
        {"", "--async-save --dataloader-type cyclic",
         "--fp16 --initial-loss-scale 262144 --loss-scale-window 2",
         "--bf16 --fp8-format hybrid --fp8-amax-history-len 5 --fp8-amax-compute-algo max",
-        "--bf16 --nproc 8 --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 "
-        "--use-distributed-optimizer --async-save"}) {
+        ("--bf16 --nproc 8 --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 "
+         "--use-distributed-optimizer --async-save")}) {
     SCOPED_TRACE(flags);
     const std::string name = fmt::format("whole{}", ++runs);
     const Metrics expected =
@@ -72,8 +72,8 @@ TEST_F(Resume, WorksAcrossLayouts) {
   constexpr const char* kLayouts[] = {
       "",
       "--nproc 4 --tensor-model-parallel-size 2 --sequence-parallel --use-distributed-optimizer",
-      "--nproc 4 --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1 "
-      "--use-distributed-optimizer",
+      ("--nproc 4 --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1 "
+       "--use-distributed-optimizer"),
       "--nproc 4 --tensor-model-parallel-size 4", ""};
   for (const std::string_view model : {kGpt, kLlama}) {
     const Metrics expected = train(model.empty() ? "gpt" : "llama", model);

@@ -55,8 +55,8 @@ TEST(Training, EveryPrecisionFollowsFp32) {
        {"--bf16", "--fp16 --loss-scale 1024", "--bf16 --fp8-format hybrid",
         "--fp16 --loss-scale 8 --fp8-e4m3",
         "--bf16 --fp8-hybrid --fp8-amax-compute-algo max --fp8-amax-history-len 16 --no-fp8-wgrad",
-        "--bf16 --nproc 8 --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 "
-        "--sequence-parallel --use-distributed-optimizer --fp8-format hybrid"}) {
+        ("--bf16 --nproc 8 --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 "
+         "--sequence-parallel --use-distributed-optimizer --fp8-format hybrid")}) {
     const auto losses =
         workspace.train(std::to_string(++runs), fmt::format("{} {}", kLlama, flags)).column("loss");
     ASSERT_EQ(losses.size(), exact.size());
