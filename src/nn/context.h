@@ -54,6 +54,11 @@ inline Tensor dropout_gradient(Backend& backend, const Dropout& dropout, const T
   return dropped;
 }
 
+/// A copy of contiguous host values on the device.
+Tensor upload(Backend& backend, const auto& values) {
+  return backend.upload(Tensor::borrow(std::span(values.data(), values.size())));
+}
+
 inline Tensor value_or_absent(const Param* param) {
   return param != nullptr ? param->value() : Tensor();
 }

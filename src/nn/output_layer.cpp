@@ -11,11 +11,6 @@ namespace {
 /// Below one masked token in this many, selecting saves too little to be worth shapes that vary.
 constexpr int64_t kMaskedOneIn = 16;
 
-template <class T>
-Tensor upload(Backend& backend, std::span<const T> values) {
-  return backend.upload(Tensor::borrow(values));
-}
-
 /// Row i is rows[ids[i]], or zero for an id of -1. Absent ids select all.
 Tensor select_rows(Backend& backend, const Tensor& rows, const Tensor& ids) {
   if (!ids) return rows;
@@ -46,12 +41,12 @@ LossTarget make_loss_target(Backend& backend, std::span<const int32_t> labels,
     scored_labels.push_back(labels[token]);
     scored_mask.push_back(mask[token]);
   }
-  return {.labels = upload<int32_t>(backend, scored_labels),
-          .mask = upload<float>(backend, scored_mask),
+  return {.labels = upload(backend, scored_labels),
+          .mask = upload(backend, scored_mask),
           .total = total,
           .gradient_scale = gradient_scale,
-          .scored = upload<int32_t>(backend, scored),
-          .places = upload<int32_t>(backend, places)};
+          .scored = upload(backend, scored),
+          .places = upload(backend, places)};
 }
 
 Tensor OutputLayer::logits(const Tensor& x, DType dtype) const {

@@ -37,7 +37,7 @@ Attention SelfAttention::describe(const Pass& pass, const Tensor& qkv) const {
   if (pass.cache != nullptr) {
     keys_and_values = pass.cache->extend(this, keys_and_values);
     const std::array offsets{0, static_cast<int32_t>(keys_and_values.rows())};
-    key_offsets = context_.backend.upload(Tensor::borrow<const int32_t>(offsets));
+    key_offsets = upload(context_.backend, offsets);
   }
   return {.query = qkv.slice_cols(0, query_width_),
           .key = keys_and_values.slice_cols(0, kv_width_),

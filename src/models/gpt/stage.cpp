@@ -8,11 +8,6 @@
 namespace bevatron {
 namespace {
 
-template <class T>
-Tensor upload(Backend& backend, const std::vector<T>& values) {
-  return backend.upload(Tensor::borrow(std::span(values)));
-}
-
 /// Keeps only this rank's part of a tensor that all tensor-parallel ranks hold alike.
 Saved save_partitioned(const LayerContext& context, const Tensor& whole) {
   const TensorParallel& tp = context.tp;
