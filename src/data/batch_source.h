@@ -3,6 +3,8 @@
 #include <cstdint>
 #include <vector>
 
+#include "data/attachments.h"
+
 namespace bevatron {
 
 /// One row of a batch. The four per-token lists have one length, which is 0 for a place that a
@@ -14,6 +16,8 @@ struct Sample {
   std::vector<float> loss_mask;
   /// Where attention restarts: the first token of every segment but the first, ascending.
   std::vector<int32_t> segment_starts;
+  Neighbours neighbours;
+  std::vector<ImageTile> tiles;  ///< In the order of their tokens.
 };
 
 /// The samples of one part of the data, in the order of training. Sample n is row n - c of the

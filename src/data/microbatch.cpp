@@ -17,7 +17,7 @@ void append_start(std::vector<T>& packed, const std::vector<T>& values, int64_t 
   packed.insert(packed.end(), values.begin(), values.begin() + count);
 }
 
-void append_sample(Microbatch& batch, const Sample& sample, int64_t number, int64_t max_length) {
+void append_sample(Microbatch& batch, Sample sample, int64_t number, int64_t max_length) {
   const int64_t full_length = std::ssize(sample.tokens);
   require(std::ssize(sample.labels) == full_length && std::ssize(sample.positions) == full_length &&
               std::ssize(sample.loss_mask) == full_length,
@@ -42,6 +42,14 @@ void append_sample(Microbatch& batch, const Sample& sample, int64_t number, int6
   }
   if (length == 0) return;
   batch.segment_offsets.push_back(static_cast<int32_t>(start + length));
+  batch.sample_offsets.push_back(static_cast<int32_t>(start + length));
+  batch.neighbours.push_back(std::move(sample.neighbours));
+  for (ImageTile& tile : sample.tiles) {
+    if (tile.first_token >= length) break;
+    tile.token_count = std::min(tile.token_count, static_cast<int32_t>(length) - tile.first_token);
+    tile.first_token += static_cast<int32_t>(start);
+    batch.tiles.push_back(std::move(tile));
+  }
   batch.samples += 1;
   batch.real_tokens += length;
 }
@@ -70,7 +78,7 @@ std::vector<Microbatch> load_microbatches(const BatchSource& source, const Batch
   std::vector<Microbatch> batches(request.global_batch / round);
   int64_t first = request.first_sample + request.dp_rank * request.micro_batch;
   for (Microbatch& batch : batches) {
-    batch.segment_offsets = {0};
+    batch.segment_offsets = batch.sample_offsets = {0};
     for (int64_t number = first; number < first + request.micro_batch; ++number) {
       append_sample(batch, source.sample(number), number, request.max_length);
     }

@@ -18,6 +18,10 @@ struct Microbatch {
   std::vector<int64_t> token_keys;
   /// Attention segment s is the tokens from segment_offsets[s] up to segment_offsets[s + 1].
   std::vector<int32_t> segment_offsets;
+  /// Sample s is the tokens from sample_offsets[s] up to sample_offsets[s + 1]; filling follows.
+  std::vector<int32_t> sample_offsets;
+  std::vector<Neighbours> neighbours;  ///< Of each sample.
+  std::vector<ImageTile> tiles;
   int64_t samples = 0;      ///< Those that are not empty.
   int64_t real_tokens = 0;  ///< Theirs, without the filling.
 

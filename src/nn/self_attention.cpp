@@ -45,6 +45,7 @@ Attention SelfAttention::describe(const Pass& pass, const Tensor& qkv) const {
           .query_offsets = pass.segment_offsets,
           .key_offsets = key_offsets,
           .head_size = config_.head_size,
+          .causal = config_.causal,
           .dropout = dropout_.over(context_, pass.token_keys, pass.training),
           .first_head = context_.tp.rank() * query_width_ / config_.head_size};
 }

@@ -19,9 +19,10 @@ struct AttentionConfig {
   double init_std = 0;
   double output_init_std = 0;
   bool recompute_core = false;  ///< Compute the heads' outputs again rather than save them.
+  bool causal = true;
 };
 
-/// The causal attention branch: residual + dropout(output(attention(query, key, value))).
+/// The attention branch: residual + dropout(output(attention(query, key, value))).
 class SelfAttention {
  public:
   SelfAttention(const LayerContext& context, const std::string& prefix,

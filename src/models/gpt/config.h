@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "backend/op_options.h"
+#include "models/retro/config.h"
 #include "nn/rotary_config.h"
 #include "tensor/tensor.h"
 
@@ -36,6 +38,8 @@ struct GptConfig {
   double hidden_dropout = 0.1;
   double attention_dropout = 0.1;
   double init_std = 0.02;
+
+  std::optional<RetroConfig> retro;
 
   bool operator==(const GptConfig&) const = default;
 };

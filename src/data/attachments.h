@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "tensor/tensor.h"
+
+// What a sample or a microbatch carries besides its text.
+
+namespace bevatron {
+
+/// The passages retrieved for one sample's chunks.
+struct Neighbours {
+  /// [chunks, neighbours, neighbour length]
+  std::vector<int32_t> tokens;
+  /// Instruction records only: where the answer starts, which sets a microbatch's chunk length.
+  int32_t prompt_length = 0;
+};
+
+/// One tile of an image, and the tokens that stand in for it.
+struct ImageTile {
+  /// Normalised fp32 [patches, 3 * patch * patch]: patches row by row, each as channel, row,
+  /// column. Absent if the batch was loaded without pixels.
+  Tensor patches;
+  /// The tile's embeddings replace those of `token_count` tokens from `first_token` on, counted in
+  /// the sample or microbatch that holds it. A tile that a cut runs through keeps its first ones.
+  int32_t first_token = 0;
+  int32_t token_count = 0;
+};
+
+}  // namespace bevatron
