@@ -6,6 +6,8 @@
 
 namespace bevatron {
 
+class AsyncBackend;
+
 struct MemoryUse {
   int64_t in_use = 0;
   int64_t peak = 0;
@@ -30,15 +32,21 @@ class Backend {
   /// Takes a fraction of a second.
   virtual DeviceLimits measure_limits() = 0;
 
+  /// Null where an op has run by the time it returns; otherwise the way to streams and events.
+  virtual AsyncBackend* async() { return nullptr; }
+
   // Memory
 
   virtual Tensor empty(DType dtype, Shape shape) = 0;
   virtual MemoryUse memory_use() const = 0;
   /// How many more bytes the device could hand out.
   virtual int64_t memory_available() const = 0;
-  /// A copy of host memory on the device.
+  /// A copy of host memory on the device. `host` is not needed afterwards.
   virtual Tensor upload(const Tensor& host) = 0;
-  /// The values in host memory, once all earlier ops are done. It may be `tensor` itself.
+  /// As to_host(), but with no wait for (part of) an int32 upload that no op has written to.
+  virtual Tensor uploaded_values(const Tensor& tensor) { return to_host(tensor); }
+  /// The values in host memory, once all earlier ops are done. It may be `tensor` itself. The
+  /// device falls idle meanwhile, so this has no place in a training step.
   virtual Tensor to_host(const Tensor& tensor) = 0;
   /// Host memory for new values of `tensor`, which take effect with from_host(). It may be `tensor`
   /// itself, so that a CPU reads files straight into place.

@@ -132,6 +132,9 @@ struct CrossEntropy {
   float gradient_scale = 1;
 };
 
+/// The elements of an AdamStep's guard, each a sum over the whole model and batch.
+enum GuardSum : int { guard_squares, guard_loss, guard_count };
+
 /// One AdamW step over contiguous fp32 vectors.
 struct AdamStep {
   Tensor master;
@@ -146,6 +149,11 @@ struct AdamStep {
   double beta2 = 0;
   double epsilon = 0;
   int64_t step = 1;  ///< From 1, for the bias correction.
+  /// Optional fp64 [guard_count], so that the step can be queued before the host knows the gradient
+  /// norm. The gradient is then clipped to `clip_norm` (unless that is 0), and where the norm or
+  /// the loss is not finite nothing is written. See step_guard.h.
+  Tensor guard;
+  double clip_norm = 0;
 };
 
 /// Delayed scaling for a list of 8-bit casts; all tensors are fp32 with a row per cast. A cast

@@ -13,7 +13,7 @@ std::vector<int64_t> all_gather_lengths(Communicator& group, std::string_view te
                                         std::string_view what) {
   std::vector<int64_t> lengths(group.size());
   lengths[group.rank()] = std::ssize(text);
-  group.all_gather(Tensor::borrow(std::span(lengths)), what).wait();
+  group.on_host().all_gather(Tensor::borrow(std::span(lengths)), what).wait();
   return lengths;
 }
 
@@ -26,15 +26,15 @@ void barrier(Communicator& group, std::string_view what) {
 
 void all_reduce(Communicator& group, std::span<double> values, Reduction reduction,
                 std::string_view what) {
-  group.all_reduce(Tensor::borrow(values), reduction, what).wait();
+  group.on_host().all_reduce(Tensor::borrow(values), reduction, what).wait();
 }
 
 std::string broadcast_text(Communicator& group, std::string_view text, int root,
                            std::string_view what) {
   int64_t length = std::ssize(text);
-  group.broadcast(Tensor::borrow(std::span(&length, 1)), root, what).wait();
+  group.on_host().broadcast(Tensor::borrow(std::span(&length, 1)), root, what).wait();
   std::string result = group.rank() == root ? std::string(text) : std::string(length, '\0');
-  group.broadcast(view_of(result), root, what).wait();
+  group.on_host().broadcast(view_of(result), root, what).wait();
   return result;
 }
 
@@ -44,7 +44,7 @@ std::vector<std::string> all_gather_text(Communicator& group, std::string_view t
   const int64_t longest = std::ranges::max(lengths);
   std::string padded(longest * group.size(), '\0');
   padded.replace(longest * group.rank(), text.size(), text);
-  group.all_gather(view_of(padded), what).wait();
+  group.on_host().all_gather(view_of(padded), what).wait();
 
   std::vector<std::string> texts(group.size());
   for (int rank = 0; rank < group.size(); ++rank) {
@@ -57,7 +57,7 @@ std::vector<std::string> gather_text(Communicator& group, std::string_view text,
                                      std::string_view what) {
   const std::vector<int64_t> lengths = all_gather_lengths(group, text, what);
   if (group.rank() != root) {
-    group.send(view_of(text), root, Channel::forward, what).wait();
+    group.on_host().send(view_of(text), root, Channel::forward, what).wait();
     return {};
   }
   std::vector<std::string> texts(group.size());
@@ -65,7 +65,7 @@ std::vector<std::string> gather_text(Communicator& group, std::string_view text,
   for (int rank = 0; rank < group.size(); ++rank) {
     if (rank == root) continue;
     texts[rank].resize(lengths[rank]);
-    group.receive(view_of(texts[rank]), rank, Channel::forward, what).wait();
+    group.on_host().receive(view_of(texts[rank]), rank, Channel::forward, what).wait();
   }
   return texts;
 }

@@ -15,6 +15,8 @@ enum class Channel { forward, backward };
 
 /// Communication in flight. It keeps its tensors alive, and lets go of them on the thread that
 /// waits, so memory is released at the same point of every run. Destruction waits too.
+///
+/// On a device with streams it may be the ops queued afterwards that wait, and not the host.
 class [[nodiscard]] Pending {
  public:
   class Work {
@@ -28,7 +30,7 @@ class [[nodiscard]] Pending {
   Pending() = default;
   explicit Pending(std::unique_ptr<Work> work) : work_(std::move(work)) {}
 
-  /// Whether wait() would return at once.
+  /// Whether wait() would hold nothing up.
   bool done() const { return !work_ || work_->done(); }
 
   /// Throws if the operation failed or timed out.
@@ -41,7 +43,8 @@ class [[nodiscard]] Pending {
 };
 
 /// Asynchronous communication among one group of ranks. Every rank issues the same collectives in
-/// the same order. Tensors are contiguous. `what` is a literal that names the operation in errors.
+/// the same order. Tensors are contiguous and the backend's; an operation sees the results of all
+/// ops called before it. `what` is a literal that names the operation in errors.
 ///
 /// Reductions take fp32, fp64, bf16 and fp16. Every rank receives the same bits, and the order of
 /// summation depends only on the element count and the group's size.
@@ -51,6 +54,11 @@ class Communicator {
 
   virtual int rank() const = 0;
   virtual int size() const = 0;
+  /// The same ranks, for tensors in host memory. It never waits for the device.
+  virtual Communicator& on_host() { return *this; }
+  /// Whether a send or receive can hold up this rank's later work until the peer has issued its
+  /// side. All ranks must then issue their messages in one common order.
+  virtual bool messages_may_block() const { return false; }
 
   virtual Pending all_reduce(Tensor values, Reduction reduction, std::string_view what) = 0;
   /// `whole` is size() equal blocks. Each rank fills its own block and receives the others.
@@ -60,7 +68,7 @@ class Communicator {
   virtual Pending reduce_scatter(Tensor whole, std::string_view what) = 0;
   virtual Pending broadcast(Tensor values, int root, std::string_view what) = 0;
 
-  /// Sends and receives wait neither for each other nor for collectives.
+  /// Unless messages_may_block(), these wait neither for each other nor for collectives.
   virtual Pending send(Tensor values, int peer, Channel channel, std::string_view what) = 0;
   virtual Pending receive(Tensor values, int peer, Channel channel, std::string_view what) = 0;
 };

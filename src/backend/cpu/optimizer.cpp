@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/step_guard.h"
 
 namespace bevatron::cpu {
 
@@ -20,13 +21,15 @@ void CpuBackend::count_zeros(const Tensor& x, const Tensor& total) {
 }
 
 void CpuBackend::adamw(const AdamStep& op) {
+  const double grad_scale = guarded_grad_scale(op);
+  if (std::isnan(grad_scale)) return;
   const auto step = static_cast<double>(op.step);
   const AdamRow whole{
       .master = op.master.values<float>().data(),
       .grad = op.grad.values<float>().data(),
       .mean = op.mean.values<float>().data(),
       .variance = op.variance.values<float>().data(),
-      .grad_scale = static_cast<float>(op.grad_scale),
+      .grad_scale = static_cast<float>(grad_scale),
       .decay_factor = static_cast<float>(1 - op.lr * op.weight_decay),
       .step_size = static_cast<float>(op.lr / (1 - std::pow(op.beta1, step))),
       .root_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(op.beta2, step))),

@@ -2,6 +2,8 @@
 
 #include <initializer_list>
 
+#include "backend/async_backend.h"
+
 namespace bevatron {
 namespace {
 
@@ -26,6 +28,8 @@ class ProfiledBackend final : public Backend {
   MemoryUse memory_use() const override { return inner_.memory_use(); }
   int64_t memory_available() const override { return inner_.memory_available(); }
   Tensor upload(const Tensor& host) override { return inner_.upload(host); }
+  AsyncBackend* async() override { return inner_.async(); }
+  Tensor uploaded_values(const Tensor& tensor) override { return inner_.uploaded_values(tensor); }
   Tensor to_host(const Tensor& tensor) override { return inner_.to_host(tensor); }
   Tensor staging_for(const Tensor& tensor) override { return inner_.staging_for(tensor); }
   void from_host(const Tensor& staging, const Tensor& tensor) override {
@@ -120,8 +124,11 @@ class ProfiledBackend final : public Backend {
             const Call& call) {
     OpCost cost{flops};
     for (const Tensor& operand : operands) cost.bytes += static_cast<double>(operand.byte_count());
+    const AsyncBackend* device = inner_.async();
+    if (device != nullptr) device->synchronize();
     const auto start = Profile::Clock::now();
     call();
+    if (device != nullptr) device->synchronize();
     const auto end = Profile::Clock::now();
     profile_.add(op, std::move(sizes), cost, start, end);
   }
@@ -133,8 +140,8 @@ class ProfiledBackend final : public Backend {
 
   /// Of one of attention's products.
   double product_flops(const Attention& op) {
-    const Tensor queries = inner_.to_host(op.query_offsets);
-    const Tensor keys = inner_.to_host(op.key_offsets);
+    const Tensor queries = inner_.uploaded_values(op.query_offsets);
+    const Tensor keys = inner_.uploaded_values(op.key_offsets);
     double pairs = 0;
     for (int64_t s = 0; s + 1 < queries.rows(); ++s) {
       const double rows = *queries.data<int32_t>(s + 1) - *queries.data<int32_t>(s);

@@ -6,6 +6,7 @@
 
 #include "backend/reference/elements.h"
 #include "backend/reference/reference_backend.h"
+#include "backend/step_guard.h"
 
 namespace bevatron {
 
@@ -73,8 +74,10 @@ void ReferenceBackend::count_zeros(const Tensor& x, const Tensor& total) {
 }
 
 void ReferenceBackend::adamw(const AdamStep& op) {
+  const double grad_scale = guarded_grad_scale(op);
+  if (std::isnan(grad_scale)) return;
   for (int64_t i = 0; i < op.master.rows(); ++i) {
-    const double grad = element(op.grad, i) * op.grad_scale;
+    const double grad = element(op.grad, i) * grad_scale;
     const double mean = op.beta1 * element(op.mean, i) + (1 - op.beta1) * grad;
     const double variance = op.beta2 * element(op.variance, i) + (1 - op.beta2) * grad * grad;
     const double step = mean / (1 - std::pow(op.beta1, op.step)) /
