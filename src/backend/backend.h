@@ -81,6 +81,12 @@ class Backend {
   virtual void norm(const NormOptions& options, const Tensor& x, const Tensor& gain,
                     const Tensor& bias, const Tensor& out) = 0;
   virtual void norm_backward(const NormBackward& op) = 0;
+  /// out[r] = the sum over c of a[r, c] b[r, c] gain[c]. `gain` is optional; `out` is fp32 [rows]
+  /// and may be strided.
+  virtual void dot_rows(const Tensor& a, const Tensor& b, const Tensor& gain,
+                        const Tensor& out) = 0;
+  virtual void scale_channels(const ChannelScale& op) = 0;
+  virtual void scale_channels_backward(const ChannelScaleBackward& op) = 0;
   virtual void rotate(const Rotation& op) = 0;
   virtual void attention(const Attention& op) = 0;
   /// `op` holds the forward pass's results.

@@ -14,8 +14,9 @@ struct NormOptions {
   bool operator==(const NormOptions&) const = default;
 };
 
-/// swiglu reads [gate, up] side by side, so its input is twice as wide as its output.
-enum class Activation { gelu_tanh, gelu_erf, squared_relu, swiglu };
+/// swiglu reads [gate, up] side by side, so its input is twice as wide as its output. quick_gelu is
+/// CLIP's x sigmoid(1.702 x).
+enum class Activation { gelu_tanh, gelu_erf, squared_relu, swiglu, quick_gelu };
 
 constexpr bool is_gated(Activation activation) { return activation == Activation::swiglu; }
 

@@ -64,6 +64,36 @@ struct NormBackward {
   GradientSink bias_grad;
 };
 
+/// The factor 1 / sqrt(squares / width + epsilon) of each row: an RMS norm over `width` channels,
+/// of which an op may see only some. Without `squares` the factor is 1.
+struct RowNorm {
+  Tensor squares;  ///< fp32 [rows], which may be strided.
+  int64_t width = 1;
+  double epsilon = 0;
+};
+
+/// out = x * (the row's factor) * gain + addend
+struct ChannelScale {
+  Tensor x;
+  Tensor gain;  ///< [cols]
+  RowNorm norm;
+  Tensor addend;  ///< Optional.
+  Tensor out;     ///< It may be `x` itself.
+};
+
+/// With f the row's factor: x_grad = f (gain out_grad - x f^2 dots / width), and gain_grad is the
+/// sum over the rows of out_grad x f.
+struct ChannelScaleBackward {
+  Tensor x;
+  Tensor gain;
+  RowNorm norm;
+  Tensor out_grad;
+  /// Like norm.squares, and absent with them: the sum over all channels of x out_grad gain.
+  Tensor dots;
+  Tensor x_grad;  ///< It may be `out_grad` itself.
+  GradientSink gain_grad;
+};
+
 /// Turns the leading channels of each head of x in place.
 struct Rotation {
   Tensor x;          ///< [tokens, heads * head_size]

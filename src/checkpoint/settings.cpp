@@ -11,7 +11,7 @@ namespace {
 constexpr auto names(PositionKind) { return std::array{"learned", "rotary", "none"}; }
 constexpr auto names(NormKind) { return std::array{"layer", "rms"}; }
 constexpr auto names(Activation) {
-  return std::array{"gelu_tanh", "gelu_erf", "squared_relu", "swiglu"};
+  return std::array{"gelu_tanh", "gelu_erf", "squared_relu", "swiglu", "quick_gelu"};
 }
 constexpr auto names(DecayStyle) {
   return std::array{"constant", "linear", "cosine", "inverse_square_root", "wsd"};

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "models/vision/config.h"
 #include "nn/fp8_config.h"
 #include "tensor/dtype.h"
 
@@ -36,6 +37,8 @@ struct ExecutionConfig {
   Recompute recompute;
   /// Each tensor-parallel rank keeps only its part of an input saved for full recomputation.
   bool partition_saved_inputs = false;
+  FrozenParts frozen;
+  bool recompute_tower = false;  ///< Every layer of a vision tower, whatever `recompute` says.
 };
 
 }  // namespace bevatron

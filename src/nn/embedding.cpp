@@ -22,13 +22,15 @@ Var Embedding::operator()(const Pass& pass, const Tensor& tokens) const {
   const Dropout dropout = dropout_.over(context_, tp.own_tokens(pass.token_keys), pass.training);
 
   const Tensor words = tp.sum_partials(look_up(backend, words_, tokens)).wait();
-  Var y = pass.tape->track(backend.empty_like(words));
+  Var y{backend.empty_like(words)};
   backend.dropout_add(
       {.x = words,
        .residual = positions_ != nullptr ? look_up(backend, *positions_, places) : Tensor(),
        .out = y.value});
   if (dropout) backend.dropout_add({.x = y.value, .dropout = dropout, .out = y.value});
 
+  if (words_.frozen()) return y;  // The positions then are too.
+  y = pass.tape->track(y.value);
   pass.tape->record([this, &backend, tokens, places, dropout, y_grad = y.grad] {
     const Tensor own_grad = dropout_gradient(backend, dropout, y_grad.take());
     Arriving all_grads = context_.tp.gather_tokens(own_grad);

@@ -16,7 +16,12 @@ Param* declare_bias(const LayerContext& context, const LinearSpec& spec, Split s
   return &context.params.declare(
       {.segments = segments_of(spec, ".bias"),
        .split = split,
-       .partial_gradient = split == Split::none && context.tp.sequence_parallel()});
+       .partial_gradient = split == Split::none && context.tp.sequence_parallel(),
+       .unit = spec.unit});
+}
+
+void add_bias_gradient(Backend& backend, Param* bias, const Tensor& grad) {
+  if (bias != nullptr && !bias->frozen()) backend.sum_rows(grad, bias->gradient());
 }
 
 }  // namespace
@@ -26,7 +31,8 @@ Projection::Projection(const LayerContext& context, const LinearSpec& spec, Spli
       weight_(context.params.declare({.segments = segments_of(spec, ".weight"),
                                       .cols = spec.inputs,
                                       .init = {spec.init_std},
-                                      .split = split})),
+                                      .split = split,
+                                      .unit = spec.unit})),
       fp8_product_(context.fp8 != nullptr ? context.fp8->declare(name_of(spec)) : -1) {}
 
 Operand Projection::weight_operand(const Fp8Pass& fp8) const {
@@ -92,12 +98,15 @@ ColumnParallelLinear::ColumnParallelLinear(const LayerContext& context, const Li
 Var ColumnParallelLinear::operator()(const Pass& pass, const Var& x) const {
   Var y = pass.tape->track(projection_.forward(context_.tp.gather_tokens(x.value).wait(), pass.fp8,
                                                value_or_absent(bias_)));
-  pass.tape->record([this, fp8 = pass.fp8, saved_x = x.save(), x_grad = x.grad, y_grad = y.grad] {
+  pass.tape->record([this, fp8 = pass.fp8, saved_x = projection_.save_input(x), x_grad = x.grad,
+                     y_grad = y.grad] {
+    const TensorParallel& tp = context_.tp;
     const auto grad = projection_.prepare(y_grad.take());
-    Arriving input = context_.tp.gather_tokens(saved_x());
-    Arriving input_grad = context_.tp.sum_partials(projection_.input_gradient(grad));
-    if (bias_ != nullptr) context_.backend.sum_rows(grad.plain, bias_->gradient());
-    projection_.add_weight_gradient(grad, input.wait(), fp8);
+    Arriving input = saved_x ? tp.gather_tokens(saved_x()) : Arriving({});
+    Arriving input_grad =
+        x_grad.wanted() ? tp.sum_partials(projection_.input_gradient(grad)) : Arriving({});
+    add_bias_gradient(context_.backend, bias_, grad.plain);
+    if (saved_x) projection_.add_weight_gradient(grad, input.wait(), fp8);
     x_grad.add(context_.backend, input_grad.wait());
   });
   return y;
@@ -125,17 +134,17 @@ Var RowParallelLinear::operator()(const Pass& pass, const Var& x, const Var& res
   }
 
   Var y = pass.tape->track(out);
-  pass.tape->record([this, dropout, fp8 = pass.fp8, saved_x = x.save(), x_grad = x.grad,
-                     residual_grad = residual.grad, y_grad = y.grad] {
+  pass.tape->record([this, dropout, fp8 = pass.fp8, saved_x = projection_.save_input(x),
+                     x_grad = x.grad, residual_grad = residual.grad, y_grad = y.grad] {
     Backend& backend = context_.backend;
     const Tensor out_grad = y_grad.take();
     residual_grad.add(backend, out_grad);
     const Tensor own_grad = dropout_gradient(backend, dropout, out_grad);
     Arriving all_grads = context_.tp.gather_tokens(own_grad);
-    if (bias_ != nullptr) backend.sum_rows(own_grad, bias_->gradient());
-    Tensor input = saved_x();
+    add_bias_gradient(backend, bias_, own_grad);
+    Tensor input = saved_x ? saved_x() : Tensor();
     const auto grad = projection_.prepare(all_grads.wait());
-    projection_.add_weight_gradient(grad, std::exchange(input, {}), fp8);
+    if (input) projection_.add_weight_gradient(grad, std::exchange(input, {}), fp8);
     x_grad.add(backend, projection_.input_gradient(grad));
   });
   return y;

@@ -16,6 +16,7 @@ struct LinearSpec {
   int64_t inputs = 0;
   bool bias = false;
   double init_std = 0;
+  int64_t unit = 0;  ///< As in ParamSpec.
 };
 
 /// One rank's weight matrix and the three products that involve it.
@@ -26,6 +27,9 @@ class Projection {
   /// x W^T + bias + addend; the last two are optional.
   Tensor forward(const Tensor& x, const Fp8Pass& fp8, const Tensor& bias,
                  const Tensor& addend = {}) const;
+
+  /// What the backward pass needs of the input: nothing if the weight is frozen.
+  Saved save_input(const Var& x) const { return weight_.frozen() ? Saved() : x.save(); }
 
   /// The output's gradient as the two products below take it.
   struct OutputGrad {
@@ -57,7 +61,8 @@ class ColumnParallelLinear {
   Param* bias_;
 };
 
-/// Leaves a region and joins the residual stream: residual + dropout(x W^T + bias).
+/// Leaves a region and joins the residual stream: residual + dropout(x W^T + bias). The residual
+/// may be an empty Var.
 class RowParallelLinear {
  public:
   RowParallelLinear(const LayerContext& context, const LinearSpec& spec, double dropout);

@@ -79,6 +79,7 @@ void OutputLayer::add_loss(const Pass& pass, const Var& x, const LossTarget& tar
                            target.gradient_scale});
     if (!gradient) continue;
     backend.matmul({shard.logits, weight_.value(), input_grad.slice_rows(first, count)});
+    if (weight_.frozen()) continue;
     const GradientSink sink = weight_.gradient();
     backend.matmul({.a = shard.logits,
                     .b = chunk,

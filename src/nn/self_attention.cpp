@@ -6,30 +6,50 @@
 #include "nn/kv_cache.h"
 
 namespace bevatron {
+namespace {
+
+/// Where the groups divide evenly, so does every tensor, and no unit is needed.
+int64_t split_unit(const AttentionConfig& config, int ranks) {
+  if (config.kv_groups % ranks == 0) return 0;
+  require(config.kv_groups == config.heads && config.heads > ranks,
+          "groups must divide among the ranks");
+  return config.head_size;
+}
+
+std::optional<QueryKeyNorm> make_qk_norm(const LayerContext& context, const std::string& prefix,
+                                         const AttentionConfig& config) {
+  if (!config.qk_norm_epsilon) return std::nullopt;
+  require(config.kv_groups == config.heads, "a query-key norm needs a key for each head");
+  return QueryKeyNorm(context, prefix, config.heads, config.head_size, *config.qk_norm_epsilon);
+}
+
+}  // namespace
 
 SelfAttention::SelfAttention(const LayerContext& context, const std::string& prefix,
                              const AttentionConfig& config)
     : context_(context),
       config_(config),
-      query_width_(config.heads / context.tp.size() * config.head_size),
-      kv_width_(config.kv_groups / context.tp.size() * config.head_size),
+      heads_(deal_units(config.heads, 1, context.tp.rank(), context.tp.size())),
+      query_width_(heads_.count * config.head_size),
+      kv_width_(query_width_ * config.kv_groups / config.heads),
       qkv_(context, {prefix,
                      {{"query", config.heads * config.head_size},
                       {"key", config.kv_groups * config.head_size},
                       {"value", config.kv_groups * config.head_size}},
                      config.hidden,
                      config.qkv_bias,
-                     config.init_std}),
+                     config.init_std,
+                     split_unit(config, context.tp.size())}),
+      qk_norm_(make_qk_norm(context, prefix, config)),
       dropout_(prefix + "weights", config.weight_dropout),
       output_(context,
               {prefix,
                {{"output", config.hidden}},
                config.heads * config.head_size,
                config.output_bias,
-               config.output_init_std},
-              config.output_dropout) {
-  require(config.kv_groups % context.tp.size() == 0, "groups must divide among the ranks");
-}
+               config.output_init_std,
+               split_unit(config, context.tp.size())},
+              config.output_dropout) {}
 
 Attention SelfAttention::describe(const Pass& pass, const Tensor& qkv) const {
   Tensor keys_and_values = qkv.slice_cols(query_width_, 2 * kv_width_);
@@ -47,7 +67,7 @@ Attention SelfAttention::describe(const Pass& pass, const Tensor& qkv) const {
           .head_size = config_.head_size,
           .causal = config_.causal,
           .dropout = dropout_.over(context_, pass.token_keys, pass.training),
-          .first_head = context_.tp.rank() * query_width_ / config_.head_size};
+          .first_head = heads_.first};
 }
 
 void SelfAttention::run(Attention& op) const {

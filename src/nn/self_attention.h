@@ -1,8 +1,10 @@
 #pragma once
 
+#include <optional>
 #include <string>
 
 #include "nn/linear.h"
+#include "nn/query_key_norm.h"
 
 namespace bevatron {
 
@@ -20,16 +22,19 @@ struct AttentionConfig {
   double output_init_std = 0;
   bool recompute_core = false;  ///< Compute the heads' outputs again rather than save them.
   bool causal = true;
+  std::optional<double> qk_norm_epsilon;  ///< Gives it a QueryKeyNorm.
 };
 
-/// The attention branch: residual + dropout(output(attention(query, key, value))).
+/// The attention branch: residual + dropout(output(attention(query, key, value))). The ranks share
+/// out the key-value groups as evenly as they can, and each needs at least one.
 class SelfAttention {
  public:
   SelfAttention(const LayerContext& context, const std::string& prefix,
                 const AttentionConfig& config);
 
   Var operator()(const Pass& pass, const Var& x, const Var& residual) const {
-    return output_(pass, attend(pass, qkv_(pass, x)), residual);
+    const Var qkv = qkv_(pass, x);
+    return output_(pass, attend(pass, qk_norm_ ? (*qk_norm_)(pass, qkv) : qkv), residual);
   }
 
  private:
@@ -40,9 +45,11 @@ class SelfAttention {
 
   const LayerContext& context_;
   AttentionConfig config_;
-  int64_t query_width_;  ///< On this rank.
+  IndexRange heads_;  ///< These three are this rank's.
+  int64_t query_width_;
   int64_t kv_width_;
   ColumnParallelLinear qkv_;
+  std::optional<QueryKeyNorm> qk_norm_;
   DropoutSite dropout_;
   RowParallelLinear output_;
 };

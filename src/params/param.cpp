@@ -7,12 +7,23 @@
 
 namespace bevatron {
 
+IndexRange deal_units(int64_t count, int64_t unit, int rank, int ranks) {
+  require(count % unit == 0, "a parameter is split into whole units");
+  const int64_t each = count / unit / ranks;
+  const int64_t spare = count / unit % ranks;
+  return {(each * rank + std::min<int64_t>(rank, spare)) * unit,
+          (each + (rank < spare ? 1 : 0)) * unit};
+}
+
 Param::Param(ParamSpec spec, int tp_rank, int tp_size)
-    : spec_(std::move(spec)), shape_{0, spec_.cols} {
+    : spec_(std::move(spec)), shape_{0, spec_.cols}, reserved_cols_(spec_.cols) {
   for (const Segment& segment : spec_.segments) {
-    RowRange shard{0, segment.rows};
+    IndexRange shard{0, segment.rows};
     int64_t share = segment.rows;
-    if (spec_.split == Split::rows) {
+    if (spec_.split == Split::rows && spec_.unit > 0) {
+      shard = deal_units(segment.rows, spec_.unit, tp_rank, tp_size);
+      share = deal_units(segment.rows, spec_.unit, 0, tp_size).count;
+    } else if (spec_.split == Split::rows) {
       share = round_up(ceil_div(segment.rows, tp_size), spec_.row_multiple);
       require(share * tp_size == segment.rows || spec_.segments.size() == 1,
               "fused segments must divide evenly");
@@ -24,13 +35,17 @@ Param::Param(ParamSpec spec, int tp_rank, int tp_size)
     reserved_rows_ += share;
   }
   if (spec_.split == Split::cols) {
-    require(spec_.cols % tp_size == 0, "columns must divide evenly");
-    shape_.cols = spec_.cols / tp_size;
-    first_col_ = shape_.cols * tp_rank;
+    require(spec_.unit > 0 || spec_.cols % tp_size == 0, "columns must divide evenly");
+    const int64_t unit = std::max<int64_t>(spec_.unit, 1);
+    const IndexRange cols = deal_units(spec_.cols, unit, tp_rank, tp_size);
+    shape_.cols = cols.count;
+    first_col_ = cols.first;
+    reserved_cols_ = deal_units(spec_.cols, unit, 0, tp_size).count;
   }
 }
 
 GradientSink Param::gradient() {
+  if (frozen()) return {};
   // The gaps between parameters travel in reductions too, so they must hold numbers.
   if (!bucket_->grads) bucket_->grads = bucket_->backend->zeros(DType::f32, {bucket_->size});
   return {bucket_->grads.slice_rows(offset_, shape_.count()).reshape(shape_),
@@ -38,6 +53,7 @@ GradientSink Param::gradient() {
 }
 
 Tensor Param::gradient_to_add_to() {
+  require(!frozen(), "a frozen parameter has no gradient");
   const GradientSink sink = gradient();
   if (!sink.accumulate) bucket_->backend->fill(sink.sum, 0);
   return sink.sum;

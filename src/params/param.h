@@ -40,7 +40,21 @@ struct ParamSpec {
   /// Each tensor-parallel rank sees only its own tokens, so the gradient is summed over them.
   bool partial_gradient = false;
   Tie tie = Tie::none;
+  /// If positive, the split deals out whole units of this many rows or columns as evenly as it can,
+  /// the first ranks taking one more: 25 heads go over 8 ranks with no padding heads.
+  int64_t unit = 0;
+  /// It has no gradient and no optimizer state, and so no fp32 copy.
+  bool frozen = false;
 };
+
+/// Consecutive rows, columns or elements.
+struct IndexRange {
+  int64_t first = 0;
+  int64_t count = 0;
+};
+
+/// What one of `ranks` gets of `count` things when they are dealt out as ParamSpec::unit says.
+IndexRange deal_units(int64_t count, int64_t unit, int rank, int ranks);
 
 struct Bucket;
 
@@ -61,8 +75,9 @@ class Param {
   int64_t offset() const { return offset_; }
 
   const Tensor& value() const { return value_; }
+  bool frozen() const { return spec_.frozen; }
   /// For an op that writes the whole gradient. A step's first sink overwrites, so gradients need
-  /// no pass of zeroing.
+  /// no pass of zeroing. That of a frozen parameter has no tensor.
   GradientSink gradient();
   /// For an op that adds to parts of it.
   Tensor gradient_to_add_to();
@@ -75,15 +90,12 @@ class Param {
   friend class ParamStore;
   friend struct Bucket;
 
-  struct RowRange {
-    int64_t first, count;
-  };
-
   ParamSpec spec_;
-  std::vector<RowRange> shards_;  ///< One per segment.
+  std::vector<IndexRange> shards_;  ///< The rows of each segment.
   Shape shape_;
   int64_t first_col_ = 0;
   int64_t reserved_rows_ = 0;
+  int64_t reserved_cols_ = 0;
 
   Bucket* bucket_ = nullptr;
   int64_t offset_ = 0;

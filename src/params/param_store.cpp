@@ -1,5 +1,7 @@
 #include "params/param_store.h"
 
+#include <algorithm>
+#include <iterator>
 #include <utility>
 
 #include "base/numbers.h"
@@ -7,7 +9,9 @@
 namespace bevatron {
 
 Param& ParamStore::declare(ParamSpec spec) {
+  if (layout_.freezes && layout_.freezes(spec.segments.front().name)) spec.frozen = true;
   Param& param = params_.emplace_back(std::move(spec), layout_.tp_rank, layout_.tp_size);
+  if (param.frozen()) return param;
   // A tied weight has a bucket to itself. Both ends of the pipeline then shard it alike and sum
   // its gradient in the same order, which keeps the two copies bit-equal.
   const bool tied = param.spec().tie != Tie::none;
@@ -19,7 +23,7 @@ Param& ParamStore::declare(ParamSpec spec) {
   bucket.params.push_back(&param);
   param.bucket_ = &bucket;
   param.offset_ = bucket_used_;
-  bucket_used_ += round_up(param.reserved_rows() * param.shape().cols, kAlignedElements);
+  bucket_used_ += round_up(param.reserved_rows_ * param.reserved_cols_, kAlignedElements);
   bucket.size = round_up(bucket_used_, kAlignedElements * layout_.dp_size);
   bucket_open_ = !tied && bucket_used_ < layout_.bucket_elements;
   return param;
@@ -33,12 +37,50 @@ void ParamStore::allocate() {
           bucket.weights.slice_rows(param->offset_, param->shape_.count()).reshape(param->shape_);
     }
   }
+  for (Param& param : params_) {
+    if (param.frozen()) param.value_ = backend_.empty(layout_.dtype, param.shape_);
+  }
 }
 
 int64_t ParamStore::element_count() const {
   int64_t count = 0;
   for (const Bucket& bucket : buckets_) count += bucket.size;
   return count;
+}
+
+int64_t ParamStore::frozen_element_count() const {
+  int64_t count = 0;
+  for (const Param& param : params_) count += param.frozen() ? param.shape().count() : 0;
+  return count;
+}
+
+std::vector<TensorPiece> ParamStore::frozen_pieces() const {
+  std::vector<TensorPiece> pieces;
+  for (const Param& param : params_) {
+    if (param.frozen()) std::ranges::move(param.pieces(param.value()), std::back_inserter(pieces));
+  }
+  return pieces;
+}
+
+std::vector<TensorPiece> ParamStore::frozen_share(int dp_rank) const {
+  std::vector<TensorPiece> pieces;
+  for (const Param& param : params_) {
+    const ParamSpec& spec = param.spec();
+    const bool replica =
+        spec.tie == Tie::copy || (spec.split == Split::none && layout_.tp_rank > 0);
+    if (!param.frozen() || replica) continue;
+    const IndexRange rows = deal_units(param.shape().rows, 1, dp_rank, layout_.dp_size);
+    std::ranges::move(param.pieces(param.value().slice_rows(rows.first, rows.count),
+                                   rows.first * param.shape().cols),
+                      std::back_inserter(pieces));
+  }
+  return pieces;
+}
+
+void ParamStore::initialize_frozen(uint64_t seed) {
+  for (const Param& param : params_) {
+    if (param.frozen()) initialize(backend_, param.spec(), param.pieces(param.value()), seed);
+  }
 }
 
 }  // namespace bevatron

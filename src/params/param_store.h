@@ -1,6 +1,8 @@
 #pragma once
 
 #include <deque>
+#include <functional>
+#include <string_view>
 
 #include "params/param.h"
 
@@ -12,13 +14,16 @@ struct StoreLayout {
   int tp_size = 1;
   int dp_size = 1;
   int64_t bucket_elements = int64_t{1} << 22;
+  /// Optional: freezes the parameters whose names it accepts.
+  std::function<bool(std::string_view name)> freezes;
 };
 
 /// One rank's parameters. Layers declare them in the order of the forward pass, so the backward
 /// pass completes the buckets from last to first. Nothing takes memory before allocate().
 class ParamStore {
  public:
-  ParamStore(Backend& backend, const StoreLayout& layout) : backend_(backend), layout_(layout) {}
+  ParamStore(Backend& backend, StoreLayout layout)
+      : backend_(backend), layout_(std::move(layout)) {}
   ParamStore(const ParamStore&) = delete;
   ParamStore& operator=(const ParamStore&) = delete;
 
@@ -31,9 +36,17 @@ class ParamStore {
 
   DType dtype() const { return layout_.dtype; }
   const std::deque<Param>& params() const { return params_; }
+  /// Frozen parameters are in none, so neither reductions nor the optimizer meet them.
   std::deque<Bucket>& buckets() { return buckets_; }
   /// In all buckets, padding included.
   int64_t element_count() const;
+
+  int64_t frozen_element_count() const;
+  /// This rank's frozen weights.
+  std::vector<TensorPiece> frozen_pieces() const;
+  /// A part of them: over all ranks, each frozen element of the model is in exactly one.
+  std::vector<TensorPiece> frozen_share(int dp_rank) const;
+  void initialize_frozen(uint64_t seed);
 
  private:
   Backend& backend_;

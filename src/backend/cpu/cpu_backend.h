@@ -34,6 +34,9 @@ class CpuBackend final : public HostBackend {
   void norm(const NormOptions& options, const Tensor& x, const Tensor& gain, const Tensor& bias,
             const Tensor& out) override;
   void norm_backward(const NormBackward& op) override;
+  void dot_rows(const Tensor& a, const Tensor& b, const Tensor& gain, const Tensor& out) override;
+  void scale_channels(const ChannelScale& op) override;
+  void scale_channels_backward(const ChannelScaleBackward& op) override;
   void rotate(const Rotation& op) override;
   void attention(const Attention& op) override;
   void attention_backward(const Attention& op, const AttentionGrads& grads) override;
@@ -51,6 +54,8 @@ class CpuBackend final : public HostBackend {
   void update_scales(const ScaleUpdate& op) override;
 
  private:
+  /// Rows per partial sum. It depends only on the shape, which fixes the order of summation.
+  static int64_t rows_per_partial(Shape shape);
   /// Adds up fp32 `partials`, which hold a row for each task of an earlier pass, in order.
   void sum_partials(const Tensor& partials, const GradientSink& out);
 

@@ -36,8 +36,8 @@ constexpr Kernels kKernels{
     .product = {kLanes, kPanelWidth, multiply, pack, pack_transposed, pack_stripes, dot_rows,
                 dot_pairs, multiply_in_registers},
     .convert = {widen, narrow, quantize},
-    .row = {dropout_add, activation, activation_backward, norm, norm_backward, rotate, normal,
-            sum_squares, adamw},
+    .row = {dropout_add, activation, activation_backward, norm, norm_backward, dot, scale,
+            scale_backward, rotate, normal, sum_squares, adamw},
     .softmax = {softmax_stats, scaled_exp, attention_weights, attention_finish, attention_gradient},
 };
 

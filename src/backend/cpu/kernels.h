@@ -147,6 +147,13 @@ struct RowKernels {
   void (*norm)(const NormOptions& options, const float* x, const float* gain, const float* bias,
                float* out, int64_t n);
   void (*norm_backward)(const NormOptions& options, const NormRowBackward& row, int64_t n);
+  /// The sum of a * b * gain; gain is optional.
+  float (*dot)(const float* a, const float* b, const float* gain, int64_t n);
+  /// out = x * factor * gain + addend; addend is optional.
+  void (*scale)(const float* x, float factor, const float* gain, const float* addend, float* out,
+                int64_t n);
+  /// x_grad = factor * (gain * out_grad - x * factor * aligned); no addend and no bias.
+  void (*scale_backward)(const NormRowBackward& row, float factor, float aligned, int64_t n);
   /// Turns the pairs (x[j], x[j + pairs]) of `heads` heads by the angles, times sign.
   void (*rotate)(float* x, int64_t heads, int64_t head_size, const float* cos_sin, int64_t pairs,
                  float sign);

@@ -3,16 +3,12 @@
 #include "backend/cpu/cpu_backend.h"
 
 namespace bevatron::cpu {
-namespace {
 
-/// Rows per partial sum. It depends only on the shape, which fixes the order of summation.
-int64_t rows_per_partial(Shape shape) {
+int64_t CpuBackend::rows_per_partial(Shape shape) {
   constexpr int64_t kMaxPartials = 128;
   return std::max({int64_t{32}, ceil_div(Team::kTaskElements, std::max<int64_t>(shape.cols, 1)),
                    ceil_div(shape.rows, kMaxPartials)});
 }
-
-}  // namespace
 
 void CpuBackend::sum_partials(const Tensor& partials, const GradientSink& out) {
   if (!out.sum) return;

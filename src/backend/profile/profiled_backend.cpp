@@ -73,6 +73,16 @@ class ProfiledBackend final : public Backend {
     time("norm, backward", {op.x, op.out_grad, op.addend, op.x_grad},
          [&] { inner_.norm_backward(op); });
   }
+  void dot_rows(const Tensor& a, const Tensor& b, const Tensor& gain, const Tensor& out) override {
+    time("dot of rows", {a, b}, [&] { inner_.dot_rows(a, b, gain, out); });
+  }
+  void scale_channels(const ChannelScale& op) override {
+    time("channel scale", {op.x, op.addend, op.out}, [&] { inner_.scale_channels(op); });
+  }
+  void scale_channels_backward(const ChannelScaleBackward& op) override {
+    time("channel scale, backward", {op.x, op.out_grad, op.x_grad},
+         [&] { inner_.scale_channels_backward(op); });
+  }
   void rotate(const Rotation& op) override {
     time("rotary", {op.x, op.x}, [&] { inner_.rotate(op); });
   }

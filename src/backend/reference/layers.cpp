@@ -21,6 +21,7 @@ double activate(Activation kind, double x) {
       return x / 2 * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x)));
     case Activation::gelu_erf: return x / 2 * (1 + std::erf(x / std::numbers::sqrt2));
     case Activation::squared_relu: return x < 0 ? 0 : x * x;
+    case Activation::quick_gelu: return x / (1 + std::exp(-1.702 * x));
     default: return x / (1 + std::exp(-x));
   }
 }
@@ -49,6 +50,11 @@ struct Normalized {
   Tensor values;
   std::vector<double> scales;
 };
+
+double factor_of(const RowNorm& norm, int64_t row) {
+  if (!norm.squares) return 1;
+  return 1 / std::sqrt(element(norm.squares, row) / static_cast<double>(norm.width) + norm.epsilon);
+}
 
 template <class Term>
 void sum_into(const GradientSink& sink, int64_t rows, const Term& term) {
@@ -159,6 +165,34 @@ void ReferenceBackend::norm_backward(const NormBackward& op) {
     return element(op.out_grad, r, c) * element(normal.values, r, c);
   });
   sum_rows(op.out_grad, op.bias_grad);
+}
+
+void ReferenceBackend::dot_rows(const Tensor& a, const Tensor& b, const Tensor& gain,
+                                const Tensor& out) {
+  define(out, [&](int64_t r, int64_t) {
+    return sum_over(a.cols(), [&](int64_t c) {
+      return element(a, r, c) * element(b, r, c) * element_or(1, gain, c);
+    });
+  });
+}
+
+void ReferenceBackend::scale_channels(const ChannelScale& op) {
+  define(op.out, [&](int64_t r, int64_t c) {
+    return element(op.x, r, c) * factor_of(op.norm, r) * element(op.gain, c) +
+           element_or(0, op.addend, r, c);
+  });
+}
+
+void ReferenceBackend::scale_channels_backward(const ChannelScaleBackward& op) {
+  sum_into(op.gain_grad, op.x.rows(), [&](int64_t r, int64_t c) {
+    return element(op.out_grad, r, c) * element(op.x, r, c) * factor_of(op.norm, r);
+  });
+  define(op.x_grad, [&](int64_t r, int64_t c) {
+    const double factor = factor_of(op.norm, r);
+    const double mean_dot = element_or(0, op.dots, r) / static_cast<double>(op.norm.width);
+    return factor * (element(op.gain, c) * element(op.out_grad, r, c) -
+                     element(op.x, r, c) * factor * factor * mean_dot);
+  });
 }
 
 void ReferenceBackend::rotate(const Rotation& op) {

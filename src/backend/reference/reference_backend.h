@@ -25,6 +25,9 @@ class ReferenceBackend final : public HostBackend {
   void norm(const NormOptions& options, const Tensor& x, const Tensor& gain, const Tensor& bias,
             const Tensor& out) override;
   void norm_backward(const NormBackward& op) override;
+  void dot_rows(const Tensor& a, const Tensor& b, const Tensor& gain, const Tensor& out) override;
+  void scale_channels(const ChannelScale& op) override;
+  void scale_channels_backward(const ChannelScaleBackward& op) override;
   void rotate(const Rotation& op) override;
   void attention(const Attention& op) override;
   void attention_backward(const Attention& op, const AttentionGrads& grads) override;

@@ -8,7 +8,8 @@ namespace {
 
 constexpr Shape kRowShapes[] = {{1, 1}, {3, 7}, {5, 64}, {130, 333}, {0, 5}};
 constexpr Activation kActivations[] = {Activation::gelu_tanh, Activation::gelu_erf,
-                                       Activation::squared_relu, Activation::swiglu};
+                                       Activation::squared_relu, Activation::swiglu,
+                                       Activation::quick_gelu};
 constexpr NormOptions kNorms[] = {
     {NormKind::layer, 1e-5, false}, {NormKind::layer, 1e-2, true}, {NormKind::rms, 1e-6, false}};
 
@@ -96,6 +97,28 @@ void check_norm(Trial& t) {
                                layer ? t.matrix(shape) : Tensor(), t.matrix(shape), sink(),
                                layer ? sink() : GradientSink()});
     }
+  }
+}
+
+void check_channel_scale(Trial& t) {
+  for (const Shape shape : kRowShapes) {
+    const Tensor x = t.matrix(shape);
+    const Tensor gain = t.vector(shape.cols);
+    const Tensor grad = t.matrix(shape);
+    const auto sink = [&](bool accumulate) {
+      return GradientSink{t.dense(DType::f32, {shape.cols}, -1, 1), accumulate};
+    };
+    t.backend.scale_channels({x, gain, {}, t.matrix(shape), t.matrix(shape)});
+    t.backend.scale_channels_backward({x, gain, {}, grad, {}, t.matrix(shape), sink(true)});
+    t.backend.scale_channels_backward({x, gain, {}, grad, {}, t.matrix(shape), {}});
+
+    const Tensor sums = t.dense(DType::f32, {shape.rows, 2}, 0, 1);
+    const RowNorm norm{sums.slice_cols(0, 1), 2 * shape.cols, 1e-2};
+    t.backend.dot_rows(x, x, {}, norm.squares);
+    t.backend.dot_rows(x, grad, gain, sums.slice_cols(1, 1));
+    t.backend.scale_channels({x, gain, norm, {}, t.matrix(shape)});
+    t.backend.scale_channels_backward(
+        {x, gain, norm, grad, sums.slice_cols(1, 1), grad, sink(false)});
   }
 }
 
@@ -216,6 +239,7 @@ std::vector<Check> all_checks() {
           {"matmul", check_matmul},
           {"sum of rows", check_sum_rows},
           {"norm", check_norm},
+          {"channel scale", check_channel_scale},
           {"rotary", check_rotate},
           {"attention", check_attention},
           {"embedding", check_lookup},

@@ -7,6 +7,7 @@
 
 #include "backend/op_options.h"
 #include "models/retro/config.h"
+#include "models/vision/config.h"
 #include "nn/rotary_config.h"
 #include "tensor/tensor.h"
 
@@ -40,6 +41,7 @@ struct GptConfig {
   double init_std = 0.02;
 
   std::optional<RetroConfig> retro;
+  std::optional<VisionConfig> vision;
 
   bool operator==(const GptConfig&) const = default;
 };

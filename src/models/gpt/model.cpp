@@ -1,11 +1,18 @@
 #include "models/gpt/model.h"
 
 namespace bevatron {
+namespace {
+
+auto freezer(const FrozenParts& frozen) {
+  return [frozen](std::string_view name) { return frozen.holds(name); };
+}
+
+}  // namespace
 
 GptModel::GptModel(const GptConfig& config, const ExecutionConfig& execution, Backend& backend,
                    Mesh& mesh, int64_t bucket_elements)
     : params_(backend, {execution.dtype, mesh.tp->rank(), mesh.tp->size(), mesh.dp->size(),
-                        bucket_elements}),
+                        bucket_elements, freezer(execution.frozen)}),
       context_{backend, params_, TensorParallel(backend, *mesh.tp, execution.sequence_parallel)} {
   if (execution.fp8) context_.fp8 = &fp8_.emplace(*execution.fp8, backend, mesh);
   const int chunks = execution.pipeline.chunks_per_rank;

@@ -46,11 +46,21 @@ struct Silu {
   }
 };
 
+struct QuickGelu {
+  static HWY_INLINE ValueAndSlope at(Vec x) {
+    constexpr float kSharpness = 1.702F;
+    const Vec gate = sigmoid(x * splat(kSharpness));
+    const Vec value = x * gate;
+    return {value, hn::MulAdd(value * splat(kSharpness), splat(1) - gate, gate)};
+  }
+};
+
 template <class Body>
 HWY_INLINE void with_ungated(Activation kind, const Body& body) {
   switch (kind) {
     case Activation::gelu_tanh: return body(GeluTanh());
     case Activation::gelu_erf: return body(GeluErf());
+    case Activation::quick_gelu: return body(QuickGelu());
     default: return body(SquaredRelu());
   }
 }

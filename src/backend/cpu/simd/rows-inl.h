@@ -71,6 +71,33 @@ void norm_backward(const NormOptions& options, const NormRowBackward& operands, 
   });
 }
 
+float dot(const float* a, const float* b, const float* gain, int64_t n) {
+  Vec sum = splat(0);
+  for_each_vector(n, [&](auto lanes) BEVATRON_LANES {
+    const Vec left = gain != nullptr ? lanes.load(a) * lanes.load(gain) : lanes.load(a);
+    sum = hn::MulAdd(left, lanes.load(b), sum);
+  });
+  return sum_of(sum);
+}
+
+void scale(const float* x, float factor, const float* gain, const float* addend, float* out,
+           int64_t n) {
+  for_each_vector(n, [=](auto lanes) BEVATRON_LANES {
+    const Vec shift = addend != nullptr ? lanes.load(addend) : splat(0);
+    lanes.store(hn::MulAdd(lanes.load(x) * splat(factor), lanes.load(gain), shift), out);
+  });
+}
+
+void scale_backward(const NormRowBackward& operands, float factor, float aligned, int64_t n) {
+  for_each_vector(n, [=, row = operands](auto lanes) BEVATRON_LANES {
+    const Vec normal = lanes.load(row.x) * splat(factor);
+    const Vec out_grad = lanes.load(row.out_grad);
+    lanes.store(hn::MulAdd(out_grad, normal, lanes.load(row.gain_grad)), row.gain_grad);
+    const Vec projected = hn::NegMulAdd(normal, splat(aligned), out_grad * lanes.load(row.gain));
+    lanes.store(projected * splat(factor), row.x_grad);
+  });
+}
+
 void rotate(float* x, int64_t heads, int64_t head_size, const float* cos_sin, int64_t pairs,
             float sign) {
   for_each_vector(pairs, [=](auto lanes) BEVATRON_LANES {
