@@ -29,6 +29,8 @@ class BatchSource {
 
   /// Thread-safe.
   virtual Sample sample(int64_t number) const = 0;
+  /// How many threads should make the samples of a batch.
+  virtual int loading_threads() const { return 1; }
 };
 
 }  // namespace bevatron

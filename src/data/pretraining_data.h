@@ -32,6 +32,8 @@ struct LoaderOrder {
   int dp_size = 1;
 };
 
+struct ImageData;
+
 struct PretrainingDataConfig {
   Blend blend;                        ///< --data-path, divided by `split`.
   PerPart<double> split{969, 30, 1};  ///< Shares, not yet normalised.
@@ -50,6 +52,10 @@ struct PretrainingDataConfig {
   bool eod_mask_loss = false;
   bool reset_position_ids = false;
   bool reset_attention_mask = false;
+
+  /// Conversations about images, which take the place of all of the above but the seed.
+  std::shared_ptr<const ImageData> images;
+  bool with_pixels = true;  ///< A rank that holds no vision tower can do without.
 };
 
 /// Megatron's train, validation and test samples, `requested` of each. A part is null if it has
