@@ -39,6 +39,7 @@ Blend parse_blend(std::string_view flag, const std::vector<std::string>& words,
 }
 
 Blend read_blend_file(const Path& path, Findings& findings) {
+  if (findings.does_without(path, "the blend is not checked")) return {};
   try {
     const std::string text = read_text_file(path, kMaxBlendFileBytes);
     const std::vector<std::string_view> words = split_words(text, " \t\r\n");

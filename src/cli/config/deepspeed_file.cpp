@@ -223,6 +223,7 @@ DeepSpeedFile read_deepspeed_file(const Flags& flags, Findings& findings) {
   if (!flags.has("--deepspeed")) {
     findings.missing("--deepspeed", "without it, --deepspeed_config would be ignored");
   }
+  if (findings.does_without(path, "the plan follows the flags alone")) return {};
   std::string text;
   Json root;
   try {

@@ -8,6 +8,9 @@
 namespace bevatron {
 namespace {
 
+constexpr std::string_view kNeedlessToPlan[] = {"--data-path", "--train-data",  "--lr",
+                                                "--epochs",    "--train-iters", "--save-interval"};
+
 /// One line for each reason why some of the given flags do nothing.
 std::vector<std::string> no_effect_notes(const Flags& flags) {
   struct Idle {
@@ -44,7 +47,19 @@ Findings::Findings(const Flags& flags)
 
 void Findings::missing(std::string_view flag, std::string_view advice) {
   if (flags_.is_faulty(flag)) return;
-  problem("{} is missing{}{}", flag, advice.empty() ? "" : "; ", advice);
+  const std::string_view joint = advice.empty() ? "" : "; ";
+  if (flags_.command() == Command::plan && std::ranges::count(kNeedlessToPlan, flag) > 0) {
+    warn("training will need {}{}{}", flag, joint, advice);
+  } else {
+    problem("{} is missing{}{}", flag, joint, advice);
+  }
+}
+
+bool Findings::does_without(const Path& path, std::string_view instead) {
+  std::error_code ignored;
+  if (flags_.command() != Command::plan || std::filesystem::exists(path, ignored)) return false;
+  warn("{} does not exist; {}", path.string(), instead);
+  return true;
 }
 
 void Findings::at_most_one_of(std::initializer_list<std::string_view> names) {

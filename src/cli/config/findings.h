@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "base/error.h"
+#include "base/files.h"
 #include "base/log.h"
 #include "cli/flags/flags.h"
 
@@ -36,12 +37,17 @@ class Findings {
     notes_.push_back(fmt::format(text, std::forward<Args>(args)...));
   }
 
-  /// A problem, unless the flag is there with a bad value, which is one already.
+  /// A problem, unless the flag is there with a bad value, which is one already. Under `plan` it is
+  /// only a warning for the flags that no forecast depends on.
   void missing(std::string_view flag, std::string_view advice = "");
   /// A problem if more than one of the flags is given.
   void at_most_one_of(std::initializer_list<std::string_view> names);
   /// Warns about each of the flags that is given: it does nothing without `requirement`.
   void idle_without(std::string_view requirement, std::initializer_list<std::string_view> names);
+
+  /// Whether the command is `plan` and there is nothing at `path`. It then warns of that, and says
+  /// what the plan does `instead`.
+  bool does_without(const Path& path, std::string_view instead);
 
   /// A file could not be used. If nothing else is wrong, finish() throws it as a plain Error.
   void failure(std::string text) { failures_.push_back(std::move(text)); }

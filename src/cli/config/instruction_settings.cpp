@@ -130,6 +130,13 @@ std::optional<InstructionData> read_instructions(const Flags& flags, const Vocab
     return std::nullopt;
   }
   refuse_pretraining_flags(flags, findings);
+  const auto is_absent = [&](const std::string& file) {
+    return findings.does_without(file, "every record is taken to have the full length");
+  };
+  for (const std::string_view flag : kPartFlags) {
+    if (std::ranges::any_of(flags.list(flag), is_absent)) return InstructionData{};
+  }
+  if (vocabulary.stand_in) return InstructionData{};
   const auto format = read_chat_template(flags, vocabulary, saved, true, findings);
   InstructionData data;
   if (!format || !findings.clean()) return data;

@@ -60,6 +60,19 @@ Source read_training_source(const Flags& flags, Findings& findings, const Log& l
   const Path folder = flags.text("--load");
   Source source = folder.empty() ? Source{} : open_source(folder, findings, log);
   if (source.checkpoint) return source;
+  const Path wanted =
+      flags.text(flags.has("--pretrained-checkpoint") ? "--pretrained-checkpoint" : "--load");
+  const bool demanded = flags.has("--pretrained-checkpoint") || flags.has("--finetune") ||
+                        flags.has("--exit-on-missing-checkpoint");
+  if (flags.command() == Command::plan && demanded && !wanted.empty()) {
+    source = open_source(wanted, findings, log);
+    source.pretrained = source.checkpoint != nullptr;
+    if (!source.checkpoint) {
+      findings.warn("there is no checkpoint in {}, so the model is the one that the flags describe",
+                    wanted.string());
+    }
+    return source;
+  }
   if (folder == "none" && flags.has("--patch-tokenizer-type")) {
     findings.stop(fmt::format(
         "--load none is no folder, so there are neither weights nor a tokenizer; {}", kWhatLoads));

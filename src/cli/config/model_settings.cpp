@@ -108,7 +108,7 @@ class ModelReader {
   }
 
   void read_dropout() {
-    if (flags_.command() != Command::train) return;
+    if (flags_.command() != Command::train && flags_.command() != Command::plan) return;
     const bool use_saved = flags_.has("--use-checkpoint-args");
     const bool imported =
         saved_ != nullptr && (saved_->format != CheckpointFormat::native || !saved_->training);

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "cli/config/stand_in_tokenizer.h"
+
 namespace bevatron {
 namespace {
 
@@ -153,9 +155,10 @@ std::optional<TokenizerSpec> read_tokenizer_spec(const Flags& flags, const Check
 }
 
 Vocabulary read_vocabulary(const Flags& flags, const CheckpointInfo* saved, Findings& findings) {
-  const auto spec = read_tokenizer_spec(flags, saved, findings);
+  const bool stand_in = plans_without_tokenizer(flags, saved);
+  const auto spec = (stand_in ? stand_in_tokenizer : read_tokenizer_spec)(flags, saved, findings);
   if (!spec) return {};
-  Vocabulary vocabulary{.spec = *spec};
+  Vocabulary vocabulary{.spec = *spec, .stand_in = stand_in};
   try {
     vocabulary.tokenizer = make_tokenizer(*spec);
   } catch (const Error& error) {

@@ -6,7 +6,17 @@
 
 namespace bevatron {
 
-enum class Command { preprocess, train, batches, eval, generate, convert, inspect, selftest };
+enum class Command {
+  preprocess,
+  train,
+  plan,
+  batches,
+  eval,
+  generate,
+  convert,
+  inspect,
+  selftest,
+};
 
 struct CommandSpec {
   Command command;
@@ -21,6 +31,8 @@ inline constexpr std::array kCommands{
                 "--input FILE --output-prefix PREFIX --tokenizer-type TYPE [FLAGS]",
                 "Tokenize text into a .bin and .idx data set"},
     CommandSpec{Command::train, "train", "FLAGS", "Train a model"},
+    CommandSpec{Command::plan, "plan", "FLAGS [--world-size N] [--device NAME] [--json]",
+                "Check a training run and forecast its memory and speed"},
     CommandSpec{Command::batches, "batches", "FLAGS",
                 "Show the batches that a training run would be fed"},
     CommandSpec{Command::eval, "eval", "--load DIR --data-path PREFIX [FLAGS]",
@@ -53,6 +65,7 @@ class CommandSet {
 
   constexpr bool contains(Command command) const { return (bits_ & bit(command)) != 0; }
   constexpr bool empty() const { return bits_ == 0; }
+  constexpr void insert(Command command) { bits_ |= bit(command); }
 
  private:
   static constexpr unsigned bit(Command command) { return 1U << static_cast<unsigned>(command); }

@@ -12,6 +12,13 @@ void add_honoured(std::vector<FlagSpec>& table, std::span<const FlagGroup> group
     for (FlagSpec spec : group.flags) {
       spec.group = group.title;
       if (spec.commands.empty()) spec.commands = group.commands;
+      // `plan` reads all flags of a training run, but for those that it has entries of its own for.
+      const auto is_plans_own = [&](const FlagSpec& other) {
+        return other.name == spec.name && other.commands.contains(Command::plan);
+      };
+      if (spec.commands.contains(Command::train) && std::ranges::none_of(table, is_plans_own)) {
+        spec.commands.insert(Command::plan);
+      }
       table.push_back(spec);
     }
   }
