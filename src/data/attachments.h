@@ -9,6 +9,17 @@
 
 namespace bevatron {
 
+class IndexedDataset;
+
+/// Where a sample of pretraining text comes from.
+struct SampleOrigin {
+  const IndexedDataset* dataset = nullptr;  ///< Null for made-up text.
+  std::vector<int64_t> sequences;           ///< Those that it has tokens of.
+  /// Its number before the cyclic loader reorders, and how many that loader draws from.
+  int64_t row = 0;
+  int64_t row_count = 0;
+};
+
 /// The passages retrieved for one sample's chunks.
 struct Neighbours {
   /// [chunks, neighbours, neighbour length]

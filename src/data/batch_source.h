@@ -16,6 +16,7 @@ struct Sample {
   std::vector<float> loss_mask;
   /// Where attention restarts: the first token of every segment but the first, ascending.
   std::vector<int32_t> segment_starts;
+  SampleOrigin origin;
   Neighbours neighbours;
   std::vector<ImageTile> tiles;  ///< In the order of their tokens.
 };

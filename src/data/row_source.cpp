@@ -33,8 +33,10 @@ RowSource::RowSource(std::unique_ptr<Rows> rows, const PretrainingDataConfig& co
 Sample RowSource::sample(int64_t number) const {
   require(number >= 0, "samples are counted from 0");
   std::vector<int32_t> row(seq_length_ + 1);
-  rows_->read(number, row);
-  return rules_.make_sample(row);
+  SampleOrigin origin = rows_->read(number, row);
+  Sample sample = rules_.make_sample(row);
+  sample.origin = std::move(origin);
+  return sample;
 }
 
 }  // namespace bevatron

@@ -39,8 +39,10 @@ class FileOrderSource final : public BatchSource {
     const Member& file = *(std::ranges::upper_bound(files_, number, {}, &Member::first_sample) - 1);
     const int64_t place = (number - file.first_sample) * seq_length_;
     std::vector<int32_t> row(std::min(seq_length_ + 1, file.tokens - place));
-    file.stream.read(place, row);
-    return rules_.make_sample(row);
+    SampleOrigin origin = file.stream.read(place, row);
+    Sample sample = rules_.make_sample(row);
+    sample.origin = std::move(origin);
+    return sample;
   }
 
  private:

@@ -40,11 +40,12 @@ class Blender final : public Rows {
 
   int64_t size() const override { return std::ssize(slots_); }
 
-  void read(int64_t number, std::span<int32_t> row) const override {
+  SampleOrigin read(int64_t number, std::span<int32_t> row) const override {
     const uint32_t slot = slots_[number % size()];
     const int64_t source = std::ranges::upper_bound(starts_, slot) - starts_.begin() - 1;
     // A later pass reads on in each source, and so uses the rest of its epochs before repeating.
-    sources_[source]->read(number / size() * taken(source) + (slot - starts_[source]), row);
+    const int64_t within = number / size() * taken(source) + (slot - starts_[source]);
+    return as_row(number, sources_[source]->read(within, row));
   }
 
   int64_t taken(int64_t source) const {

@@ -17,18 +17,17 @@ class CyclicRows final : public Rows {
   /// Whole rounds only, so that all ranks change epoch together.
   int64_t size() const override { return source_->size() / round_ * round_; }
 
-  void read(int64_t number, std::span<int32_t> row) const override {
+  SampleOrigin read(int64_t number, std::span<int32_t> row) const override {
     const int64_t epoch = number / size();
     const int64_t round = number % size() / round_;
     const int64_t rank = number % round_ / order_.micro_batch;
     const int64_t drawn = round * order_.micro_batch + number % order_.micro_batch;  // By the rank.
     if (order_.sharded) {
       const int64_t shard = size() / order_.dp_size;
-      source_->read(rank * shard + permuted(drawn, shard, epoch), row);
-    } else {
-      const int64_t count = source_->size() / order_.micro_batch * order_.micro_batch;
-      source_->read(permuted(drawn * order_.dp_size + rank, count, epoch), row);
+      return source_->read(rank * shard + permuted(drawn, shard, epoch), row);
     }
+    const int64_t count = source_->size() / order_.micro_batch * order_.micro_batch;
+    return source_->read(permuted(drawn * order_.dp_size + rank, count, epoch), row);
   }
 
  private:

@@ -28,7 +28,7 @@ class MockRows final : public Rows {
 
   int64_t size() const override { return size_; }
 
-  void read(int64_t number, std::span<int32_t> row) const override {
+  SampleOrigin read(int64_t number, std::span<int32_t> row) const override {
     const RandomKey events = key_.with(number).with("event");
     const RandomKey jumps = key_.with(number).with("jump");
     size_t letter = 0;
@@ -38,6 +38,7 @@ class MockRows final : public Rows {
       letter = (jumps_here ? random_bits(jumps, place) : letter + 1) % alphabet_.size();
       row[place] = event < kEndChance ? eod_ : alphabet_[letter];
     }
+    return as_row(number, {});
   }
 
  private:

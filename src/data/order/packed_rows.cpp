@@ -66,8 +66,8 @@ class PackedRows final : public Rows {
 
   int64_t size() const override { return std::ssize(order_); }
 
-  void read(int64_t number, std::span<int32_t> row) const override {
-    stream_.read(order_[number % size()] * (std::ssize(row) - 1), row);
+  SampleOrigin read(int64_t number, std::span<int32_t> row) const override {
+    return as_row(number, stream_.read(order_[number % size()] * (std::ssize(row) - 1), row));
   }
 
  private:

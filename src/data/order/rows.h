@@ -24,7 +24,14 @@ class Rows {
   /// How many rows there are before they repeat; at least 1.
   virtual int64_t size() const = 0;
   /// `number` may be size() or more.
-  virtual void read(int64_t number, std::span<int32_t> row) const = 0;
+  virtual SampleOrigin read(int64_t number, std::span<int32_t> row) const = 0;
+
+ protected:
+  SampleOrigin as_row(int64_t number, SampleOrigin origin) const {
+    origin.row = number;
+    origin.row_count = size();
+    return origin;
+  }
 };
 
 /// As many shuffled epochs of `range` as `wanted` rows need, cut into rows, which are shuffled too.

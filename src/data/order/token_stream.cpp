@@ -51,7 +51,8 @@ int64_t TokenStream::mark(int64_t number) const {
   return place;
 }
 
-void TokenStream::read(int64_t place, std::span<int32_t> into) const {
+SampleOrigin TokenStream::read(int64_t place, std::span<int32_t> into) const {
+  SampleOrigin origin{.dataset = range_.dataset.get()};
   int64_t low = 0;  // The last mark at or before `place`.
   for (int64_t high = ceil_div(entries_, kEntriesPerMark); high - low > 1;) {
     const int64_t middle = low + (high - low) / 2;
@@ -65,10 +66,12 @@ void TokenStream::read(int64_t place, std::span<int32_t> into) const {
     if (skip < length) {
       const int64_t count = std::min(length - skip, std::ssize(into));
       range_.dataset->read(sequence, skip, into.first(count));
+      origin.sequences.push_back(sequence);
       into = into.subspan(count);
     }
     skip = std::max<int64_t>(skip - length, 0);
   }
+  return origin;
 }
 
 }  // namespace bevatron

@@ -4,6 +4,7 @@
 #include <memory>
 #include <span>
 
+#include "data/attachments.h"
 #include "data/indexed_dataset.h"
 #include "data/order/index_cache.h"
 
@@ -34,7 +35,8 @@ class TokenStream {
   /// `table` may go on past table_size(entries).
   TokenStream(SequenceRange range, int64_t entries, IndexTable table);
 
-  void read(int64_t place, std::span<int32_t> into) const;
+  /// The result has no row numbers.
+  SampleOrigin read(int64_t place, std::span<int32_t> into) const;
 
  private:
   int64_t mark(int64_t number) const;
