@@ -26,6 +26,8 @@ struct Neighbours {
   std::vector<int32_t> tokens;
   /// Instruction records only: where the answer starts, which sets a microbatch's chunk length.
   int32_t prompt_length = 0;
+  /// The length that chunks are counted back from, where the sample has lost its end.
+  int32_t uncut_length = 0;
 };
 
 /// One tile of an image, and the tokens that stand in for it.

@@ -43,6 +43,8 @@ void append_sample(Microbatch& batch, Sample sample, int64_t number, int64_t max
   if (length == 0) return;
   batch.segment_offsets.push_back(static_cast<int32_t>(start + length));
   batch.sample_offsets.push_back(static_cast<int32_t>(start + length));
+  int32_t& uncut_length = sample.neighbours.uncut_length;
+  uncut_length = std::max(uncut_length, static_cast<int32_t>(full_length));
   batch.neighbours.push_back(std::move(sample.neighbours));
   for (ImageTile& tile : sample.tiles) {
     if (tile.first_token >= length) break;

@@ -12,22 +12,27 @@ double output_init_std(const GptConfig& config) {
 
 }  // namespace
 
+AttentionConfig attention_config(const GptConfig& config, bool recompute_attention, bool causal) {
+  return {.hidden = config.hidden,
+          .heads = config.heads,
+          .kv_groups = config.kv_groups,
+          .head_size = config.head_size,
+          .qkv_bias = config.qkv_bias,
+          .output_bias = config.linear_bias,
+          .rotary_interleaved = config.rotary.interleaved,
+          .weight_dropout = config.attention_dropout,
+          .output_dropout = config.hidden_dropout,
+          .init_std = config.init_std,
+          .output_init_std = output_init_std(config),
+          .recompute_core = recompute_attention,
+          .causal = causal};
+}
+
 GptBlock::GptBlock(const LayerContext& context, const GptConfig& config, const std::string& prefix,
-                   bool recompute_attention)
+                   bool recompute_attention, bool causal)
     : attention_norm_(context, prefix + "attention_norm", config.hidden, config.norm),
       attention_(context, prefix + "attention.",
-                 {.hidden = config.hidden,
-                  .heads = config.heads,
-                  .kv_groups = config.kv_groups,
-                  .head_size = config.head_size,
-                  .qkv_bias = config.qkv_bias,
-                  .output_bias = config.linear_bias,
-                  .rotary_interleaved = config.rotary.interleaved,
-                  .weight_dropout = config.attention_dropout,
-                  .output_dropout = config.hidden_dropout,
-                  .init_std = config.init_std,
-                  .output_init_std = output_init_std(config),
-                  .recompute_core = recompute_attention}),
+                 attention_config(config, recompute_attention, causal)),
       mlp_norm_(context, prefix + "mlp_norm", config.hidden, config.norm),
       mlp_(context, prefix + "mlp.",
            {.hidden = config.hidden,

@@ -7,16 +7,25 @@
 
 namespace bevatron {
 
+AttentionConfig attention_config(const GptConfig& config, bool recompute_attention,
+                                 bool causal = true);
+
 /// One pre-norm transformer layer.
 class GptBlock {
  public:
   GptBlock(const LayerContext& context, const GptConfig& config, const std::string& prefix,
-           bool recompute_attention);
+           bool recompute_attention, bool causal = true);
 
   /// [tokens, hidden] to [tokens, hidden]
   Var operator()(const Pass& pass, const Var& x) const {
-    const Var h = attention_(pass, attention_norm_(pass, x), /*residual=*/x);
-    return mlp_(pass, mlp_norm_(pass, h), /*residual=*/h);
+    return feed_forward(pass, attend(pass, x));
+  }
+
+  Var attend(const Pass& pass, const Var& x) const {
+    return attention_(pass, attention_norm_(pass, x), /*residual=*/x);
+  }
+  Var feed_forward(const Pass& pass, const Var& x) const {
+    return mlp_(pass, mlp_norm_(pass, x), /*residual=*/x);
   }
 
  private:

@@ -60,10 +60,16 @@ struct LogicalTensor {
 ///     layers.N.mlp.{gate,up,down}.{weight,bias}
 ///     final_norm.{weight,bias}   output.weight
 ///
+/// Retro adds layers.N.cross_attention_norm and layers.N.cross_attention, named as attention's are,
+/// and whole layers under neighbour_encoder.layers.N.
+///
 /// Heads are in order, head_size rows each; query head i uses group i / (heads / kv_groups).
 std::vector<LogicalTensor> gpt_tensors(const GptConfig& config);
 
 int64_t parameter_count(const GptConfig& config);
+
+/// Whether it is a Retro model whose output depends on neighbours.
+bool reads_neighbours(const GptConfig& config);
 
 /// Megatron's count for one sample: forward and backward, no causal discount, no recomputation.
 double flops_per_sample(const GptConfig& config, int64_t seq_length);

@@ -47,10 +47,14 @@ GptStage::GptStage(const LayerContext& context, const GptConfig& config,
   }
 
   const LayerRange layers = layers_of_stage(config.layers, execution.pipeline, place);
+  const bool selective = execution.recompute.mode == RecomputeMode::selective;
   for (int64_t layer = layers.first; layer < layers.first + layers.count; ++layer) {
     mark_params();
-    blocks_.emplace_back(context, config, fmt::format("layers.{}.", layer),
-                         execution.recompute.mode == RecomputeMode::selective);
+    blocks_.emplace_back(context, config, fmt::format("layers.{}.", layer), selective);
+    if (!config.retro || !has_cross_attention(layer, config.layers)) continue;
+    require(place.is_first() && place.is_last() && !context.tp.sequence_parallel(),
+            "Retro takes neither pipeline nor sequence parallelism");
+    cross_attention_.try_emplace(layer, context, config, layer, embedding_.value(), selective);
   }
 
   mark_params();
@@ -99,13 +103,29 @@ size_t GptStage::recomputed_from(size_t block) const {
   }
 }
 
-Var GptStage::recompute_blocks(const Pass& pass, const Var& x, size_t first, size_t end) const {
-  const auto body = [this, pass, first, end](Tape& tape, Var h) {
+Var GptStage::embed(const Pass& pass, const Microbatch& batch) const {
+  return embedding_.value()(pass, upload(context_.backend, batch.tokens));
+}
+
+Var GptStage::run_blocks(const Pass& pass, RetroPass* retro, Var x, size_t first,
+                         size_t end) const {
+  for (size_t block = first; block < end; ++block) {
+    x = blocks_[block].attend(pass, x);
+    if (retro != nullptr && cross_attention_.contains(block)) {
+      x = cross_attention_.at(block)(pass, *retro, x);
+    }
+    x = blocks_[block].feed_forward(pass, x);
+  }
+  return x;
+}
+
+Var GptStage::recompute_blocks(const Pass& pass, const std::shared_ptr<RetroPass>& retro,
+                               const Var& x, size_t first, size_t end) const {
+  const auto body = [this, pass, retro, first, end](Tape& tape, const Var& h) {
     Pass inner = pass;
     inner.tape = &tape;
     inner.fp8.measure = pass.fp8.measure && !tape.recording();  // Only the first time.
-    for (size_t block = first; block < end; ++block) h = blocks_[block](inner, h);
-    return h;
+    return run_blocks(inner, retro.get(), h, first, end);
   };
   return recompute(
       *pass.tape, context_.backend, x,
@@ -116,6 +136,7 @@ std::vector<Var> GptStage::forward(const StageRun& run, std::vector<Var> inputs)
   Backend& backend = context_.backend;
   Pass pass = begin_pass(run.tape, run.batch);
   pass.fp8 = run.fp8;
+  const auto retro = RetroPass::begin(backend, config_, pass, run.batch, nullptr);
   // Recorded before parts [first, end) of param_bounds_, and so run after their backward nodes.
   const auto announce = [&](size_t first, size_t end) {
     run.tape.record([call = run.on_gradients, from = param_bounds_[first],
@@ -123,13 +144,13 @@ std::vector<Var> GptStage::forward(const StageRun& run, std::vector<Var> inputs)
   };
 
   announce(0, 1);
-  Var x =
-      embedding_ ? (*embedding_)(pass, upload(backend, run.batch.tokens)) : std::move(inputs.at(0));
+  Var x = embedding_ ? embed(pass, run.batch) : std::move(inputs.at(0));
   for (size_t block = 0; block < blocks_.size();) {
     const size_t recomputed = pass.training ? recomputed_from(block) : 0;
     const size_t end = block + std::max<size_t>(recomputed, 1);
     announce(1 + block, 1 + end);
-    x = recomputed > 0 ? recompute_blocks(pass, x, block, end) : blocks_[block](pass, x);
+    x = recomputed > 0 ? recompute_blocks(pass, retro, x, block, end)
+                       : run_blocks(pass, retro.get(), std::move(x), block, end);
     block = end;
   }
   if (!output_) return {x};
@@ -141,19 +162,21 @@ std::vector<Var> GptStage::forward(const StageRun& run, std::vector<Var> inputs)
   return {};
 }
 
-Tensor GptStage::next_logits(std::span<const int32_t> tokens, KvCache& cache) {
+Tensor GptStage::next_logits(std::span<const int32_t> tokens, KvCache& cache,
+                             const Attachments& attachments) {
   require(embedding_ && output_ && context_.tp.size() == 1, "generation needs the whole model");
   Microbatch batch{.tokens = {tokens.begin(), tokens.end()},
                    .positions = std::vector<int32_t>(tokens.size()),
                    .token_keys = std::vector<int64_t>(tokens.size()),
-                   .segment_offsets = {0, static_cast<int32_t>(tokens.size())}};
+                   .segment_offsets = {0, static_cast<int32_t>(tokens.size())},
+                   .tiles = {attachments.tiles.begin(), attachments.tiles.end()}};
   std::iota(batch.positions.begin(), batch.positions.end(), cache.length());
   Tape tape(false);
   Pass pass = begin_pass(tape, batch);
   pass.cache = &cache;
 
-  Var x = (*embedding_)(pass, upload(context_.backend, batch.tokens));
-  for (const GptBlock& block : blocks_) x = block(pass, x);
+  const auto retro = RetroPass::begin(context_.backend, config_, pass, batch, attachments.reading);
+  const Var x = run_blocks(pass, retro.get(), embed(pass, batch), 0, blocks_.size());
   cache.advance(batch.token_count());
   const Var last{x.value.slice_rows(x.value.rows() - 1, 1)};
   return output_->logits((*final_norm_)(pass, last).value, DType::f32);

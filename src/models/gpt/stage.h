@@ -1,17 +1,25 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <optional>
 #include <span>
 
 #include "models/gpt/block.h"
 #include "models/layer_range.h"
+#include "models/retro/chunked_cross_attention.h"
 #include "models/stage.h"
 #include "nn/embedding.h"
 #include "nn/output_layer.h"
 #include "nn/rotary_table.h"
 
 namespace bevatron {
+
+/// What comes with the tokens of one pass of generation.
+struct Attachments {
+  std::span<const ImageTile> tiles;
+  RetroReading* reading = nullptr;  ///< For a model that reads neighbours.
+};
 
 /// A run of a decoder's layers, after the embedding if it is the first and before the output layer
 /// if it is the last. Constructing it declares its parameters.
@@ -24,12 +32,17 @@ class GptStage final : public Stage {
 
   /// For a whole model on one rank: the fp32 logits [1, vocabulary] of the token that follows those
   /// in `cache` and then `tokens`, which join the cache.
-  Tensor next_logits(std::span<const int32_t> tokens, KvCache& cache);
+  Tensor next_logits(std::span<const int32_t> tokens, KvCache& cache,
+                     const Attachments& attachments = {});
 
  private:
   Param& declare_vocabulary(const char* name, Tie tie) const;
   Pass begin_pass(Tape& tape, const Microbatch& batch);
-  Var recompute_blocks(const Pass& pass, const Var& x, size_t first, size_t end) const;
+  Var embed(const Pass& pass, const Microbatch& batch) const;
+  /// `retro` is null where there are no neighbours to attend to.
+  Var run_blocks(const Pass& pass, RetroPass* retro, Var x, size_t first, size_t end) const;
+  Var recompute_blocks(const Pass& pass, const std::shared_ptr<RetroPass>& retro, const Var& x,
+                       size_t first, size_t end) const;
   /// How many blocks from `block` on are recomputed together; 0 if it keeps its activations.
   size_t recomputed_from(size_t block) const;
 
@@ -39,6 +52,7 @@ class GptStage final : public Stage {
   std::optional<RotaryTable> rotary_;
   std::optional<Embedding> embedding_;
   std::deque<GptBlock> blocks_;
+  std::map<size_t, ChunkedCrossAttention> cross_attention_;  ///< By block.
   std::optional<Norm> final_norm_;
   std::optional<OutputLayer> output_;
   /// Where the parameters of the embedding, of each block and of the output start, and then end.

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <string_view>
 
 namespace bevatron {
 
@@ -14,7 +15,28 @@ struct RetroConfig {
   double encoder_attention_dropout = 0.1;
   double attention_gate = 1;
 
+  int64_t neighbour_length() const { return chunk_length * retrieved_chunks; }
+  /// In all neighbours of a chunk.
+  int64_t tokens_per_chunk() const { return neighbours * neighbour_length(); }
+
   bool operator==(const RetroConfig&) const = default;
 };
+
+/// Counted from 0. A model that does not reach this layer has no cross-attention and no encoder.
+constexpr int64_t first_cross_attention_layer(int64_t layers) { return layers <= 15 ? 5 : 8; }
+
+constexpr bool has_cross_attention(int64_t layer, int64_t layers) {
+  const int64_t first = first_cross_attention_layer(layers);
+  return layer >= first && (layer - first) % 3 == 0;
+}
+
+/// How the names of the encoder's tensors start.
+inline constexpr std::string_view kEncoderLayers = "neighbour_encoder.layers.";
+
+/// Whether a plain decoder lacks the tensor.
+constexpr bool is_retro_tensor(std::string_view name) {
+  return name.starts_with(kEncoderLayers) ||
+         (name.starts_with("layers.") && name.find(".cross_attention") != std::string_view::npos);
+}
 
 }  // namespace bevatron
