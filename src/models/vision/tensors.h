@@ -1,0 +1,29 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "models/gpt/config.h"
+
+namespace bevatron {
+
+/// A tower's weights under the names that checkpoints use, each after "tower.":
+///
+///     patches.{weight,bias}   class_token.weight   positions.weight   input_norm.{weight,bias}
+///     layers.N.{attention_norm,attention,mlp_norm,mlp}... as in a decoder
+///     layers.N.attention.{query_norm,key_norm}.weight   layers.N.{attention,mlp}_scale.weight
+///     final_norm.{weight,bias}
+std::vector<LogicalTensor> tower_tensors(const TowerConfig& tower);
+
+/// Those, and projector.{norm,up,down}.{weight,bias} unless the projector is yet to be made.
+std::vector<LogicalTensor> vision_tensors(const VisionConfig& vision, int64_t decoder_hidden);
+
+/// Whether a tensor of `model` never changes: its part is frozen, or it lies past the tower's
+/// feature layer.
+bool is_frozen(const GptConfig& model, const FrozenParts& frozen, std::string_view tensor);
+int64_t trainable_parameter_count(const GptConfig& model, const FrozenParts& frozen);
+
+/// Counted as flops_per_sample() does, but with no backward pass for a frozen tower.
+double vision_flops_per_tile(const GptConfig& model, const FrozenParts& frozen);
+
+}  // namespace bevatron
