@@ -11,6 +11,7 @@
 #include "base/log.h"
 #include "checkpoint/training_state.h"
 #include "data/chat/chat_template.h"
+#include "data/images/image_format.h"
 #include "data/tokenizer.h"
 #include "models/gpt/config.h"
 #include "tensor/piece.h"
@@ -18,7 +19,8 @@
 namespace bevatron {
 
 /// Weights have the names of gpt_tensors(), and a native checkpoint holds them in fp32: under
-/// 16-bit training they are the master weights. Other state has these prefixes.
+/// 16-bit training they are the master weights. Frozen ones have the type that the run held them
+/// in. Other state has these prefixes.
 inline constexpr std::string_view kAdamMeanPrefix = "adam_mean.";
 inline constexpr std::string_view kAdamVariancePrefix = "adam_variance.";
 inline constexpr std::string_view kFp8HistoryPrefix = "fp8_history.";
@@ -35,6 +37,7 @@ struct CheckpointInfo {
   /// padding rows. If so, read() also accepts logical shapes with a smaller vocabulary.
   bool vocab_may_be_padded = false;
   std::optional<ChatTemplate> chat_template;  ///< The one that it was instruction-tuned with.
+  std::optional<ImageFormat> image_format;    ///< How an image model was fed.
 };
 
 struct StoredTensor {

@@ -5,6 +5,7 @@
 #include "base/numbers.h"
 #include "checkpoint/rectangles.h"
 #include "checkpoint/settings.h"
+#include "models/vision/presets.h"
 
 namespace bevatron {
 namespace {
@@ -59,6 +60,20 @@ std::string describe_blocks(const GptConfig& model) {
                      setting_name(model.activation), biases);
 }
 
+std::string describe_tower(const TowerConfig& tower) {
+  return fmt::format("{}, {} of {} layers, hidden {}, MLP {}, {} heads of {}", name_of(tower.kind),
+                     tower.used_layers(), tower.layers, tower.hidden, tower.ffn_hidden, tower.heads,
+                     tower.head_size);
+}
+
+std::string describe_projector(const VisionConfig& vision) {
+  if (!vision.has_projector()) return "none yet";
+  const TowerConfig& tower = vision.tower;
+  return fmt::format("width {}, {} embeddings for a tile of {} x {} pixels in patches of {}",
+                     vision.projector.width, vision.embeddings_per_tile(), tower.tile_width,
+                     tower.tile_height, tower.patch);
+}
+
 std::string describe_optimizer(const std::optional<OptimizerProgress>& optimizer) {
   if (!optimizer) return "not saved";
   const LrSchedule schedule(optimizer->schedule, optimizer->schedule_position);
@@ -75,6 +90,8 @@ void expect_complete(const Checkpoint& checkpoint) {
   for (const auto& [name, shape] : gpt_tensors(info.model)) {
     expect_tensor(checkpoint, name, shape);
     if (!info.training || !info.training->optimizer) continue;
+    const bool may_be_frozen = info.model.vision && !name.starts_with(kProjectorPrefix);
+    if (may_be_frozen && !checkpoint.find(std::string(kAdamMeanPrefix) + name)) continue;
     for (const std::string_view prefix : {kAdamMeanPrefix, kAdamVariancePrefix}) {
       expect_tensor(checkpoint, std::string(prefix) + name, shape);
     }
@@ -111,6 +128,10 @@ std::string describe_checkpoint(const Checkpoint& checkpoint) {
                    model.hidden, model.ffn_hidden, model.heads, model.head_size, model.kv_groups));
   line("blocks", describe_blocks(model));
   line("positions", describe_positions(model));
+  if (model.vision) {
+    line("tower", describe_tower(model.vision->tower));
+    line("projector", describe_projector(*model.vision));
+  }
   line("vocabulary", fmt::format("{}{}, {} output", format_count(model.vocab_size),
                                  info.vocab_may_be_padded ? " (may include padding)" : "",
                                  model.tied_output ? "tied" : "untied"));
@@ -153,6 +174,8 @@ std::string describe_checkpoint_as_json(const Checkpoint& checkpoint) {
               {"tokenizer", info.tokenizer ? setting_name(info.tokenizer->kind) : JsonText()},
               {"chat_template",
                info.chat_template ? settings_json(*info.chat_template, kCompact) : JsonText()},
+              {"image_format",
+               info.image_format ? settings_json(*info.image_format, kCompact) : JsonText()},
               {"training", info.training ? settings_json(*info.training, kCompact) : JsonText()},
               {"tensors", JsonText::array(tensors)}})
       .text();

@@ -2,7 +2,10 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <type_traits>
+
+#include "models/vision/presets.h"
 
 namespace bevatron {
 namespace {
@@ -13,6 +16,7 @@ constexpr auto names(NormKind) { return std::array{"layer", "rms"}; }
 constexpr auto names(Activation) {
   return std::array{"gelu_tanh", "gelu_erf", "squared_relu", "swiglu", "quick_gelu"};
 }
+constexpr auto names(TowerKind) { return std::array{"internvit", "clip", "siglip"}; }
 constexpr auto names(DecayStyle) {
   return std::array{"constant", "linear", "cosine", "inverse_square_root", "wsd"};
 }
@@ -45,6 +49,42 @@ void fields(auto& visit, NormOptions& norm) {
   visit("zero_centered", norm.zero_centered);
 }
 
+void fields(auto& visit, TowerConfig& tower) {
+  visit("kind", tower.kind);
+  visit("layers", tower.layers);
+  visit("hidden", tower.hidden);
+  visit("ffn_hidden", tower.ffn_hidden);
+  visit("heads", tower.heads);
+  visit("head_size", tower.head_size);
+  visit("tile_height", tower.tile_height);
+  visit("tile_width", tower.tile_width);
+  visit("patch", tower.patch);
+  visit("norm", tower.norm);
+  visit("activation", tower.activation);
+  visit("class_token", tower.class_token);
+  visit("patch_bias", tower.patch_bias);
+  visit("qkv_bias", tower.qkv_bias);
+  visit("qk_norm", tower.qk_norm);
+  visit("layer_scale", tower.layer_scale);
+  visit("input_norm", tower.input_norm);
+  visit("final_norm", tower.final_norm);
+  visit("feature_layer", tower.feature_layer);
+}
+
+void fields(auto& visit, ProjectorConfig& projector) {
+  visit("width", projector.width);
+  visit("norm", projector.norm);
+  visit("activation", projector.activation);
+  visit("bias", projector.bias);
+}
+
+void fields(auto& visit, VisionConfig& vision) {
+  visit("tower", vision.tower);
+  visit("drop_class_token", vision.drop_class_token);
+  visit("pixel_shuffle", vision.pixel_shuffle);
+  visit("projector", vision.projector);
+}
+
 void fields(auto& visit, GptConfig& model) {
   visit("layers", model.layers);
   visit("hidden", model.hidden);
@@ -66,6 +106,7 @@ void fields(auto& visit, GptConfig& model) {
   visit("hidden_dropout", model.hidden_dropout);
   visit("attention_dropout", model.attention_dropout);
   visit("init_std", model.init_std);
+  visit("vision", model.vision);
 }
 
 void fields(auto& visit, Progress& progress) {
@@ -134,6 +175,10 @@ void fields(auto& visit, EpochLayout& epochs) {
 
 void fields(auto& visit, ChatTemplate& format) { visit_fields(format, visit); }
 
+void fields(auto& visit, Tiling& tiling) { visit_fields(tiling, visit); }
+
+void fields(auto& visit, ImageFormat& format) { visit_fields(format, visit); }
+
 void fields(auto& visit, TrainingState& state) {
   visit("progress", state.progress);
   visit("optimizer", state.optimizer);
@@ -156,8 +201,8 @@ JsonText encode(T value, JsonText::Spacing spacing) {
     return value;
   } else if constexpr (std::is_enum_v<T>) {
     return names(value).at(static_cast<size_t>(value));
-  } else if constexpr (std::is_same_v<T, Words>) {
-    return JsonText::array({value.begin(), value.end()});
+  } else if constexpr (std::is_same_v<T, Words> || std::is_same_v<T, PerChannel>) {
+    return JsonText::array(std::vector<JsonText>(value.begin(), value.end()));
   } else if constexpr (Optional<T>) {
     return value ? encode(*value, spacing) : JsonText();
   } else {
@@ -182,6 +227,8 @@ T decode(const JsonField& json) {
     value = static_cast<T>(name - known.begin());
   } else if constexpr (std::is_same_v<T, Words>) {
     for (const JsonField& word : json.items()) value.push_back(word.as<std::string>());
+  } else if constexpr (std::is_same_v<T, PerChannel>) {
+    value = parse_per_channel(json);
   } else {
     auto read = [&]<class Field>(const char* key, Field& field) {
       if constexpr (Optional<Field>) {
@@ -193,6 +240,13 @@ T decode(const JsonField& json) {
     fields(read, value);
   }
   return value;
+}
+
+auto size_check(const Path& origin) {
+  return [&origin](std::string_view what, int64_t size, int64_t most) {
+    if (size >= 1 && size <= most) return;
+    fail("{}: the {} is {}, but it must be from 1 to {}", origin.string(), what, size, most);
+  };
 }
 
 }  // namespace
@@ -209,6 +263,10 @@ JsonText settings_json(const ChatTemplate& format, JsonText::Spacing spacing) {
   return encode(format, spacing);
 }
 
+JsonText settings_json(const ImageFormat& format, JsonText::Spacing spacing) {
+  return encode(format, spacing);
+}
+
 GptConfig parse_model(const JsonField& fields) { return decode<GptConfig>(fields); }
 
 TrainingState parse_training_state(const JsonField& fields) {
@@ -216,6 +274,25 @@ TrainingState parse_training_state(const JsonField& fields) {
 }
 
 ChatTemplate parse_chat_template(const JsonField& fields) { return decode<ChatTemplate>(fields); }
+
+ImageFormat parse_image_format(const JsonField& fields) {
+  constexpr int64_t kMaxTiles = 1 << 10;
+  auto format = decode<ImageFormat>(fields);
+  fields["tiling"]["max_tiles"].integer_in(1, kMaxTiles);
+  if (std::ranges::min(format.deviation) <= 0) fields["deviation"].refuse("each must be above 0");
+  return format;
+}
+
+PerChannel parse_per_channel(const JsonField& field) {
+  const std::vector<JsonField> items = field.items();
+  PerChannel values{};
+  if (items.size() != values.size()) field.refuse("it must be three numbers");
+  for (size_t channel = 0; channel < values.size(); ++channel) {
+    values[channel] = items[channel].as<double>();
+    if (!std::isfinite(values[channel])) items[channel].refuse("it must be finite");
+  }
+  return values;
+}
 
 std::string_view setting_name(Activation activation) {
   return names(activation).at(static_cast<size_t>(activation));
@@ -232,10 +309,7 @@ std::string_view setting_name(TokenizerKind kind) {
 TokenizerKind parse_tokenizer_kind(const JsonField& field) { return decode<TokenizerKind>(field); }
 
 void check_model_sizes(const GptConfig& model, const Path& origin) {
-  const auto check = [&](std::string_view what, int64_t size, int64_t most) {
-    if (size >= 1 && size <= most) return;
-    fail("{}: the {} is {}, but it must be from 1 to {}", origin.string(), what, size, most);
-  };
+  const auto check = size_check(origin);
   check("number of layers", model.layers, 1 << 12);
   check("hidden size", model.hidden, 1 << 20);
   check("MLP width", model.ffn_hidden, 1 << 24);
@@ -248,6 +322,28 @@ void check_model_sizes(const GptConfig& model, const Path& origin) {
   if (model.heads % model.kv_groups != 0) {
     fail("{}: {} heads cannot share {} key-value heads evenly", origin.string(), model.heads,
          model.kv_groups);
+  }
+  if (model.vision) check_vision_sizes(*model.vision, origin);
+}
+
+void check_vision_sizes(const VisionConfig& vision, const Path& origin) {
+  const auto check = size_check(origin);
+  const TowerConfig& tower = vision.tower;
+  check("tower's number of layers", tower.layers, 1 << 12);
+  check("tower's hidden size", tower.hidden, 1 << 18);
+  check("tower's MLP width", tower.ffn_hidden, 1 << 20);
+  check("tower's number of heads", tower.heads, 1 << 12);
+  check("tower's head size", tower.head_size, 1 << 14);
+  check("tile's height", tower.tile_height, 1 << 13);
+  check("tile's width", tower.tile_width, 1 << 13);
+  check("patch size", tower.patch, 1 << 10);
+  check("number of patches in a tile", tower.patches(), kMaxPatchesPerTile);
+  if (tower.feature_layer != 0) check("tower's feature layer", tower.feature_layer, tower.layers);
+  if (vision.projector.width != 0) check("projector's width", vision.projector.width, 1 << 20);
+  const int64_t side = tower.patch * (vision.pixel_shuffle ? 2 : 1);
+  if (tower.tile_height % side != 0 || tower.tile_width % side != 0) {
+    fail("{}: tiles of {} x {} pixels do not divide into squares of {}, which is not supported",
+         origin.string(), tower.tile_height, tower.tile_width, side);
   }
 }
 

@@ -13,7 +13,8 @@ std::vector<Segment> up_outputs(const MlpConfig& config) {
 Mlp::Mlp(const LayerContext& context, const std::string& prefix, const MlpConfig& config)
     : backend_(context.backend),
       activation_(config.activation),
-      up_(context, {prefix, up_outputs(config), config.hidden, config.bias, config.init_std}),
+      up_(context, {prefix, up_outputs(config), config.inputs > 0 ? config.inputs : config.hidden,
+                    config.bias, config.init_std}),
       down_(context,
             {prefix, {{"down", config.hidden}}, config.width, config.bias, config.output_init_std},
             config.dropout) {}

@@ -14,6 +14,7 @@ struct MlpConfig {
   double dropout = 0;
   double init_std = 0;
   double output_init_std = 0;
+  int64_t inputs = 0;  ///< The input's width, where it is not `hidden`.
 };
 
 /// The feed-forward branch: residual + dropout(down(activation(up(x)))).

@@ -38,7 +38,8 @@ int64_t Optimizer::state_bytes(const OptimizerConfig& config, const ParamStore& 
   const int64_t updated = config.sharding == OptimizerSharding::none ? all : all / dp_size;
   const int64_t gradients = config.sharding == OptimizerSharding::gradients ? updated : all;
   const int64_t fp32_copies = params.dtype() == DType::f32 ? 2 : 3;
-  return all * size_of(params.dtype()) + size_of(DType::f32) * (gradients + fp32_copies * updated);
+  return (all + params.frozen_element_count()) * size_of(params.dtype()) +
+         size_of(DType::f32) * (gradients + fp32_copies * updated);
 }
 
 void Optimizer::initialize(uint64_t seed) {

@@ -1,6 +1,8 @@
 #include "train/resume.h"
 
+#include <algorithm>
 #include <array>
+#include <iterator>
 
 #include "checkpoint/rectangles.h"
 #include "train/loading.h"
@@ -111,6 +113,29 @@ std::vector<TensorPiece> within_vocabulary(std::vector<TensorPiece> pieces, int6
   return pieces;
 }
 
+void initialize_weights(Learner& learner, uint64_t seed) {
+  learner.optimizer().initialize(seed);
+  learner.model().params().initialize_frozen(seed);
+}
+
+/// Whether the tensor is of a tower or a projector that is new to the model of a checkpoint.
+bool is_new_part(const GptConfig& saved, std::string_view name) {
+  if (name.starts_with(kTowerPrefix)) return !saved.vision;
+  return name.starts_with(kProjectorPrefix) && !(saved.vision && saved.vision->has_projector());
+}
+
+/// What was frozen, or absent, has no optimizer state to go on with.
+void expect_moments(const Checkpoint& checkpoint, const GptConfig& model,
+                    const std::vector<TensorPiece>& moments) {
+  for (const TensorPiece& piece : moments) {
+    if (!model.vision || checkpoint.find(piece.name)) continue;
+    fail<UsageError>(
+        "{} has no {}, so that weight was not trained there. Keep its run's --freeze-ViT and "
+        "--freeze-LM, or add --finetune to start a new run from its weights",
+        checkpoint.info().folder.string(), piece.name);
+  }
+}
+
 }  // namespace
 
 TrainingState start_or_resume(const TrainConfig& config, Learner& learner, Backend& backend,
@@ -122,7 +147,7 @@ TrainingState start_or_resume(const TrainConfig& config, Learner& learner, Backe
   if (config.instructions) fresh.epochs = config.instructions->layout;
   Optimizer& optimizer = learner.optimizer();
   if (config.load.candidates.empty()) {
-    optimizer.initialize(config.seed);
+    initialize_weights(learner, config.seed);
     return fresh;
   }
   TrainingState state;
@@ -130,6 +155,8 @@ TrainingState start_or_resume(const TrainConfig& config, Learner& learner, Backe
     const CheckpointInfo& info = checkpoint.info();
     state = fresh;
     std::vector<TensorPiece> pieces = optimizer.held_pieces(StateKind::master);
+    std::ranges::move(learner.model().params().frozen_pieces(), std::back_inserter(pieces));
+    std::erase_if(pieces, [&](const auto& piece) { return is_new_part(info.model, piece.name); });
     if (info.training && !config.load.weights_only) {
       continue_run(config, *info.training, state, log);
       read_fp8_scales(checkpoint, backend, learner.model(), log);
@@ -137,14 +164,16 @@ TrainingState start_or_resume(const TrainConfig& config, Learner& learner, Backe
         learner.restore(progress_to_restore(config, info));
         for (const auto& [kind, prefix] : kMoments) {
           const auto moments = with_prefix(prefix, optimizer.held_pieces(kind));
+          expect_moments(checkpoint, config.model, moments);
           pieces.insert(pieces.end(), moments.begin(), moments.end());
         }
       }
     }
-    if (config.model.vocab_size > info.model.vocab_size) {
-      optimizer.initialize(config.seed);  // What is not read over are the added rows.
-      pieces = within_vocabulary(std::move(pieces), info.model.vocab_size);
-    }
+    const bool has_new_rows = config.model.vocab_size > info.model.vocab_size;
+    const bool has_new_parts = config.model.vision && is_new_part(info.model, kProjectorPrefix);
+    // What is not read over is new.
+    if (has_new_parts || has_new_rows) initialize_weights(learner, config.seed);
+    if (has_new_rows) pieces = within_vocabulary(std::move(pieces), info.model.vocab_size);
     read_pieces(checkpoint, backend, pieces);
   });
   optimizer.publish_weights();
@@ -161,6 +190,7 @@ std::vector<TensorPiece> pieces_to_save(Learner& learner, bool with_optimizer, B
     }
   };
   add("", learner.optimizer().share_pieces(StateKind::master));
+  add("", learner.model().params().frozen_share(mesh.dp->rank()));
   if (with_optimizer) {
     for (const auto& [kind, prefix] : kMoments) add(prefix, learner.optimizer().share_pieces(kind));
   }

@@ -220,12 +220,12 @@ TEST_F(NativeDamage, AnEditedTrackerRollsBack) {
 
 TEST_F(NativeDamage, ANewerFormatIsRefusedRatherThanPassedOver) {
   std::string text = contents_of(newest / "checkpoint.json");
-  text[text.find("\"format_version\": 1") + std::strlen("\"format_version\": ")] = '2';
+  text[text.find("\"format_version\": 1") + std::strlen("\"format_version\": ")] = '9';
   const size_t seal = std::strlen("{\n  \"checksum\": \"");
   text.replace(seal, 16, fmt::format("{:016x}", checksum_of(text.substr(seal + 16))));
   write_file_atomically(newest / "checkpoint.json", text);
   EXPECT_TRUE(mentions(error_of([&] { open_best_checkpoint(folder.path(), {}); }),
-                       {"format version 2", "newer bevatron"}));
+                       {"format version 9", "newer bevatron"}));
 }
 
 TEST(FindCheckpoints, NothingCommittedMeansNone) {

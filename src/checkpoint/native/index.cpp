@@ -192,13 +192,15 @@ void write_index(const Path& folder, const CheckpointInfo& info,
   std::string text =
       JsonText::object(
           {{"checksum", hex(0)},
-           {"format_version", kFormatVersion},
+           {"format_version", info.model.vision || info.model.retro ? kFormatVersion : 1},
            {"model", settings_json(info.model, kLines)},
            {"vocab_may_be_padded", info.vocab_may_be_padded},
            {"training", info.training ? settings_json(*info.training, kLines) : JsonText()},
            {"tokenizer", tokenizer ? write_tokenizer(*tokenizer, folder) : JsonText()},
            {"chat_template",
             info.chat_template ? settings_json(*info.chat_template, kLines) : JsonText()},
+           {"image_format",
+            info.image_format ? settings_json(*info.image_format, kLines) : JsonText()},
            {"shards", JsonText::array(records, kLines)}},
           kLines)
           .text();
@@ -224,6 +226,9 @@ NativeIndex read_index(const Path& folder) {
   }
   if (const auto format = fields.find("chat_template")) {
     index.info.chat_template = parse_chat_template(*format);
+  }
+  if (const auto format = fields.find("image_format")) {
+    index.info.image_format = parse_image_format(*format);
   }
   for (const JsonField& shard : fields["shards"].items()) {
     index.shards.push_back(parse_shard(shard));

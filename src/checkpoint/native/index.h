@@ -14,7 +14,8 @@
 
 namespace bevatron {
 
-inline constexpr int64_t kFormatVersion = 1;
+/// Version 2 added towers and retrievers. A plain decoder is still written as version 1.
+inline constexpr int64_t kFormatVersion = 2;
 inline constexpr std::string_view kIndexName = "checkpoint.json";
 
 /// A rectangle of a logical tensor, stored row after row in a shard.

@@ -125,7 +125,7 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
   config.optimizer = read_optimizer(flags, deepspeed, findings);
   config.learning_rate = read_learning_rate(flags, deepspeed, config.schedule, findings);
   config.loss_scale = read_loss_scale(flags, deepspeed, config.execution.dtype, findings);
-  config.per_token_loss = flags.has("--calculate-per-token-loss");
+  config.per_token_loss = flags.has("--calculate-per-token-loss") || config.model.vision;
   config.seed = config.data.seed;
   config.skip_training = flags.has("--skip-train");
   config.load = read_load_config(flags, source, findings);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cli/config/vision_settings.h"
+
 namespace bevatron {
 namespace {
 
@@ -178,6 +180,7 @@ ExecutionConfig read_execution(const Flags& flags, const DeepSpeedFile& deepspee
       (mode == RecomputeMode::uniform || mode == RecomputeMode::block) &&
       (flags.has("--distribute-saved-activations") ||
        deepspeed.is_on("activation_checkpointing.partition_activations"));
+  read_vision_execution(execution, flags, model, mesh.tp, findings);
   return execution;
 }
 

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "cli/config/vision_settings.h"
+
 namespace bevatron {
 namespace {
 
@@ -95,7 +97,7 @@ class ModelReader {
   void read_sizes() {
     take("--num-layers", model_.layers);
     take("--hidden-size", model_.hidden);
-    take("--ffn-hidden-size", model_.ffn_hidden);
+    if (!type_sets_ffn(flags_)) take("--ffn-hidden-size", model_.ffn_hidden);
     take("--num-attention-heads", model_.heads);
     take("--kv-channels", model_.head_size);
     take("--max-position-embeddings", model_.max_positions);
@@ -316,6 +318,7 @@ int64_t read_seq_length(const Flags& flags, const CheckpointInfo* saved, Finding
 GptConfig read_model(const Flags& flags, const CheckpointInfo* saved, int64_t vocab_size,
                      int64_t seq_length, Findings& findings) {
   GptConfig model = ModelReader(flags, saved, findings).read();
+  apply_language_model_type(model, flags, saved, findings);
   if (saved == nullptr) {
     model.vocab_size = vocab_size;
     derive_sizes(model, seq_length, findings);
@@ -324,6 +327,7 @@ GptConfig read_model(const Flags& flags, const CheckpointInfo* saved, int64_t vo
     model.vocab_size = vocab_size;
     if (flags.has("--init-method-std")) model.init_std = *flags.real("--init-method-std");
   }
+  add_vision(model, flags, saved, seq_length, findings);
   if (flags.has("--dataset")) {
     fit_records(model, seq_length, findings);
     seq_length = 0;

@@ -42,8 +42,8 @@ void add_foreign(std::vector<FlagSpec>& table, std::span<const ForeignFlags> ent
 
 std::vector<FlagSpec> gather_table() {
   std::vector<FlagSpec> table;
-  for (const auto groups : {tool_flags(), model_flags(), data_flags(), training_flags(),
-                            execution_flags(), output_flags()}) {
+  for (const auto groups : {tool_flags(), model_flags(), vision_flags(), data_flags(),
+                            training_flags(), execution_flags(), output_flags()}) {
     add_honoured(table, groups);
   }
   add_foreign(table, no_effect_flags(), Treatment::no_effect);

@@ -26,7 +26,7 @@ struct FlagSpec {
   std::string_view group;
 
   template <class T>
-  constexpr FlagSpec with(T FlagSpec::* field, T value) const {
+  constexpr FlagSpec with(T FlagSpec::*field, T value) const {
     FlagSpec copy = *this;
     copy.*field = value;
     return copy;
@@ -64,6 +64,7 @@ struct ForeignFlags {
 
 std::span<const FlagGroup> tool_flags();
 std::span<const FlagGroup> model_flags();
+std::span<const FlagGroup> vision_flags();
 std::span<const FlagGroup> data_flags();
 std::span<const FlagGroup> training_flags();
 std::span<const FlagGroup> execution_flags();

@@ -1,5 +1,7 @@
 #include "models/gpt/config.h"
 
+#include "models/vision/tensors.h"
+
 namespace bevatron {
 namespace {
 
@@ -81,6 +83,11 @@ std::vector<LogicalTensor> gpt_tensors(const GptConfig& config) {
   }
   add("final_norm", {hidden}, norm_bias);
   if (!config.tied_output) add("output", {config.vocab_size, hidden}, false);
+  if (config.vision) {
+    for (LogicalTensor& tensor : vision_tensors(*config.vision, hidden)) {
+      tensors.push_back(std::move(tensor));
+    }
+  }
   return tensors;
 }
 

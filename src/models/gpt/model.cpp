@@ -1,10 +1,12 @@
 #include "models/gpt/model.h"
 
+#include "models/vision/tensors.h"
+
 namespace bevatron {
 namespace {
 
-auto freezer(const FrozenParts& frozen) {
-  return [frozen](std::string_view name) { return frozen.holds(name); };
+auto freezer(const GptConfig& config, const FrozenParts& frozen) {
+  return [config, frozen](std::string_view name) { return is_frozen(config, frozen, name); };
 }
 
 }  // namespace
@@ -12,7 +14,7 @@ auto freezer(const FrozenParts& frozen) {
 GptModel::GptModel(const GptConfig& config, const ExecutionConfig& execution, Backend& backend,
                    Mesh& mesh, int64_t bucket_elements)
     : params_(backend, {execution.dtype, mesh.tp->rank(), mesh.tp->size(), mesh.dp->size(),
-                        bucket_elements, freezer(execution.frozen)}),
+                        bucket_elements, freezer(config, execution.frozen)}),
       context_{backend, params_, TensorParallel(backend, *mesh.tp, execution.sequence_parallel)} {
   if (execution.fp8) context_.fp8 = &fp8_.emplace(*execution.fp8, backend, mesh);
   const int chunks = execution.pipeline.chunks_per_rank;

@@ -62,6 +62,8 @@ struct VisionConfig {
   bool pixel_shuffle = false;     ///< Joins each 2 x 2 patches into one feature.
   ProjectorConfig projector;
 
+  /// A checkpoint in which a tower and a decoder were only joined has none.
+  bool has_projector() const { return projector.width > 0; }
   int64_t feature_width() const { return tower.hidden * (pixel_shuffle ? 4 : 1); }
   /// Without tile tags.
   int64_t embeddings_per_tile() const {

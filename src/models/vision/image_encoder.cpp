@@ -25,14 +25,15 @@ ImageEncoder::ImageEncoder(const LayerContext& context, const GptConfig& config,
       tower_frozen_(execution.frozen.tower),
       tower_(context_, config_.tower, config.init_std, execution.recompute_tower),
       projector_norm_(make_projector_norm(context_, config_)),
-      projector_(context_, std::string(kProjectorPrefix),
-                 {.hidden = config.hidden,
-                  .width = config_.projector.width,
-                  .activation = config_.projector.activation,
-                  .bias = config_.projector.bias,
-                  .init_std = config.init_std,
-                  .output_init_std = config.init_std / std::sqrt(2.0 * static_cast<double>(config.layers)),
-                  .inputs = config_.feature_width()}) {}
+      projector_(
+          context_, std::string(kProjectorPrefix),
+          {.hidden = config.hidden,
+           .width = config_.projector.width,
+           .activation = config_.projector.activation,
+           .bias = config_.projector.bias,
+           .init_std = config.init_std,
+           .output_init_std = config.init_std / std::sqrt(2.0 * static_cast<double>(config.layers)),
+           .inputs = config_.feature_width()}) {}
 
 Var ImageEncoder::operator()(const Pass& pass, const Var& text,
                              std::span<const ImageTile> tiles) const {
@@ -66,9 +67,10 @@ Var ImageEncoder::features(Tape& tape, std::span<const ImageTile> tiles) const {
   const Tensor picked = rows.apply(backend, tokens.value);
   const int64_t width = config_.feature_width();
   Var y = tower_tape.track(picked.reshape({picked.count() / width, width}));
-  tower_tape.record([&backend, rows, shape = picked.shape(), x_grad = tokens.grad, y_grad = y.grad] {
-    x_grad.add(backend, rows.inverse().apply(backend, y_grad.take().reshape(shape)));
-  });
+  tower_tape.record(
+      [&backend, rows, shape = picked.shape(), x_grad = tokens.grad, y_grad = y.grad] {
+        x_grad.add(backend, rows.inverse().apply(backend, y_grad.take().reshape(shape)));
+      });
   return y;
 }
 

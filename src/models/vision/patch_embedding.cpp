@@ -29,7 +29,8 @@ PatchEmbedding::PatchEmbedding(const LayerContext& context, const TowerConfig& c
                                     .init = {deviation}});
   };
   if (config.patch_bias) bias_ = declare("patches.bias", {config.hidden}, 0);
-  if (config.class_token) class_token_ = declare("class_token.weight", {1, config.hidden}, init_std);
+  if (config.class_token)
+    class_token_ = declare("class_token.weight", {1, config.hidden}, init_std);
   positions_ = declare("positions.weight", {config.tokens(), config.hidden}, init_std);
 }
 

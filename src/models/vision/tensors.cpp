@@ -88,7 +88,8 @@ double vision_flops_per_tile(const GptConfig& model, const FrozenParts& frozen) 
   const TowerConfig& tower = vision.tower;
   const auto product = [](auto... sizes) { return (static_cast<double>(sizes) * ...); };
   const int64_t width = tower.heads * tower.head_size;
-  const int64_t layer = tower.hidden * (4 * width + 2 * tower.ffn_hidden) + 2 * tower.tokens() * width;
+  const int64_t layer =
+      tower.hidden * (4 * width + 2 * tower.ffn_hidden) + 2 * tower.tokens() * width;
   const double in_tower = product(tower.used_layers(), layer, tower.tokens()) +
                           product(tower.patches(), tower.patch_values(), tower.hidden);
   const double in_projector = product(vision.embeddings_per_tile(), vision.projector.width,

@@ -10,12 +10,9 @@ constexpr ForeignFlags kFlags[] = {
      "--retro-encoder-layers --retro-encoder-hidden-dropout --retro-encoder-attention-dropout "
      "--retro-no-verify-neighbor-count --ft_neighbours --answer-loss-only --task --data-folder",
      "Retro is not supported yet"},
-    {"--language-model-type --vision-model-type --tokenizer-prompt-format --prompt-path "
-     "--decoder-seq-length --dataloader-save --dataloader-seq-length --freeze-LM --freeze-ViT "
-     "--patch-dim --img-h --img-w --disable-vision-class-token --pixel-shuffle --use-tiling "
-     "--max-num-tiles --use-thumbnail --use-tile-tags --image-tag-type --special-tokens "
-     "--allow-missing-vision-projection-checkpoint --recompute-vision --image",
-     "image models are not supported yet"},
+    {"--encoder-pipeline-model-parallel-size=0 --encoder-tensor-model-parallel-size=0",
+     "a vision tower shares the ranks of the first stage; give that stage fewer layers with "
+     "--decoder-first-pipeline-num-layers"},
     {"--num-experts=1 --expert-model-parallel-size=1 --moe-expert-parallel-size=1 "
      "--expert-tensor-parallel-size=1 --moe-layer-freq --moe-shared-expert-intermediate-size "
      "--moe-use-upcycling --enable-expert-tensor-parallelism --create-moe-param-group",
@@ -50,8 +47,7 @@ constexpr ForeignFlags kFlags[] = {
      "--hybrid-attention-ratio=0 --hybrid-mlp-ratio=0",
      "the decoder has no such variant"},
     {"--decoder-num-layers --pipeline-model-parallel-split-rank --bert-no-binary-head --mask-prob "
-     "--short-seq-prob --vocab-extra-ids=0 --encoder-pipeline-model-parallel-size=0 "
-     "--encoder-tensor-model-parallel-size=0",
+     "--short-seq-prob --vocab-extra-ids=0",
      "only decoders are supported, not BERT or T5"},
     {"--fp8-interval=1 --fp8-recipe=delayed --fp8-param-gather --first-last-layers-bf16",
      "FP8 uses delayed scaling in every layer, updated after each microbatch"},
