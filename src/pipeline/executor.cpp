@@ -4,6 +4,8 @@
 #include <map>
 #include <utility>
 
+#include "pipeline/message_order.h"
+
 namespace bevatron {
 
 /// The state of one batch on its way through a schedule.
@@ -50,6 +52,8 @@ class Executor::Run {
       case ActionKind::receive_gradients: message_ = gradients_.receive(); break;
       case ActionKind::backward: backward(action); break;
       case ActionKind::send_gradients: gradients_.send(std::exchange(message_, {})); break;
+      case ActionKind::expect_activations: activations_.expect(); break;
+      case ActionKind::expect_gradients: gradients_.expect(); break;
     }
   }
 
@@ -104,19 +108,24 @@ Executor::Executor(std::vector<Stage*> chunks, Fp8Scaling* fp8, Backend& backend
                    Communicator& ranks)
     : chunks_(std::move(chunks)), fp8_(fp8), backend_(backend), ranks_(ranks) {}
 
-PipelineShape Executor::shape_for(size_t microbatches) const {
-  return {ranks_.size(), static_cast<int>(chunks_.size()), static_cast<int>(microbatches)};
+std::vector<Action> Executor::own_schedule(Scheduler scheduler, size_t microbatches) const {
+  const PipelineShape shape{ranks_.size(), static_cast<int>(chunks_.size()),
+                            static_cast<int>(microbatches)};
+  if (!ranks_.messages_may_block()) return scheduler(shape, ranks_.rank());
+  std::vector<std::vector<Action>> schedules(shape.ranks);
+  for (int rank = 0; rank < shape.ranks; ++rank) schedules[rank] = scheduler(shape, rank);
+  return with_ordered_messages(schedules, ranks_.rank());
 }
 
 void Executor::evaluate(std::span<const Microbatch> batch, const Tensor& loss_total) {
   Run(*this, batch, {}, loss_total, nullptr)
-      .follow(evaluation_schedule(shape_for(batch.size()), ranks_.rank()));
+      .follow(own_schedule(evaluation_schedule, batch.size()));
 }
 
 void Executor::train(std::span<const Microbatch> batch, std::span<const float> gradient_scales,
                      const Tensor& loss_total, GradientReducer& reducer) {
   Run(*this, batch, gradient_scales, loss_total, &reducer)
-      .follow(training_schedule(shape_for(batch.size()), ranks_.rank()));
+      .follow(own_schedule(training_schedule, batch.size()));
   reducer.finish();
   if (fp8_ != nullptr) fp8_->end_step();
 }

@@ -26,7 +26,9 @@ class Executor {
  private:
   class Run;
 
-  PipelineShape shape_for(size_t microbatches) const;
+  using Scheduler = std::vector<Action> (*)(const PipelineShape& shape, int rank);
+
+  std::vector<Action> own_schedule(Scheduler scheduler, size_t microbatches) const;
 
   std::vector<Stage*> chunks_;
   Fp8Scaling* fp8_;

@@ -11,6 +11,9 @@ enum class ActionKind {
   receive_gradients,
   backward,
   send_gradients,
+  // These start a receive ahead of the action that waits for it. See message_order.h.
+  expect_activations,
+  expect_gradients,
 };
 
 struct Action {

@@ -1,6 +1,6 @@
 #include "pipeline/stage_link.h"
 
-#include <array>
+#include <algorithm>
 
 namespace bevatron {
 namespace {
@@ -8,7 +8,7 @@ namespace {
 constexpr int64_t kMaxTensors = 7;
 
 /// The count, then each tensor's type, rows and columns.
-using Header = std::array<int64_t, 1 + 3 * kMaxTensors>;
+constexpr int64_t kHeaderFields = 1 + 3 * kMaxTensors;
 
 }  // namespace
 
@@ -23,35 +23,41 @@ std::string_view StageLink::what() const {
 
 void StageLink::send(const std::vector<Tensor>& tensors) {
   require(std::ssize(tensors) <= kMaxTensors, "too many tensors between stages");
-  Header header{std::ssize(tensors)};
-  int64_t* field = &header[1];
+  const Tensor header = Tensor::on_host(DType::i64, {kHeaderFields});
+  std::ranges::fill(header.values<int64_t>(), 0);
+  auto* field = header.data<int64_t>();
+  *field++ = std::ssize(tensors);
   for (const Tensor& tensor : tensors) {
     *field++ = static_cast<int64_t>(tensor.dtype());
     *field++ = tensor.rows();
     *field++ = tensor.cols();
   }
   std::vector<Pending>& parts = sending_.emplace_back();
-  const auto send_part = [&](const Tensor& tensor) {
+  parts.push_back(ranks_.on_host().send(header, neighbour(true), channel_, what()));
+  for (const Tensor& tensor : tensors) {
     parts.push_back(ranks_.send(tensor, neighbour(true), channel_, what()));
-  };
-  send_part(backend_.upload(Tensor::borrow<int64_t>(header)));
-  for (const Tensor& tensor : tensors) send_part(tensor);
+  }
+}
+
+void StageLink::expect() {
+  const Tensor header = Tensor::on_host(DType::i64, {kHeaderFields});
+  ranks_.on_host().receive(header, neighbour(false), channel_, what()).wait();
+  const auto* field = header.data<int64_t>();
+  Incoming& message = expected_.emplace_back();
+  message.tensors.resize(*field++);
+  for (Tensor& tensor : message.tensors) {
+    tensor = backend_.empty(static_cast<DType>(field[0]), {field[1], field[2]});
+    message.parts.push_back(ranks_.receive(tensor, neighbour(false), channel_, what()));
+    field += 3;
+  }
 }
 
 std::vector<Tensor> StageLink::receive() {
-  const auto receive_part = [&](DType dtype, Shape shape) {
-    Tensor tensor = backend_.empty(dtype, shape);
-    ranks_.receive(tensor, neighbour(false), channel_, what()).wait();
-    return tensor;
-  };
-  const Tensor header = backend_.to_host(receive_part(DType::i64, {std::tuple_size_v<Header>}));
-  const int64_t* field = header.data<int64_t>();
-  std::vector<Tensor> tensors(*field++);
-  for (Tensor& tensor : tensors) {
-    tensor = receive_part(static_cast<DType>(field[0]), {field[1], field[2]});
-    field += 3;
-  }
-  return tensors;
+  if (expected_.empty()) expect();
+  Incoming message = std::move(expected_.front());
+  expected_.pop_front();
+  for (Pending& part : message.parts) part.wait();
+  return std::move(message.tensors);
 }
 
 void StageLink::drain_to(size_t messages) {

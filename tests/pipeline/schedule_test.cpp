@@ -44,6 +44,7 @@ struct Playback {
         case ActionKind::send_gradients: send(gradients, stage - 1); return true;
         case ActionKind::forward: most_open[rank] = std::max(most_open[rank], ++open[rank]); break;
         case ActionKind::backward: --open[rank]; break;
+        default: return true;
       }
       ++passes;
       ticks = std::max(ticks, ++clock[rank]);
