@@ -57,11 +57,17 @@ Tensor AsyncBackend::upload(const Tensor& host) {
   return {std::move(storage), block.address(), host.dtype(), host.shape()};
 }
 
+void AsyncBackend::from_pinned(const Tensor& staging, const Tensor& tensor) {
+  reclaim();
+  device_->compute().copy(staging, tensor);
+  retiring_.push_back({device_->compute().record(), {staging}});
+}
+
 void AsyncBackend::reclaim() {
   if (!dropped_uploads_.empty()) {
-    retiring_uploads_.push_back({device_->compute().record(), std::exchange(dropped_uploads_, {})});
+    retiring_.push_back({device_->compute().record(), std::exchange(dropped_uploads_, {})});
   }
-  for (std::deque<Held>* queue : {&copying_, &retiring_uploads_}) {
+  for (std::deque<Held>* queue : {&copying_, &retiring_}) {
     while (!queue->empty() && queue->front().event->done()) queue->pop_front();
   }
 }

@@ -36,6 +36,9 @@ class AsyncBackend : public Backend {
   Tensor staging_for(const Tensor& tensor) final;
   void from_host(const Tensor& staging, const Tensor& tensor) final;
 
+  /// Queues a copy of `staging`, which pinned() gave, into `tensor`, and keeps it for that long.
+  void from_pinned(const Tensor& staging, const Tensor& tensor);
+
   /// Blocks the host until every op queued so far has run.
   void synchronize() const { device_->compute().record()->wait(); }
 
@@ -56,7 +59,7 @@ class AsyncBackend : public Backend {
   Arena uploads_;
   std::deque<Held> copying_;
   std::vector<Tensor> dropped_uploads_;
-  std::deque<Held> retiring_uploads_;
+  std::deque<Held> retiring_;
   std::map<const std::byte*, Tensor> uploaded_indices_;  ///< Host copies, by device address.
 };
 

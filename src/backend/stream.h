@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <string>
 
 #include "tensor/tensor.h"
 
@@ -38,6 +39,8 @@ class Device {
  public:
   virtual ~Device() = default;
 
+  /// Equal for two processes only if they use the same device.
+  virtual std::string identity() const = 0;
   /// Where the backend queues its ops.
   virtual Stream& compute() = 0;
   /// Another stream, for transfers; its work goes before compute's where both are ready.

@@ -1,6 +1,8 @@
 #include "optim/optimizer.h"
 
-#include <algorithm>
+#include <cmath>
+
+#include "backend/step_guard.h"
 
 namespace bevatron {
 
@@ -63,8 +65,7 @@ Pending Optimizer::share_weights(const BucketState& state) {
   return mesh_.dp->all_gather(state.bucket->weights, "the gather of updated weights");
 }
 
-void Optimizer::step(double lr, double weight_decay, double grad_scale, double grad_norm) {
-  if (config_.clip_norm > 0) grad_scale *= std::min(1.0, config_.clip_norm / (grad_norm + 1e-6));
+void Optimizer::step(double lr, double weight_decay, double grad_scale, const Tensor& guard) {
   ++steps_;
   std::vector<Pending> gathers;
   auto slice = held_.begin();
@@ -85,11 +86,19 @@ void Optimizer::step(double lr, double weight_decay, double grad_scale, double g
                       .beta1 = config_.beta1,
                       .beta2 = config_.beta2,
                       .epsilon = config_.epsilon,
-                      .step = steps_});
+                      .step = steps_,
+                      .guard = guard,
+                      .clip_norm = config_.clip_norm});
     }
     gathers.push_back(share_weights(state));
   }
   for (Pending& gather : gathers) gather.wait();
+}
+
+bool Optimizer::settle_step(std::span<const double> guard, double grad_scale) {
+  const bool applied = !std::isnan(guarded_grad_scale(guard.data(), grad_scale, config_.clip_norm));
+  if (!applied) --steps_;
+  return applied;
 }
 
 void Optimizer::add_squares(StateKind kind, const Tensor& total) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <span>
 #include <vector>
 
 #include "optim/gradient_reducer.h"
@@ -26,9 +27,12 @@ class Optimizer {
   /// Makes the model's weights follow the master weights, on every rank.
   void publish_weights();
 
-  /// Updates and publishes the weights from the reduced gradients. `grad_scale` times those are
-  /// the true gradients, and `grad_norm` is their norm over the whole model.
-  void step(double lr, double weight_decay, double grad_scale, double grad_norm);
+  /// Updates and publishes the weights from the reduced gradients; `grad_scale` times those are
+  /// the true gradients. The device clips them, or skips the update, by `guard` (see AdamStep).
+  void step(double lr, double weight_decay, double grad_scale, const Tensor& guard);
+  /// Whether the last step changed the weights, given the values of its guard. One that did not
+  /// is no longer counted.
+  bool settle_step(std::span<const double> guard, double grad_scale);
   int64_t steps() const { return steps_; }
   void set_steps(int64_t steps) { steps_ = steps; }
 

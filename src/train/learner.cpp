@@ -3,12 +3,40 @@
 #include <array>
 #include <cmath>
 
+#include "backend/download.h"
 #include "comm/collectives.h"
 
 namespace bevatron {
 namespace {
 
 constexpr int kMaxHopelessOverflows = 10;
+
+/// What a step sums on the device: the optimizer's guard, and then these.
+enum DeviceSum : int { sum_zeros = guard_count, sum_count };
+
+/// What the host knows of a batch without the device.
+struct BatchCounts {
+  double loss_weight = 0;
+  double samples = 0;
+  double tokens = 0;
+  double used_microbatches = 0;  ///< Those with a sample.
+};
+
+BatchCounts count(std::span<const Microbatch> batch) {
+  BatchCounts counts;
+  for (const Microbatch& microbatch : batch) {
+    counts.loss_weight += microbatch.loss_weight();
+    counts.samples += static_cast<double>(microbatch.samples);
+    counts.tokens += static_cast<double>(microbatch.real_tokens);
+    counts.used_microbatches += microbatch.samples > 0 ? 1 : 0;
+  }
+  return counts;
+}
+
+Pending sum_over(Communicator& ranks, BatchCounts& counts) {
+  const Tensor fields(nullptr, &counts, DType::f64, {sizeof(counts) / sizeof(double)});
+  return ranks.on_host().all_reduce(fields, Reduction::sum, "the count of tokens");
+}
 
 ParamStore& allocated(GptModel& model) {
   model.allocate();
@@ -41,28 +69,31 @@ StepRecord Learner::step(const Progress& done, const StepSize& size,
         config_.per_token_loss ? all_tokens : microbatch.loss_weight() * microbatches;
     scales.push_back(divisor > 0 ? static_cast<float>(record.loss_scale / divisor) : 0);
   }
-  const Tensor loss_total = backend_.zeros(DType::f64, {1});
-  executor_.train(batch, scales, loss_total, optimizer_.reducer());
+  BatchCounts counts = counts_batch(mesh_) ? count(batch) : BatchCounts();
+  Pending counting = sum_over(*mesh_.world, counts);
+  const Tensor sums = run_passes(batch, scales);
+  Download download(backend_, sums);
+  counting.wait();
 
-  const Totals totals = reduce_totals(loss_total, batch);
-  record.size.contents = totals.contents;
-  record.progress = after_step(done, record.size);
   double grad_scale = 1 / record.loss_scale;
-  if (totals.loss.weight > 0) {
-    grad_scale *= config_.per_token_loss ? all_tokens / totals.loss.weight
-                                         : microbatches / totals.used_microbatches;
+  if (counts.loss_weight > 0) {
+    grad_scale *= config_.per_token_loss ? all_tokens / counts.loss_weight
+                                         : microbatches / counts.used_microbatches;
   }
-  record.loss = totals.loss.mean();
-  record.grad_norm = std::sqrt(totals.gradient_squares) * grad_scale;
-  record.skipped = !std::isfinite(record.grad_norm) || !std::isfinite(record.loss);
+  optimizer_.step(record.lr, schedule_.weight_decay(), grad_scale, sums.slice_rows(0, guard_count));
 
+  const std::span<const double> totals = download.wait().values<double>();
+  record.size.contents = {std::llround(counts.samples), std::llround(counts.tokens)};
+  record.progress = after_step(done, record.size);
+  record.loss = LossSum{totals[guard_loss], counts.loss_weight}.mean();
+  record.grad_norm = std::sqrt(totals[guard_squares]) * grad_scale;
+  record.skipped = !optimizer_.settle_step(totals, grad_scale);
   if (record.skipped) {
     handle_non_finite(record);
   } else {
     hopeless_overflows_ = 0;
-    optimizer_.step(record.lr, schedule_.weight_decay(), grad_scale, record.grad_norm);
     schedule_.advance(size.batch_size, done.tokens);
-    if (config_.report.num_zeros) record.num_zeros = std::llround(totals.zeros);
+    if (config_.report.num_zeros) record.num_zeros = std::llround(totals[sum_zeros]);
   }
   scaler_.update(record.skipped);
   record.next_lr = schedule_.learning_rate();
@@ -70,23 +101,18 @@ StepRecord Learner::step(const Progress& done, const StepSize& size,
   return record;
 }
 
-Learner::Totals Learner::reduce_totals(const Tensor& loss_total,
-                                       std::span<const Microbatch> batch) {
-  const Tensor counts = backend_.zeros(DType::f64, {2});
-  optimizer_.add_squares(StateKind::gradient, counts.slice_rows(0, 1));
-  if (config_.report.num_zeros) optimizer_.add_zeros(StateKind::gradient, counts.slice_rows(1, 1));
-  const Tensor own = backend_.to_host(counts);
-  const LossSum term = own_loss_term(backend_, mesh_, loss_total, batch);
-  std::array sums{term.loss, term.weight, *own.data<double>(0), *own.data<double>(1), 0.0,
-                  0.0,       0.0};
-  auto& [loss, weight, squares, zeros, samples, tokens, used] = sums;
-  for (const Microbatch& microbatch : counts_batch(mesh_) ? batch : batch.first(0)) {
-    samples += static_cast<double>(microbatch.samples);
-    tokens += static_cast<double>(microbatch.real_tokens);
-    used += microbatch.samples > 0 ? 1 : 0;
+Tensor Learner::run_passes(std::span<const Microbatch> batch,
+                           std::span<const float> gradient_scales) {
+  Tensor sums = backend_.zeros(DType::f64, {sum_count});
+  const Tensor loss = sums.slice_rows(guard_loss, 1);
+  executor_.train(batch, gradient_scales, loss, optimizer_.reducer());
+  if (!counts_batch(mesh_)) backend_.fill(loss, 0);
+  optimizer_.add_squares(StateKind::gradient, sums.slice_rows(guard_squares, 1));
+  if (config_.report.num_zeros) {
+    optimizer_.add_zeros(StateKind::gradient, sums.slice_rows(sum_zeros, 1));
   }
-  all_reduce(*mesh_.world, sums, Reduction::sum, "the loss and gradient norm");
-  return {{loss, weight}, squares, zeros, {std::llround(samples), std::llround(tokens)}, used};
+  mesh_.world->all_reduce(sums, Reduction::sum, "the loss and gradient norm").wait();
+  return sums;
 }
 
 void Learner::handle_non_finite(const StepRecord& record) {

@@ -16,7 +16,8 @@ class Learner {
 
   /// Trains on the global batch that follows `done`, of which `batch` is this rank's part. A step
   /// that overflows fp16 is skipped; any other that is not finite is an error. Collective.
-  /// The record's time and FLOPs are left to the caller.
+  /// The record's time and FLOPs are left to the caller. The host waits for the device once, and
+  /// only after it has queued the update.
   StepRecord step(const Progress& done, const StepSize& size, std::span<const Microbatch> batch);
 
   /// Of the master weights. Collective.
@@ -29,16 +30,8 @@ class Learner {
   void restore(const OptimizerProgress& saved);
 
  private:
-  /// Over all ranks.
-  struct Totals {
-    LossSum loss;
-    double gradient_squares;
-    double zeros;
-    BatchContents contents;
-    double used_microbatches;  ///< Those with a sample.
-  };
-
-  Totals reduce_totals(const Tensor& loss_total, std::span<const Microbatch> batch);
+  /// Leaves the gradients reduced, and returns their sums and the loss's over all ranks.
+  Tensor run_passes(std::span<const Microbatch> batch, std::span<const float> gradient_scales);
   void handle_non_finite(const StepRecord& record);
   std::string name_non_finite_gradient();
 
