@@ -37,7 +37,7 @@ int run_command(const Flags& flags) {
   switch (flags.command()) {
     case Command::preprocess: return run_preprocess(flags);
     case Command::train: return run_train(flags);
-    case Command::plan: break;
+    case Command::plan: return run_plan(flags);
     case Command::batches: return run_batches(flags);
     case Command::eval: return run_eval(flags);
     case Command::generate: return run_generate(flags);

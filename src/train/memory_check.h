@@ -6,10 +6,10 @@
 namespace bevatron {
 
 /// Refuses, before anything is allocated, a run that cannot fit this rank's share of the device:
-/// one of `sharing_ranks` equal ones. Activations are estimated from below, so no run that fits is
-/// refused.
-void check_training_memory(const TrainConfig& config, GptModel& model, const Backend& backend,
-                           const Mesh& mesh, int sharing_ranks);
+/// one of `sharing_ranks` equal ones. It rehearses a step, as `bevatron plan` does. Where only the
+/// largest images that the flags allow would not fit, it warns instead.
+void check_training_memory(const TrainConfig& config, const Backend& backend, const Mesh& mesh,
+                           int sharing_ranks, const Log& log);
 
 /// The same for a model that is only run.
 void check_inference_memory(GptModel& model, const Backend& backend, int sharing_ranks);

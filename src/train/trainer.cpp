@@ -33,7 +33,7 @@ class Trainer {
         model_(config.model, config.execution, site.backend, site.mesh,
                config.optimizer.bucket_elements) {
     // Whatever can fail cheaply does so before the model takes memory.
-    check_training_memory(config, model_, site.backend, site.mesh, site.sharing_ranks);
+    check_training_memory(config, site.backend, site.mesh, site.sharing_ranks, log_);
     barrier(world_, "the memory check");
     if (config.save && !config.skip_training) saver_.emplace(*config.save, world_, log_);
     const bool resuming = !config.load.candidates.empty() && !config.load.weights_only;

@@ -3,6 +3,7 @@
 #include <initializer_list>
 
 #include "backend/async_backend.h"
+#include "backend/profile/attention_cost.h"
 
 namespace bevatron {
 namespace {
@@ -87,12 +88,12 @@ class ProfiledBackend final : public Backend {
     time("rotary", {op.x, op.x}, [&] { inner_.rotate(op); });
   }
   void attention(const Attention& op) override {
-    time("attention", sizes_of(op.query), 2 * product_flops(op),
+    time("attention", sizes_of(op.query), 2 * attention_product_flops(inner_, op),
          {op.query, op.key, op.value, op.out}, [&] { inner_.attention(op); });
   }
   // Computing the scores again is the op's own choice, so that fifth product is not counted.
   void attention_backward(const Attention& op, const AttentionGrads& grads) override {
-    time("attention, backward", sizes_of(op.query), 4 * product_flops(op),
+    time("attention, backward", sizes_of(op.query), 4 * attention_product_flops(inner_, op),
          {op.query, op.key, op.value, op.out, grads.out, grads.query, grads.key, grads.value},
          [&] { inner_.attention_backward(op, grads); });
   }
@@ -146,19 +147,6 @@ class ProfiledBackend final : public Backend {
   template <class Call>
   void time(std::string_view op, Operands operands, const Call& call) {
     time(op, sizes_of(*operands.begin()), 0, operands, call);
-  }
-
-  /// Of one of attention's products.
-  double product_flops(const Attention& op) {
-    const Tensor queries = inner_.uploaded_values(op.query_offsets);
-    const Tensor keys = inner_.uploaded_values(op.key_offsets);
-    double pairs = 0;
-    for (int64_t s = 0; s + 1 < queries.rows(); ++s) {
-      const double rows = *queries.data<int32_t>(s + 1) - *queries.data<int32_t>(s);
-      const double cols = *keys.data<int32_t>(s + 1) - *keys.data<int32_t>(s);
-      pairs += rows * (op.causal ? cols - rows / 2 : cols);
-    }
-    return 2 * pairs * static_cast<double>(op.query.cols());
   }
 
   Backend& inner_;

@@ -14,7 +14,8 @@ void add_honoured(std::vector<FlagSpec>& table, std::span<const FlagGroup> group
       if (spec.commands.empty()) spec.commands = group.commands;
       // `plan` reads all flags of a training run, but for those that it has entries of its own for.
       const auto is_plans_own = [&](const FlagSpec& other) {
-        return other.name == spec.name && other.commands.contains(Command::plan);
+        return other.commands.contains(Command::plan) &&
+               (other.name == spec.name || other.aliases == spec.name);
       };
       if (spec.commands.contains(Command::train) && std::ranges::none_of(table, is_plans_own)) {
         spec.commands.insert(Command::plan);
@@ -42,7 +43,7 @@ void add_foreign(std::vector<FlagSpec>& table, std::span<const ForeignFlags> ent
 
 std::vector<FlagSpec> gather_table() {
   std::vector<FlagSpec> table;
-  for (const auto groups : {tool_flags(), model_flags(), vision_flags(), data_flags(),
+  for (const auto groups : {plan_flags(), tool_flags(), model_flags(), vision_flags(), data_flags(),
                             training_flags(), execution_flags(), output_flags()}) {
     add_honoured(table, groups);
   }

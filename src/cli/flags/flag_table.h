@@ -26,7 +26,7 @@ struct FlagSpec {
   std::string_view group;
 
   template <class T>
-  constexpr FlagSpec with(T FlagSpec::*field, T value) const {
+  constexpr FlagSpec with(T FlagSpec::* field, T value) const {
     FlagSpec copy = *this;
     copy.*field = value;
     return copy;
@@ -62,6 +62,7 @@ struct ForeignFlags {
   CommandSet commands = CommandSet::all();
 };
 
+std::span<const FlagGroup> plan_flags();
 std::span<const FlagGroup> tool_flags();
 std::span<const FlagGroup> model_flags();
 std::span<const FlagGroup> vision_flags();

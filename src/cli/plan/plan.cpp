@@ -1,0 +1,87 @@
+#include "cli/plan/plan.h"
+
+#include "base/numbers.h"
+#include "cli/config/configs.h"
+#include "cli/device.h"
+#include "train/plan/stand_in_batch.h"
+
+namespace bevatron {
+namespace {
+
+constexpr std::string_view kUsualGpu = "h100";
+constexpr int64_t kUsualLayouts = 5;
+
+int world_size_of(const Flags& flags) {
+  const int64_t replica = *flags.integer("--tensor-model-parallel-size") *
+                          *flags.integer("--pipeline-model-parallel-size");
+  return static_cast<int>(flags.integer("--world-size").value_or(replica));
+}
+
+Hardware choose_hardware(const Flags& flags, const TrainConfig& config,
+                         std::span<const Sample> samples) {
+  const std::string device = flags.text("--device");
+  if (auto gpu = find_gpu(device == "cuda" ? kUsualGpu : device)) return *gpu;
+
+  const int ranks = config.mesh.world_size();
+  const auto threads = static_cast<int>(flags.integer("--threads").value_or(0));
+  RuntimeConfig runtime{.device = Device::cpu};
+  const int cores = threads_per_rank({}, process_environment());
+  runtime.threads =
+      threads > 0 ? static_cast<int>(std::min<int64_t>(int64_t{threads} * ranks, cores)) : cores;
+  const auto backend = make_backend(runtime, DType::f32, {});
+  const int64_t available = backend->memory_available();
+  if (device != "cpu" &&
+      forecast_run(config, samples, {}, Coverage::one_pipeline).peak_bytes() > available / ranks) {
+    return *find_gpu(kUsualGpu);
+  }
+  return share_of(backend->description(), available, backend->measure_limits(), ranks);
+}
+
+void count_model(Plan& plan, std::span<const Sample> samples) {
+  const TrainConfig& config = plan.config;
+  for (const LogicalTensor& tensor : gpt_tensors(config.model)) {
+    plan.parameters += tensor.shape.count();
+    if (!config.execution.frozen.holds(tensor.name)) {
+      plan.trainable_parameters += tensor.shape.count();
+    }
+  }
+  plan.seq_length = longest_step(config.schedule);
+  if (!samples.empty()) {
+    int64_t tokens = 0;
+    for (const Sample& sample : samples) tokens += std::ssize(sample.tokens);
+    plan.seq_length = ceil_div(tokens, config.schedule.micro_batch);
+  }
+  plan.model_flops = flops_per_sample(config.model, plan.seq_length) *
+                     static_cast<double>(config.schedule.global_batch);
+}
+
+}  // namespace
+
+Plan make_plan(const Flags& flags, const Log& log) {
+  Plan plan;
+  const Log kept([&](std::string_view line) { log.info("{}", line); },
+                 [&](std::string_view line) {
+                   log.warn("{}", line);
+                   plan.warnings.emplace_back(line);
+                 });
+  plan.config = train_config(flags, world_size_of(flags), kept);
+  const std::vector<Sample> samples = fullest_records(plan.config);
+  count_model(plan, samples);
+  plan.hardware = choose_hardware(flags, plan.config, samples);
+  plan.forecast = forecast_run(plan.config, samples, plan.hardware, Coverage::all_ranks);
+  if (!plan.forecast.fits(plan.hardware)) {
+    kept.warn("the run does not fit {}: a rank needs {}, and has {}", plan.hardware.name,
+              format_bytes(static_cast<double>(plan.forecast.bytes_on(plan.hardware))),
+              format_bytes(static_cast<double>(plan.hardware.usable_bytes)));
+  }
+
+  const bool names_cluster = find_gpu(flags.text("--device")) && flags.has("--world-size");
+  const int64_t listed = flags.integer("--layouts").value_or(names_cluster ? kUsualLayouts : 0);
+  if (listed > 0) {
+    plan.layouts = rank_layouts(flags, plan.config, samples, plan.hardware);
+    if (std::ssize(*plan.layouts) > listed) plan.layouts->resize(listed);
+  }
+  return plan;
+}
+
+}  // namespace bevatron

@@ -1,0 +1,223 @@
+#include "comm/recording/recording_mesh.h"
+
+#include <algorithm>
+#include <condition_variable>
+#include <exception>
+#include <map>
+#include <mutex>
+#include <thread>
+#include <tuple>
+
+namespace bevatron {
+namespace {
+
+/// The messages between the stages of one pipeline.
+class PostOffice {
+ public:
+  /// Sender, receiver, channel, and the message's number among those that share the three.
+  using Address = std::tuple<int, int, Channel, int64_t>;
+  using Letter = std::vector<int64_t>;
+
+  explicit PostOffice(int stages) : running_(stages), arrivals_(stages) {}
+
+  void post(const Address& address, Letter letter) {
+    const std::lock_guard lock(mutex_);
+    letters_.emplace(address, std::move(letter));
+    if (awaited_.erase(address) == 0) return;
+    ++running_;
+    arrivals_[std::get<1>(address)].notify_one();
+  }
+
+  Letter collect(const Address& address, std::string_view what) {
+    std::unique_lock lock(mutex_);
+    if (!letters_.contains(address)) {
+      awaited_.emplace(address, what);
+      stop_running();
+      arrivals_[std::get<1>(address)].wait(lock,
+                                           [&] { return failure_ || letters_.contains(address); });
+      if (failure_) std::rethrow_exception(failure_);
+    }
+    return std::move(letters_.extract(address).mapped());
+  }
+
+  /// A stage has ended, with `failure` or without.
+  void leave(const std::exception_ptr& failure) {
+    const std::lock_guard lock(mutex_);
+    if (failure) abandon(failure);
+    stop_running();
+  }
+
+  void rethrow_failure() const {
+    if (failure_) std::rethrow_exception(failure_);
+  }
+
+ private:
+  void stop_running() {
+    if (--running_ > 0 || awaited_.empty()) return;
+    const auto& [address, what] = *awaited_.begin();
+    abandon(std::make_exception_ptr(
+        Error(fmt::format("the ranks would hang: stage {} awaits {}, which stage {} never sends",
+                          std::get<1>(address), what, std::get<0>(address)))));
+  }
+
+  void abandon(const std::exception_ptr& failure) {
+    if (!failure_) failure_ = failure;
+    for (std::condition_variable& arrival : arrivals_) arrival.notify_one();
+  }
+
+  std::mutex mutex_;
+  int running_;  ///< Stages that have not ended and await nothing.
+  std::vector<std::condition_variable> arrivals_;
+  std::map<Address, Letter> letters_;
+  std::map<Address, std::string_view> awaited_;
+  std::exception_ptr failure_;
+};
+
+/// It holds its tensor for as long as a real transfer would, so that memory is counted alike.
+class RecordedWork final : public Pending::Work {
+ public:
+  RecordedWork(Recorder& recorder, const Transfer& transfer, Tensor values,
+               std::function<void(const Tensor&)> arrive)
+      : recorder_(recorder),
+        transfer_(recorder.issue(transfer)),
+        values_(std::move(values)),
+        arrive_(std::move(arrive)) {}
+
+  bool done() const override { return !arrive_; }
+  void wait() override {
+    recorder_.wait(transfer_);
+    if (arrive_) arrive_(values_);
+  }
+
+ private:
+  Recorder& recorder_;
+  size_t transfer_;
+  Tensor values_;
+  std::function<void(const Tensor&)> arrive_;
+};
+
+class RecordingCommunicator final : public Communicator {
+ public:
+  RecordingCommunicator(Axis axis, const RankGroup& group, Recorder& recorder, PostOffice& office)
+      : axis_(axis), group_(group), recorder_(recorder), office_(office) {}
+
+  int rank() const override { return group_.index_of(recorder_.rank()); }
+  int size() const override { return group_.size; }
+
+  Pending all_reduce(Tensor values, Reduction reduction, std::string_view what) override {
+    return record(
+        {.kind = reduction == Reduction::sum ? TransferKind::sum : TransferKind::max, .what = what},
+        std::move(values));
+  }
+  Pending all_gather(Tensor whole, std::string_view what) override {
+    return record({.kind = TransferKind::all_gather, .what = what}, std::move(whole));
+  }
+  Pending reduce_scatter(Tensor whole, std::string_view what) override {
+    return record({.kind = TransferKind::reduce_scatter, .what = what}, std::move(whole));
+  }
+  Pending broadcast(Tensor values, int root, std::string_view what) override {
+    return record({.kind = TransferKind::broadcast, .peer = root, .what = what}, std::move(values));
+  }
+
+  Pending send(Tensor values, int peer, Channel channel, std::string_view what) override {
+    PostOffice::Letter letter;
+    if (values.dtype() == DType::i64) {
+      letter.assign(values.data<int64_t>(), values.data<int64_t>() + values.count());
+    }
+    office_.post(next_address(rank(), peer, channel), std::move(letter));
+    return record({.kind = TransferKind::send, .peer = peer, .channel = channel, .what = what},
+                  std::move(values));
+  }
+
+  Pending receive(Tensor values, int peer, Channel channel, std::string_view what) override {
+    const auto arrive = [this, what, address = next_address(peer, rank(), channel)](auto& into) {
+      const PostOffice::Letter letter = office_.collect(address, what);
+      // Where the two sides disagree, replay() says how.
+      if (into.dtype() == DType::i64 && std::ssize(letter) == into.count()) {
+        std::ranges::copy(letter, into.template data<int64_t>());
+      }
+    };
+    return record({.kind = TransferKind::receive, .peer = peer, .channel = channel, .what = what},
+                  std::move(values), arrive);
+  }
+
+ private:
+  PostOffice::Address next_address(int from, int to, Channel channel) {
+    require(axis_ == Axis::pp, "recorded messages travel along the pipeline");
+    return {from, to, channel, messages_[{from, to, channel}]++};
+  }
+
+  Pending record(Transfer transfer, Tensor values, std::function<void(const Tensor&)> arrive = {}) {
+    require(values.contiguous(), "only contiguous tensors travel");
+    transfer.axis = axis_;
+    transfer.dtype = values.dtype();
+    transfer.count = values.count();
+    return Pending(
+        std::make_unique<RecordedWork>(recorder_, transfer, std::move(values), std::move(arrive)));
+  }
+
+  Axis axis_;
+  RankGroup group_;
+  Recorder& recorder_;
+  PostOffice& office_;
+  std::map<std::tuple<int, int, Channel>, int64_t> messages_;
+};
+
+Mesh recording_mesh(const MeshShape& shape, Recorder& recorder, PostOffice& office) {
+  const auto along = [&](Axis axis) -> std::unique_ptr<Communicator> {
+    const RankGroup group = group_of(shape, axis, recorder.rank());
+    if (group.size == 1) return make_lone_communicator();
+    return std::make_unique<RecordingCommunicator>(axis, group, recorder, office);
+  };
+  return {.world = along(Axis::world),
+          .tp = along(Axis::tp),
+          .pp = along(Axis::pp),
+          .dp = along(Axis::dp),
+          .pipeline_ends = along(Axis::pipeline_ends)};
+}
+
+}  // namespace
+
+size_t Recorder::issue(const Transfer& transfer) {
+  add(Moment::Kind::issue, trace_.transfers.size());
+  trace_.transfers.push_back(transfer);
+  return trace_.transfers.size() - 1;
+}
+
+void Recorder::add(Moment::Kind kind, size_t transfer) {
+  trace_.moments.push_back({kind, transfer, clock_ != nullptr ? *clock_ : 0});
+}
+
+std::vector<Trace> record_pipeline(const MeshShape& shape, int rank,
+                                   const std::function<void(Mesh&, Recorder&)>& body) {
+  const RankGroup pipeline = group_of(shape, Axis::pp, rank);
+  PostOffice office(pipeline.size);
+  std::vector<Trace> traces(pipeline.size);
+  const auto run_stage = [&](int stage) {
+    std::exception_ptr failure;
+    try {
+      Recorder recorder(pipeline.member(stage));
+      Mesh mesh = recording_mesh(shape, recorder, office);
+      body(mesh, recorder);
+      traces[stage] = recorder.take();
+    } catch (...) {
+      failure = std::current_exception();
+    }
+    office.leave(failure);
+  };
+  {
+    std::vector<std::jthread> later_stages;
+    try {
+      for (int stage = 1; stage < pipeline.size; ++stage) {
+        later_stages.emplace_back(run_stage, stage);
+      }
+      run_stage(0);
+    } catch (const std::system_error&) {  // The system has no more threads.
+      office.leave(std::current_exception());
+    }
+  }
+  office.rethrow_failure();
+  return traces;
+}
+
+}  // namespace bevatron

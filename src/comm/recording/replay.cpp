@@ -1,0 +1,159 @@
+#include "comm/recording/replay.h"
+
+#include <algorithm>
+#include <deque>
+#include <map>
+#include <optional>
+#include <tuple>
+
+namespace bevatron {
+namespace {
+
+/// One transfer, as all its ranks see it.
+struct Meeting {
+  const Transfer* transfer;  ///< As the first to arrive issued it.
+  int first_rank;
+  int absent;  ///< Ranks that have yet to issue it.
+  double start = 0;
+  std::optional<double> end;
+};
+
+/// Transfers that happen one after another: a group's collectives, or the messages of one channel
+/// from one rank to another.
+struct Lane {
+  RankGroup group;
+  int traced_ranks = 0;
+  std::deque<Meeting> meetings;
+  std::map<int, size_t> issued;  ///< By rank.
+  double free_from = 0;
+};
+
+struct Player {
+  const Trace* trace;
+  size_t next = 0;
+  size_t marks = 0;
+  double waited = 0;
+  std::vector<const Meeting*> meetings;  ///< By transfer.
+};
+
+bool agree(const Transfer& a, const Transfer& b) {
+  return a.dtype == b.dtype && a.count == b.count && a.what == b.what &&
+         (a.is_message() || (a.kind == b.kind && a.peer == b.peer));
+}
+
+class Replay {
+ public:
+  Replay(const MeshShape& shape, std::span<const Trace> traces, const Network& network)
+      : shape_(shape), network_(network) {
+    for (const Trace& trace : traces) players_.emplace(trace.rank, Player{&trace});
+  }
+
+  std::vector<double> run() {
+    for (bool moved = true; moved;) {
+      moved = false;
+      for (auto& [rank, player] : players_) moved |= advance(player);
+    }
+    check_all_ended();
+    return marks_;
+  }
+
+ private:
+  /// Plays on until a wait that cannot end yet. Returns whether it got anywhere.
+  bool advance(Player& player) {
+    const std::vector<Moment>& moments = player.trace->moments;
+    const size_t start = player.next;
+    for (; player.next < moments.size(); ++player.next) {
+      const Moment& moment = moments[player.next];
+      const double now = moment.busy_seconds + player.waited;
+      if (moment.kind == Moment::Kind::mark) {
+        if (player.marks == marks_.size()) marks_.push_back(0);
+        marks_[player.marks] = std::max(marks_[player.marks], now);
+        ++player.marks;
+        continue;
+      }
+      const Transfer& transfer = player.trace->transfers[moment.transfer];
+      if (moment.kind == Moment::Kind::issue) {
+        player.meetings.push_back(&issue(player.trace->rank, transfer, now));
+      } else if (transfer.kind != TransferKind::send) {  // No schedule waits on its sends.
+        const std::optional<double> end = player.meetings[moment.transfer]->end;
+        if (!end) break;
+        player.waited += std::max(*end - now, 0.0);
+      }
+    }
+    return player.next > start;
+  }
+
+  Lane& lane_of(int rank, const Transfer& transfer) {
+    RankGroup group = group_of(shape_, transfer.axis, rank);
+    if (transfer.is_message()) {
+      const int peer = group.member(transfer.peer);
+      group = transfer.kind == TransferKind::send ? RankGroup{rank, peer - rank, 2}
+                                                  : RankGroup{peer, rank - peer, 2};
+    }
+    const auto channel = transfer.is_message() ? std::optional(transfer.channel) : std::nullopt;
+    const auto [entry, is_new] =
+        lanes_.try_emplace({transfer.axis, group.first, group.stride, channel});
+    Lane& lane = entry->second;
+    if (is_new) {
+      lane.group = group;
+      for (int index = 0; index < group.size; ++index) {
+        lane.traced_ranks += players_.contains(group.member(index)) ? 1 : 0;
+      }
+    }
+    return lane;
+  }
+
+  const Meeting& issue(int rank, const Transfer& transfer, double now) {
+    Lane& lane = lane_of(rank, transfer);
+    const size_t number = lane.issued[rank]++;
+    if (number == lane.meetings.size())
+      lane.meetings.push_back({&transfer, rank, lane.traced_ranks});
+    Meeting& meeting = lane.meetings[number];
+    if (!agree(*meeting.transfer, transfer)) {
+      fail("the ranks would disagree: where rank {} issues {}, rank {} issues {}",
+           meeting.first_rank, meeting.transfer->description(), rank, transfer.description());
+    }
+    if (transfer.kind != TransferKind::receive) meeting.start = std::max(meeting.start, now);
+    if (--meeting.absent == 0) {
+      meeting.end = lane.free_from =
+          std::max(meeting.start, lane.free_from) + network_.seconds_for(transfer, lane.group);
+    }
+    return meeting;
+  }
+
+  void check_all_ended() const {
+    for (const auto& [key, lane] : lanes_) {
+      const auto open = std::ranges::find_if(lane.meetings, [](auto& one) { return !one.end; });
+      if (open == lane.meetings.end()) continue;
+      fail("the ranks would hang: rank {} issues {}, which {} of its group never reach",
+           open->first_rank, open->transfer->description(), open->absent);
+    }
+  }
+
+  MeshShape shape_;
+  Network network_;
+  std::map<int, Player> players_;
+  std::map<std::tuple<Axis, int, int, std::optional<Channel>>, Lane> lanes_;
+  std::vector<double> marks_;
+};
+
+}  // namespace
+
+double Network::seconds_for(const Transfer& transfer, const RankGroup& group) const {
+  Transfer sent = transfer;
+  if (sent.is_message()) sent.kind = TransferKind::send;
+  double rate = bytes_per_second_inside;
+  if (group.first / ranks_per_host != group.member(group.size - 1) / ranks_per_host) {
+    // A ring leaves a host through the adapters of all its members there.
+    const int adapters = sent.is_message() ? 1 : std::max(ranks_per_host / group.stride, 1);
+    rate = std::min(rate, adapters * bytes_per_second_between);
+  }
+  return latency_seconds + sent.bytes_sent(group.size) / rate;
+}
+
+std::vector<double> replay(const MeshShape& shape, std::span<const Trace> traces,
+                           const Network& network) {
+  return Replay(shape, traces, network).run();
+}
+
+}  // namespace bevatron

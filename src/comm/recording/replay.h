@@ -1,0 +1,28 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "comm/recording/trace.h"
+
+namespace bevatron {
+
+/// The links between ranks, which fill the hosts in order. Rates are what one rank can send.
+struct Network {
+  int ranks_per_host = 1;
+  double bytes_per_second_inside = 1;
+  double bytes_per_second_between = 1;
+  double latency_seconds = 0;
+
+  double seconds_for(const Transfer& transfer, const RankGroup& group) const;
+};
+
+/// Plays traces against each other as if transfers took their time over `network`, and returns when
+/// the last rank passed each mark. Ranks without a trace are taken to keep pace with their groups.
+///
+/// It is an Error if two ranks disagree on a transfer, if one leaves a transfer out, or if they
+/// would wait for each other for ever.
+std::vector<double> replay(const MeshShape& shape, std::span<const Trace> traces,
+                           const Network& network);
+
+}  // namespace bevatron

@@ -1,0 +1,85 @@
+#include "train/plan/forecast.h"
+
+#include <algorithm>
+#include <array>
+
+namespace bevatron {
+namespace {
+
+constexpr int kMaxComparedRanks = 128;
+
+/// The first-stage rank of each pipeline to rehearse.
+std::vector<int> pipelines_of(const MeshShape& mesh, Coverage coverage) {
+  if (coverage == Coverage::one_pipeline) return {0};
+  std::vector<int> ranks;
+  for (int replica = 0; replica < mesh.dp; ++replica) {
+    if (mesh.world_size() > kMaxComparedRanks && replica > 0) replica = mesh.dp - 1;
+    for (int shard = 0; shard < mesh.tp; ++shard) ranks.push_back(replica * mesh.tp + shard);
+  }
+  return ranks;
+}
+
+Traffic traffic_of(const Trace& trace, const MeshShape& mesh, const Rehearsal& rehearsal) {
+  std::array<double, kAxisCount> sent{};
+  std::array<std::vector<double>, kAxisCount> at_marks;
+  for (const Moment& moment : trace.moments) {
+    if (moment.kind == Moment::Kind::issue) {
+      const Transfer& transfer = trace.transfers[moment.transfer];
+      sent[static_cast<int>(transfer.axis)] +=
+          transfer.bytes_sent(group_of(mesh, transfer.axis, trace.rank).size);
+    } else if (moment.kind == Moment::Kind::mark) {
+      for (int axis = 0; axis < kAxisCount; ++axis) at_marks[axis].push_back(sent[axis]);
+    }
+  }
+  const auto along = [&](Axis axis) {
+    return rehearsal.per_step(at_marks[static_cast<int>(axis)]);
+  };
+  return {along(Axis::tp), along(Axis::pp) + along(Axis::pipeline_ends), along(Axis::dp)};
+}
+
+double bubble_of(const TrainConfig& config) {
+  const RunSchedule& schedule = config.schedule;
+  const int64_t passes = schedule.global_batch / schedule.micro_batch / config.mesh.dp *
+                         config.execution.pipeline.chunks_per_rank;
+  const int idle = config.mesh.pp - 1;
+  return idle / static_cast<double>(passes + idle);
+}
+
+}  // namespace
+
+int64_t Forecast::peak_bytes() const {
+  return std::ranges::max(stages, {}, &RankMemory::peak).peak();
+}
+
+int64_t Forecast::bytes_on(const Hardware& hardware) const {
+  int64_t most = 0;
+  for (const RankMemory& stage : stages) most = std::max(most, hardware.bytes_for(stage));
+  return most;
+}
+
+Forecast forecast_run(const TrainConfig& config, std::span<const Sample> samples,
+                      const Hardware& hardware, Coverage coverage) {
+  const MeshShape& mesh = config.mesh;
+  const Rehearsal rehearsal(config, samples, hardware.rates);
+  Forecast forecast{.stages = std::vector<RankMemory>(mesh.pp), .bubble = bubble_of(config)};
+  std::vector<Trace> traces;
+  for (const int first_rank : pipelines_of(mesh, coverage)) {
+    auto fullest = forecast.stages.begin();
+    for (RehearsedRank& rank : rehearsal.run_pipeline(first_rank)) {
+      if (rank.memory.peak() > fullest->peak()) *fullest = rank.memory;
+      ++fullest;
+      forecast.executed_flops += rehearsal.per_step(rank.flops);
+      const Traffic own = traffic_of(rank.trace, mesh, rehearsal);
+      const Traffic& most = forecast.traffic;
+      forecast.traffic = {std::max(most.tp, own.tp), std::max(most.pp, own.pp),
+                          std::max(most.dp, own.dp)};
+      traces.push_back(std::move(rank.trace));
+    }
+  }
+  forecast.compared_ranks = static_cast<int>(traces.size());
+  forecast.executed_flops *= static_cast<double>(mesh.world_size()) / forecast.compared_ranks;
+  forecast.estimated_seconds = rehearsal.per_step(replay(mesh, traces, hardware.network));
+  return forecast;
+}
+
+}  // namespace bevatron
