@@ -20,7 +20,8 @@ include(cmake/layers.cmake)
 
 # From the bottom up: a layer may include only those before it.
 set(BEVATRON_LAYERS
-    base tensor backend comm autograd params nn data models optim pipeline checkpoint train cli)
+    base tensor backend comm autograd params nn data models optim pipeline checkpoint retrieval
+    train cli)
 add_library(bevatron_library INTERFACE)
 add_library(bevatron::bevatron ALIAS bevatron_library)
 foreach(layer IN LISTS BEVATRON_LAYERS)

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "cli/commands/commands.h"
+#include "cli/config/retro_project.h"
 #include "cli/flags/help.h"
 #include "cli/flags/words.h"
 #include "cli/standard_output.h"
@@ -43,6 +44,7 @@ int run_command(const Flags& flags) {
     case Command::generate: return run_generate(flags);
     case Command::convert: return run_convert(flags);
     case Command::inspect: return run_inspect(flags);
+    case Command::retro: return run_retro(flags);
     case Command::selftest: return run_selftest(flags);
   }
   return kFailed;
@@ -66,7 +68,8 @@ int dispatch(std::vector<std::string> words) {
   } else if (std::ranges::any_of(words, asks_for_help)) {
     print_result(help_on({first}));
   } else {
-    return run_command(Flags(command_named(first), std::move(words)));
+    const Flags flags(command_named(first), std::move(words));
+    return run_command(with_project_flags(flags, Log::diagnostics()));
   }
   return 0;
 }

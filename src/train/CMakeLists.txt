@@ -1,1 +1,1 @@
-bevatron_layer(train USES checkpoint pipeline)
+bevatron_layer(train USES pipeline retrieval)

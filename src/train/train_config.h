@@ -14,6 +14,7 @@
 #include "optim/loss_scaler.h"
 #include "optim/lr_schedule.h"
 #include "optim/optimizer_config.h"
+#include "retrieval/neighbour_sources.h"
 #include "train/reporter.h"
 #include "train/run_schedule.h"
 
@@ -39,6 +40,7 @@ struct TrainConfig {
   TokenizerSpec tokenizer;
   PretrainingDataConfig data;
   std::optional<InstructionData> instructions;  ///< See open_run_data.
+  std::optional<NeighbourConfig> neighbours;
   RunSchedule schedule;
   OptimizerConfig optimizer;
   LrScheduleConfig learning_rate;

@@ -68,6 +68,9 @@ class Trainer {
     PerPart<int64_t> requested = schedule_.requested_samples();
     if (config_.skip_training) requested[static_cast<int>(Part::train)] = 0;
     sources_ = open_run_data(data, config_.instructions, requested, log_);
+    if (config_.neighbours) {
+      attach_stored_neighbours(sources_, *config_.neighbours, data, requested, log_);
+    }
   }
 
   const BatchSource* source(Part part) const { return sources_[static_cast<int>(part)].get(); }

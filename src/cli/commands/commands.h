@@ -15,6 +15,7 @@ int run_eval(const Flags& flags);
 int run_generate(const Flags& flags);
 int run_convert(const Flags& flags);
 int run_inspect(const Flags& flags);
+int run_retro(const Flags& flags);
 int run_selftest(const Flags& flags);
 
 }  // namespace bevatron

@@ -15,8 +15,12 @@ namespace {
 
 LossSum measure(const EvalConfig& config, Job& job, Backend& backend, const Log& log) {
   Mesh& mesh = job.mesh();
-  const WholePart part = config.instructions ? open_whole_part(*config.instructions, config.part)
-                                             : open_whole_part(config.data, config.part);
+  WholePart part = config.instructions ? open_whole_part(*config.instructions, config.part)
+                                       : open_whole_part(config.data, config.part);
+  if (config.neighbours) {
+    attach_live_neighbours(part, *config.neighbours, config.data, make_tokenizer(config.tokenizer),
+                           backend);
+  }
   GptModel model(config.model, config.execution, backend, mesh);
   check_inference_memory(model, backend, job.placement().local_size);
   load_for_inference(model, config.candidates, backend, *mesh.world, log);

@@ -8,6 +8,7 @@
 #include "cli/config/loading.h"
 #include "cli/config/model_settings.h"
 #include "cli/config/optimizer_settings.h"
+#include "cli/config/retrieval_settings.h"
 #include "cli/config/schedule_settings.h"
 #include "cli/config/template_settings.h"
 
@@ -132,6 +133,7 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
   read_saving(config, flags, findings);
   config.report = read_report(flags);
   config.flags = flags.words();
+  config.neighbours = read_neighbours(flags, config.model.retro, config.data, findings);
 
   if (!config.skip_training) require_part(config.data, Part::train, findings);
   if (config.execution.pipeline.chunks_per_rank > 1) {
@@ -187,6 +189,7 @@ EvalConfig eval_config(const Flags& flags, int world_size, const Log& log) {
                                      std::clamp<int64_t>(seq_length, 1, kEvalMicrobatchTokens));
   config.candidates = source.candidates;
   config.json = flags.has("--json");
+  config.neighbours = read_neighbours(flags, config.model.retro, config.data, findings);
   check_microbatch_tokens(config.micro_batch, seq_length, findings);
   findings.finish(log);
   return config;

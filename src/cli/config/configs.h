@@ -23,6 +23,7 @@ struct BatchesConfig {
   TokenizerSpec tokenizer;
   PretrainingDataConfig data;
   std::optional<InstructionData> instructions;
+  std::optional<NeighbourConfig> neighbours;
   RunSchedule schedule;
   Part part = Part::train;
 };
@@ -36,6 +37,7 @@ struct EvalConfig {
   TokenizerSpec tokenizer;
   PretrainingDataConfig data;                   ///< For open_whole_part(data, part).
   std::optional<InstructionData> instructions;  ///< Takes its place.
+  std::optional<NeighbourConfig> neighbours;
   Part part = Part::valid;
   int64_t micro_batch = 1;
   std::vector<Path> candidates;  ///< As LoadConfig's, but never empty.

@@ -15,6 +15,7 @@ enum class Command {
   generate,
   convert,
   inspect,
+  retro,
   selftest,
 };
 
@@ -43,6 +44,8 @@ inline constexpr std::array kCommands{
                 "Write a checkpoint in another format"},
     CommandSpec{Command::inspect, "inspect", "PATH [FLAGS]",
                 "Describe and verify a checkpoint or a data set"},
+    CommandSpec{Command::retro, "retro", "build|query --retro-project-dir DIR [FLAGS]",
+                "Build Retro's database, or find the neighbours of a run's samples"},
     CommandSpec{Command::selftest, "selftest", "[FLAGS]",
                 "Check every op on this machine against its plain reference"},
 };

@@ -47,6 +47,7 @@ std::vector<FlagSpec> gather_table() {
                             training_flags(), execution_flags(), output_flags()}) {
     add_honoured(table, groups);
   }
+  add_honoured(table, retrieval_flags());
   add_foreign(table, no_effect_flags(), Treatment::no_effect);
   add_foreign(table, refused_flags(), Treatment::refused);
   return table;

@@ -70,6 +70,7 @@ std::span<const FlagGroup> data_flags();
 std::span<const FlagGroup> training_flags();
 std::span<const FlagGroup> execution_flags();
 std::span<const FlagGroup> output_flags();
+std::span<const FlagGroup> retrieval_flags();
 std::span<const ForeignFlags> no_effect_flags();
 std::span<const ForeignFlags> refused_flags();
 

@@ -70,7 +70,7 @@ Flags::Flags(Command command, std::vector<std::string> words)
       at = read_flag(at);
       continue;
     }
-    if (command == Command::inspect) {
+    if (command == Command::inspect || (command == Command::retro && at == 0)) {
       operands_.push_back(word);
     } else if (word.starts_with('-') && find_flag("-" + word, command) != nullptr) {
       problems_.push_back(fmt::format("unknown flag {0}; did you mean -{0}?", word));

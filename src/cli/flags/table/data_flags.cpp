@@ -51,7 +51,7 @@ constexpr FlagSpec kData[] = {
     flag("--dataloader-type", choice("single|cyclic"),
          "Read the shuffled samples once in order, or reshuffle them for each pass.")
         .by_default("single")
-        .used_by({train, batches}),
+        .used_by({train, batches, retro}),
     toggle("--no-data-sharding", "With the cyclic loader, shuffle across ranks, not within each.")
         .used_by({train, batches}),
     flag("--data-cache-path", path("DIR"), "Where to keep the sample order between runs.").local(),
@@ -82,8 +82,10 @@ constexpr FlagSpec kInstructions[] = {
 };
 
 constexpr FlagGroup kGroups[] = {
-    {"Tokenizer", {preprocess, train, batches, eval, generate, convert, inspect}, kTokenizer},
-    {"Data", {train, batches, eval}, kData},
+    {"Tokenizer",
+     {preprocess, train, batches, eval, generate, convert, inspect, retro},
+     kTokenizer},
+    {"Data", {train, batches, eval, retro}, kData},
     {"Instruction tuning", {train, batches, eval}, kInstructions},
 };
 

@@ -105,7 +105,7 @@ constexpr FlagGroup kGroups[] = {
     {"FP8", {train, eval}, kFp8},
     {"Parallelism", {train, eval}, kParallelism},
     {"Recomputation", {train}, kRecomputation},
-    {"Machine", {train, eval, generate, selftest}, kMachine},
+    {"Machine", {train, eval, generate, retro, selftest}, kMachine},
     {"Launching ranks", {train, eval}, kLaunch},
 };
 

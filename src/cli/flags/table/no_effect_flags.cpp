@@ -47,6 +47,14 @@ constexpr ForeignFlags kFlags[] = {
     {"--padded-vocab-size --pad-vocab-size-to", "padding of the vocabulary never enters the model"},
     {"--keep-newlines --lang --keep-sequential-samples --partitions",
      "documents stay whole and in order"},
+    {"--retro-bert-vocab-file --retro-bert-tokenizer-type --bert-embedder-type "
+     "--retro-index-nfeats "
+     "--output-bert-embeddings",
+     "the folder of --retro-embedder has its own tokenizer and sizes"},
+    {"--retro-bert-batch-size --retro-index-type --retro-return-doc-ids "
+     "--retro-index-no-delete-training-embeddings --retro-index-no-delete-added-codes "
+     "--retro-index-delete-training-embeddings --retro-index-delete-added-codes",
+     "`bevatron retro` arranges its own work, and keeps the embeddings"},
     {"--trust-remote-code", "no code is ever loaded from a model's folder"},
     {"--ckpt-format --use-dist-ckpt --dist-ckpt-format",
      "training saves the native format; `bevatron convert` writes Megatron's or Hugging Face's"},

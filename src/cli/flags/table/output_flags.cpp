@@ -10,7 +10,7 @@ constexpr FlagSpec kLoading[] = {
     flag("--load", path("DIR"),
          "Continue from this native, Megatron or Hugging Face checkpoint, which supplies what "
          "flags leave out. If it holds none yet, the run starts fresh.")
-        .used_by({train, batches}),
+        .used_by({train, batches, retro}),
     toggle("--finetune", "Take only the weights of --load, and start all counters at zero.")
         .used_by({train, batches}),
     flag("--pretrained-checkpoint", path("DIR"), "Fine-tune this one while --load holds none.")

@@ -8,7 +8,7 @@ using enum Command;
 
 constexpr FlagSpec kLength[] = {
     flag("--micro-batch-size", integer(1, kMaxBatch), "Samples that one rank runs at a time.")
-        .used_by({train, batches, eval}),
+        .used_by({train, batches, eval, retro}),
     flag("--global-batch-size", integer(1, kMaxBatch),
          "Samples per step over all ranks; by default one microbatch on each replica."),
     flag("--rampup-batch-size",
@@ -80,10 +80,10 @@ constexpr FlagSpec kDeepSpeed[] = {
 };
 
 constexpr FlagGroup kGroups[] = {
-    {"Batches and length of the run", {train, batches}, kLength},
+    {"Batches and length of the run", {train, batches, retro}, kLength},
     {"Learning rate", {train}, kLearningRate},
     {"Optimizer (AdamW)", {train}, kOptimizer},
-    {"DeepSpeed", {train, batches}, kDeepSpeed},
+    {"DeepSpeed", {train, batches, retro}, kDeepSpeed},
 };
 
 }  // namespace

@@ -1,0 +1,6 @@
+# Not find_package(faiss), which would link BLAS, LAPACK and OpenMP: see index/late_linking.cpp.
+find_path(FAISS_INCLUDE_DIR faiss/Index.h REQUIRED)
+find_library(FAISS_LIBRARY NAMES libfaiss.a faiss REQUIRED)
+pkg_check_modules(utf8proc REQUIRED IMPORTED_TARGET libutf8proc)
+bevatron_layer(retrieval USES checkpoint LINKS ${FAISS_LIBRARY} PkgConfig::utf8proc)
+target_include_directories(bevatron_retrieval SYSTEM PRIVATE ${FAISS_INCLUDE_DIR})

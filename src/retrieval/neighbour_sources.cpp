@@ -1,0 +1,253 @@
+#include "retrieval/neighbour_sources.h"
+
+#include <algorithm>
+#include <mutex>
+
+#include "base/numbers.h"
+#include "data/order/part_files.h"
+#include "retrieval/block_file.h"
+#include "retrieval/neighbour_set.h"
+#include "retrieval/retriever.h"
+
+namespace bevatron {
+namespace {
+
+using namespace retrieval;
+
+constexpr int64_t kProbedSamples = 16;
+
+/// Adds neighbours to the samples of another source.
+class NeighbourSource : public BatchSource {
+ public:
+  /// `samples` is how many of the source's a run reads.
+  NeighbourSource(std::unique_ptr<BatchSource> source, const NeighbourConfig& config,
+                  int64_t samples)
+      : config_(config), source_(std::move(source)), samples_(samples) {}
+
+  Sample sample(int64_t number) const final {
+    Sample sample = source_->sample(number);
+    // Far away, since samples in file order share documents with those beside them.
+    sample.neighbours.tokens = config_.shuffled
+                                   ? neighbours(source_->sample((number + samples_ / 2) % samples_))
+                                   : neighbours(sample);
+    const int64_t chunks = ceil_div(std::ssize(sample.tokens), config_.chunk_length);
+    sample.neighbours.tokens.resize(chunks * tokens_per_chunk());
+    return sample;
+  }
+
+ protected:
+  /// [chunks, neighbours, neighbour length]
+  virtual std::vector<int32_t> neighbours(const Sample& sample) const = 0;
+
+  const NeighbourConfig& config() const { return config_; }
+  int64_t tokens_per_chunk() const {
+    return config_.neighbours * config_.retrieved_chunks * config_.chunk_length;
+  }
+
+ private:
+  NeighbourConfig config_;
+  std::unique_ptr<BatchSource> source_;
+  int64_t samples_;
+};
+
+/// The sample's own tokens, drawn at random.
+class MockNeighbours final : public NeighbourSource {
+ public:
+  using NeighbourSource::NeighbourSource;
+
+ private:
+  std::vector<int32_t> neighbours(const Sample& sample) const override {
+    const RandomKey key = RandomKey{}.with("mock neighbours").with(sample_checksum(sample));
+    const int64_t length = std::ssize(sample.tokens);
+    std::vector<int32_t> tokens(ceil_div(length, config().chunk_length) * tokens_per_chunk());
+    for (uint32_t at = 0; at < tokens.size(); ++at) {
+      tokens[at] = sample.tokens[random_bits(key, at) % length];
+    }
+    return tokens;
+  }
+};
+
+/// The ids that `set` holds for `sample`; absent if it has another sample in that place.
+Tensor stored_ids(const NeighbourSet& set, const NeighbourBlock& block, const Sample& sample) {
+  const int64_t row = sample.origin.row % set.samples_per_block;
+  if (row >= block.samples.rows() || *block.samples.data<int64_t>(row) != sample_checksum(sample)) {
+    return {};
+  }
+  return block.ids.slice_rows(row, 1).reshape({set.chunks_per_sample, set.width});
+}
+
+class StoredNeighbours final : public NeighbourSource {
+ public:
+  StoredNeighbours(std::unique_ptr<BatchSource> source, const NeighbourConfig& config,
+                   int64_t samples, std::shared_ptr<const ChunkTable> table, NeighbourSet set)
+      : NeighbourSource(std::move(source), config, samples),
+        table_(std::move(table)),
+        set_(std::move(set)) {}
+
+ private:
+  std::vector<int32_t> neighbours(const Sample& sample) const override {
+    const int64_t row = sample.origin.row;
+    const Tensor ids = row < set_.samples ? stored_ids(set_, block_of(row), sample) : Tensor();
+    if (!ids) {
+      fail(
+          "{} has no neighbours for sample {}: they were made for {}; run `bevatron retro query` "
+          "with this run's flags",
+          set_.folder.string(), row, set_.order);
+    }
+    const OwnDocuments own = table_->documents_of(sample.origin);
+    std::vector<int32_t> tokens;
+    for (int64_t chunk = 0; chunk < ids.rows(); ++chunk) {
+      for (const int64_t id : std::span(ids.data<int64_t>(chunk), config().neighbours)) {
+        if (id < -1 || id >= table_->size())
+          fail_damaged(set_.block_file(row), "an id is no chunk");
+        table_->append_passage(id, config().retrieved_chunks, own, tokens);
+      }
+    }
+    return tokens;
+  }
+
+  NeighbourBlock block_of(int64_t row) const {
+    const std::scoped_lock lock(mutex_);
+    if (row / set_.samples_per_block != block_number_) {
+      block_ = set_.read_block(row);
+      block_number_ = row / set_.samples_per_block;
+    }
+    return block_;
+  }
+
+  std::shared_ptr<const ChunkTable> table_;
+  NeighbourSet set_;
+  mutable std::mutex mutex_;
+  mutable int64_t block_number_ = -1;
+  mutable NeighbourBlock block_;
+};
+
+class LiveNeighbours final : public NeighbourSource {
+ public:
+  LiveNeighbours(WholePart& part, const NeighbourConfig& config,
+                 std::unique_ptr<Tokenizer> tokenizer, Backend& backend,
+                 std::span<const Path> prefixes)
+      : NeighbourSource(std::move(part.source), config, part.count),
+        tokenizer_(std::move(tokenizer)),
+        retriever_(config.search, *tokenizer_, backend, prefixes) {}
+
+  const Database& database() const { return retriever_.database(); }
+
+ private:
+  std::vector<int32_t> neighbours(const Sample& sample) const override {
+    const int64_t count = config().neighbours;
+    const OwnDocuments own = retriever_.table().documents_of(sample.origin);
+    std::vector<std::string> texts;
+    retriever_.add_chunk_texts(sample.tokens, texts);
+    std::vector<int32_t> tokens;
+    for (const Hits& hits : retriever_.search(retriever_.embed(texts), count)) {
+      Hits kept = retriever_.select(hits, own, count);
+      kept.resize(count, {.id = -1});
+      for (const Hit& hit : kept) {
+        retriever_.table().append_passage(hit.id, config().retrieved_chunks, own, tokens);
+      }
+    }
+    return tokens;
+  }
+
+  std::unique_ptr<Tokenizer> tokenizer_;
+  mutable Retriever retriever_;
+};
+
+void check_chunk_length(const NeighbourConfig& config, const Database& database) {
+  if (config.chunk_length == database.chunk_length) return;
+  fail(
+      "the model's chunks have {} tokens, but those in {} have {}; give --retro-gpt-chunk-length "
+      "{}",
+      config.chunk_length, config.search.project.root.string(), database.chunk_length,
+      database.chunk_length);
+}
+
+/// Compares a few samples from all over the run. Every other one is compared when it is read.
+bool has_same_order(const NeighbourSet& set, const BatchSource& source, int64_t requested) {
+  const int64_t count = std::min(requested, set.samples);
+  bool compared = false;
+  for (int64_t probe = 0; probe <= kProbedSamples && count > 0; ++probe) {
+    const Sample sample = source.sample(spread(probe, kProbedSamples, count - 1));
+    if (sample.origin.row >= set.samples) continue;
+    if (!stored_ids(set, set.read_block(sample.origin.row), sample)) return false;
+    compared = true;
+  }
+  return compared;
+}
+
+NeighbourSet find_set(const NeighbourConfig& config, const Database& database,
+                      const PretrainingDataConfig& data, Part part, const BatchSource& source,
+                      int64_t requested) {
+  const Project& project = config.search.project;
+  const int64_t needed = samples_in_reach(data.order, requested, source.sample(0));
+  const std::vector<NeighbourSet> sets = NeighbourSet::list(project, part);
+  const auto set = std::ranges::find_if(sets, [&](const NeighbourSet& candidate) {
+    return candidate.database == database.key() && has_same_order(candidate, source, requested);
+  });
+  std::string fault;
+  if (sets.empty()) {
+    fault = "have not been searched for";
+  } else if (set == sets.end()) {
+    fault = "were made for other data or another order: " + sets.front().order;
+  } else if (set->samples < needed && config.verify_count) {
+    fault = fmt::format("cover only {} samples", format_count(set->samples));
+  } else if (set->width < config.neighbours) {
+    fail(
+        "--retro-num-neighbors is {0}, but {1} keeps {2} for a chunk; run `bevatron retro query` "
+        "with --retro-query-num-neighbors-save {0}",
+        config.neighbours, set->folder.string(), set->width);
+  } else {
+    return *set;
+  }
+  fail("the {} neighbours in {} {}. This run reads {}; run `bevatron retro query` with its flags",
+       part_name(part), project.root.string(), fault, describe_order(data, needed));
+}
+
+}  // namespace
+
+void attach_stored_neighbours(PerPart<std::unique_ptr<BatchSource>>& sources,
+                              const NeighbourConfig& config, const PretrainingDataConfig& data,
+                              const PerPart<int64_t>& requested, const Log& log) {
+  std::optional<Database> database;
+  std::shared_ptr<const ChunkTable> table;
+  if (!data.mock) {
+    database = Database::read(config.search.project);
+    check_chunk_length(config, *database);
+    table = std::make_shared<ChunkTable>(config.search.project, *database, data.vocab_size,
+                                         prefixes_of(data));
+    if (database->eod != data.eod) {
+      fail("the database in {} ends documents with token {}, but this tokenizer with {}",
+           config.search.project.root.string(), database->eod, data.eod);
+    }
+  }
+  for (const Part part : {Part::train, Part::valid, Part::test}) {
+    std::unique_ptr<BatchSource>& source = sources[static_cast<size_t>(part)];
+    const int64_t count = requested[static_cast<size_t>(part)];
+    if (!source) continue;
+    if (data.mock) {
+      source = std::make_unique<MockNeighbours>(std::move(source), config, count);
+      continue;
+    }
+    NeighbourSet set = find_set(config, *database, data, part, *source, count);
+    log.info("{} neighbours: {}{}", part_name(part), set.folder.string(),
+             config.shuffled ? ", shuffled among the samples" : "");
+    source =
+        std::make_unique<StoredNeighbours>(std::move(source), config, count, table, std::move(set));
+  }
+}
+
+void attach_live_neighbours(WholePart& part, const NeighbourConfig& config,
+                            const PretrainingDataConfig& data, std::unique_ptr<Tokenizer> tokenizer,
+                            Backend& backend) {
+  if (data.mock) {
+    part.source = std::make_unique<MockNeighbours>(std::move(part.source), config, part.count);
+    return;
+  }
+  auto source = std::make_unique<LiveNeighbours>(part, config, std::move(tokenizer), backend,
+                                                 prefixes_of(data));
+  check_chunk_length(config, source->database());
+  part.source = std::move(source);
+}
+
+}  // namespace bevatron

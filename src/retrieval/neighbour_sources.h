@@ -1,0 +1,36 @@
+#pragma once
+
+#include <memory>
+
+#include "data/pretraining_data.h"
+#include "retrieval/search_config.h"
+
+// Sources that give pretraining samples their neighbours.
+
+namespace bevatron {
+
+class Backend;
+class Tokenizer;
+
+struct NeighbourConfig {
+  SearchConfig search;
+  int64_t chunk_length = 64;
+  int64_t neighbours = 2;
+  int64_t retrieved_chunks = 2;
+  bool shuffled = false;     ///< Each sample gets those of another.
+  bool verify_count = true;  ///< Refuse at once a run that outlasts the stored neighbours.
+};
+
+/// Wraps the result of open_pretraining_data(data, requested), with what `retro query` stored. It
+/// refuses neighbours of other data or another order. Mock data gets random ones.
+void attach_stored_neighbours(PerPart<std::unique_ptr<BatchSource>>& sources,
+                              const NeighbourConfig& config, const PretrainingDataConfig& data,
+                              const PerPart<int64_t>& requested, const Log& log);
+
+/// Wraps the result of open_whole_part(data, ...), and searches as each sample is read: so read
+/// only from the thread that uses `backend`.
+void attach_live_neighbours(WholePart& part, const NeighbourConfig& config,
+                            const PretrainingDataConfig& data, std::unique_ptr<Tokenizer> tokenizer,
+                            Backend& backend);
+
+}  // namespace bevatron

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "data/pretraining_data.h"
+#include "retrieval/retriever.h"
+
+namespace bevatron::retrieval {
+
+struct QueryConfig {
+  SearchConfig search;
+  PretrainingDataConfig data;
+  PerPart<int64_t> requested{};  ///< Samples.
+  int64_t width = 20;            ///< Neighbours to keep for a chunk.
+  int64_t chunks_per_block = 100'000;
+  int64_t recall_queries = 256;
+};
+
+/// Stores the neighbours of every chunk of the samples that a run will read. It keeps the blocks
+/// that the same search has made for the same samples, so a run can be resumed or made longer.
+void query_neighbours(const QueryConfig& config, const Tokenizer& tokenizer, Backend& backend,
+                      const Log& log);
+
+}  // namespace bevatron::retrieval
