@@ -29,3 +29,11 @@ foreach(folder IN LISTS BEVATRON_LAYERS ITEMS e2e)
   add_test(NAME ${folder} COMMAND ${folder}_tests --gtest_brief=1)
   set_tests_properties(${folder} PROPERTIES TIMEOUT 1200)
 endforeach()
+
+# Our declarations of NCCL's interface are compared with NVIDIA's, where the toolkit has them.
+find_path(BEVATRON_NCCL_HEADERS nccl.h PATHS /usr/local/cuda/include)
+find_path(BEVATRON_CUDA_HEADERS cuda_runtime.h PATHS /usr/local/cuda/include)
+if(BEVATRON_NCCL_HEADERS AND BEVATRON_CUDA_HEADERS)
+  set_source_files_properties(comm/nccl_api_test.cpp PROPERTIES
+    INCLUDE_DIRECTORIES "${BEVATRON_NCCL_HEADERS};${BEVATRON_CUDA_HEADERS}")
+endif()

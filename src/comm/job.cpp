@@ -51,6 +51,11 @@ int run_as_member(Placement placement, const JobSpec& spec, const std::function<
   // The connections stay open until the job has ended, so no peer takes their closing for a fault.
   std::shared_ptr<Transport> transport;
   Membership membership(placement, std::move(hello), Log::diagnostics());
+  const auto abandon = [&](const std::exception& error) {
+    if (transport->lost_connection()) membership.await_other_cause(kEchoSeconds);
+    membership.report(outcome_of(error));
+    transport->interrupt(error.what());
+  };
   RankOutcome outcome;
   try {
     const Welcome welcome = membership.await_welcome();
@@ -66,7 +71,7 @@ int run_as_member(Placement placement, const JobSpec& spec, const std::function<
                       [&](const std::string& reason) { transport->interrupt(reason); }});
     transport->connect(membership.exchange(transport->invitations()));
 
-    Job job(placement, make_gloo_mesh(transport, spec.shape));
+    Job job(placement, make_gloo_mesh(transport, spec.shape), abandon);
     body(job);
   } catch (const std::exception& error) {
     outcome = outcome_of(error);

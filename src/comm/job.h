@@ -26,14 +26,28 @@ struct JobSpec {
 /// This rank's part in a running job.
 class Job {
  public:
-  Job(Placement placement, Mesh mesh) : placement_(std::move(placement)), mesh_(std::move(mesh)) {}
+  /// Ends the whole job with an error, from any thread and without waiting for this rank's own.
+  using Abandon = std::function<void(const std::exception& error)>;
+
+  /// By default a host's ranks all compute on that host.
+  Job(Placement placement, Mesh mesh, Abandon abandon = {}, std::optional<int> sharing_device = {})
+      : placement_(std::move(placement)),
+        mesh_(std::move(mesh)),
+        abandon_(std::move(abandon)),
+        sharing_device_(sharing_device.value_or(placement_.local_size)) {}
 
   const Placement& placement() const { return placement_; }
   Mesh& mesh() { return mesh_; }
+  /// Empty in a job of one rank.
+  const Abandon& abandon() const { return abandon_; }
+  /// How many ranks take their tensors from the same memory, this one included.
+  int ranks_sharing_device() const { return sharing_device_; }
 
  private:
   Placement placement_;
   Mesh mesh_;
+  Abandon abandon_;
+  int sharing_device_;
 };
 
 /// Joins the other ranks, runs `body`, waits for them to finish and returns the exit status: 0, or

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <utility>
 
 #include "comm/communicator.h"
 
@@ -27,5 +28,13 @@ struct Mesh {
 
   MeshShape shape() const { return {tp->size(), pp->size(), dp->size()}; }
 };
+
+/// Each group of a mesh, and its name in errors.
+inline constexpr std::pair<std::unique_ptr<Communicator> Mesh::*, const char*> kMeshGroups[] = {
+    {&Mesh::world, "world"},
+    {&Mesh::tp, "tensor-parallel"},
+    {&Mesh::dp, "data-parallel"},
+    {&Mesh::pp, "pipeline"},
+    {&Mesh::pipeline_ends, "embedding"}};
 
 }  // namespace bevatron

@@ -77,6 +77,11 @@ void Membership::await_other_cause(double seconds) {
                     [&] { return status_.has_value(); });
 }
 
+void Membership::report(RankOutcome failure) {
+  const std::lock_guard lock(mutex_);
+  link_.send(std::move(failure));
+}
+
 int Membership::finish(RankOutcome outcome) {
   std::unique_lock lock(mutex_);
   link_.send(std::move(outcome));

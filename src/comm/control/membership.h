@@ -36,6 +36,8 @@ class Membership {
 
   /// Gives the job up to `seconds` to end for a reason that this rank does not know yet.
   void await_other_cause(double seconds);
+  /// Ends the job with a failure ahead of finish(), from any thread. The first report counts.
+  void report(RankOutcome failure);
   /// Reports how this rank's work ended, waits for the job to end, and returns its exit status.
   int finish(RankOutcome outcome);
 

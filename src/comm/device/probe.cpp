@@ -1,0 +1,94 @@
+#include "comm/device/probe.h"
+
+#include <functional>
+#include <vector>
+
+namespace bevatron {
+namespace {
+
+constexpr std::string_view kWhat = "the start-up check of the links";
+constexpr int64_t kBlock = 16;
+
+/// Small whole numbers, whose sums are exact in any order.
+float value_of(int64_t rank, int64_t index) { return static_cast<float>((rank + 3 * index) % 61); }
+
+class Probe {
+ public:
+  Probe(Communicator& group, const char* name, Backend& backend)
+      : group_(group), name_(name), backend_(backend), count_(kBlock * group.size()) {}
+
+  void collectives() {
+    const auto sum = [&](int64_t index) {
+      float total = 0;
+      for (int rank = 0; rank < group_.size(); ++rank) total += value_of(rank, index);
+      return total;
+    };
+    Tensor values = own_values();
+    group_.all_reduce(values, Reduction::sum, kWhat).wait();
+    expect("an all-reduce", values, sum);
+
+    values = own_values();
+    group_.all_gather(values, kWhat).wait();
+    expect("an all-gather", values, [](int64_t index) { return value_of(index / kBlock, index); });
+
+    values = own_values();
+    group_.reduce_scatter(values, kWhat).wait();
+    const int64_t first = kBlock * group_.rank();
+    expect("a reduce-scatter", values.slice_rows(first, kBlock),
+           [&](int64_t index) { return sum(first + index); });
+  }
+
+  /// Both ways between neighbours of the ring, one after the other.
+  void messages() {
+    for (int rank = 0; rank < group_.size(); ++rank) {
+      const int next = (rank + 1) % group_.size();
+      message(rank, next, Channel::forward);
+      message(next, rank, Channel::backward);
+    }
+  }
+
+ private:
+  void message(int sender, int receiver, Channel channel) {
+    if (group_.rank() == sender) group_.send(own_values(), receiver, channel, kWhat).wait();
+    if (group_.rank() != receiver) return;
+    const Tensor values = own_values();
+    group_.receive(values, sender, channel, kWhat).wait();
+    expect("a message", values, [&](int64_t index) { return value_of(sender, index); });
+  }
+
+  Tensor own_values() const {
+    std::vector<float> values(count_);
+    for (int64_t index = 0; index < count_; ++index) values[index] = value_of(group_.rank(), index);
+    return backend_.upload(Tensor::borrow(std::span(values)));
+  }
+
+  void expect(const char* operation, const Tensor& values,
+              const std::function<float(int64_t index)>& expected) const {
+    const Tensor host = backend_.to_host(values);
+    for (int64_t index = 0; index < host.rows(); ++index) {
+      if (*host.data<float>(index) == expected(index)) continue;
+      fail(
+          "the links between the devices corrupt data: {} in the {} group gave {} for {}. Check "
+          "the drivers and the network, or try another --distributed-backend",
+          operation, name_, *host.data<float>(index), expected(index));
+    }
+  }
+
+  Communicator& group_;
+  const char* name_;
+  Backend& backend_;
+  int64_t count_;
+};
+
+}  // namespace
+
+void probe_mesh(Mesh& mesh, Backend& backend) {
+  for (const auto& [group, name] : kMeshGroups) {
+    if ((mesh.*group)->size() == 1) continue;
+    Probe probe(*(mesh.*group), name, backend);
+    probe.collectives();
+    if (group == &Mesh::pp) probe.messages();
+  }
+}
+
+}  // namespace bevatron

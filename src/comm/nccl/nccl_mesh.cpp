@@ -1,0 +1,125 @@
+#include "comm/nccl/nccl_mesh.h"
+
+#include "comm/device/device_group.h"
+
+namespace bevatron::nccl {
+namespace {
+
+Type type_to_reduce(DType dtype) {
+  switch (dtype) {
+    case DType::f16: return Type::f16;
+    case DType::bf16: return Type::bf16;
+    case DType::f32: return Type::f32;
+    case DType::f64: return Type::f64;
+    default: fail_invariant("a reduction is not floating-point", std::source_location::current());
+  }
+}
+
+/// Work on another stream. Its tensor stays taken until the compute stream has waited for it.
+class StreamWork final : public Pending::Work {
+ public:
+  StreamWork(Stream& compute, std::shared_ptr<Event> end, Tensor tensor)
+      : compute_(compute), end_(std::move(end)), tensor_(std::move(tensor)) {}
+
+  ~StreamWork() override {
+    try {
+      wait();
+    } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a failed device runs nothing more.
+    }
+  }
+
+  bool done() const override { return !end_ || end_->done(); }
+
+  void wait() override {
+    if (const auto end = std::exchange(end_, nullptr)) compute_.wait(*end);
+  }
+
+ private:
+  Stream& compute_;
+  std::shared_ptr<Event> end_;
+  Tensor tensor_;
+};
+
+/// Every operation is in place, and those that only move data count it in bytes.
+class NcclGroup final : public DeviceGroup {
+ public:
+  NcclGroup(Communicator& host, const char* name, std::shared_ptr<Session> session)
+      : DeviceGroup(host),
+        session_(std::move(session)),
+        api_(session_->api()),
+        link_(session_->open(agree_on_id(name), rank(), size(), name)) {}
+
+  bool messages_may_block() const override { return true; }
+
+  Pending all_reduce(Tensor values, Reduction reduction, std::string_view what) override {
+    return queue(what, "ncclAllReduce", values, api_.all_reduce, values.address(), values.address(),
+                 values.count(), type_to_reduce(values.dtype()),
+                 reduction == Reduction::sum ? Operator::sum : Operator::max);
+  }
+  Pending all_gather(Tensor whole, std::string_view what) override {
+    const Tensor own = own_block(whole);
+    return queue(what, "ncclAllGather", whole, api_.all_gather, own.address(), whole.address(),
+                 own.byte_count(), Type::u8);
+  }
+  Pending reduce_scatter(Tensor whole, std::string_view what) override {
+    const Tensor own = own_block(whole);
+    return queue(what, "ncclReduceScatter", whole, api_.reduce_scatter, whole.address(),
+                 own.address(), own.count(), type_to_reduce(whole.dtype()), Operator::sum);
+  }
+  Pending broadcast(Tensor values, int root, std::string_view what) override {
+    return queue(what, "ncclBroadcast", values, api_.broadcast, values.address(), values.address(),
+                 values.byte_count(), Type::u8, root);
+  }
+  // NCCL has no channels, and needs none while all ranks keep to one order.
+  Pending send(Tensor values, int peer, Channel /*channel*/, std::string_view what) override {
+    return queue(what, "ncclSend", values, api_.send, values.address(), values.byte_count(),
+                 Type::u8, peer);
+  }
+  Pending receive(Tensor values, int peer, Channel /*channel*/, std::string_view what) override {
+    return queue(what, "ncclRecv", values, api_.recv, values.address(), values.byte_count(),
+                 Type::u8, peer);
+  }
+
+ private:
+  UniqueId agree_on_id(const char* name) {
+    constexpr std::string_view kWhat = "linking the GPUs";
+    UniqueId id{};
+    if (rank() == 0) {
+      session_->call({kWhat, "ncclGetUniqueId", name}, [&] { return api_.get_unique_id(&id); });
+    }
+    on_host().broadcast(Tensor(nullptr, &id, DType::u8, {sizeof(id)}), 0, kWhat).wait();
+    return id;
+  }
+
+  template <class Function, class... Arguments>
+  Pending queue(std::string_view what, const char* name, const Tensor& tensor, Function function,
+                Arguments... arguments) {
+    require(tensor.contiguous(), "a strided tensor cannot travel");
+    if (tensor.count() == 0) return {};
+    const Label label{what, name, link_.group};
+    Stream& compute = session_->device().compute();
+    Stream& stream = *link_.stream;
+    stream.wait(*compute.record());
+    session_->call(label, [&] {
+      return function(arguments..., link_.comm, static_cast<StreamHandle>(stream.handle()));
+    });
+    const std::shared_ptr<Event> end = stream.record();
+    session_->await(label, end);
+    return Pending(std::make_unique<StreamWork>(compute, end, tensor));
+  }
+
+  std::shared_ptr<Session> session_;
+  const Api& api_;
+  const Session::Link& link_;
+};
+
+}  // namespace
+
+Mesh make_mesh(Mesh& host, Device& device, const Api& api, Watch watch) {
+  const auto session = std::make_shared<Session>(api, device, std::move(watch));
+  return map_groups(host, [&](Communicator& group, const char* name) {
+    return std::make_unique<NcclGroup>(group, name, session);
+  });
+}
+
+}  // namespace bevatron::nccl

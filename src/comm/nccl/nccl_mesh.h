@@ -1,0 +1,12 @@
+#pragma once
+
+#include "comm/mesh.h"
+#include "comm/nccl/session.h"
+
+namespace bevatron::nccl {
+
+/// Groups that run on NCCL, each on a stream of its own, and never block the host. They find each
+/// other through the groups of `host`. Collective.
+Mesh make_mesh(Mesh& host, Device& device, const Api& api, Watch watch);
+
+}  // namespace bevatron::nccl
