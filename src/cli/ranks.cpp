@@ -1,8 +1,18 @@
 #include "cli/ranks.h"
 
 #include "cli/device.h"
+#include "comm/device/device_job.h"
 
 namespace bevatron {
+namespace {
+
+DeviceLinks links_of(const Flags& flags) {
+  const std::string name = flags.text("--distributed-backend");
+  if (name.empty()) return DeviceLinks::automatic;
+  return name == "nccl" ? DeviceLinks::nccl : DeviceLinks::gloo;
+}
+
+}  // namespace
 
 int run_on_ranks(const Flags& flags, const RankCommand& command) {
   const RuntimeConfig runtime = runtime_config(flags);
@@ -21,9 +31,12 @@ int run_on_ranks(const Flags& flags, const RankCommand& command) {
   }
   JobSpec spec{needs.mesh};
   for (const auto& [name, value] : agreed_settings(flags)) spec.settings.push_back({name, value});
+  nccl::ask_for_launch_order();
   if (command.prepare) command.prepare();
   return run_job(placement, spec, [&](Job& job) {
-    command.body(job, *make_backend(runtime, needs.dtype, log, job.placement()));
+    const auto backend = make_backend(runtime, needs.dtype, log, job.placement());
+    run_on_device(job, *backend, {links_of(flags), log},
+                  [&](Job& on_device) { command.body(on_device, *backend); });
   });
 }
 

@@ -22,7 +22,7 @@ LossSum measure(const EvalConfig& config, Job& job, Backend& backend, const Log&
                            backend);
   }
   GptModel model(config.model, config.execution, backend, mesh);
-  check_inference_memory(model, backend, job.placement().local_size);
+  check_inference_memory(model, backend, job.ranks_sharing_device());
   load_for_inference(model, config.candidates, backend, *mesh.world, log);
 
   // Enough microbatches at a time to keep a pipeline busy.

@@ -49,7 +49,7 @@ int run_train(const Flags& flags) {
   command.body = [&](Job& job, Backend& backend) {
     if (stop) stop->arm();
     train_with_profile_if_asked(flags, config,
-                                {backend, job.mesh(), job.placement().local_size, console,
+                                {backend, job.mesh(), job.ranks_sharing_device(), console,
                                  stop ? &*stop : nullptr, started});
   };
   return run_on_ranks(flags, command);

@@ -92,8 +92,8 @@ constexpr FlagSpec kLaunch[] = {
     flag("--world-size", integer(1, kMaxRanks), "The number of ranks, likewise.").local(),
     flag("--local-rank", integer(-1, kMaxRanks), "Its rank on this machine, likewise.").local(),
     flag("--dist-url", text("tcp://HOST:PORT"), "Where rank 0 awaits the others.").local(),
-    flag("--distributed-backend", choice("nccl|gloo"), "On CPU, ranks always talk through Gloo.")
-        .local(),
+    flag("--distributed-backend", choice("nccl|gloo"),
+         "What links GPUs: NCCL unless ranks share one. On CPU, ranks always talk through Gloo."),
     flag("--distributed-timeout-minutes", {ValueKind::real, "X", 0, 1e6, true},
          "How long to wait for another rank before the job fails.")
         .by_default("10")
