@@ -10,7 +10,9 @@
 #include "cli/config/retro_project.h"
 #include "cli/flags/help.h"
 #include "cli/flags/words.h"
+#include "cli/run/stand_in.h"
 #include "cli/standard_output.h"
+#include "cli/version.h"
 
 namespace bevatron {
 namespace {
@@ -46,6 +48,9 @@ int run_command(const Flags& flags) {
     case Command::inspect: return run_inspect(flags);
     case Command::retro: return run_retro(flags);
     case Command::selftest: return run_selftest(flags);
+    case Command::run: return run_script(flags.words());
+    case Command::report: return run_report(flags);
+    case Command::completion: return run_completion(flags.words());
   }
   return kFailed;
 }
@@ -62,10 +67,11 @@ int dispatch(std::vector<std::string> words) {
   const std::string first = words.front();
   words.erase(words.begin());
   if (first == "--version") {
-    print_result("bevatron " BEVATRON_VERSION "\n");
+    print_result(version_report());
   } else if (first == "help" || asks_for_help(first)) {
     print_result(help_on(words));
-  } else if (std::ranges::any_of(words, asks_for_help)) {
+  } else if (first != "run" &&
+             std::ranges::any_of(words, asks_for_help)) {  // A script may take -h.
     print_result(help_on({first}));
   } else {
     const Flags flags(command_named(first), std::move(words));
@@ -81,12 +87,14 @@ int report(const char* message, int status) {
 
 }  // namespace
 
-int run_program(std::vector<std::string> words) {
+int run_program(std::string_view name, std::vector<std::string> words) {
   // A closed pipe or a file-size limit must not kill a run that could still save or tidy up.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
   try {
-    const int status = dispatch(std::move(words));
+    const std::string called = Path(name).filename();
+    const int status =
+        is_stand_in(called) ? run_stand_in(called, words) : dispatch(std::move(words));
     if (status == 0) check_standard_output();
     return status;
   } catch (const OutputClosed&) {

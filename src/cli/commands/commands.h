@@ -17,5 +17,9 @@ int run_convert(const Flags& flags);
 int run_inspect(const Flags& flags);
 int run_retro(const Flags& flags);
 int run_selftest(const Flags& flags);
+int run_report(const Flags& flags);
+// These two read their own words.
+int run_script(const std::vector<std::string>& words);
+int run_completion(const std::vector<std::string>& words);
 
 }  // namespace bevatron

@@ -11,6 +11,7 @@
 #include "cli/config/retrieval_settings.h"
 #include "cli/config/schedule_settings.h"
 #include "cli/config/template_settings.h"
+#include "cli/config/traps.h"
 
 namespace bevatron {
 namespace {
@@ -134,6 +135,7 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
   config.report = read_report(flags);
   config.flags = flags.words();
   config.neighbours = read_neighbours(flags, config.model.retro, config.data, findings);
+  warn_of_traps(flags, process_environment(), findings);
 
   if (!config.skip_training) require_part(config.data, Part::train, findings);
   if (config.execution.pipeline.chunks_per_rank > 1) {

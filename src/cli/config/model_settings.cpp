@@ -68,7 +68,7 @@ class ModelReader {
     const T before = std::exchange(field, wanted);
     if (saved_ == nullptr || before == wanted) return;
     const std::string conflict = describe_conflict(flag, wanted, saved_->folder, before);
-    if (saved_wins_) {
+    if (saved_wins_ && !flags_.overrides(flag)) {
       field = before;
       findings_.warn("{}; the checkpoint wins, because of --use-checkpoint-args", conflict);
     } else if (same_tensors(model_, saved_->model)) {

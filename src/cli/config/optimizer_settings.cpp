@@ -12,11 +12,12 @@ std::optional<double> file_wins(const Flags& flags, std::string_view flag,
                                 const DeepSpeedFile& deepspeed, std::string_view key,
                                 std::optional<double> filed, Findings& findings) {
   const std::optional<double> flagged = flags.real(flag);
+  const bool overrides = flags.overrides(flag);
   if (filed && flags.has(flag) && filed != flagged) {
-    findings.warn("{} is {}, but {} is {}; the file wins", flag, *flagged, deepspeed.place(key),
-                  deepspeed.text(key));
+    findings.warn("{} is {}, but {} is {}; the {} wins", flag, *flagged, deepspeed.place(key),
+                  deepspeed.text(key), overrides ? "flag" : "file");
   }
-  return filed ? filed : flagged;
+  return filed && !overrides ? filed : flagged;
 }
 
 /// The flag's value. Megatron-DeepSpeed builds its own optimizer, whatever the file says.
@@ -33,6 +34,7 @@ double flag_wins(const Flags& flags, std::string_view flag, const DeepSpeedFile&
 
 int zero_stage(const Flags& flags, const DeepSpeedFile& deepspeed) {
   if (!flags.has("--deepspeed")) return 0;
+  if (flags.overrides("--zero-stage")) return static_cast<int>(*flags.integer("--zero-stage"));
   return static_cast<int>(deepspeed.integer("zero_optimization.stage")
                               .value_or(flags.integer("--zero-stage").value_or(0)));
 }
@@ -211,7 +213,8 @@ LossScaleConfig read_loss_scale(const Flags& flags, const DeepSpeedFile& deepspe
   const auto setting = [&](std::string_view flag, std::string_view key) {
     return file_wins(flags, flag, deepspeed, key, deepspeed.real(key), findings);
   };
-  if (const double fixed = setting("--loss-scale", "fp16.loss_scale").value_or(0); fixed > 0) {
+  const double fixed = setting("--loss-scale", "fp16.loss_scale").value_or(0);
+  if (fixed > 0 && (flags.has("--loss-scale") || !flags.overrides("--initial-loss-scale"))) {
     return {.initial = fixed};
   }
 

@@ -17,6 +17,9 @@ enum class Command {
   inspect,
   retro,
   selftest,
+  run,
+  report,
+  completion,
 };
 
 struct CommandSpec {
@@ -48,6 +51,13 @@ inline constexpr std::array kCommands{
                 "Build Retro's database, or find the neighbours of a run's samples"},
     CommandSpec{Command::selftest, "selftest", "[FLAGS]",
                 "Check every op on this machine against its plain reference"},
+    CommandSpec{Command::run, "run",
+                "[--plan] [--json] [--set 'FLAGS'] [--unset 'FLAGS'] SCRIPT [ARG...]",
+                "Run a Megatron launch script as it is"},
+    CommandSpec{Command::report, "report", "METRICS_FILE... [--output FILE]",
+                "Chart and compare runs on one HTML page"},
+    CommandSpec{Command::completion, "completion", "bash|zsh|fish",
+                "Print a script that completes commands and flags in a shell"},
 };
 
 constexpr const CommandSpec& spec_of(Command command) {

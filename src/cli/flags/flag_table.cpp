@@ -54,10 +54,7 @@ std::vector<FlagSpec> gather_table() {
 }
 
 bool answers_to(const FlagSpec& spec, std::string_view spelling) {
-  const auto matches = [&](std::string_view name) {
-    const auto fold = [](char letter) { return letter == '_' ? '-' : letter; };
-    return std::ranges::equal(name, spelling, {}, fold, fold);
-  };
+  const auto matches = [&](std::string_view name) { return same_spelling(name, spelling); };
   return matches(spec.name) || std::ranges::any_of(split_words(spec.aliases), matches);
 }
 

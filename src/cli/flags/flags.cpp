@@ -9,11 +9,6 @@
 namespace bevatron {
 namespace {
 
-/// As in argparse, a word with a space in its name is a value, whatever it starts with.
-bool is_flag(std::string_view word) {
-  return word.starts_with("--") && word.substr(0, word.find('=')).find(' ') == std::string::npos;
-}
-
 std::string as_typed(std::string_view spelling, const std::vector<std::string>& values) {
   std::string text(spelling);
   for (const std::string& value : values) text += " " + (value.empty() ? "''" : value);
@@ -70,7 +65,8 @@ Flags::Flags(Command command, std::vector<std::string> words)
       at = read_flag(at);
       continue;
     }
-    if (command == Command::inspect || (command == Command::retro && at == 0)) {
+    if (command == Command::inspect || command == Command::report ||
+        (command == Command::retro && at == 0)) {
       operands_.push_back(word);
     } else if (word.starts_with('-') && find_flag("-" + word, command) != nullptr) {
       problems_.push_back(fmt::format("unknown flag {0}; did you mean -{0}?", word));
@@ -136,6 +132,10 @@ const Flags::Given* Flags::find(std::string_view name) const {
 bool Flags::has(std::string_view name) const {
   const Given* entry = find(name);
   return entry != nullptr && entry->fault.empty();
+}
+
+bool Flags::overrides(std::string_view name) const {
+  return has("--overrides") && has(name) && find(name) > find("--overrides");
 }
 
 bool Flags::is_faulty(std::string_view name) const {

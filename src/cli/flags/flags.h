@@ -39,6 +39,8 @@ class Flags {
 
   /// Whether the flag was given, with a good value if it takes one.
   bool has(std::string_view name) const;
+  /// Whether it was given after --overrides, and so wins where a file or a preset would.
+  bool overrides(std::string_view name) const;
   /// Whether the flag was given a bad value. Checks that need it stay quiet then.
   bool is_faulty(std::string_view name) const;
 

@@ -54,6 +54,15 @@ std::string join_words(std::span<const std::string> words, std::string_view sepa
   return text;
 }
 
+bool is_flag(std::string_view word) {
+  return word.starts_with("--") && word.substr(0, word.find('=')).find(' ') == std::string::npos;
+}
+
+bool same_spelling(std::string_view left, std::string_view right) {
+  const auto fold = [](char letter) { return letter == '_' ? '-' : letter; };
+  return std::ranges::equal(left, right, {}, fold, fold);
+}
+
 bool equal_ignoring_case(std::string_view left, std::string_view right) {
   return std::ranges::equal(left, right, same_letter);
 }

@@ -12,6 +12,12 @@ std::vector<std::string_view> split_words(std::string_view text, std::string_vie
 
 std::string join_words(std::span<const std::string> words, std::string_view separator = " ");
 
+/// As in argparse, a word with a space in its name is a value, whatever it starts with.
+bool is_flag(std::string_view word);
+
+/// Whether two names are equal if '_' and '-' are.
+bool same_spelling(std::string_view left, std::string_view right);
+
 bool equal_ignoring_case(std::string_view left, std::string_view right);
 
 /// The candidate that `typed` most likely stands for. There must be at least one.

@@ -74,6 +74,32 @@ constexpr FlagSpec kInspect[] = {
     toggle("--json", "Print the description as one JSON object."),
 };
 
+// For the help; run/run_options.cpp reads these, since their values are flags themselves.
+constexpr FlagSpec kRun[] = {
+    toggle("--plan", "Forecast the script's first training run, and stop there."),
+    toggle("--json", "With --plan: print the plan as one JSON object."),
+    toggle("--dry-run", "Print the `bevatron train` command of that run, and stop there."),
+    flag("--set", text("'FLAGS'"),
+         "Add flags or replace the script's. They also win over presets and DeepSpeed's file. May "
+         "be repeated."),
+    flag("--unset", text("'FLAGS'"), "Remove flags of the script, with their values. Likewise."),
+    flag("--world-size", integer(1, kMaxRanks),
+         "Start N ranks on this machine, whatever the script asks of its launcher."),
+    flag("--entry-point", text("FILE"), "Another Python file that the trainer is to replace."),
+};
+
+constexpr FlagSpec kOverrides[] = {
+    toggle("--overrides",
+           "The flags after this one win over presets, DeepSpeed's file and --use-checkpoint-args. "
+           "`bevatron run --set` puts its flags there."),
+};
+
+constexpr FlagSpec kReport[] = {
+    flag("--output", path("FILE"), "The page to write.").by_default("report.html"),
+    flag("--title", text("TEXT"), "Its heading.").by_default("Training runs"),
+    flag("--names", text("NAME...").list(), "A name for each run; by default from its file's."),
+};
+
 constexpr FlagSpec kSource[] = {
     flag("--load", path("DIR"),
          "A native, Megatron or Hugging Face checkpoint. It supplies the architecture, and the "
@@ -87,6 +113,9 @@ constexpr FlagGroup kGroups[] = {
     {"Generation", {generate}, kGenerate},
     {"Conversion", {convert}, kConvert},
     {"Inspection", {inspect}, kInspect},
+    {"Running a script", {run}, kRun},
+    {"Overriding", {train, batches, eval, generate, convert, inspect}, kOverrides},
+    {"Reporting", {report}, kReport},
     {"Checkpoint to read", {eval, generate, convert, preprocess}, kSource},
 };
 

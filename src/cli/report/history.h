@@ -1,0 +1,39 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "base/files.h"
+#include "base/log.h"
+
+namespace bevatron {
+
+/// A run as its metrics file tells it. A value that is absent or null is NaN.
+struct RunHistory {
+  struct Step {
+    int64_t iteration = 0;
+    double loss = 0;
+    double grad_norm = 0;
+    double lr = 0;
+    double samples = 0;  ///< Consumed so far, as are `tokens`.
+    double tokens = 0;
+    double seconds = 0;
+    double step_tokens = 0;
+    bool skipped = false;
+  };
+  struct Validation {
+    int64_t iteration = 0;
+    double loss = 0;
+  };
+
+  std::string name;
+  std::vector<Step> steps;  ///< By rising iteration, as are `validations`.
+  std::vector<Validation> validations;
+};
+
+/// Where a run went back to a checkpoint, the later lines replace those that it repeated. Lines
+/// that cannot be read, such as one cut short by a crash, are counted in a warning.
+RunHistory read_history(const Path& file, const Log& log);
+
+}  // namespace bevatron
