@@ -44,6 +44,7 @@ GptStage::GptStage(const LayerContext& context, const GptConfig& config,
                            .partial_gradient = context.tp.sequence_parallel()});
     }
     embedding_.emplace(context, *words, positions, config.hidden_dropout);
+    if (config.vision) images_.emplace(context, config, execution);
   }
 
   const LayerRange layers = layers_of_stage(config.layers, execution.pipeline, place);
@@ -104,7 +105,8 @@ size_t GptStage::recomputed_from(size_t block) const {
 }
 
 Var GptStage::embed(const Pass& pass, const Microbatch& batch) const {
-  return embedding_.value()(pass, upload(context_.backend, batch.tokens));
+  const Var text = embedding_.value()(pass, upload(context_.backend, batch.tokens));
+  return images_ ? (*images_)(pass, text, batch.tiles) : text;
 }
 
 Var GptStage::run_blocks(const Pass& pass, RetroPass* retro, Var x, size_t first,

@@ -9,6 +9,7 @@
 #include "models/layer_range.h"
 #include "models/retro/chunked_cross_attention.h"
 #include "models/stage.h"
+#include "models/vision/image_encoder.h"
 #include "nn/embedding.h"
 #include "nn/output_layer.h"
 #include "nn/rotary_table.h"
@@ -51,6 +52,7 @@ class GptStage final : public Stage {
   ExecutionConfig execution_;
   std::optional<RotaryTable> rotary_;
   std::optional<Embedding> embedding_;
+  std::optional<ImageEncoder> images_;
   std::deque<GptBlock> blocks_;
   std::map<size_t, ChunkedCrossAttention> cross_attention_;  ///< By block.
   std::optional<Norm> final_norm_;
