@@ -59,6 +59,8 @@ std::vector<std::pair<std::string, JsonField>> JsonField::members() const {
   return members;
 }
 
+bool JsonField::is_list() const { return value_->is_array(); }
+
 std::vector<JsonField> JsonField::items() const {
   if (!value_->is_array()) refuse("it must be a list");
   std::vector<JsonField> items;

@@ -28,6 +28,7 @@ class JsonField {
   /// Whether the member is there, even as null.
   bool has(std::string_view key) const;
   std::vector<std::pair<std::string, JsonField>> members() const;
+  bool is_list() const;
   std::vector<JsonField> items() const;
 
   /// For bool, int, int64_t, uint64_t, double and std::string.

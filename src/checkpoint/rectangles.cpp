@@ -51,6 +51,14 @@ std::optional<int64_t> element_count(std::span<const int64_t> dims) {
   return count;
 }
 
+std::optional<Shape> weight_shape(std::span<const int64_t> dims) {
+  if (dims.size() < 2) return Shape{dims.empty() ? 1 : dims[0]};
+  if (dims.size() == 3 && dims[0] == 1) return Shape{dims[1], dims[2]};
+  const auto cols = element_count(dims.subspan(1));
+  if (!cols || (dims.size() != 2 && dims.size() != 4)) return std::nullopt;
+  return Shape{dims[0], *cols};
+}
+
 std::string format_shape(Shape shape) {
   if (shape.cols == 1) return fmt::format("[{}]", shape.rows);
   return fmt::format("[{}, {}]", shape.rows, shape.cols);

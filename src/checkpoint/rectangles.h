@@ -46,6 +46,10 @@ int64_t rows_per_run(Shape shape, DType dtype, int64_t bytes = kRunBytes);
 /// The product of `dims`, or nothing if one is negative or they reach past kMaxElements.
 std::optional<int64_t> element_count(std::span<const int64_t> dims);
 
+/// A weight of any rank as a matrix: a convolution has a row for each output channel, and an
+/// embedding may have a leading dimension of 1. Nothing for other arrays of over two dimensions.
+std::optional<Shape> weight_shape(std::span<const int64_t> dims);
+
 /// "[768, 3072]", or "[768]" for one column.
 std::string format_shape(Shape shape);
 

@@ -25,13 +25,16 @@ void ForeignTensor::stack(std::string tensor, const Rectangle& area) {
 }
 
 std::vector<int64_t> ForeignTensor::stored_dims() const {
+  if (!dims.empty()) return dims;
   if (vector) return {shape.rows};
   return transposed ? std::vector{shape.cols, shape.rows} : std::vector{shape.rows, shape.cols};
 }
 
 ForeignTensor ForeignTensor::with_prefix(std::string_view prefix) const {
   ForeignTensor other = *this;
-  for (Segment& segment : other.segments) segment.name.insert(0, prefix);
+  for (Segment& segment : other.segments) {
+    if (!segment.name.empty()) segment.name.insert(0, prefix);
+  }
   return other;
 }
 
@@ -65,13 +68,13 @@ void stream_rows(const Checkpoint& source, const ForeignTensor& tensor, DType dt
     const Rectangle& area = segment.area;
     for (int64_t row = area.row; row < area.row_end(); row += step) {
       const Tensor run =
-          buffer.take(dtype, {std::min(step, area.row_end() - row), area.shape.cols});
-      if (stored) {
-        const TensorPiece piece{segment.name, stored->shape, row, area.col, run};
+          buffer.take(dtype, {std::min(step, area.row_end() - row), tensor.shape.cols});
+      if (!stored || area.shape.cols < run.cols()) std::memset(run.address(), 0, run.byte_count());
+      if (stored && area.shape.cols > 0) {
+        const TensorPiece piece{segment.name, stored->shape, row, area.col,
+                                run.slice_cols(0, area.shape.cols)};
         source.read({&piece, 1});
         if (dtype == DType::f16 && stored->dtype != dtype) check_f16_range(run, segment.name);
-      } else {
-        std::memset(run.address(), 0, run.byte_count());
       }
       sink(run);
     }

@@ -13,18 +13,20 @@ namespace bevatron {
 /// both import and export.
 struct ForeignTensor {
   struct Segment {
-    std::string name;
+    std::string name;  ///< Empty for rows of padding.
     Rectangle area;
   };
 
   std::string name;
   bool vector = false;
-  /// Stacked from the top. Rows of `shape` below the last one are padding.
+  /// Stacked from the top left. What they leave of `shape` is padding.
   std::vector<Segment> segments;
-  Shape shape;              ///< Before any transposition.
-  bool transposed = false;  ///< Stored as [in, out].
+  Shape shape;                ///< Before any transposition.
+  bool transposed = false;    ///< Stored as [in, out].
+  std::vector<int64_t> dims;  ///< As stored, for what is neither a vector nor a matrix there.
 
   void stack(std::string tensor, const Rectangle& area);
+  void pad(int64_t rows) { stack("", {0, 0, {rows, shape.cols}}); }
   std::vector<int64_t> stored_dims() const;
   /// The same layout for the tensors of ours that have `prefix`.
   ForeignTensor with_prefix(std::string_view prefix) const;

@@ -1,5 +1,6 @@
 #include "checkpoint/foreign/importer.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "checkpoint/folders.h"
@@ -49,6 +50,21 @@ bool is_unquantized(DType dtype) {
   return dtype == DType::f32 || dtype == DType::bf16 || dtype == DType::f16 || dtype == DType::f64;
 }
 
+/// Columns of padding read the heads that a tower was given to divide evenly. A converter zeroes
+/// them, but a run from random weights trains them, which shows in any row.
+void expect_idle_heads(const ForeignTensor& tensor, const TiledMatrix& matrix, const Path& folder) {
+  if (tensor.segments.empty()) return;
+  const int64_t real = tensor.segments.front().area.shape.cols;
+  std::vector<float> padding(tensor.shape.cols - real);
+  if (padding.empty()) return;
+  matrix.read(0, real, Tensor::borrow(std::span(padding)).reshape({1, std::ssize(padding)}));
+  if (std::ranges::count(padding, 0.0F) == std::ssize(padding)) return;
+  fail(
+      "{}: the heads that pad {} are not zero, which is not supported; Megatron leaves them so "
+      "when the tower starts from random weights",
+      folder.string(), tensor.name);
+}
+
 }  // namespace
 
 void FoundTensors::add(const std::string& name, TiledMatrix matrix) {
@@ -86,9 +102,10 @@ void FoundTensors::expect_none_left() const {
       matrices.size() > 1 ? fmt::format(" and {} more", matrices.size() - 1) : "");
 }
 
-Importer::Importer(CheckpointInfo info) : info_(std::move(info)) {
+Importer::Importer(CheckpointInfo info, const std::vector<LogicalTensor>& tensors)
+    : info_(std::move(info)) {
   const bool has_adam = info_.training && info_.training->optimizer;
-  for (const LogicalTensor& tensor : gpt_tensors(info_.model)) {
+  for (const LogicalTensor& tensor : tensors) {
     tensors_.emplace(tensor.name, TiledMatrix(tensor.shape));
     if (!has_adam) continue;
     for (const std::string_view prefix : {kAdamMeanPrefix, kAdamVariancePrefix}) {
@@ -98,9 +115,11 @@ Importer::Importer(CheckpointInfo info) : info_(std::move(info)) {
 }
 
 void Importer::place(const ForeignTensor& tensor, const TiledMatrix& matrix) {
+  expect_idle_heads(tensor, matrix, info_.folder);
   int64_t row = 0;
   for (const auto& [name, area] : tensor.segments) {
-    tensors_.at(name).place(area.row, area.col, matrix.slice({row, 0, area.shape}));
+    if (!name.empty())
+      tensors_.at(name).place(area.row, area.col, matrix.slice({row, 0, area.shape}));
     row += area.shape.rows;
   }
 }

@@ -27,7 +27,9 @@ struct FoundTensors {
 /// Assembles a Checkpoint from foreign tensors, without reading their values.
 class Importer {
  public:
-  explicit Importer(CheckpointInfo info);
+  explicit Importer(const CheckpointInfo& info) : Importer(info, gpt_tensors(info.model)) {}
+  /// For only a part of a model.
+  Importer(CheckpointInfo info, const std::vector<LogicalTensor>& tensors);
 
   /// Makes the segments of `tensor` refer to `matrix`.
   void place(const ForeignTensor& tensor, const TiledMatrix& matrix);

@@ -1,30 +1,12 @@
 #include <cmath>
 
 #include "checkpoint/hugging_face/config.h"
+#include "checkpoint/hugging_face/config_fields.h"
+#include "checkpoint/hugging_face/vision.h"
 #include "checkpoint/settings.h"
 
 namespace bevatron::hugging_face {
 namespace {
-
-void expect_flag(const JsonField& config, std::string_view key, bool supported) {
-  if (config.get(key, supported) != supported) config[key].refuse("that option is not supported");
-}
-
-int64_t size(const JsonField& config, std::string_view key, int64_t fallback) {
-  const auto field = config.find(key);
-  return field ? field->integer_in(1, 1 << 28) : fallback;
-}
-
-double positive(const JsonField& field) {
-  const auto value = field.as<double>();
-  if (!std::isfinite(value) || value <= 0) field.refuse("it must be above 0");
-  return value;
-}
-
-double positive(const JsonField& config, std::string_view key, double fallback) {
-  const auto field = config.find(key);
-  return field ? positive(*field) : fallback;
-}
 
 double dropout(const JsonField& config, std::string_view key, double fallback) {
   const double value = config.get(key, fallback);
@@ -64,7 +46,7 @@ GptConfig read_gpt2(const JsonField& config) {
   return model;
 }
 
-RotaryConfig read_rotary(const JsonField& config) {
+RotaryConfig read_rotary(const JsonField& config, bool nested) {
   const auto expect_whole_heads = [](const JsonField& fields) {
     if (fields.get("partial_rotary_factor", 1.0) == 1) return;
     fields["partial_rotary_factor"].refuse("only 1 is supported for this architecture");
@@ -86,7 +68,8 @@ RotaryConfig read_rotary(const JsonField& config) {
     rotary.llama3 = {positive((*rope)["factor"]), positive((*rope)["low_freq_factor"]),
                      positive((*rope)["high_freq_factor"]),
                      (*rope)["original_max_position_embeddings"].integer_in(1, 1 << 28)};
-  } else if (type != "default") {
+  } else if (type != "default" && !(nested && type == "dynamic")) {
+    // InternVL's dynamic scaling begins only past max_position_embeddings.
     (*rope)[type_key].refuse("only the default, linear and llama3 rotary scalings are supported");
   }
   return rotary;
@@ -113,9 +96,32 @@ int64_t qwen2_window(const JsonField& config, int64_t layers) {
   return sliding_window(config);
 }
 
-GptConfig read_llama_family(const JsonField& config, Architecture architecture) {
+/// Those of the 7B model of each family.
+void read_nested_sizes(const JsonField& config, Architecture architecture, GptConfig& model) {
+  const bool mistral = architecture == Architecture::mistral;
+  const bool qwen2 = architecture == Architecture::qwen2;
+  const int64_t ffn_hidden = mistral ? 14336 : 11008;
+  model.layers = size(config, "num_hidden_layers", 32);
+  model.hidden = size(config, "hidden_size", 4096);
+  model.ffn_hidden = size(config, "intermediate_size", qwen2 ? 22016 : ffn_hidden);
+  model.heads = size(config, "num_attention_heads", 32);
+  model.kv_groups = size(config, "num_key_value_heads", mistral ? 8 : model.heads);
+  model.vocab_size = size(config, "vocab_size", qwen2 ? 151936 : 32000);
+}
+
+void read_sizes(const JsonField& config, GptConfig& model) {
+  const auto required = [&](const char* key) { return config[key].integer_in(1, 1 << 28); };
+  model.layers = required("num_hidden_layers");
+  model.hidden = required("hidden_size");
+  model.ffn_hidden = required("intermediate_size");
+  model.heads = required("num_attention_heads");
+  model.kv_groups = size(config, "num_key_value_heads", model.heads);
+  model.vocab_size = required("vocab_size");
+}
+
+GptConfig read_llama_family(const JsonField& config, Architecture architecture, bool nested) {
   GptConfig model{.positions = PositionKind::rotary,
-                  .rotary = read_rotary(config),
+                  .rotary = read_rotary(config, nested),
                   .norm = {NormKind::rms, positive(config, "rms_norm_eps", 1e-6)},
                   .activation = Activation::swiglu,
                   .linear_bias = false,
@@ -127,14 +133,12 @@ GptConfig read_llama_family(const JsonField& config, Architecture architecture) 
   if (activation != "silu" && activation != "swish") {
     config["hidden_act"].refuse("only silu is supported");
   }
-  const auto required = [&](const char* key) { return config[key].integer_in(1, 1 << 28); };
-  model.layers = required("num_hidden_layers");
-  model.hidden = required("hidden_size");
-  model.ffn_hidden = required("intermediate_size");
-  model.heads = required("num_attention_heads");
-  model.kv_groups = size(config, "num_key_value_heads", model.heads);
+  if (nested) {
+    read_nested_sizes(config, architecture, model);
+  } else {
+    read_sizes(config, model);
+  }
   model.head_size = size(config, "head_dim", model.hidden / model.heads);
-  model.vocab_size = required("vocab_size");
 
   int64_t default_positions = 2048;
   if (architecture == Architecture::llama) {
@@ -160,19 +164,32 @@ Architecture architecture_of(const JsonField& config) {
   if (type == "llama") return Architecture::llama;
   if (type == "mistral") return Architecture::mistral;
   if (type == "qwen2") return Architecture::qwen2;
-  config["model_type"].refuse("only gpt2, llama, mistral and qwen2 are supported");
+  config["model_type"].refuse(
+      "only gpt2, llama, mistral and qwen2 are supported, alone or inside llava, internvl, "
+      "internvl_chat or NVLM_D");
 }
 
 }  // namespace
 
 ModelConfig read_config(const Path& file) {
   const JsonField config = JsonField::read(file);
-  const Architecture architecture = architecture_of(config);
   if (const auto quantization = config.find("quantization_config")) {
     quantization->refuse("quantized models are not supported; use the 16-bit or 32-bit weights");
   }
-  GptConfig model = architecture == Architecture::gpt2 ? read_gpt2(config)
-                                                       : read_llama_family(config, architecture);
+  if (read_lone_tower_config(config, file)) {
+    config["model_type"].refuse(
+        "that is only a vision tower; join it to a language model with `bevatron convert --load "
+        "MODEL --vision-tower TOWER`");
+  }
+  const std::optional<ModelConfig> with_images = read_vision_config(config, file);
+  return with_images ? *with_images : read_decoder_config(config, file, /*nested=*/false);
+}
+
+ModelConfig read_decoder_config(const JsonField& config, const Path& file, bool nested) {
+  const Architecture architecture = architecture_of(config);
+  GptConfig model = architecture == Architecture::gpt2
+                        ? read_gpt2(config)
+                        : read_llama_family(config, architecture, nested);
   model.init_std = config.get("initializer_range", 0.02);
   check_model_sizes(model, file);
   return {architecture, model};

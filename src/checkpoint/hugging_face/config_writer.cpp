@@ -1,4 +1,5 @@
 #include "checkpoint/hugging_face/config.h"
+#include "checkpoint/hugging_face/vision.h"
 #include "checkpoint/settings.h"
 
 namespace bevatron::hugging_face {
@@ -106,6 +107,7 @@ JsonText::Members llama_family_members(const ModelConfig& config) {
 ModelConfig nearest_config(const GptConfig& model) {
   ModelConfig config = model.norm.kind == NormKind::layer ? as_gpt2(model) : as_llama_family(model);
   config.model.norm.zero_centered = false;
+  if (model.vision) choose_vision_layout(config);
   return config;
 }
 

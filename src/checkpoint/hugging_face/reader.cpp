@@ -1,14 +1,19 @@
 #include "checkpoint/hugging_face/reader.h"
 
+#include <algorithm>
+#include <iterator>
 #include <set>
 
 #include "checkpoint/folders.h"
 #include "checkpoint/foreign/importer.h"
 #include "checkpoint/hugging_face/tensors.h"
+#include "checkpoint/hugging_face/vision.h"
+#include "checkpoint/image_format_copy.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/template_copy.h"
 #include "checkpoint/tokenizer_copy.h"
 #include "checkpoint/torch/torch_reader.h"
+#include "models/vision/tensors.h"
 
 namespace bevatron::hugging_face {
 namespace {
@@ -42,19 +47,37 @@ bool is_buffer(std::string_view name) {
 struct Weights {
   FoundTensors tensors;
   std::vector<ZipRecord> records;
-  std::string_view prefix;
+  const ModelConfig& config;
 
-  void add(const std::string& name, const FileMatrix& matrix) {
-    const bool whole = name.starts_with(prefix) || name == kOutputName;
-    tensors.add(whole ? name : std::string(prefix) + name, TiledMatrix(matrix));
+  Weights(const Path& folder, const ModelConfig& model) : tensors{folder.string()}, config(model) {
+    for (const Path& file : weight_files(folder)) {
+      if (file.extension() == ".safetensors") {
+        add_safetensors(file);
+      } else {
+        add_pickled(file);
+      }
+    }
+  }
+
+  /// Empty for a tensor that nothing is lost without.
+  std::string name_of(const std::string& key) const {
+    if (is_buffer(key)) return {};
+    std::string name = config.model.vision ? canonical_name(key, config) : key;
+    const bool in_decoder = !config.model.vision || key.find(kDecoderPrefix) != key.npos;
+    const std::string_view prefix = body_prefix(config.architecture);
+    if (in_decoder && !name.starts_with(prefix) && name != kOutputName) name.insert(0, prefix);
+    return name;
   }
 
   void add_safetensors(const Path& path) {
     const auto reader = treating_errors_as_damage([&] { return SafetensorsReader(path); });
     const auto file = std::make_shared<const Path>(path);
     for (const SafetensorsEntry& entry : reader.entries()) {
-      if (is_buffer(entry.name)) continue;
-      add(entry.name, {file, entry.offset, entry.dtype, entry.shape(), entry.shape().cols});
+      const std::string name = name_of(entry.name);
+      if (name.empty()) continue;
+      const Shape shape = weight_shape(entry.dims).value_or(entry.shape());
+      tensors.add(name,
+                  TiledMatrix(FileMatrix{file, entry.offset, entry.dtype, shape, shape.cols}));
     }
   }
 
@@ -63,10 +86,11 @@ struct Weights {
     records.insert(records.end(), file.records().begin(), file.records().end());
     const PickleValue& state = file.root().value();
     for (const auto& [key, value] : state.entries) {
-      if (is_buffer(key->text)) continue;
+      const std::string name = name_of(key->text);
+      if (name.empty()) continue;
       const auto tensor = file.tensor(*value, key->text);
       if (!tensor) fail("{}: `{}` is no tensor; is it a state dict?", path.string(), key->text);
-      add(key->text, tensor->matrix(key->text));
+      tensors.add(name, TiledMatrix(tensor->matrix(key->text)));
     }
   }
 };
@@ -84,29 +108,58 @@ void merge_tied_output(FoundTensors& found, const std::string& embedding) {
   found.matrices.erase(output);
 }
 
-}  // namespace
+/// NVLM stores more heads than its config.json counts.
+int64_t count_padding_heads(const FoundTensors& found, const TowerConfig& tower) {
+  const auto output = found.matrices.find("vision_model.encoder.layers.0.attn.proj.weight");
+  if (output == found.matrices.end()) return 0;
+  return std::max<int64_t>(output->second.shape().cols / tower.head_size - tower.heads, 0);
+}
 
-std::unique_ptr<Checkpoint> open(const Path& folder) {
-  const ModelConfig config = read_config(folder / kConfigName);
-  Weights weights{.tensors = {folder.string()}, .prefix = body_prefix(config.architecture)};
-  for (const Path& file : weight_files(folder)) {
-    if (file.extension() == ".safetensors") {
-      weights.add_safetensors(file);
-    } else {
-      weights.add_pickled(file);
-    }
+std::unique_ptr<Checkpoint> import_all(Importer importer, Weights& weights,
+                                       std::vector<ForeignTensor> tensors) {
+  ModelConfig config = weights.config;
+  if (config.model.vision) {
+    config.padding_heads = count_padding_heads(weights.tensors, config.model.vision->tower);
+    std::ranges::move(vision_model_tensors(config), std::back_inserter(tensors));
   }
-
-  const std::vector<ForeignTensor> tensors = model_tensors(config);
-  if (config.model.tied_output) merge_tied_output(weights.tensors, tensors.front().name);
-  Importer importer({.format = CheckpointFormat::hugging_face,
-                     .folder = folder,
-                     .model = config.model,
-                     .tokenizer = find_tokenizer(folder),
-                     .chat_template = find_template_copy(folder)});
   for (const ForeignTensor& tensor : tensors) importer.place(tensor, weights.tensors.take(tensor));
   weights.tensors.expect_none_left();
   return std::move(importer).finish(std::move(weights.records));
+}
+
+CheckpointInfo describe(const Path& folder, const ModelConfig& config) {
+  CheckpointInfo info{CheckpointFormat::hugging_face, folder, config.model};
+  if (!config.model.vision) return info;
+  info.image_format = find_image_format_copy(folder);
+  if (!info.image_format) info.image_format = read_image_format(config, folder);
+  return info;
+}
+
+}  // namespace
+
+std::unique_ptr<Checkpoint> open(const Path& folder) {
+  ModelConfig config = read_config(folder / kConfigName);
+  Weights weights(folder, config);
+  // transformers' InternVL ties by default, but not where the files hold both matrices.
+  if (config.model.vision && config.layout == VisionLayout::internvl) {
+    config.model.tied_output = !weights.tensors.matrices.contains(kOutputName);
+  }
+  const std::vector<ForeignTensor> tensors = model_tensors(config);
+  if (config.model.tied_output) merge_tied_output(weights.tensors, tensors.front().name);
+  CheckpointInfo info = describe(folder, config);
+  info.tokenizer = find_tokenizer(folder);
+  info.chat_template = find_template_copy(folder);
+  return import_all(Importer(info), weights, tensors);
+}
+
+std::unique_ptr<Checkpoint> open_lone_tower(const Path& folder) {
+  const Path file = folder / kConfigName;
+  if (!is_present(file)) return nullptr;
+  const std::optional<ModelConfig> config = read_lone_tower_config(JsonField::read(file), file);
+  if (!config) return nullptr;
+  Weights weights(folder, *config);
+  return import_all({describe(folder, *config), tower_tensors(config->model.vision.value().tower)},
+                    weights, {});
 }
 
 }  // namespace bevatron::hugging_face

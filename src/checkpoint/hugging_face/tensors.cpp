@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <array>
 
+#include "models/vision/tensors.h"
+
 namespace bevatron::hugging_face {
 namespace {
 
@@ -51,6 +53,7 @@ std::string_view body_prefix(Architecture architecture) {
 std::vector<ForeignTensor> model_tensors(const ModelConfig& config) {
   std::vector<ForeignTensor> tensors;
   for (const auto& [ours, shape] : gpt_tensors(config.model)) {
+    if (is_vision_tensor(ours)) continue;
     const std::string name = their_name(ours, config.architecture);
     auto tensor = std::ranges::find(tensors.rbegin(), tensors.rend(), name, &ForeignTensor::name);
     if (tensor == tensors.rend()) {

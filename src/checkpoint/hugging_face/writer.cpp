@@ -4,8 +4,12 @@
 #include "checkpoint/foreign/file_matrix.h"
 #include "checkpoint/hugging_face/tensors.h"
 #include "checkpoint/hugging_face/tokenizer_writer.h"
+#include "checkpoint/hugging_face/vision.h"
+#include "checkpoint/image_format_copy.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/template_copy.h"
+#include "models/vision/presets.h"
+#include "models/vision/tensors.h"
 #include "tensor/host.h"
 
 namespace bevatron::hugging_face {
@@ -78,12 +82,14 @@ class Exporter {
 
  private:
   bool needs_one_added(const ForeignTensor& tensor) const {
-    return model_.norm.zero_centered && tensor.segments.front().name.ends_with("norm.weight");
+    const std::string& name = tensor.segments.front().name;
+    return model_.norm.zero_centered && name.ends_with("norm.weight") && !is_vision_tensor(name);
   }
 
   bool needs_pairs_split(const ForeignTensor& tensor) const {
     const std::string& name = tensor.segments.front().name;
     return model_.positions == PositionKind::rotary && model_.rotary.interleaved &&
+           !is_vision_tensor(name) &&
            (is_module(name, "attention.query") || is_module(name, "attention.key"));
   }
 
@@ -153,6 +159,45 @@ void write_weights(Exporter& exporter, const std::vector<ForeignTensor>& tensors
                               kLines));
 }
 
+/// The id that transformers is to replace by image embeddings. It must have a row of the
+/// vocabulary.
+int32_t choose_image_id(const CheckpointInfo& info, VisionLayout layout, const Log& log) {
+  std::vector<int32_t> ids;
+  int32_t spare = 0;
+  if (info.tokenizer && info.tokenizer->kind != TokenizerKind::null) {
+    const std::unique_ptr<Tokenizer> tokenizer = make_tokenizer(*info.tokenizer);
+    tokenizer->encode(image_token(layout), ids);
+    if (tokenizer->vocab_size() < info.model.vocab_size) {
+      spare = static_cast<int32_t>(tokenizer->vocab_size());
+    }
+    if (!ids.empty() && tokenizer->finds_in_text(ids.back())) return ids.back();
+  }
+  log.warn("the tokenizer has no {} token, so config.json names id {} for an image's embeddings",
+           image_token(layout), spare);
+  return spare;
+}
+
+/// Writes how an image model is fed, and says where transformers would do otherwise.
+void write_image_settings(const CheckpointInfo& info, const ModelConfig& config, const Path& folder,
+                          const Log& log) {
+  const VisionConfig& vision = config.model.vision.value();
+  const ImageFormat format = info.image_format.value_or(standard_image_format(vision));
+  write_image_format_copy(format, folder);
+  write_processor(config, format, folder);
+  if (vision.projector.norm && vision.projector.norm->epsilon != kTorchNormEpsilon) {
+    log.warn("the projector's norm has epsilon {}, but in this layout it is always {}",
+             vision.projector.norm->epsilon, kTorchNormEpsilon);
+  }
+  if (config.layout == VisionLayout::internvl_chat || config.layout == VisionLayout::nvlm) {
+    log.info("transformers has no class for this layout; it needs the model's published code.");
+  } else if (format.tile_tags ||
+             (config.layout == VisionLayout::llava && format.tiling.max_tiles > 1)) {
+    log.warn(
+        "transformers' processor does not tile and tag images as this model was trained; see "
+        "image_format.json");
+  }
+}
+
 }  // namespace
 
 void write(const Checkpoint& source, const CheckpointInfo& info, const Path& folder,
@@ -161,6 +206,11 @@ void write(const Checkpoint& source, const CheckpointInfo& info, const Path& fol
   std::vector<ForeignTensor> tensors = model_tensors(config);
   if (config.model.kv_groups != info.model.kv_groups) {
     for (ForeignTensor& tensor : tensors) repeat_kv_heads(tensor, info.model);
+  }
+  if (config.model.vision) {
+    for (ForeignTensor& tensor : tensors) tensor.name.insert(0, kDecoderPrefix);
+    for (ForeignTensor& tensor : vision_model_tensors(config)) tensors.push_back(std::move(tensor));
+    write_image_settings(info, config, folder, log);
   }
   const SpecialIds ids = info.tokenizer
                              ? write_tokenizer(*info.tokenizer, info.chat_template, folder, log)
@@ -175,8 +225,11 @@ void write(const Checkpoint& source, const CheckpointInfo& info, const Path& fol
   }
   Exporter exporter(source, info.model, options.dtype);
   write_weights(exporter, tensors, folder, options.max_shard_bytes);
-  write_json(folder / kConfigName,
-             config_json(config, exporter.entry_of(tensors.front()).dtype, ids));
+  JsonText json = config_json(config, exporter.entry_of(tensors.front()).dtype, ids);
+  if (config.model.vision) {
+    json = vision_config_json(config, json, choose_image_id(info, config.layout, log));
+  }
+  write_json(folder / kConfigName, json);
   if (info.training) log.info("A Hugging Face folder holds only weights, not the training state.");
 }
 

@@ -6,7 +6,9 @@
 #include "base/numbers.h"
 #include "checkpoint/folders.h"
 #include "checkpoint/hugging_face/config.h"
+#include "checkpoint/image_format_copy.h"
 #include "checkpoint/megatron/tensors.h"
+#include "checkpoint/megatron/vision.h"
 #include "checkpoint/settings.h"
 #include "checkpoint/template_copy.h"
 #include "checkpoint/tokenizer_copy.h"
@@ -27,7 +29,7 @@ void refuse_unsupported(const PickleFields& args) {
         "qk_l2_norm", "multi_latent_attention", "retro_add_retriever", "use_mup", "quick_geglu",
         "glu_activation", "attention_output_gate", "no_rope_freq", "softmax_scale",
         "activation_func_clamp_value", "mtp_num_layers", "num_experts", "hybrid_override_pattern",
-        "window_attn_skip_freq"}) {
+        "window_attn_skip_freq", "encoder_pipeline_model_parallel_size"}) {
     const PickleValue* value = args.value().find(key);
     // Megatron-DeepSpeed spells "no experts" as [1].
     if (value == nullptr || value->integers() == std::vector<int64_t>{1}) continue;
@@ -125,11 +127,18 @@ GptConfig read_model(const PickleFields& args, const TensorEvidence& tensors, Gp
       model.linear_bias || args.get("add_qkv_bias", has("self_attention.linear_qkv.bias"));
   const bool gated = shape("mlp.linear_fc1.weight").rows * tensors.tp == 2 * model.ffn_hidden;
   model.activation = read_activation(args, gated, model.linear_bias);
+  if (args.has("language_model_type")) {  // It overrides the flags, and `args` do not show that.
+    model.linear_bias = has("mlp.linear_fc2.bias");
+    model.qkv_bias = has("self_attention.linear_qkv.bias");
+    model.activation = Activation::swiglu;
+    model.norm.zero_centered = false;
+  }
   model.tied_output =
       !args.get("untie_embeddings_and_output_weights", tensors.last.matrices.contains(kOutputName));
   model.hidden_dropout = args.get("hidden_dropout", model.hidden_dropout);
   model.attention_dropout = args.get("attention_dropout", model.attention_dropout);
   model.init_std = args.get("init_method_std", model.init_std);
+  model.vision = read_vision(args, tensors.first, tensors.tp, model);
   return model;
 }
 
@@ -155,7 +164,8 @@ std::optional<TokenizerSpec> read_tokenizer(const PickleFields& args, const Path
   if ((type == "GPTSentencePieceTokenizer" || type == "Llama2Tokenizer") && exists(model)) {
     return TokenizerSpec{.kind = TokenizerKind::sentencepiece, .model = model};
   }
-  if (type == "HuggingFaceTokenizer" && !model.empty() && exists(model / "tokenizer.json")) {
+  if ((type == "HuggingFaceTokenizer" || type == "MultimodalTokenizer") && !model.empty() &&
+      exists(model / "tokenizer.json")) {
     return TokenizerSpec{.kind = TokenizerKind::hugging_face, .model = model};
   }
   return std::nullopt;
@@ -194,8 +204,9 @@ TrainingState read_training(const PickleFields& root) {
       fail("{}: `{}` cannot be {}", fields.origin(), key, value);
     return value;
   };
-  TrainingState state{.seed = static_cast<uint64_t>(args.get<int64_t>("seed", 1234)),
-                      .seq_length = count(args, "seq_length", 0)};
+  TrainingState state{
+      .seed = static_cast<uint64_t>(args.get<int64_t>("seed", 1234)),
+      .seq_length = count(args, "decoder_seq_length", count(args, "seq_length", 0))};
   const int64_t samples = count(args, "consumed_train_samples", 0);
   state.progress = {count(root, "iteration", 0), samples,
                     count(args, "consumed_train_tokens",
@@ -233,6 +244,10 @@ CheckpointInfo read_info(const PickleFields& root, const TensorEvidence& tensors
   info.chat_template = find_template_copy(top);
   check_model_sizes(info.model, root.origin());
   trim_vocabulary(args, info, log);
+  if (info.model.vision) {
+    info.image_format = find_image_format_copy(top);
+    if (!info.image_format) info.image_format = read_image_format(args, *info.model.vision);
+  }
 
   const PickleValue* iteration = root.value().find("iteration");
   if (!release && iteration != nullptr && iteration->text != kReleaseName) {

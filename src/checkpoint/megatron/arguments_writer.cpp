@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "checkpoint/megatron/optimizer.h"
+#include "checkpoint/megatron/vision.h"
 #include "checkpoint/tokenizer_copy.h"
 
 namespace bevatron::megatron {
@@ -128,6 +129,7 @@ Pickled pickle_arguments(const CheckpointInfo& info, const ExportLayout& layout)
   };
   add(position_arguments(info.model));
   add(layer_arguments(info.model));
+  if (info.model.vision) add(vision_arguments(*info.model.vision));
   if (info.tokenizer) add(tokenizer_arguments(*info.tokenizer, layout.tokenizer_folder));
   if (info.training) {
     add(training_arguments(*info.training));

@@ -6,6 +6,7 @@
 #include "checkpoint/megatron/optimizer.h"
 #include "checkpoint/megatron/reader.h"
 #include "checkpoint/megatron/tensors.h"
+#include "checkpoint/megatron/vision.h"
 
 namespace bevatron::megatron {
 namespace {
@@ -211,8 +212,10 @@ std::unique_ptr<Checkpoint> open_rank_files(const Path& folder, const Log& log) 
   Importer importer(info);
   for (int64_t run = 0; run < runs; ++run) {
     for (ModelSlice slice = slices[run]; slice.tp_rank < slice.tp; ++slice.tp_rank) {
-      import_chunk(ranks.chunk(run, slice.tp_rank), slice_parameters(model, slice),
-                   info.training && info.training->optimizer, importer);
+      Chunk& chunk = ranks.chunk(run, slice.tp_rank);
+      std::vector<Parameter> parameters = slice_parameters(model, slice);
+      if (run == 0) add_found_vision(parameters, model, slice, chunk.weights);
+      import_chunk(chunk, parameters, info.training && info.training->optimizer, importer);
     }
   }
   return std::move(importer).finish(ranks.records());

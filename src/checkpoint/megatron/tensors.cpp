@@ -4,6 +4,8 @@
 #include <array>
 #include <utility>
 
+#include "checkpoint/megatron/vision.h"
+
 namespace bevatron::megatron {
 namespace {
 
@@ -164,9 +166,11 @@ std::vector<Parameter> slice_parameters(const GptConfig& model, const ModelSlice
 
 std::string core_name(std::string_view key) {
   std::string name = renamed(key, kModelRenames);
-  const auto within = split_layer_name(name, kLayerPrefix);
+  const std::string prefix =
+      fmt::format("{}{}", name.starts_with(kVisionPrefix) ? kVisionPrefix : "", kLayerPrefix);
+  const auto within = split_layer_name(name, prefix);
   if (!within) return name;
-  return fmt::format("{}{}.{}", kLayerPrefix, within->layer, renamed(within->rest, kLayerRenames));
+  return fmt::format("{}{}.{}", prefix, within->layer, renamed(within->rest, kLayerRenames));
 }
 
 bool is_buffer(std::string_view key) {

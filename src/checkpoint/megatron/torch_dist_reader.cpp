@@ -1,6 +1,7 @@
 #include "checkpoint/megatron/arguments_reader.h"
 #include "checkpoint/megatron/reader.h"
 #include "checkpoint/megatron/tensors.h"
+#include "checkpoint/megatron/vision.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/torch/distributed_reader.h"
 
@@ -17,8 +18,9 @@ void place_chunk(TiledMatrix& matrix, std::span<const int64_t> origin, const Tor
 
 void add_tensor(FoundTensors& found, const std::string& name,
                 const DistributedCheckpoint::Array& array) {
-  if (!name.starts_with(kLayerPrefix) || split_layer_name(name, kLayerPrefix)) {
-    TiledMatrix matrix(matrix_shape(array.dims));
+  const size_t layers_at = name.find(kLayerPrefix);  // An image model has two stacks.
+  if (layers_at == name.npos || split_layer_name(name.substr(layers_at), kLayerPrefix)) {
+    TiledMatrix matrix(weight_shape(array.dims).value_or(matrix_shape(array.dims)));
     for (const auto& [origin, values] : array.chunks) place_chunk(matrix, origin, values, name);
     return found.add(core_name(name), matrix);
   }
@@ -33,8 +35,9 @@ void add_tensor(FoundTensors& found, const std::string& name,
     }
   }
   for (size_t layer = 0; layer < layers.size(); ++layer) {
-    const std::string_view rest = std::string_view(name).substr(kLayerPrefix.size());
-    found.add(core_name(fmt::format("{}{}.{}", kLayerPrefix, layer, rest)), layers[layer]);
+    std::string numbered = name;
+    numbered.insert(layers_at + kLayerPrefix.size(), fmt::format("{}.", layer));
+    found.add(core_name(numbered), layers[layer]);
   }
 }
 
@@ -66,7 +69,9 @@ std::unique_ptr<Checkpoint> open_distributed(const Path& folder, const Log& log)
   const ModelSlice whole{.layers = info.model.layers,
                          .padded_vocab = found.at(kEmbeddingName).shape().rows};
   Importer importer(info);
-  for (const Parameter& parameter : slice_parameters(info.model, whole)) {
+  std::vector<Parameter> parameters = slice_parameters(info.model, whole);
+  add_found_vision(parameters, info.model, whole, found);
+  for (const Parameter& parameter : parameters) {
     importer.place(parameter.tensor, found.take(parameter.tensor));
   }
   found.expect_none_left();

@@ -2,9 +2,11 @@
 
 #include "base/numbers.h"
 #include "checkpoint/folders.h"
+#include "checkpoint/image_format_copy.h"
 #include "checkpoint/megatron/arguments_writer.h"
 #include "checkpoint/megatron/optimizer.h"
 #include "checkpoint/megatron/tensors.h"
+#include "checkpoint/megatron/vision.h"
 #include "checkpoint/template_copy.h"
 #include "checkpoint/tokenizer_copy.h"
 
@@ -23,12 +25,28 @@ void check_layout(const GptConfig& model, const ConvertOptions& options) {
 }
 
 /// Why Megatron could not continue from this state; empty if it can.
-std::string_view obstacle_in(const OptimizerProgress& progress) {
+std::string_view obstacle_in(const OptimizerProgress& progress, const GptConfig& model) {
+  if (model.vision) return "it cannot be written for image models";
   if (!progress.adam) return "the checkpoint does not record Adam's betas and epsilon";
   if (progress.schedule.decay_tokens || progress.schedule.warmup_tokens) {
     return "Megatron has no schedules that count tokens";
   }
   return {};
+}
+
+std::vector<Parameter> rank_parameters(const GptConfig& model, const ModelSlice& slice) {
+  std::vector<Parameter> decoder = slice_parameters(model, slice);
+  if (!model.vision) return decoder;
+  std::vector<Parameter> all;
+  if (slice.has_embedding) {
+    all = vision_parameters(model, slice.tp, slice.tp_rank,
+                            ceil_div(model.vision->tower.heads, slice.tp));
+  }
+  for (Parameter& parameter : decoder) {
+    parameter.tensor.name.insert(0, kDecoderPrefix);
+    all.push_back(std::move(parameter));
+  }
+  return all;
 }
 
 void write_rank_file(const Checkpoint& source, const CheckpointInfo& info,
@@ -43,9 +61,9 @@ void write_rank_file(const Checkpoint& source, const CheckpointInfo& info,
   const bool with_adam = info.training && info.training->optimizer;
   Pickled::Entries model;
   std::vector<PickledAdamTensors> adam;
-  for (const auto& [tensor, duplicate] : slice_parameters(info.model, slice)) {
+  for (const auto& [tensor, duplicate] : rank_parameters(info.model, slice)) {
     model.emplace_back(tensor.name, pickle(tensor, layout.dtype));
-    if (tensor.name.starts_with(kLayerPrefix) && !tensor.vector) {
+    if (tensor.name.find(".linear_") != std::string::npos && !tensor.vector) {
       // Transformer Engine's layers expect this key, where they keep their fp8 scales.
       model.emplace_back(tensor.name.substr(0, tensor.name.rfind('.')) + "._extra_state",
                          Pickled());
@@ -71,9 +89,10 @@ void write(const Checkpoint& source, CheckpointInfo info, const Path& folder,
            const ConvertOptions& options, const Log& log) {
   GptConfig& model = info.model;
   check_layout(model, options);
+  if (model.vision) fit_vision(*model.vision, options.tp, log);
   model.qkv_bias |= model.linear_bias;  // Megatron cannot leave only this one out; it becomes zero.
   if (info.training && info.training->optimizer) {
-    const std::string_view obstacle = obstacle_in(*info.training->optimizer);
+    const std::string_view obstacle = obstacle_in(*info.training->optimizer, model);
     if (!obstacle.empty()) {
       log.warn("the optimizer state is left out, because {}", obstacle);
       info.training->optimizer.reset();
@@ -100,6 +119,7 @@ void write(const Checkpoint& source, CheckpointInfo info, const Path& folder,
   sync_folder(iteration);
   if (info.tokenizer) TokenizerCopy::of(*info.tokenizer).write_to(folder);
   if (info.chat_template) write_template_copy(*info.chat_template, folder);
+  if (info.image_format) write_image_format_copy(*info.image_format, folder);
   write_durably(folder / kTrackerName, tracker_text(info));
   if (info.training) {
     log.info(

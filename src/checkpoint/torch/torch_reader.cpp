@@ -79,13 +79,21 @@ TorchTensor TorchTensor::at(int64_t index) const {
 }
 
 FileMatrix TorchTensor::matrix(std::string_view name) const {
-  if (dims.size() > 2) {
+  const std::optional<Shape> shape = weight_shape(dims);
+  if (!shape) {
     fail("{}: {} has {} dimensions, so it belongs to an architecture that is not supported",
          file->string(), name, dims.size());
   }
   if (dims.empty()) return {file, offset, dtype, {1}, 1};
   if (dims.size() == 1) return {file, offset, dtype, {dims[0]}, strides[0]};
-  return {file, offset, dtype, {dims[0], dims[1]}, strides[0], strides[1]};
+  if (dims.size() < 4)
+    return {file, offset, dtype, *shape, strides[dims.size() - 2], strides.back()};
+  int64_t step = 1;
+  for (size_t axis = dims.size() - 1; axis > 0; step *= dims[axis--]) {
+    if (dims[axis] == 1 || strides[axis] == step) continue;
+    fail("{}: {} is stored channels-last; save it again after .contiguous()", file->string(), name);
+  }
+  return {file, offset, dtype, *shape, strides[0]};
 }
 
 TorchFile TorchFile::open(const Path& path) {

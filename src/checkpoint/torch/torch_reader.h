@@ -21,7 +21,7 @@ struct TorchTensor {
 
   /// tensor[index]
   TorchTensor at(int64_t index) const;
-  /// Fails, naming `name`, if it has more than two dimensions.
+  /// In its weight_shape(). Fails, naming `name`, if it has none.
   FileMatrix matrix(std::string_view name) const;
 };
 

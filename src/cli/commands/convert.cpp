@@ -1,5 +1,6 @@
 #include "checkpoint/convert.h"
 
+#include "checkpoint/join.h"
 #include "cli/commands/commands.h"
 #include "cli/config/loading.h"
 #include "cli/config/vocabulary.h"
@@ -30,11 +31,14 @@ int run_convert(const Flags& flags) {
   Findings findings(flags);
   if (!flags.has("--save")) findings.missing("--save", "name the folder to write");
   ConvertOptions options = read_options(flags, findings);
-  const Source source = read_required_source(flags, findings, log);
+  Source source = read_required_source(flags, findings, log);
   if (names_tokenizer(flags)) {
     options.tokenizer = read_vocabulary(flags, source.info(), findings).spec;
   }
   findings.finish(log);
+  if (flags.has("--vision-tower")) {
+    source.checkpoint = join_tower(std::move(source.checkpoint), flags.text("--vision-tower"), log);
+  }
   convert_checkpoint(*source.checkpoint, flags.text("--save"), options, log);
   return 0;
 }

@@ -70,6 +70,15 @@ std::vector<LogicalTensor> vision_tensors(const VisionConfig& vision, int64_t de
   return std::move(list.tensors);
 }
 
+bool is_vector(std::string_view tensor) {
+  return tensor.ends_with(".bias") || tensor.ends_with("norm.weight") ||
+         tensor.ends_with("scale.weight");
+}
+
+bool has_head_rows(std::string_view tensor) {
+  return tensor.find(".attention.") != tensor.npos && tensor.find(".output.") == tensor.npos;
+}
+
 bool is_frozen(const GptConfig& model, const FrozenParts& frozen, std::string_view tensor) {
   return frozen.holds(tensor) || (model.vision && is_past_features(model.vision->tower, tensor));
 }

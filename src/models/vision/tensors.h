@@ -18,6 +18,14 @@ std::vector<LogicalTensor> tower_tensors(const TowerConfig& tower);
 /// Those, and projector.{norm,up,down}.{weight,bias} unless the projector is yet to be made.
 std::vector<LogicalTensor> vision_tensors(const VisionConfig& vision, int64_t decoder_hidden);
 
+inline bool is_vision_tensor(std::string_view name) {
+  return name.starts_with(kTowerPrefix) || name.starts_with(kProjectorPrefix);
+}
+/// For those tensors: whether PyTorch gives it one dimension, and whether its rows are the channels
+/// of attention heads.
+bool is_vector(std::string_view tensor);
+bool has_head_rows(std::string_view tensor);
+
 /// Whether a tensor of `model` never changes: its part is frozen, or it lies past the tower's
 /// feature layer.
 bool is_frozen(const GptConfig& model, const FrozenParts& frozen, std::string_view tensor);

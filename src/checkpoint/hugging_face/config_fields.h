@@ -1,0 +1,31 @@
+#pragma once
+
+#include <cmath>
+
+#include "checkpoint/json_fields.h"
+
+// Checked members of a config.json.
+
+namespace bevatron::hugging_face {
+
+inline void expect_flag(const JsonField& config, std::string_view key, bool supported) {
+  if (config.get(key, supported) != supported) config[key].refuse("that option is not supported");
+}
+
+inline int64_t size(const JsonField& config, std::string_view key, int64_t fallback) {
+  const auto field = config.find(key);
+  return field ? field->integer_in(1, 1 << 28) : fallback;
+}
+
+inline double positive(const JsonField& field) {
+  const auto value = field.as<double>();
+  if (!std::isfinite(value) || value <= 0) field.refuse("it must be above 0");
+  return value;
+}
+
+inline double positive(const JsonField& config, std::string_view key, double fallback) {
+  const auto field = config.find(key);
+  return field ? positive(*field) : fallback;
+}
+
+}  // namespace bevatron::hugging_face
