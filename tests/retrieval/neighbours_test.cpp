@@ -1,0 +1,178 @@
+#include <map>
+#include <set>
+
+#include "retrieval/neighbour_set.h"
+#include "retrieval/project_fixture.h"
+
+namespace bevatron::retrieval {
+namespace {
+
+using test::error_of;
+using test::mentions;
+
+std::set<int32_t> documents_in(const Ids& tokens) {
+  std::set<int32_t> documents;
+  for (const int32_t id : tokens) {
+    if (id != kEod) documents.insert(id / 100);
+  }
+  return documents;
+}
+
+class NeighbourSearch : public ProjectTest {
+ protected:
+  void prepare(const std::vector<Ids>& documents, bool halved = false) {
+    write_corpus(documents, halved);
+    build();
+    query();
+  }
+
+  /// In a corpus of numbered documents, a chunk's nearest are all from its own.
+  static void expect_no_own_documents(const BatchSource& source, int64_t samples) {
+    for (int64_t number = 0; number < samples; ++number) {
+      const Sample sample = source.sample(number);
+      const std::set<int32_t> retrieved = documents_in(sample.neighbours.tokens);
+      EXPECT_FALSE(retrieved.empty());
+      for (const Ids& own : {sample.tokens, sample.labels}) {
+        for (const int32_t document : documents_in(own)) {
+          EXPECT_FALSE(retrieved.contains(document)) << "sample " << number;
+        }
+      }
+    }
+  }
+};
+
+TEST_F(NeighbourSearch, NeverGivesASampleItsOwnDocuments) {
+  requested[0] = 150;
+  neighbours.retrieved_chunks = 3;
+  prepare(numbered_documents(12));
+  expect_no_own_documents(*open(), 150);
+}
+
+TEST_F(NeighbourSearch, ExcludesWholeDocumentsOfSeveralSequences) {
+  prepare(numbered_documents(30), true);
+  expect_no_own_documents(*open(), 40);
+}
+
+TEST_F(NeighbourSearch, ExcludesAcrossABlendAndItsCopies) {
+  const std::vector<Ids> all = numbered_documents(40);
+  write_corpus({all.begin() + 20, all.end()}, false, "second");
+  write_corpus({all.begin() + 20, all.end()}, false, "copy");
+  data.blend = {{folder / "corpus", folder / "second", folder / "copy"}, {1, 1, 1}};
+  prepare({all.begin(), all.begin() + 20});
+  expect_no_own_documents(*open(), 40);
+}
+
+TEST_F(NeighbourSearch, FindsTheSameTextInAnotherDocumentAndHowItGoesOn) {
+  // With its end token each document fills a sample, whose chunks are then the database's.
+  std::vector<Ids> documents(60);
+  for (int32_t d = 0; d < 60; ++d) documents[d] = numbered_document(d % 30, 11);
+  data.split = {3, 1, 0};
+  requested = {40, 10, 0};
+  prepare(documents);
+  const auto valid = open(Part::valid);
+  for (int64_t number = 0; number < 10; ++number) {
+    const Sample sample = valid->sample(number);
+    ASSERT_EQ(sample.neighbours.tokens.size(), 3 * 2 * 8);
+    for (const int chunk : {0, 1}) {
+      const auto first = sample.neighbours.tokens.begin() + chunk * 2 * 8;
+      const auto own = sample.tokens.begin() + chunk * kChunk;
+      EXPECT_EQ(Ids(first, first + 8), Ids(own, own + 8));
+    }
+  }
+  neighbours.shuffled = true;
+  EXPECT_EQ(open(Part::valid)->sample(1).neighbours.tokens, valid->sample(6).neighbours.tokens);
+}
+
+TEST_F(NeighbourSearch, LiveSearchExcludesTooAndServesAShortLastSample) {
+  write_corpus(numbered_documents(12));
+  build();
+  WholePart part = open_whole_part(data, Part::train);
+  neighbours.search = search;
+  attach_live_neighbours(part, neighbours, data,
+                         make_tokenizer({.kind = TokenizerKind::null, .null_vocab_size = kEod}),
+                         backend);
+  expect_no_own_documents(*part.source, part.count);
+  const Sample last = part.source->sample(part.count - 1);
+  ASSERT_EQ(last.tokens.size(), 6);
+  EXPECT_EQ(last.neighbours.tokens.size(), 2 * 2 * 8);
+}
+
+TEST_F(NeighbourSearch, ServesTheCyclicLoaderOnAnyLayout) {
+  data.order.cyclic = true;
+  prepare(numbered_documents(30));
+  std::map<Ids, Ids> seen;
+  for (const LoaderOrder& order : {LoaderOrder{}, {true, true, 2, 3}, {true, false, 1, 2}}) {
+    data.order = order;
+    const auto source = open();
+    for (int64_t number = 0; number < (order.cyclic ? 150 : 40); ++number) {
+      const Sample sample = source->sample(number);
+      Ids row = sample.tokens;
+      row.push_back(sample.labels.back());
+      EXPECT_EQ(seen.try_emplace(row, sample.neighbours.tokens).first->second,
+                sample.neighbours.tokens);
+    }
+  }
+  EXPECT_LT(seen.size(), 100);
+}
+
+TEST_F(NeighbourSearch, RefusesAnotherOrderOrALongerRun) {
+  write_corpus(numbered_documents(60));
+  EXPECT_TRUE(mentions(open_error(), {"no retrieval database", "retro build"}));
+  build();
+  EXPECT_TRUE(mentions(open_error(), {"have not been searched for", "retro query"}));
+  query();
+
+  data.seed = 7;
+  EXPECT_TRUE(mentions(open_error(), {"another order", "--seed 1234", "--seed 7"}));
+  data.seed = 1234;
+  data.seq_length = 8;
+  EXPECT_TRUE(mentions(open_error(), {"another order", "--seq-length 12", "--seq-length 8"}));
+  data.seq_length = 12;
+  requested[0] = 400;  // More epochs, which are shuffled together.
+  EXPECT_TRUE(mentions(open_error(), {"another order"}));
+
+  requested[0] = 45;
+  EXPECT_TRUE(mentions(open_error(), {"cover only 40 samples"}));
+  neighbours.verify_count = false;
+  const auto source = open();
+  EXPECT_FALSE(source->sample(39).neighbours.tokens.empty());
+  EXPECT_TRUE(mentions(error_of([&] { source->sample(40); }), {"no neighbours for sample 40"}));
+
+  neighbours.neighbours = 4;
+  EXPECT_TRUE(mentions(open_error(), {"--retro-query-num-neighbors-save 4"}));
+  neighbours.chunk_length = 6;
+  EXPECT_TRUE(mentions(open_error(), {"--retro-gpt-chunk-length 4"}));
+}
+
+TEST_F(NeighbourSearch, RefusesChangedDataButFindsMovedData) {
+  std::vector<Ids> documents = numbered_documents(30);
+  prepare(documents);
+  const Ids expected = open()->sample(3).neighbours.tokens;
+  write_corpus(documents, false, "moved");
+  documents[17][5] += 50;
+  write_corpus(documents);
+  EXPECT_TRUE(mentions(open_error(), {"made for other data", "corpus has changed"}));
+  data.blend.prefixes = {folder / "moved"};
+  EXPECT_EQ(open()->sample(3).neighbours.tokens, expected);
+}
+
+TEST_F(NeighbourSearch, KeepsItsBlocksUnlessTheSearchChanges) {
+  requested[0] = 25;
+  prepare(numbered_documents(60));
+  const Ids expected = open()->sample(12).neighbours.tokens;
+  std::filesystem::remove(NeighbourSet::list(search.project, Part::train)[0].block_file(12));
+  EXPECT_TRUE(mentions(open_error(), {"is missing", "retro query"}));
+
+  requested[0] = 40;
+  query();  // Of four blocks the first is whole, the second gone and the third short.
+  EXPECT_TRUE(mentions(recorded.info, {"train neighbours: 90 chunks", "30 were done"}));
+  EXPECT_EQ(open()->sample(12).neighbours.tokens, expected);
+
+  search.hits = 3;
+  query();
+  EXPECT_TRUE(mentions(recorded.info, {"are replaced", "train neighbours: 120 chunks"}));
+  EXPECT_TRUE(mentions(recorded.warnings, {"fewer than 3 neighbours"}));
+}
+
+}  // namespace
+}  // namespace bevatron::retrieval
