@@ -1,5 +1,6 @@
 find_package(simdjson REQUIRED)
 find_package(ZLIB REQUIRED)
 pkg_check_modules(DATA_LIBRARIES REQUIRED IMPORTED_TARGET
-  libpcre2-8 libutf8proc libxxhash sentencepiece)
+  libpcre2-8 libutf8proc libxxhash sentencepiece
+  libarchive libhwy libjpeg libpng libwebp libwebpdemux yaml-cpp)
 bevatron_layer(data USES tensor LINKS PkgConfig::DATA_LIBRARIES simdjson::simdjson ZLIB::ZLIB)

@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 #include "base/numbers.h"
+#include "data/parallel_for.h"
 
 namespace bevatron {
 namespace {
@@ -78,14 +79,20 @@ std::vector<Microbatch> load_microbatches(const BatchSource& source, const Batch
   require(round > 0 && request.global_batch % round == 0,
           "every rank has a whole number of microbatches");
   std::vector<Microbatch> batches(request.global_batch / round);
-  int64_t first = request.first_sample + request.dp_rank * request.micro_batch;
+  const auto number_of = [&](int64_t row) {
+    return request.first_sample + row / request.micro_batch * round +
+           request.dp_rank * request.micro_batch + row % request.micro_batch;
+  };
+  std::vector<Sample> rows(request.global_batch / request.dp_size);
+  parallel_for(std::ssize(rows), source.loading_threads(),
+               [&](int64_t row) { rows[row] = source.sample(number_of(row)); });
+  int64_t row = 0;
   for (Microbatch& batch : batches) {
     batch.segment_offsets = batch.sample_offsets = {0};
-    for (int64_t number = first; number < first + request.micro_batch; ++number) {
-      append_sample(batch, source.sample(number), number, request.max_length);
+    for (const int64_t end = row + request.micro_batch; row < end; ++row) {
+      append_sample(batch, std::move(rows[row]), number_of(row), request.max_length);
     }
     pad(batch, request.token_multiple);
-    first += round;
   }
   return batches;
 }

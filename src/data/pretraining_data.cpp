@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/numbers.h"
+#include "data/multimodal/image_data.h"
 #include "data/order/part_files.h"
 #include "data/order/rows.h"
 #include "data/order/shares.h"
@@ -124,6 +125,7 @@ PerPart<std::unique_ptr<BatchSource>> open_pretraining_data(const PretrainingDat
                                                             const PerPart<int64_t>& requested,
                                                             const Log& log) {
   require(config.seq_length > 0, "samples have a length");
+  if (config.images) return open_image_data(config, requested, log);
   PartFiles files(config);
   IndexCache cache(config.cache_folder, log);
   PerPart<std::unique_ptr<BatchSource>> sources;

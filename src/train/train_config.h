@@ -41,6 +41,7 @@ struct TrainConfig {
   PretrainingDataConfig data;
   std::optional<InstructionData> instructions;  ///< See open_run_data.
   std::optional<NeighbourConfig> neighbours;
+  std::optional<ImageFormat> image_format;  ///< Of a model with a vision part.
   RunSchedule schedule;
   OptimizerConfig optimizer;
   LrScheduleConfig learning_rate;

@@ -4,7 +4,9 @@
 
 #include "base/numbers.h"
 #include "comm/collectives.h"
+#include "data/multimodal/loader_record.h"
 #include "data/prefetcher.h"
+#include "train/data_log.h"
 #include "train/memory_check.h"
 #include "train/resume.h"
 #include "train/run_data.h"
@@ -48,6 +50,9 @@ class Trainer {
     saved_iteration_ = state_.progress.iteration;
     model_.seed_dropout(state_.seed);
     if (resuming) open_data(*state_.order);
+    if (resuming && config.data.images && world_.rank() == 0) {
+      check_loader_record(*config.data.images, saved_iteration_, log_);
+    }
   }
 
   void run() {
@@ -65,9 +70,11 @@ class Trainer {
   void open_data(const LoaderOrder& order) {
     PretrainingDataConfig data = config_.data;
     data.order = order;
+    data.with_pixels = site_.mesh.pp->rank() == 0;
     PerPart<int64_t> requested = schedule_.requested_samples();
     if (config_.skip_training) requested[static_cast<int>(Part::train)] = 0;
-    sources_ = open_run_data(data, config_.instructions, requested, log_);
+    sources_ = open_run_data(data, config_.instructions, requested,
+                             data.images ? data_log(site_.log, site_.mesh) : log_);
     if (config_.neighbours) {
       attach_stored_neighbours(sources_, *config_.neighbours, data, requested, log_);
     }
@@ -179,10 +186,14 @@ class Trainer {
     const auto start = Clock::now();
     CheckpointInfo info{.model = config_.model, .tokenizer = config_.tokenizer, .training = state_};
     if (config_.instructions) info.chat_template = config_.instructions->format;
+    info.image_format = config_.image_format;
     if (config_.save_optimizer) info.training->optimizer = learner_->progress();
     saver_->save(info,
                  pieces_to_save(*learner_, config_.save_optimizer, site_.backend, site_.mesh));
     saved_iteration_ = state_.progress.iteration;
+    if (config_.data.images && world_.rank() == 0) {
+      save_loader_record(*config_.data.images, saved_iteration_, state_.progress.samples);
+    }
     log_.info("{} checkpoint of iteration {} to {} in {:.3f} s",
               config_.save->async ? "began to save" : "saved", saved_iteration_,
               config_.save->folder.string(), seconds_since(start));

@@ -2,11 +2,16 @@
 
 #include <algorithm>
 #include <limits>
+#include <utility>
 
+#include "checkpoint/native/checksum.h"
 #include "cli/commands/commands.h"
 #include "cli/config/configs.h"
+#include "cli/config/data_settings.h"
 #include "cli/quoting.h"
 #include "cli/standard_output.h"
+#include "data/multimodal/marker_tokenizer.h"
+#include "data/parallel_for.h"
 #include "train/run_data.h"
 
 namespace bevatron {
@@ -15,16 +20,37 @@ namespace {
 struct GlobalBatch {
   int64_t iteration = 0;
   int64_t first_sample = 0;
-  std::vector<Sample> rows;  ///< Ordered by microbatch, rank and place. Some may be empty.
+  std::vector<Sample> rows;        ///< Ordered by microbatch, rank and place. Some may be empty.
+  std::vector<std::string> tiles;  ///< Of each row, as JSON; the rows do not keep their pixels.
   BatchContents contents;
 };
 
-GlobalBatch load_batch(const BatchSource& source, const RunSchedule& schedule,
-                       const Progress& done) {
+/// Puts the id of "<image>" wherever a tile's embeddings go, and trades its pixels for a checksum.
+std::string describe_tiles(Sample& sample, int32_t marker) {
+  std::vector<std::string> tiles;
+  for (ImageTile& tile : sample.tiles) {
+    for (int32_t at = tile.first_token; at < tile.first_token + tile.token_count; ++at) {
+      sample.tokens[at] = marker;
+      if (at > 0) sample.labels[at - 1] = marker;
+    }
+    tiles.push_back(fmt::format(R"({{"first_token":{},"token_count":{},"xxh3":"{:016x}"}})",
+                                tile.first_token, tile.token_count,
+                                checksum_of(std::exchange(tile.patches, {}).bytes())));
+  }
+  return fmt::format("[{}]", fmt::join(tiles, ","));
+}
+
+GlobalBatch load_batch(const BatchSource& source, const RunSchedule& schedule, const Progress& done,
+                       int32_t marker) {
   const StepSize size = schedule.next_step(done);
   GlobalBatch batch{.iteration = done.iteration + 1, .first_sample = schedule.first_sample(done)};
-  for (int64_t row = 0; row < size.batch_size; ++row) {
-    Sample& sample = batch.rows.emplace_back(source.sample(batch.first_sample + row));
+  batch.rows.resize(size.batch_size);
+  batch.tiles.resize(size.batch_size);
+  parallel_for(size.batch_size, source.loading_threads(), [&](int64_t row) {
+    batch.rows[row] = source.sample(batch.first_sample + row);
+    batch.tiles[row] = describe_tiles(batch.rows[row], marker);
+  });
+  for (Sample& sample : batch.rows) {
     const auto length = std::min<size_t>(sample.tokens.size(), size.seq_length);
     sample.tokens.resize(length);
     sample.labels.resize(length);
@@ -46,12 +72,13 @@ std::string json_rows(const GlobalBatch& batch, std::vector<T> Sample::* field) 
   return "[" + text + "]";
 }
 
-std::string as_json(const GlobalBatch& batch) {
+std::string as_json(const GlobalBatch& batch, bool with_tiles) {
   return fmt::format(
-      R"({{"iteration":{},"tokens":{},"labels":{},"loss_mask":{},"position_ids":{}}})"
+      R"({{"iteration":{},"tokens":{},"labels":{},"loss_mask":{},"position_ids":{}{}}})"
       "\n",
       batch.iteration, json_rows(batch, &Sample::tokens), json_rows(batch, &Sample::labels),
-      json_rows(batch, &Sample::loss_mask), json_rows(batch, &Sample::positions));
+      json_rows(batch, &Sample::loss_mask), json_rows(batch, &Sample::positions),
+      with_tiles ? fmt::format(R"(,"tiles":[{}])", fmt::join(batch.tiles, ",")) : "");
 }
 
 /// A row's first token and its labels as quoted text, with the end tokens marked. So is whichever
@@ -63,7 +90,15 @@ std::string row_text(const Sample& row, const Tokenizer& tokenizer, bool is_reco
     if (!run.empty()) text += " " + json_quoted(tokenizer.decode(run));
     run.clear();
   };
-  const auto add = [&](int32_t id) {
+  auto tile = row.tiles.begin();
+  const auto add = [&](size_t place, int32_t id) {
+    if (tile != row.tiles.end() && std::cmp_greater_equal(place, tile->first_token)) {
+      end_run();
+      if (std::cmp_equal(place + 1, tile->first_token + tile->token_count)) {
+        text += fmt::format(" <tile of {}>", (tile++)->token_count);
+      }
+      return;
+    }
     if (id != tokenizer.eod() && id < tokenizer.vocab_size()) {
       run.push_back(id);
       return;
@@ -72,15 +107,18 @@ std::string row_text(const Sample& row, const Tokenizer& tokenizer, bool is_reco
     text += id == tokenizer.eod() ? " <eod>" : fmt::format(" <{}>", id);
   };
   const char* opening = is_record ? " [trained:" : " [no loss:";
-  add(row.tokens.front());
+  add(0, row.tokens.front());
   bool marked = false;
   for (size_t at = 0; at < row.labels.size(); ++at) {
+    // A record that keeps its last token as an input has no label for it.
+    if (is_record && at + 1 == row.labels.size() && row.loss_mask[at] == 0 && row.labels[at] == 0)
+      break;
     if (marked != ((row.loss_mask[at] != 0) == is_record)) {
       end_run();
       marked = !marked;
       text += marked ? opening : "]";
     }
-    add(row.labels[at]);
+    add(at + 1, row.labels[at]);
   }
   end_run();
   return marked ? text + "]" : text;
@@ -88,8 +126,8 @@ std::string row_text(const Sample& row, const Tokenizer& tokenizer, bool is_reco
 
 std::string as_text(const GlobalBatch& batch, const BatchesConfig& config,
                     const Tokenizer& tokenizer) {
-  const LoaderOrder& order = config.data.order;
-  const bool records = config.instructions.has_value();
+  const LoaderOrder& order = config.layout;
+  const bool records = config.instructions || config.data.images;
   const auto [samples, tokens] = batch.contents;
   std::string text = records ? fmt::format("iteration {}: {} tokens in a batch of {}\n",
                                            batch.iteration, tokens, samples)
@@ -130,11 +168,17 @@ int run_batches(const Flags& flags) {
   const auto sources = open_run_data(config.data, config.instructions, requested, log);
   const std::unique_ptr<Tokenizer> tokenizer = json ? nullptr : make_tokenizer(config.tokenizer);
 
+  const int32_t marker =
+      config.data.images && json ? make_marker_tokenizer(config.tokenizer).marker : 0;
+
   const RunSchedule schedule = schedule_of_part(config.schedule, config.part);
-  for (Progress done; done.iteration < count && !schedule.finished(done);) {
-    require(sources[part] != nullptr, "a part with a share and a request has a source");
-    const GlobalBatch batch = load_batch(*sources[part], schedule, done);
-    print_result(json ? as_json(batch) : as_text(batch, config, *tokenizer));
+  for (Progress done = config.start;
+       done.iteration - config.start.iteration < count && !schedule.finished(done);) {
+    if (sources[part] == nullptr)
+      fail("there is no {} data; choose another --part", kPartNames[part]);
+    const GlobalBatch batch = load_batch(*sources[part], schedule, done, marker);
+    print_result(json ? as_json(batch, config.data.images != nullptr)
+                      : as_text(batch, config, *tokenizer));
     done = after_step(done, {.contents = batch.contents});
   }
   return 0;

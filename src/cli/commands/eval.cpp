@@ -6,6 +6,8 @@
 #include "cli/config/configs.h"
 #include "cli/ranks.h"
 #include "cli/standard_output.h"
+#include "data/multimodal/image_data.h"
+#include "train/data_log.h"
 #include "train/evaluation.h"
 #include "train/loading.h"
 #include "train/memory_check.h"
@@ -13,14 +15,22 @@
 namespace bevatron {
 namespace {
 
-LossSum measure(const EvalConfig& config, Job& job, Backend& backend, const Log& log) {
+WholePart open_measured_part(const EvalConfig& config, const Mesh& mesh, const Log& log) {
+  if (config.instructions) return open_whole_part(*config.instructions, config.part);
+  if (!config.data.images) return open_whole_part(config.data, config.part);
+  PretrainingDataConfig data = config.data;
+  data.with_pixels = mesh.pp->rank() == 0;
+  return open_whole_image_part(data, config.part, data_log(log, mesh));
+}
+
+LossSum measure(const EvalConfig& config, Job& job, Backend& backend, const Log& notes) {
   Mesh& mesh = job.mesh();
-  WholePart part = config.instructions ? open_whole_part(*config.instructions, config.part)
-                                       : open_whole_part(config.data, config.part);
+  WholePart part = open_measured_part(config, mesh, notes);
   if (config.neighbours) {
     attach_live_neighbours(part, *config.neighbours, config.data, make_tokenizer(config.tokenizer),
                            backend);
   }
+  const Log log = mesh.world->rank() == 0 ? notes : Log();
   GptModel model(config.model, config.execution, backend, mesh);
   check_inference_memory(model, backend, job.ranks_sharing_device());
   load_for_inference(model, config.candidates, backend, *mesh.world, log);
@@ -67,10 +77,8 @@ int run_eval(const Flags& flags) {
     return RankNeeds{config.mesh, config.execution.dtype};
   };
   command.body = [&](Job& job, Backend& backend) {
-    const bool first = job.placement().rank == 0;
-    const std::string result =
-        describe(measure(config, job, backend, first ? command.notes : Log()), config.json);
-    if (first) print_result(result);
+    const std::string result = describe(measure(config, job, backend, command.notes), config.json);
+    if (job.placement().rank == 0) print_result(result);
   };
   return run_on_ranks(flags, command);
 }

@@ -2,6 +2,7 @@
 
 #include "base/numbers.h"
 #include "cli/commands/commands.h"
+#include "cli/commands/inspect_images.h"
 #include "cli/config/vocabulary.h"
 #include "cli/quoting.h"
 #include "cli/standard_output.h"
@@ -48,6 +49,9 @@ std::string inspect_checkpoint(const Path& path, bool json, const Log& log) {
 }  // namespace
 
 int run_inspect(const Flags& flags) {
+  if (flags.operands().size() == 1) {
+    if (const auto status = inspect_images(flags, flags.operands().front())) return *status;
+  }
   const Log log = Log::diagnostics();
   Findings findings(flags);
   if (flags.operands().size() != 1) {

@@ -1,10 +1,30 @@
 #include "data/preprocess.h"
 
 #include "cli/commands/commands.h"
+#include "cli/config/data_settings.h"
 #include "cli/config/loading.h"
 #include "cli/config/vocabulary.h"
+#include "data/multimodal/llava_import.h"
 
 namespace bevatron {
+namespace {
+
+/// Image data keeps its text as text, so no tokenizer is needed.
+void pack_images(const Flags& flags, Findings& findings, const Log& log) {
+  for (const std::string_view name : {"--append-eod", "--json-keys", "--workers", "--load"}) {
+    if (flags.has(name)) findings.warn("{} has no effect beside --image-folder", name);
+  }
+  if (names_tokenizer(flags)) findings.note("image data is tokenized in training, not here");
+  const std::vector<std::string> inputs = flags.list("--input");
+  const LlavaImport config{.inputs = {inputs.begin(), inputs.end()},
+                           .image_folder = flags.text("--image-folder"),
+                           .output = flags.text("--output-prefix"),
+                           .split = read_split(flags, findings)};
+  findings.finish(log);
+  import_llava(config, log);
+}
+
+}  // namespace
 
 int run_preprocess(const Flags& flags) {
   const Log log = Log::console();
@@ -12,6 +32,11 @@ int run_preprocess(const Flags& flags) {
   for (const std::string_view name : {"--input", "--output-prefix"}) {
     if (!flags.has(name)) findings.missing(name);
   }
+  if (flags.has("--image-folder")) {
+    pack_images(flags, findings, log);
+    return 0;
+  }
+  findings.idle_without("--image-folder", {"--split"});
   const Source source = flags.has("--load") ? read_required_source(flags, findings, log) : Source{};
   const Vocabulary vocabulary = read_vocabulary(flags, source.info(), findings);
   findings.finish(log);

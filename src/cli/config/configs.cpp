@@ -4,6 +4,7 @@
 
 #include "cli/config/data_settings.h"
 #include "cli/config/execution_settings.h"
+#include "cli/config/image_settings.h"
 #include "cli/config/instruction_settings.h"
 #include "cli/config/loading.h"
 #include "cli/config/model_settings.h"
@@ -12,6 +13,7 @@
 #include "cli/config/schedule_settings.h"
 #include "cli/config/template_settings.h"
 #include "cli/config/traps.h"
+#include "cli/config/vision_settings.h"
 
 namespace bevatron {
 namespace {
@@ -20,6 +22,10 @@ namespace {
 constexpr int64_t kEvalMicrobatchTokens = 2048;
 
 int64_t read_sample_length(const Flags& flags, const CheckpointInfo* saved, Findings& findings) {
+  if (const auto length = flags.integer("--decoder-seq-length")) {
+    if (flags.has("--seq-length")) findings.note("--decoder-seq-length replaces --seq-length");
+    return *length;
+  }
   return reads_instructions(flags) ? read_record_length(flags, saved, findings)
                                    : read_seq_length(flags, saved, findings);
 }
@@ -41,6 +47,20 @@ PretrainingDataConfig read_ordered_data(const Flags& flags, const Vocabulary& vo
   data.order.micro_batch = schedule.micro_batch;
   data.order.dp_size = dp;
   return data;
+}
+
+/// Takes over the place and the order of the run that `train` would resume with these flags.
+void read_resumed_position(BatchesConfig& config, const Flags& flags, const Source& source,
+                           Findings& findings) {
+  const CheckpointInfo* saved = source.info();
+  if (saved == nullptr || !saved->training || source.pretrained || flags.has("--finetune")) return;
+  const std::optional<LoaderOrder>& order = saved->training->order;
+  LoaderOrder& given = config.data.order;
+  if (order && order->cyclic == given.cyclic && order->sharded == given.sharded) given = *order;
+  if (config.part != Part::train) return;
+  config.start = saved->training->progress;
+  findings.note("the run resumes after iteration {} of {}", config.start.iteration,
+                saved->folder.string());
 }
 
 void read_saving(TrainConfig& config, const Flags& flags, Findings& findings) {
@@ -81,7 +101,7 @@ Part read_measured_part(const Flags& flags, PretrainingDataConfig& data, Finding
   if (flags.has("--part")) {
     part = flags.choice<Part>("--part");
   } else {
-    if (!flags.has("--split")) data.split = {0, 1, 0};
+    if (!flags.has("--split") && !data.images) data.split = {0, 1, 0};
     if (!has_part(data, part)) part = has_part(data, Part::test) ? Part::test : Part::train;
     if (part != Part::valid) {
       findings.note("there is no validation data, so the {} part is measured",
@@ -124,6 +144,9 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
   config.schedule = read_run_schedule(flags, deepspeed, seq_length, config.mesh.dp, findings);
   config.data = read_ordered_data(flags, vocabulary, config.schedule, config.mesh.dp, findings);
   read_run_instructions(config, flags, vocabulary, source, findings);
+  config.image_format =
+      read_image_data(config.data, flags, config.model.vision, vocabulary, source.info(),
+                      config.schedule.eval_iters * config.schedule.global_batch, findings);
   config.optimizer = read_optimizer(flags, deepspeed, findings);
   config.learning_rate = read_learning_rate(flags, deepspeed, config.schedule, findings);
   config.loss_scale = read_loss_scale(flags, deepspeed, config.execution.dtype, findings);
@@ -159,8 +182,13 @@ BatchesConfig batches_config(const Flags& flags, const Log& log) {
   BatchesConfig config{.tokenizer = vocabulary.spec, .part = flags.choice<Part>("--part")};
   config.schedule = read_run_schedule(flags, deepspeed, seq_length, dp, findings);
   config.data = read_ordered_data(flags, vocabulary, config.schedule, dp, findings);
+  read_image_data(config.data, flags, read_tower(flags, source.info(), findings), vocabulary,
+                  source.info(), config.schedule.eval_iters * config.schedule.global_batch,
+                  findings);
   require_part(config.data, config.part, findings);
   read_run_instructions(config, flags, vocabulary, source, findings);
+  config.layout = config.data.order;
+  read_resumed_position(config, flags, source, findings);
   if (config.part != Part::train && config.schedule.eval_iters == 0) {
     findings.problem("--eval-iters 0 leaves --part {} without batches", flags.text("--part"));
   }
@@ -181,6 +209,7 @@ EvalConfig eval_config(const Flags& flags, int world_size, const Log& log) {
   config.execution = read_execution(flags, {}, config.model, config.mesh, findings);
   config.tokenizer = vocabulary.spec;
   config.data = read_data(flags, vocabulary, seq_length, findings);
+  read_image_data(config.data, flags, config.model.vision, vocabulary, source.info(), 0, findings);
   config.part = read_measured_part(flags, config.data, findings);
   PerPart<bool> measured{};
   measured[static_cast<size_t>(config.part)] = true;

@@ -26,6 +26,8 @@ struct BatchesConfig {
   std::optional<NeighbourConfig> neighbours;
   RunSchedule schedule;
   Part part = Part::train;
+  LoaderOrder layout;  ///< As the flags say. `data.order` is that of the resumed run, if any.
+  Progress start;      ///< Where that run is.
 };
 
 BatchesConfig batches_config(const Flags& flags, const Log& log);

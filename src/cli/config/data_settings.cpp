@@ -51,21 +51,6 @@ Blend read_blend_file(const Path& path, Findings& findings) {
   }
 }
 
-PerPart<double> read_split(const Flags& flags, Findings& findings) {
-  const std::string text = flags.text("--split");
-  const std::vector<std::string_view> words = split_words(text, ",/ ");
-  PerPart<double> shares{};
-  bool valid = words.size() <= shares.size();
-  for (size_t part = 0; valid && part < words.size(); ++part) {
-    shares[part] = parse_real(words[part]).value_or(-1);
-    valid = shares[part] >= 0 && shares[part] <= kMaxReal;
-  }
-  if (valid && std::ranges::max(shares) > 0) return shares;
-  findings.problem(
-      "--split {}: give up to three shares such as 98,2,0, none negative and not all 0", text);
-  return PretrainingDataConfig{}.split;
-}
-
 bool has_part_blends(const PretrainingDataConfig& data) {
   return std::ranges::any_of(data.part_blends, [](auto& blend) { return !blend.prefixes.empty(); });
 }
@@ -100,6 +85,21 @@ void read_sources(PretrainingDataConfig& data, const Flags& flags, Findings& fin
 }
 
 }  // namespace
+
+PerPart<double> read_split(const Flags& flags, Findings& findings) {
+  const std::string text = flags.text("--split");
+  const std::vector<std::string_view> words = split_words(text, ",/ ");
+  PerPart<double> shares{};
+  bool valid = words.size() <= shares.size();
+  for (size_t part = 0; valid && part < words.size(); ++part) {
+    shares[part] = parse_real(words[part]).value_or(-1);
+    valid = shares[part] >= 0 && shares[part] <= kMaxReal;
+  }
+  if (valid && std::ranges::max(shares) > 0) return shares;
+  findings.problem(
+      "--split {}: give up to three shares such as 98,2,0, none negative and not all 0", text);
+  return PretrainingDataConfig{}.split;
+}
 
 PretrainingDataConfig read_data(const Flags& flags, const Vocabulary& vocabulary,
                                 int64_t seq_length, Findings& findings) {

@@ -10,6 +10,8 @@ inline constexpr PerPart<std::string_view> kPartFlags{"--train-data-path", "--va
                                                       "--test-data-path"};
 inline constexpr PerPart<std::string_view> kPartNames{"training", "validation", "test"};
 
+PerPart<double> read_split(const Flags& flags, Findings& findings);
+
 /// Where the data is and how it becomes samples. The order's batch and rank counts are left to the
 /// caller.
 PretrainingDataConfig read_data(const Flags& flags, const Vocabulary& vocabulary,

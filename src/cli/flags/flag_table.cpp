@@ -43,8 +43,9 @@ void add_foreign(std::vector<FlagSpec>& table, std::span<const ForeignFlags> ent
 
 std::vector<FlagSpec> gather_table() {
   std::vector<FlagSpec> table;
-  for (const auto groups : {plan_flags(), tool_flags(), model_flags(), vision_flags(), data_flags(),
-                            training_flags(), execution_flags(), output_flags()}) {
+  for (const auto groups :
+       {plan_flags(), tool_flags(), model_flags(), vision_flags(), data_flags(), image_data_flags(),
+        training_flags(), execution_flags(), output_flags()}) {
     add_honoured(table, groups);
   }
   add_honoured(table, retrieval_flags());

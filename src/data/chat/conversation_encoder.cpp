@@ -1,7 +1,5 @@
 #include "data/chat/conversation_encoder.h"
 
-#include <utf8proc.h>
-
 #include <algorithm>
 #include <functional>
 
@@ -11,30 +9,6 @@
 
 namespace bevatron {
 namespace {
-
-/// Python's str.isspace, which Jinja's trim goes by.
-bool is_python_space(int32_t code_point) {
-  if (code_point < 0) return false;
-  const utf8proc_property_t& property = *utf8proc_get_property(code_point);
-  return property.category == UTF8PROC_CATEGORY_ZS ||
-         property.bidi_class == UTF8PROC_BIDI_CLASS_WS ||
-         property.bidi_class == UTF8PROC_BIDI_CLASS_B ||
-         property.bidi_class == UTF8PROC_BIDI_CLASS_S;
-}
-
-std::string_view trimmed(std::string_view text) {
-  size_t begin = text.size();
-  size_t end = text.size();
-  for (size_t at = 0; at < text.size();) {
-    const Character character = first_character(text.substr(at));
-    if (!is_python_space(character.code_point)) {
-      begin = std::min(begin, at);
-      end = at + character.size;
-    }
-    at += character.size;
-  }
-  return text.substr(begin, end - begin);
-}
 
 /// A text that is being written, and whose ids can be asked for at any point.
 class Draft {

@@ -3,6 +3,7 @@
 #include <fmt/core.h>
 #include <utf8proc.h>
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 
@@ -26,6 +27,16 @@ struct ByteAlphabet {
   }
 };
 constexpr ByteAlphabet kAlphabet;
+
+/// Python's str.isspace, which Jinja's trim goes by.
+bool is_python_space(int32_t code_point) {
+  if (code_point < 0) return false;
+  const utf8proc_property_t& property = *utf8proc_get_property(code_point);
+  return property.category == UTF8PROC_CATEGORY_ZS ||
+         property.bidi_class == UTF8PROC_BIDI_CLASS_WS ||
+         property.bidi_class == UTF8PROC_BIDI_CLASS_B ||
+         property.bidi_class == UTF8PROC_BIDI_CLASS_S;
+}
 
 }  // namespace
 
@@ -74,6 +85,20 @@ Character first_character(std::string_view text) {
   const auto size = utf8proc_iterate(reinterpret_cast<const uint8_t*>(text.data()),
                                      std::ssize(text), &code_point);
   return size > 0 ? Character{code_point, static_cast<size_t>(size)} : Character{-1, 1};
+}
+
+std::string_view trimmed(std::string_view text) {
+  size_t begin = text.size();
+  size_t end = text.size();
+  for (size_t at = 0; at < text.size();) {
+    const Character character = first_character(text.substr(at));
+    if (!is_python_space(character.code_point)) {
+      begin = std::min(begin, at);
+      end = at + character.size;
+    }
+    at += character.size;
+  }
+  return text.substr(begin, end - begin);
 }
 
 }  // namespace bevatron

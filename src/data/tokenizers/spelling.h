@@ -30,4 +30,7 @@ struct Character {
 /// `text` must not be empty.
 Character first_character(std::string_view text);
 
+/// Python's str.strip.
+std::string_view trimmed(std::string_view text);
+
 }  // namespace bevatron

@@ -10,7 +10,7 @@ constexpr FlagSpec kTokenizer[] = {
     flag("--tokenizer-type",
          choice("GPT2BPETokenizer|HuggingFaceTokenizer|GPTSentencePieceTokenizer|ByteTokenizer|"
                 "NullTokenizer|Llama2Tokenizer|SentencePieceTokenizer|HFTokenizer|"
-                "PretrainedFromHF"),
+                "PretrainedFromHF|MultimodalTokenizer"),
          "By default it follows from the files given, or comes from the checkpoint. ByteTokenizer "
          "has 256 bytes and an end token; NullTokenizer reads ids written as numbers."),
     flag("--vocab-file", path("FILE"), "The vocab.json of GPT2BPETokenizer."),
@@ -36,7 +36,7 @@ constexpr ValueType kBlend = path("[WEIGHT] PREFIX...").list();
 constexpr FlagSpec kData[] = {
     flag("--data-path", kBlend,
          "Preprocessed data sets, named without .bin or .idx. Without weights they are blended by "
-         "length."),
+         "length. For an image model: an Energon metadataset or data set."),
     flag("--data-args-path", path("FILE"), "A text file that holds the words of --data-path."),
     flag("--split", text("A,B,C"), "Shares of --data-path for training, validation and test.")
         .by_default("969,30,1"),
@@ -48,8 +48,9 @@ constexpr FlagSpec kData[] = {
     flag("--seq-length", integer(1, kMaxLength),
          "Tokens per sample; by default the loaded checkpoint's.")
         .also("--encoder-seq-length"),
-    flag("--dataloader-type", choice("single|cyclic"),
-         "Read the shuffled samples once in order, or reshuffle them for each pass.")
+    flag("--dataloader-type", choice("single|cyclic|external"),
+         "Read the shuffled samples once in order, or reshuffle them for each pass. Image data is "
+         "always external.")
         .by_default("single")
         .used_by({train, batches, retro}),
     toggle("--no-data-sharding", "With the cyclic loader, shuffle across ranks, not within each.")

@@ -41,7 +41,7 @@ constexpr ForeignFlags kFlags[] = {
     {"--deterministic-mode", "runs are always repeatable"},
     {"--data-impl --dataset-impl --mmap-warmup --no-mmap-bin-files",
      "data sets are always mapped, and their index tells their format"},
-    {"--num-workers --valid-num-workers --num-dataset-builder-threads --chunk-size "
+    {"--valid-num-workers --num-dataset-builder-threads --chunk-size "
      "--no-create-attention-mask-in-dataloader",
      "bevatron arranges its own reading of data"},
     {"--padded-vocab-size --pad-vocab-size-to", "padding of the vocabulary never enters the model"},

@@ -13,6 +13,11 @@ constexpr ForeignFlags kFlags[] = {
     {"--encoder-pipeline-model-parallel-size=0 --encoder-tensor-model-parallel-size=0",
      "a vision tower shares the ranks of the first stage; give that stage fewer layers with "
      "--decoder-first-pipeline-num-layers"},
+    {"--special-tokens=<image>", "the one token that is added to the tokenizer is <image>"},
+    {"--packing-buffer-size=0 --packing-seq-length=0",
+     "a microbatch holds its samples without padding, so raise --micro-batch-size instead"},
+    {"--use-loss-scaling", "every trained token has the same weight"},
+    {"--num-frames=1", "videos are not supported"},
     {"--num-experts=1 --expert-model-parallel-size=1 --moe-expert-parallel-size=1 "
      "--expert-tensor-parallel-size=1 --moe-layer-freq --moe-shared-expert-intermediate-size "
      "--moe-use-upcycling --enable-expert-tensor-parallelism --create-moe-param-group",

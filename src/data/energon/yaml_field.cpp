@@ -1,0 +1,122 @@
+#include "data/energon/yaml_field.h"
+
+#include <yaml-cpp/yaml.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/error.h"
+#include "base/text.h"
+
+namespace bevatron {
+namespace {
+
+constexpr int kMaxMerges = 64;
+
+}  // namespace
+
+YamlField::YamlField(const YAML::Node& node, std::shared_ptr<const Path> file, std::string key)
+    : node_(std::make_shared<YAML::Node>(node)), file_(std::move(file)), key_(std::move(key)) {}
+
+YamlField YamlField::read(const Path& file) {
+  const std::string text = read_text_file(file, kMaxYamlFileBytes);
+  try {
+    return {YAML::Load(text), std::make_shared<Path>(file), ""};
+  } catch (const YAML::Exception& error) {
+    fail("{}, line {}: not valid YAML: {}", file.string(), error.mark.line + 1, error.msg);
+  }
+}
+
+void YamlField::refuse(std::string_view reason) const {
+  fail("{}, line {}: {} {}", file_->string(), std::max(node_->Mark().line, 0) + 1,
+       key_.empty() ? "the file" : "`" + key_ + "`", reason);
+}
+
+void YamlField::add_members(std::vector<std::pair<std::string, YamlField>>& members,
+                            int& merges) const {
+  if (!node_->IsMap()) refuse("must be a mapping of KEY: VALUE lines");
+  std::vector<YamlField> merged;
+  for (const auto& member : *node_) {
+    YamlField value(member.second, file_, member.first.Scalar());
+    if (value.key_ != "<<") {
+      members.emplace_back(member.first.Scalar(), std::move(value));
+    } else {
+      merged = member.second.IsSequence() ? value.items() : std::vector{value};
+    }
+  }
+  for (const YamlField& other : merged) {
+    if (++merges > kMaxMerges) refuse("merges in too many mappings, or itself");
+    std::vector<std::pair<std::string, YamlField>> defaults;
+    other.add_members(defaults, merges);
+    for (auto& member : defaults) {
+      const auto has_key = [&](const auto& own) { return own.first == member.first; };
+      if (std::ranges::none_of(members, has_key)) members.push_back(std::move(member));
+    }
+  }
+}
+
+std::vector<std::pair<std::string, YamlField>> YamlField::members() const {
+  std::vector<std::pair<std::string, YamlField>> members;
+  int merges = 0;
+  add_members(members, merges);
+  return members;
+}
+
+std::optional<YamlField> YamlField::find(std::string_view key) const {
+  std::optional<YamlField> found;
+  for (auto& [name, value] : members()) {
+    if (name == key && !value.node_->IsNull()) found = std::move(value);
+  }
+  return found;
+}
+
+YamlField YamlField::operator[](std::string_view key) const {
+  if (auto found = find(key)) return std::move(*found);
+  refuse(fmt::format("has no `{}`; add it", key));
+}
+
+std::vector<YamlField> YamlField::items() const {
+  if (!node_->IsSequence()) refuse("must be a list");
+  std::vector<YamlField> items;
+  for (const auto& item : *node_) items.push_back({item, file_, key_});
+  return items;
+}
+
+void YamlField::allow_only(std::initializer_list<std::string_view> keys) const {
+  for (const auto& [name, value] : members()) {
+    if (std::ranges::count(keys, name) > 0 || value.node_->IsNull()) continue;
+    std::string known;
+    for (const std::string_view key : keys) known.append(known.empty() ? "" : ", ").append(key);
+    value.refuse("is not supported; the keys here are " + known);
+  }
+}
+
+std::string YamlField::text() const {
+  if (!node_->IsScalar()) refuse("must be one value");
+  return node_->Scalar();
+}
+
+double YamlField::number() const {
+  double value = 0;
+  if (!YAML::convert<double>::decode(*node_, value) || !std::isfinite(value)) {
+    refuse(fmt::format("is {}, but must be a number", excerpt(text())));
+  }
+  return value;
+}
+
+int64_t YamlField::count() const {
+  const double value = number();
+  if (value < 0 || value > 0x1p40 || value != std::floor(value)) {
+    refuse(fmt::format("is {}, but must be a count", excerpt(text())));
+  }
+  return static_cast<int64_t>(value);
+}
+
+bool YamlField::is_true() const {
+  if (!node_->IsScalar()) return node_->size() > 0;
+  if (bool truth = false; YAML::convert<bool>::decode(*node_, truth)) return truth;
+  if (double value = 0; YAML::convert<double>::decode(*node_, value)) return value != 0;
+  return !node_->Scalar().empty();
+}
+
+}  // namespace bevatron

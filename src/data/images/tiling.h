@@ -1,0 +1,30 @@
+#pragma once
+
+#include <vector>
+
+#include "data/images/image.h"
+#include "data/images/image_format.h"
+#include "tensor/tensor.h"
+
+namespace bevatron {
+
+struct TileGrid {
+  int64_t cols = 1;
+  int64_t rows = 1;
+  bool thumbnail = false;
+
+  int64_t tiles() const { return cols * rows + (thumbnail ? 1 : 0); }
+};
+
+/// The grid whose shape is nearest to the image's. Of equally near ones it is the largest that the
+/// image's pixels fill by more than half.
+TileGrid choose_grid(int64_t width, int64_t height, const Tiling& tiling);
+
+/// The image stretched over the grid and cut row by row, and then its thumbnail, each in the form
+/// of ImageTile::patches.
+std::vector<Tensor> cut_tiles(const Image& image, const TileGrid& grid, const ImageFormat& format);
+
+/// The shape of ImageTile::patches.
+Shape patches_shape(const ImageFormat& format);
+
+}  // namespace bevatron

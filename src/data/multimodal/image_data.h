@@ -1,0 +1,31 @@
+#pragma once
+
+#include "data/images/image_format.h"
+#include "data/pretraining_data.h"
+#include "data/tokenizer.h"
+
+namespace bevatron {
+
+/// The data of a vision-language run.
+struct ImageData {
+  Path path;         ///< An Energon metadataset, or a data set's folder.
+  Path prompt_file;  ///< May be empty.
+  ImageFormat format;
+  TokenizerSpec tokenizer;
+  int64_t max_text_tokens = 0;  ///< Before images are merged in. 0 is no limit.
+  int workers = 1;
+  /// Each validation reads the same this many samples. With 0, validations read on and on.
+  int64_t validation_samples = 0;
+  Path loader_folder;  ///< --dataloader-save, or empty.
+};
+
+/// As open_pretraining_data and open_whole_part, where `config.images` is set.
+///
+/// A sample that cannot be used is reported to `log`. In an endless part another one, drawn by its
+/// place alone, stands in for it, so that no other sample moves. In a whole part it is empty.
+PerPart<std::unique_ptr<BatchSource>> open_image_data(const PretrainingDataConfig& config,
+                                                      const PerPart<int64_t>& requested,
+                                                      const Log& log);
+WholePart open_whole_image_part(const PretrainingDataConfig& config, Part part, const Log& log);
+
+}  // namespace bevatron
