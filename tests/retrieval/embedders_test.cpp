@@ -25,13 +25,16 @@ TEST(Words, SplitAtSpacesPunctuationAndIdeographs) {
 }
 
 TEST(Words, DropControlCharactersAndBrokenBytes) {
-  EXPECT_EQ(words_of("a\x01\u200b\ufffd\xff" "b \xe4\xb8"), (Words{"ab"}));
+  EXPECT_EQ(words_of("a\x01\u200b\ufffd\xff"
+                     "b \xe4\xb8"),
+            (Words{"ab"}));
   EXPECT_EQ(words_of(" \n\x02"), Words{});
 }
 
 TEST(WordPiece, TakesTheLongestPiecesOrGivesUpOnTheWord) {
   const test::TempFolder folder;
-  folder.write("vocab.txt", "\xEF\xBB\xBF[UNK]\r\n[CLS]\r\n[SEP]\r\nun\r\nunder\r\n##der\r\n##do\r\n##g");
+  folder.write("vocab.txt",
+               "\xEF\xBB\xBF[UNK]\r\n[CLS]\r\n[SEP]\r\nun\r\nunder\r\n##der\r\n##do\r\n##g");
   const WordPiece pieces(folder.path());
   EXPECT_EQ(pieces.encode("Underdog undo undone", 99), (Ids{1, 4, 6, 7, 3, 6, 0, 2}));
   EXPECT_EQ(pieces.encode("un[SEP]un", 99), (Ids{1, 3, 2, 3, 2}));
