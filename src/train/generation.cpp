@@ -47,11 +47,14 @@ void generate(GptModel& model, Backend& backend, std::vector<int32_t> prompt,
   int64_t unread = std::min(std::ssize(text), cache.capacity());
   for (int64_t count = 0; count < generation.max_tokens; ++count, unread = 1) {
     if (cache.length() + unread > cache.capacity()) {
+      require(generation.tiles.empty(), "a text with images has outgrown the context");
       cache.clear();
       unread = (cache.capacity() + 1) / 2;
     }
-    const Tensor logits =
-        backend.to_host(model.stages().front().next_logits(std::span(text).last(unread), cache));
+    Attachments attachments;
+    if (count == 0) attachments.tiles = generation.tiles;
+    const Tensor logits = backend.to_host(
+        model.stages().front().next_logits(std::span(text).last(unread), cache, attachments));
     if (generation.on_logits) generation.on_logits(logits.values<float>());
     text.push_back(sample_id(logits.values<float>().first(generation.vocab_size),
                              generation.sampling, random_unit(key, count)));

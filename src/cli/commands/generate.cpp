@@ -10,6 +10,7 @@
 #include "cli/device.h"
 #include "cli/quoting.h"
 #include "cli/standard_output.h"
+#include "data/multimodal/image_prompt.h"
 #include "train/generation.h"
 #include "train/loading.h"
 #include "train/memory_check.h"
@@ -22,6 +23,28 @@ std::vector<int32_t> encode_prompt(const Tokenizer& tokenizer, const std::string
   if (const auto bos = tokenizer.bos()) ids.push_back(*bos);
   tokenizer.encode(prompt, ids);
   return ids;
+}
+
+/// An image model's prompt. Its tiles, and the end of its answer, go into `generation`.
+std::vector<int32_t> encode_with_images(const GenerateConfig& config, Generation& generation,
+                                        const Log& log) {
+  auto [sample, end_of_turn] = encode_image_prompt(config.image_format.value(), config.tokenizer,
+                                                   config.images, config.conversation);
+  generation.end_of_turn = end_of_turn;
+  generation.tiles = std::move(sample.tiles);
+  if (sample.tokens.empty()) return {generation.stop_id};
+  // The context cannot slide past an image, as it does over text.
+  const int64_t room = generation.context - std::ssize(sample.tokens) + 1;
+  if (generation.tiles.empty() || generation.max_tokens <= room) return std::move(sample.tokens);
+  if (room < 1) {
+    fail<UsageError>(
+        "--prompt and --image make {} tokens, but the model sees only {}; shorten the prompt, or "
+        "give fewer images or a lower --max-num-tiles",
+        sample.tokens.size(), generation.context);
+  }
+  log.warn("the prompt and its images leave room for {} new tokens", room);
+  generation.max_tokens = room;
+  return std::move(sample.tokens);
 }
 
 void write_logits(const Path& file, std::span<const float> logits, int64_t vocab_size) {
@@ -49,6 +72,7 @@ int run_generate(const Flags& flags) {
                         std::min(config.model.vocab_size, tokenizer->vocab_size()),
                         tokenizer->eod(),
                         chat ? chat->end_of_turn() : -1};
+  if (config.image_format) prompt = encode_with_images(config, generation, log);
   if (std::ssize(prompt) > generation.context) {
     log.warn("--prompt has {} tokens, and the model sees only the last {}", prompt.size(),
              generation.context);
@@ -68,7 +92,7 @@ int run_generate(const Flags& flags) {
 
   std::vector<int32_t> ids;
   std::string text;
-  if (!config.json && !chat) print_result(config.prompt);
+  if (!config.json && !chat && !config.image_format) print_result(config.prompt);
   const auto start = std::chrono::steady_clock::now();
   generate(model, *backend, prompt, generation, [&](int32_t id) {
     ids.push_back(id);

@@ -243,8 +243,18 @@ GenerateConfig generate_config(const Flags& flags, const Log& log) {
                         .top_p = *flags.real("--top-p"),
                         .seed = static_cast<uint64_t>(*flags.integer("--seed")),
                         .json = flags.has("--json")};
-  config.chat_template = read_chat_template(flags, vocabulary, source.info(), false, findings);
-  config.conversation = read_conversation(flags, config.chat_template.has_value(), findings);
+  for (const std::string& image : flags.list("--image")) config.images.emplace_back(image);
+  if (const auto& vision = config.model.vision) {
+    config.image_format = read_image_format(flags, *vision, vocabulary, source.info(), findings);
+  } else {
+    config.chat_template = read_chat_template(flags, vocabulary, source.info(), false, findings);
+    if (!config.images.empty()) {
+      findings.problem("--image needs an image model, but {} has no vision tower",
+                       flags.text("--load"));
+    }
+  }
+  config.conversation =
+      read_conversation(flags, config.chat_template || config.image_format, findings);
   findings.finish(log);
   return config;
 }

@@ -57,6 +57,8 @@ struct GenerateConfig {
   /// With a template, the model answers `conversation`, whose last turn is the prompt.
   std::optional<ChatTemplate> chat_template;
   Conversation conversation;
+  std::optional<ImageFormat> image_format;  ///< An image model's, in place of `chat_template`.
+  std::vector<Path> images;
   int64_t tokens = 0;      ///< The most new tokens.
   double temperature = 1;  ///< 0 is greedy.
   int64_t top_k = 0;       ///< 0 keeps all.
