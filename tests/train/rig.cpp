@@ -68,6 +68,7 @@ Rig::Rig(const TrainConfig& run, Mesh& ranks, int threads)
       model(config.model, config.execution, backend, mesh, config.optimizer.bucket_elements),
       learner(config, model, backend, mesh) {
   learner.optimizer().initialize(config.seed);
+  model.params().initialize_frozen(config.seed);
   model.seed_dropout(config.seed);
 }
 
