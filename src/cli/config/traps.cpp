@@ -14,7 +14,7 @@ namespace bevatron {
 namespace {
 
 void warn_of_gpu_habits(const Flags& flags, const Environment& environment, Findings& findings) {
-  const std::string device = flags.text("--device");
+  const std::string device = flags.has("--device") ? flags.text("--device") : "auto";
   const bool one_thread =
       text_variable(environment, "OMP_NUM_THREADS") == "1" && !flags.has("--threads");
   const std::array kListings{"CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"};
