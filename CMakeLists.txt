@@ -22,16 +22,21 @@ include(cmake/layers.cmake)
 set(BEVATRON_LAYERS
     base tensor backend comm autograd params nn data models optim pipeline checkpoint retrieval
     train cli)
-add_library(bevatron_library INTERFACE)
+add_library(bevatron_library STATIC src/bevatron/bevatron.cpp)
 add_library(bevatron::bevatron ALIAS bevatron_library)
 foreach(layer IN LISTS BEVATRON_LAYERS)
   add_subdirectory(src/${layer})
-  target_link_libraries(bevatron_library INTERFACE bevatron_${layer})
+  target_link_libraries(bevatron_library PUBLIC bevatron_${layer})
 endforeach()
+bevatron_set_warnings(bevatron_library)
 
 add_executable(bevatron src/main.cpp)
 target_link_libraries(bevatron PRIVATE bevatron::bevatron)
 bevatron_set_warnings(bevatron)
+if(PROJECT_IS_TOP_LEVEL)
+  include(cmake/install.cmake)
+  include(cmake/package.cmake)
+endif()
 
 if(BEVATRON_TESTS)
   enable_testing()

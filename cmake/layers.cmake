@@ -11,6 +11,26 @@ set(BEVATRON_COMMON_HEADERS
     <algorithm> <array> <chrono> <cmath> <filesystem> <functional> <map> <memory> <optional> <span>
     <string> <thread> <vector> <fmt/core.h>)
 
+# Adds what a target links from outside the project, as files and linker flags, to the list that the
+# installed CMake package passes on.
+function(bevatron_note_outside_libraries target)
+  get_target_property(items ${target} INTERFACE_LINK_LIBRARIES)
+  list(TRANSFORM items REPLACE "^\\$<LINK_ONLY:(.*)>$" "\\1")
+  list(FILTER items EXCLUDE REGEX "^bevatron_|^::@|^\\$<|-NOTFOUND$")
+  foreach(item IN LISTS items)
+    set(file ${item})
+    if(TARGET ${item})
+      get_target_property(file ${item} LOCATION)
+    endif()
+    if(file)
+      set_property(GLOBAL APPEND PROPERTY BEVATRON_OUTSIDE_LIBRARIES ${file})
+    endif()
+    if(TARGET ${item})
+      bevatron_note_outside_libraries(${item})
+    endif()
+  endforeach()
+endfunction()
+
 # bevatron_layer(NAME [USES layer...] [LINKS library...])
 # Builds every .cpp file below the calling folder into the static library bevatron_NAME.
 function(bevatron_layer name)
@@ -23,6 +43,9 @@ function(bevatron_layer name)
   # Sample order and schedules must round as Python's do, also where the base ISA has FMA.
   target_compile_options(bevatron_${name} PRIVATE -ffp-contract=off)
   bevatron_set_warnings(bevatron_${name})
+  # At the end of the folder, whose imported targets cannot be seen from above.
+  cmake_language(EVAL CODE
+    "cmake_language(DEFER CALL bevatron_note_outside_libraries bevatron_${name})")
   if(name STREQUAL base)
     target_precompile_headers(bevatron_base PRIVATE ${BEVATRON_COMMON_HEADERS})
   else()

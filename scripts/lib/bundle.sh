@@ -1,22 +1,37 @@
 # shellcheck shell=bash
 # Sourced by the scripts that pack the program for another machine.
 
-# bundle_libraries PROGRAM FOLDER
-# Copies the shared libraries that PROGRAM starts with into FOLDER, and their licences, where dpkg
-# knows them, into FOLDER/licences. glibc and the GPU's driver belong to the machine, and stay out.
+# bundle_library NAME PATH FOLDER: copies it, and its licence where dpkg knows one.
+bundle_library() {
+  local path package
+  path=$(realpath "$2")
+  install -D -m 644 "$path" "$3/$1"
+  package=$(dpkg-query --search "*${path#/usr}" 2>/dev/null | head -n 1 | cut -d: -f1) || true
+  if [[ -f /usr/share/doc/$package/copyright ]]; then
+    install -D -m 644 "/usr/share/doc/$package/copyright" "$3/licences/$package"
+  fi
+}
+
+# bundle_libraries PROGRAM FOLDER [NAME...]
+# Copies the shared libraries that PROGRAM starts with into FOLDER. The NAMEs are further ones that
+# it may open later; those that this machine has are copied too. glibc and the GPU's driver belong
+# to the other machine, and stay out.
 bundle_libraries() {
-  local listing name path package
+  local program=$1 folder=$2 listing name path
   local system='^(ld-linux.*|lib(c|m|mvec|dl|rt|pthread|resolv|util|cuda))\.so'
-  listing=$(ldd "$1")
+  shift 2
+  listing=$(ldd "$program")
   if grep 'not found' <<<"$listing" >&2; then return 1; fi
-  mkdir -p "$2/licences"
   while read -r name _ path; do
-    [[ $name =~ $system ]] && continue
-    path=$(realpath "${path% (*}")
-    install -m 644 "$path" "$2/$name"
-    package=$(dpkg-query --search "*/${path##*/}" 2>/dev/null | head -n 1 | cut -d: -f1) || true
-    if [[ -f /usr/share/doc/$package/copyright ]]; then
-      install -m 644 "/usr/share/doc/$package/copyright" "$2/licences/$package"
-    fi
+    [[ $name =~ $system || -e $folder/$name ]] || bundle_library "$name" "${path% (*}" "$folder"
   done < <(grep ' => ' <<<"$listing")
+  for name in "$@"; do
+    path=$(PATH=$PATH:/sbin ldconfig -p | awk -v name="$name" '$1 == name && !seen++ { print $NF }')
+    if [[ -z $path ]]; then
+      echo "$name is not installed here, and so is left out." >&2
+      continue
+    fi
+    bundle_library "$name" "$path" "$folder"
+    bundle_libraries "$path" "$folder"
+  done
 }
