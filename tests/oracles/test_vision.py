@@ -43,8 +43,10 @@ def logit_error(bevatron, folder, model, images, pixels):
         embeddings = "\0" * len(model.get_image_features(pixels[:1]).pooler_output[0])
         if model.config.model_type == "internvl":
             embeddings = f"<img>{embeddings}</img>"
-        ids = [*prompt.replace("<image>", embeddings).encode(), *new_ids[:-1]]
-        expected = model(torch.tensor([ids]), pixel_values=pixels).logits[0, -len(new_ids) :]
+        ids = list(prompt.replace("<image>", embeddings).encode())
+        first = model(torch.tensor([ids]), pixel_values=pixels, use_cache=True)
+        rest = model(torch.tensor([new_ids[:-1]]), past_key_values=first.past_key_values)
+        expected = torch.cat([first.logits[0, -1:], rest.logits[0]])
     return (load_file(file)["logits"] - expected).abs().max()
 
 

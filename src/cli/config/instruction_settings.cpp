@@ -4,14 +4,15 @@
 #include "cli/config/data_settings.h"
 #include "cli/config/model_settings.h"
 #include "cli/config/template_settings.h"
+#include "cli/config/vision_settings.h"
 
 namespace bevatron {
 namespace {
 
-void refuse_instruction_flags(const Flags& flags, Findings& findings) {
+void refuse_instruction_flags(const Flags& flags, bool image_model, Findings& findings) {
   for (const std::string_view flag :
        {"--epochs", "--keep-last", "--max-padding-length", "--sft-template"}) {
-    if (flags.has(flag)) {
+    if (flags.has(flag) && !(image_model && flag == "--sft-template")) {
       findings.problem("{} is for instruction tuning; add --dataset LLama-SFT, or remove it", flag);
     }
   }
@@ -126,7 +127,7 @@ std::optional<InstructionData> read_instructions(const Flags& flags, const Vocab
                                                  const CheckpointInfo* saved, int64_t max_tokens,
                                                  const PerPart<bool>& wanted, Findings& findings) {
   if (!reads_instructions(flags)) {
-    refuse_instruction_flags(flags, findings);
+    refuse_instruction_flags(flags, is_image_model(flags, saved), findings);
     return std::nullopt;
   }
   refuse_pretraining_flags(flags, findings);

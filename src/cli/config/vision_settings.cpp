@@ -145,13 +145,18 @@ void check_missing_parts(const Flags& flags, const CheckpointInfo& saved, Findin
 
 }  // namespace
 
+bool is_image_model(const Flags& flags, const CheckpointInfo* saved) {
+  return (saved != nullptr && saved->model.vision) || flags.has(kTowerType) ||
+         flags.has(kLanguageType);
+}
+
 std::optional<VisionConfig> read_tower(const Flags& flags, const CheckpointInfo* saved,
                                        Findings& findings) {
   VisionConfig vision;
   if (saved != nullptr && saved->model.vision) {
     vision = *saved->model.vision;
     check_against_saved(vision, flags, saved->folder, findings);
-  } else if (flags.has(kTowerType) || flags.has(kLanguageType)) {
+  } else if (is_image_model(flags, saved)) {
     vision.tower = new_tower(flags, findings);
   } else {
     for (const SizeFlag& size : kSizeFlags) refuse_without_tower(flags, {size.name}, findings);

@@ -10,6 +10,9 @@
 
 namespace bevatron {
 
+/// Whether the checkpoint or the flags give the model a tower.
+bool is_image_model(const Flags& flags, const CheckpointInfo* saved);
+
 /// The tower and what becomes of its output, but no new projector. Nothing for a model of text.
 std::optional<VisionConfig> read_tower(const Flags& flags, const CheckpointInfo* saved,
                                        Findings& findings);
