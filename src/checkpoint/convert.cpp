@@ -41,10 +41,25 @@ void expect_vacant(const Path& target) {
   fail("--save {} already exists and is not an empty folder; name a new one", target.string());
 }
 
+/// transformers has no Retro, but a model that reads no neighbours is exactly its decoder.
+void keep_decoder_only(CheckpointInfo& info, const Log& log) {
+  if (reads_neighbours(info.model)) {
+    fail<UsageError>(
+        "--to hf: transformers has no Retro model, and {} attends to neighbours; use --to megatron "
+        "or native, or first fine-tune it with --retro-attention-gate 0",
+        info.folder.string());
+  }
+  info.model.retro.reset();
+  log.info("Leaving out Retro's encoder and cross-attention, which this model does not use.");
+}
+
 /// The source's settings, with the chosen tokenizer and without the padding that it reveals.
 CheckpointInfo target_info(const Checkpoint& source, const ConvertOptions& options,
                            const Log& log) {
   CheckpointInfo info = source.info();
+  if (info.model.retro && options.format == CheckpointFormat::hugging_face) {
+    keep_decoder_only(info, log);
+  }
   if (options.tokenizer) {
     info.tokenizer = options.tokenizer;
     const int64_t ids = make_tokenizer(*options.tokenizer)->vocab_size();

@@ -132,6 +132,11 @@ std::string describe_checkpoint(const Checkpoint& checkpoint) {
     line("tower", describe_tower(model.vision->tower));
     line("projector", describe_projector(*model.vision));
   }
+  if (const auto& retro = model.retro) {
+    line("retro", fmt::format("chunks of {}, {} neighbours of {}, {} encoder layers, gate {}",
+                              retro->chunk_length, retro->neighbours, retro->neighbour_length(),
+                              retro->encoder_layers, retro->attention_gate));
+  }
   line("vocabulary", fmt::format("{}{}, {} output", format_count(model.vocab_size),
                                  info.vocab_may_be_padded ? " (may include padding)" : "",
                                  model.tied_output ? "tied" : "untied"));

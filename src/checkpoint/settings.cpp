@@ -85,6 +85,16 @@ void fields(auto& visit, VisionConfig& vision) {
   visit("projector", vision.projector);
 }
 
+void fields(auto& visit, RetroConfig& retro) {
+  visit("chunk_length", retro.chunk_length);
+  visit("neighbours", retro.neighbours);
+  visit("retrieved_chunks", retro.retrieved_chunks);
+  visit("encoder_layers", retro.encoder_layers);
+  visit("encoder_hidden_dropout", retro.encoder_hidden_dropout);
+  visit("encoder_attention_dropout", retro.encoder_attention_dropout);
+  visit("attention_gate", retro.attention_gate);
+}
+
 void fields(auto& visit, GptConfig& model) {
   visit("layers", model.layers);
   visit("hidden", model.hidden);
@@ -107,6 +117,7 @@ void fields(auto& visit, GptConfig& model) {
   visit("attention_dropout", model.attention_dropout);
   visit("init_std", model.init_std);
   visit("vision", model.vision);
+  visit("retro", model.retro);
 }
 
 void fields(auto& visit, Progress& progress) {
@@ -319,6 +330,12 @@ void check_model_sizes(const GptConfig& model, const Path& origin) {
   check("vocabulary size", model.vocab_size, 1 << 26);
   check("vocabulary's multiple", model.vocab_multiple, 1 << 26);
   check("number of positions", model.max_positions, 1 << 28);
+  if (const auto& retro = model.retro) {
+    check("chunk length", retro->chunk_length, 1 << 20);
+    check("number of neighbours", retro->neighbours, 1 << 8);
+    check("number of chunks in a neighbour", retro->retrieved_chunks, 1 << 6);
+    check("number of encoder layers", retro->encoder_layers, 1 << 10);
+  }
   if (model.heads % model.kv_groups != 0) {
     fail("{}: {} heads cannot share {} key-value heads evenly", origin.string(), model.heads,
          model.kv_groups);

@@ -9,6 +9,7 @@
 #include "data/order/part_files.h"
 #include "data/order/rows.h"
 #include "data/order/shares.h"
+#include "data/questions/question_data.h"
 #include "data/row_source.h"
 
 namespace bevatron {
@@ -126,6 +127,7 @@ PerPart<std::unique_ptr<BatchSource>> open_pretraining_data(const PretrainingDat
                                                             const Log& log) {
   require(config.seq_length > 0, "samples have a length");
   if (config.images) return open_image_data(config, requested, log);
+  if (config.questions) return open_questions(config, requested, log);
   PartFiles files(config);
   IndexCache cache(config.cache_folder, log);
   PerPart<std::unique_ptr<BatchSource>> sources;

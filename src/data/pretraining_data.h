@@ -33,6 +33,7 @@ struct LoaderOrder {
 };
 
 struct ImageData;
+struct QuestionData;
 
 struct PretrainingDataConfig {
   Blend blend;                        ///< --data-path, divided by `split`.
@@ -52,6 +53,9 @@ struct PretrainingDataConfig {
   bool eod_mask_loss = false;
   bool reset_position_ids = false;
   bool reset_attention_mask = false;
+
+  /// Questions and answers, which take the place of the blends and the split.
+  std::shared_ptr<const QuestionData> questions;
 
   /// Conversations about images, which take the place of all of the above but the seed.
   std::shared_ptr<const ImageData> images;

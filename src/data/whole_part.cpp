@@ -5,6 +5,7 @@
 #include "base/numbers.h"
 #include "data/order/part_files.h"
 #include "data/pretraining_data.h"
+#include "data/questions/question_data.h"
 #include "data/row_source.h"
 
 namespace bevatron {
@@ -81,6 +82,7 @@ WholePart ending_at(int64_t count, std::unique_ptr<BatchSource> source) {
 
 WholePart open_whole_part(const PretrainingDataConfig& config, Part part) {
   require(config.seq_length > 0, "samples have a length");
+  if (config.questions) return open_whole_questions(config, part);
   PartFiles files(config);
   if (!files.has_share(part)) {
     fail<UsageError>("the {0} part has no data; give it a share in --split, or --{0}-data-path",

@@ -118,8 +118,9 @@ void initialize_weights(Learner& learner, uint64_t seed) {
   learner.model().params().initialize_frozen(seed);
 }
 
-/// Whether the tensor is of a tower or a projector that is new to the model of a checkpoint.
+/// Whether the tensor is of a tower, a projector or Retro's parts, and new to the saved model.
 bool is_new_part(const GptConfig& saved, std::string_view name) {
+  if (is_retro_tensor(name)) return !saved.retro;
   if (name.starts_with(kTowerPrefix)) return !saved.vision;
   return name.starts_with(kProjectorPrefix) && !(saved.vision && saved.vision->has_projector());
 }
@@ -156,7 +157,6 @@ TrainingState start_or_resume(const TrainConfig& config, Learner& learner, Backe
     state = fresh;
     std::vector<TensorPiece> pieces = optimizer.held_pieces(StateKind::master);
     std::ranges::move(learner.model().params().frozen_pieces(), std::back_inserter(pieces));
-    std::erase_if(pieces, [&](const auto& piece) { return is_new_part(info.model, piece.name); });
     if (info.training && !config.load.weights_only) {
       continue_run(config, *info.training, state, log);
       read_fp8_scales(checkpoint, backend, learner.model(), log);
@@ -170,7 +170,9 @@ TrainingState start_or_resume(const TrainConfig& config, Learner& learner, Backe
       }
     }
     const bool has_new_rows = config.model.vocab_size > info.model.vocab_size;
-    const bool has_new_parts = config.model.vision && is_new_part(info.model, kProjectorPrefix);
+    std::erase_if(pieces, [&](const auto& piece) { return is_new_part(info.model, piece.name); });
+    const bool has_new_parts = (config.model.vision && is_new_part(info.model, kProjectorPrefix)) ||
+                               (config.model.retro && !info.model.retro);
     // What is not read over is new.
     if (has_new_parts || has_new_rows) initialize_weights(learner, config.seed);
     if (has_new_rows) pieces = within_vocabulary(std::move(pieces), info.model.vocab_size);

@@ -92,6 +92,7 @@ bool RunSchedule::finished(const Progress& done) const {
 }
 
 PerPart<int64_t> RunSchedule::requested_samples() const {
+  if (fixed_request) return *fixed_request;
   const int64_t iterations = total_iterations();
   const int64_t evaluations = (eval_interval > 0 ? iterations / eval_interval : 0) + 1;
   return {train_samples ? *train_samples : iterations * global_batch,

@@ -78,6 +78,8 @@ struct RunSchedule {
   std::optional<int64_t> train_tokens;  ///< May end the run sooner.
   int64_t eval_interval = 1000;
   int64_t eval_iters = 100;
+  /// Set where the data is laid out for another length than the run has.
+  std::optional<PerPart<int64_t>> fixed_request;
 
   /// Megatron's train_iters, also where the length is given in samples.
   int64_t total_iterations() const;

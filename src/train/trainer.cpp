@@ -6,6 +6,7 @@
 #include "comm/collectives.h"
 #include "data/multimodal/loader_record.h"
 #include "data/prefetcher.h"
+#include "data/questions/question_data.h"
 #include "train/data_log.h"
 #include "train/memory_check.h"
 #include "train/resume.h"
@@ -187,6 +188,7 @@ class Trainer {
     CheckpointInfo info{.model = config_.model, .tokenizer = config_.tokenizer, .training = state_};
     if (config_.instructions) info.chat_template = config_.instructions->format;
     info.image_format = config_.image_format;
+    if (config_.data.questions) info.chat_template = config_.data.questions->format;
     if (config_.save_optimizer) info.training->optimizer = learner_->progress();
     saver_->save(info,
                  pieces_to_save(*learner_, config_.save_optimizer, site_.backend, site_.mesh));

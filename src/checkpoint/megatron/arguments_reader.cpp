@@ -7,6 +7,7 @@
 #include "checkpoint/folders.h"
 #include "checkpoint/hugging_face/config.h"
 #include "checkpoint/image_format_copy.h"
+#include "checkpoint/megatron/retro.h"
 #include "checkpoint/megatron/tensors.h"
 #include "checkpoint/megatron/vision.h"
 #include "checkpoint/settings.h"
@@ -26,7 +27,7 @@ int64_t size(const PickleFields& args, std::string_view key, std::optional<int64
 void refuse_unsupported(const PickleFields& args) {
   for (const char* key :
        {"apply_residual_connection_post_layernorm", "use_alibi_mask", "alibi", "qk_layernorm",
-        "qk_l2_norm", "multi_latent_attention", "retro_add_retriever", "use_mup", "quick_geglu",
+        "qk_l2_norm", "multi_latent_attention", "use_mup", "quick_geglu",
         "glu_activation", "attention_output_gate", "no_rope_freq", "softmax_scale",
         "activation_func_clamp_value", "mtp_num_layers", "num_experts", "hybrid_override_pattern",
         "window_attn_skip_freq", "encoder_pipeline_model_parallel_size"}) {
@@ -139,6 +140,7 @@ GptConfig read_model(const PickleFields& args, const TensorEvidence& tensors, Gp
   model.attention_dropout = args.get("attention_dropout", model.attention_dropout);
   model.init_std = args.get("init_method_std", model.init_std);
   model.vision = read_vision(args, tensors.first, tensors.tp, model);
+  model.retro = read_retro(args, tensors.first, model.layers);
   return model;
 }
 

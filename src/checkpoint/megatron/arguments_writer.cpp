@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "checkpoint/megatron/optimizer.h"
+#include "checkpoint/megatron/retro.h"
 #include "checkpoint/megatron/vision.h"
 #include "checkpoint/tokenizer_copy.h"
 
@@ -38,9 +39,9 @@ Entries size_arguments(const GptConfig& model, const ExportLayout& layout) {
           {"fp16", layout.dtype == DType::f16},
           {"bf16", layout.dtype == DType::bf16},
           {"ckpt_format", "torch"},
-          {"use_legacy_models", false},
+          {"use_legacy_models", model.retro.has_value()},
           {"use_distributed_optimizer", false},
-          {"transformer_impl", "transformer_engine"}};
+          {"transformer_impl", model.retro ? "local" : "transformer_engine"}};
 }
 
 Entries position_arguments(const GptConfig& model) {
@@ -130,6 +131,7 @@ Pickled pickle_arguments(const CheckpointInfo& info, const ExportLayout& layout)
   add(position_arguments(info.model));
   add(layer_arguments(info.model));
   if (info.model.vision) add(vision_arguments(*info.model.vision));
+  if (info.model.retro) add(retro_arguments(*info.model.retro));
   if (info.tokenizer) add(tokenizer_arguments(*info.tokenizer, layout.tokenizer_folder));
   if (info.training) {
     add(training_arguments(*info.training));

@@ -5,6 +5,7 @@
 #include "checkpoint/megatron/arguments_reader.h"
 #include "checkpoint/megatron/optimizer.h"
 #include "checkpoint/megatron/reader.h"
+#include "checkpoint/megatron/retro.h"
 #include "checkpoint/megatron/tensors.h"
 #include "checkpoint/megatron/vision.h"
 
@@ -72,7 +73,7 @@ class RankFile {
       if (!tensor) {
         add_tensors(*value, path + ".");
       } else if (element_count(tensor->dims) > 0) {  // Transformer Engine's absent bias is empty.
-        const std::string name = core_name(path);
+        const std::string name = core_name(prefix + with_cross_attention_norm_named(key->text, dict));
         chunks_.back().weights.add(name, TiledMatrix(tensor->matrix(path)));
         parameters_.push_back(*tensor);
         names_.emplace_back(chunks_.size() - 1, name);

@@ -21,7 +21,7 @@ class SliceBuilder {
                        {model_.max_positions, model_.hidden}, false);
       }
     }
-    for (int64_t layer = 0; layer < slice_.layers; ++layer) add_layer(layer);
+    for (int64_t layer = 0; layer < slice_.layers; ++layer) add_decoder_layer(layer);
     if (slice_.has_head) {
       add_norm("decoder.final_layernorm.", "final_norm.");
       if (!model_.tied_output) {
@@ -41,9 +41,33 @@ class SliceBuilder {
     int64_t stride;
   };
 
-  void add_layer(int64_t layer) {
-    const std::string theirs = fmt::format("{}{}.", kLayerPrefix, layer);
-    const std::string ours = fmt::format("layers.{}.", slice_.first_layer + layer);
+  void add_decoder_layer(int64_t within_slice) {
+    const int64_t layer = slice_.first_layer + within_slice;
+    const std::string theirs = fmt::format("{}{}.", kLayerPrefix, within_slice);
+    add_layer(theirs, fmt::format("layers.{}.", layer),
+              model_.retro && has_cross_attention(layer, model_.layers));
+    if (!model_.retro || layer != first_cross_attention_layer(model_.layers)) return;
+    for (int64_t inner = 0; inner < model_.retro->encoder_layers; ++inner) {
+      add_layer(fmt::format("{}{}{}.", theirs, kEncoderPrefix, inner),
+                fmt::format("{}{}.", kEncoderLayers, inner), inner == 0);
+    }
+  }
+
+  void add_cross_attention(const std::string& theirs, const std::string& ours) {
+    const int64_t head = model_.head_size;
+    const int64_t heads = model_.heads / slice_.tp;
+    add_norm(theirs + "pre_cross_attn_layernorm.", ours + "cross_attention_norm.");
+    add_split_by_columns(theirs + "cross_attention.attn.linear_proj.",
+                         ours + "cross_attention.output.", model_.heads * head);
+    add_split_by_rows(theirs + "cross_attention.attn.linear_q.", 1,
+                      {{ours + "cross_attention.query.", heads * head}}, model_.linear_bias);
+    add_split_by_rows(
+        theirs + "cross_attention.attn.linear_kv.", heads,
+        {{ours + "cross_attention.key.", head}, {ours + "cross_attention.value.", head}},
+        model_.linear_bias);
+  }
+
+  void add_layer(const std::string& theirs, const std::string& ours, bool cross_attention) {
     const int64_t head = model_.head_size;
 
     add_split_by_columns(theirs + "self_attention.linear_proj.", ours + "attention.output.",
@@ -54,6 +78,7 @@ class SliceBuilder {
                        {ours + "attention.key.", head},
                        {ours + "attention.value.", head}},
                       model_.qkv_bias);
+    if (cross_attention) add_cross_attention(theirs, ours);
 
     add_norm(theirs + "mlp.linear_fc1.layer_norm_", ours + "mlp_norm.");
     const int64_t width = model_.ffn_hidden / slice_.tp;
@@ -138,7 +163,14 @@ constexpr auto kLayerRenames = std::to_array<Rename>({
     {"self_attention.proj.", "self_attention.linear_proj."},
     {"post_attention_norm.", "mlp.linear_fc1.layer_norm_"},
     {"post_attention_layernorm.", "mlp.linear_fc1.layer_norm_"},
+    {"post_inter_attention_norm.", "mlp.linear_fc1.layer_norm_"},
+    {"post_inter_attention_layernorm.", "mlp.linear_fc1.layer_norm_"},
+    {"pre_mlp_layernorm.norm.", "mlp.linear_fc1.layer_norm_"},
     {"pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"},
+    {"inter_attention.query.", "cross_attention.attn.linear_q."},
+    {"inter_attention.key_value.", "cross_attention.attn.linear_kv."},
+    {"inter_attention.dense.", "cross_attention.attn.linear_proj."},
+    {"retriever.layers.", kEncoderPrefix},
     {"layernorm_mlp.layer_norm_", "mlp.linear_fc1.layer_norm_"},
     {"mlp.dense_h_to_4h.", "mlp.linear_fc1."},
     {"layernorm_mlp.fc1_", "mlp.linear_fc1."},
@@ -170,7 +202,11 @@ std::string core_name(std::string_view key) {
       fmt::format("{}{}", name.starts_with(kVisionPrefix) ? kVisionPrefix : "", kLayerPrefix);
   const auto within = split_layer_name(name, prefix);
   if (!within) return name;
-  return fmt::format("{}{}.{}", prefix, within->layer, renamed(within->rest, kLayerRenames));
+  std::string rest = renamed(within->rest, kLayerRenames);
+  if (const auto inner = split_layer_name(rest, kEncoderPrefix)) {
+    rest = fmt::format("{}{}.{}", kEncoderPrefix, inner->layer, renamed(inner->rest, kLayerRenames));
+  }
+  return fmt::format("{}{}.{}", prefix, within->layer, rest);
 }
 
 bool is_buffer(std::string_view key) {

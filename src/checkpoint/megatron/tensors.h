@@ -12,6 +12,8 @@
 namespace bevatron::megatron {
 
 inline constexpr std::string_view kLayerPrefix = "decoder.layers.";
+/// Retro's encoder lies within the first layer that has cross-attention.
+inline constexpr std::string_view kEncoderPrefix = "cross_attention.encoder.layers.";
 inline constexpr std::string_view kEmbeddingName = "embedding.word_embeddings.weight";
 inline constexpr std::string_view kOutputName = "output_layer.weight";
 

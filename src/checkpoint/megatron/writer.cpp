@@ -5,6 +5,7 @@
 #include "checkpoint/image_format_copy.h"
 #include "checkpoint/megatron/arguments_writer.h"
 #include "checkpoint/megatron/optimizer.h"
+#include "checkpoint/megatron/retro.h"
 #include "checkpoint/megatron/tensors.h"
 #include "checkpoint/megatron/vision.h"
 #include "checkpoint/template_copy.h"
@@ -22,11 +23,16 @@ void check_layout(const GptConfig& model, const ConvertOptions& options) {
   check("--tensor-model-parallel-size", options.tp, model.kv_groups, "key-value heads");
   check("--tensor-model-parallel-size", options.tp, model.ffn_hidden, "MLP channels");
   check("--pipeline-model-parallel-size", options.pp, model.layers, "layers");
+  if (model.retro && options.pp > 1) {
+    fail<UsageError>("Megatron's Retro has no pipeline; remove --pipeline-model-parallel-size {}",
+                     options.pp);
+  }
 }
 
 /// Why Megatron could not continue from this state; empty if it can.
 std::string_view obstacle_in(const OptimizerProgress& progress, const GptConfig& model) {
   if (model.vision) return "it cannot be written for image models";
+  if (model.retro) return "only the weights of a Retro model are exported";
   if (!progress.adam) return "the checkpoint does not record Adam's betas and epsilon";
   if (progress.schedule.decay_tokens || progress.schedule.warmup_tokens) {
     return "Megatron has no schedules that count tokens";
@@ -59,11 +65,11 @@ void write_rank_file(const Checkpoint& source, const CheckpointInfo& info,
                          });
   };
   const bool with_adam = info.training && info.training->optimizer;
-  Pickled::Entries model;
+  std::vector<std::pair<std::string, Pickled>> model;
   std::vector<PickledAdamTensors> adam;
   for (const auto& [tensor, duplicate] : rank_parameters(info.model, slice)) {
     model.emplace_back(tensor.name, pickle(tensor, layout.dtype));
-    if (tensor.name.find(".linear_") != std::string::npos && !tensor.vector) {
+    if (tensor.name.find(".linear_") != std::string::npos && !tensor.vector && !info.model.retro) {
       // Transformer Engine's layers expect this key, where they keep their fp8 scales.
       model.emplace_back(tensor.name.substr(0, tensor.name.rfind('.')) + "._extra_state",
                          Pickled());
@@ -79,7 +85,7 @@ void write_rank_file(const Checkpoint& source, const CheckpointInfo& info,
   root.insert(root.begin(), {{"args", pickle_arguments(info, layout)},
                              {"checkpoint_version", 3.0},
                              {"iteration", info.training ? info.training->progress.iteration : 0},
-                             {"model", Pickled::dict(model)}});
+                             {"model", info.model.retro ? legacy_model(model) : Pickled::dict({model.begin(), model.end()})}});
   writer.write(path, Pickled::dict(root));
 }
 

@@ -127,7 +127,7 @@ std::string row_text(const Sample& row, const Tokenizer& tokenizer, bool is_reco
 std::string as_text(const GlobalBatch& batch, const BatchesConfig& config,
                     const Tokenizer& tokenizer) {
   const LoaderOrder& order = config.layout;
-  const bool records = config.instructions || config.data.images;
+  const bool records = config.instructions || config.data.images || config.data.questions;
   const auto [samples, tokens] = batch.contents;
   std::string text = records ? fmt::format("iteration {}: {} tokens in a batch of {}\n",
                                            batch.iteration, tokens, samples)

@@ -9,7 +9,9 @@
 #include "cli/config/loading.h"
 #include "cli/config/model_settings.h"
 #include "cli/config/optimizer_settings.h"
+#include "cli/config/question_settings.h"
 #include "cli/config/retrieval_settings.h"
+#include "cli/config/retro_settings.h"
 #include "cli/config/schedule_settings.h"
 #include "cli/config/template_settings.h"
 #include "cli/config/traps.h"
@@ -39,6 +41,12 @@ void read_run_instructions(Config& config, const Flags& flags, const Vocabulary&
                         {!flags.has("--skip-train"), true, true}, findings);
   if (!config.instructions) return;
   plan_epochs(*config.instructions, config.schedule, config.data.order, flags, source, findings);
+}
+
+PerPart<bool> only(Part part) {
+  PerPart<bool> parts{};
+  parts[static_cast<size_t>(part)] = true;
+  return parts;
 }
 
 PretrainingDataConfig read_ordered_data(const Flags& flags, const Vocabulary& vocabulary,
@@ -147,8 +155,12 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
   config.image_format =
       read_image_data(config.data, flags, config.model.vision, vocabulary, source.info(),
                       config.schedule.eval_iters * config.schedule.global_batch, findings);
+  const bool validates = config.schedule.eval_iters > 0;
+  read_question_data(config.data, flags, vocabulary, source.info(), config.model.retro,
+                     {!flags.has("--skip-train"), validates, validates}, findings);
   config.optimizer = read_optimizer(flags, deepspeed, findings);
   config.learning_rate = read_learning_rate(flags, deepspeed, config.schedule, findings);
+  read_cyclic_length(config.schedule, flags, config.model.retro.has_value(), findings);
   config.loss_scale = read_loss_scale(flags, deepspeed, config.execution.dtype, findings);
   config.per_token_loss = flags.has("--calculate-per-token-loss") || config.model.vision;
   config.seed = config.data.seed;
@@ -189,6 +201,10 @@ BatchesConfig batches_config(const Flags& flags, const Log& log) {
   read_run_instructions(config, flags, vocabulary, source, findings);
   config.layout = config.data.order;
   read_resumed_position(config, flags, source, findings);
+  const std::optional<RetroConfig> retro = read_retro(flags, source.info(), findings);
+  read_question_data(config.data, flags, vocabulary, source.info(), retro, only(config.part),
+                     findings);
+  read_cyclic_length(config.schedule, flags, retro.has_value(), findings);
   if (config.part != Part::train && config.schedule.eval_iters == 0) {
     findings.problem("--eval-iters 0 leaves --part {} without batches", flags.text("--part"));
   }
@@ -211,8 +227,9 @@ EvalConfig eval_config(const Flags& flags, int world_size, const Log& log) {
   config.data = read_data(flags, vocabulary, seq_length, findings);
   read_image_data(config.data, flags, config.model.vision, vocabulary, source.info(), 0, findings);
   config.part = read_measured_part(flags, config.data, findings);
-  PerPart<bool> measured{};
-  measured[static_cast<size_t>(config.part)] = true;
+  const PerPart<bool> measured = only(config.part);
+  read_question_data(config.data, flags, vocabulary, source.info(), config.model.retro, measured,
+                     findings);
   config.instructions =
       read_instructions(flags, vocabulary, source.info(), seq_length, measured, findings);
   config.micro_batch = flags.integer("--micro-batch-size")

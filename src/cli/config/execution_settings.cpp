@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "cli/config/retro_settings.h"
 #include "cli/config/vision_settings.h"
 
 namespace bevatron {
@@ -170,6 +171,7 @@ DType read_dtype(const Flags& flags, const DeepSpeedFile& deepspeed, Findings& f
 ExecutionConfig read_execution(const Flags& flags, const DeepSpeedFile& deepspeed,
                                const GptConfig& model, const MeshShape& mesh, Findings& findings) {
   check_tensor_split(model, mesh.tp, findings);
+  check_retro_layout(flags, model, mesh, findings);
   ExecutionConfig execution{.dtype = read_dtype(flags, deepspeed, findings),
                             .fp8 = read_fp8(flags, findings),
                             .sequence_parallel = flags.has("--sequence-parallel") && mesh.tp > 1,

@@ -12,7 +12,8 @@ namespace {
 void refuse_instruction_flags(const Flags& flags, bool image_model, Findings& findings) {
   for (const std::string_view flag :
        {"--epochs", "--keep-last", "--max-padding-length", "--sft-template"}) {
-    if (flags.has(flag) && !(image_model && flag == "--sft-template")) {
+    const bool has_template = image_model || flags.has("--data-folder");
+    if (flags.has(flag) && !(has_template && flag == "--sft-template")) {
       findings.problem("{} is for instruction tuning; add --dataset LLama-SFT, or remove it", flag);
     }
   }

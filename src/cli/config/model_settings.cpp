@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "cli/config/retro_settings.h"
 #include "cli/config/vision_settings.h"
 
 namespace bevatron {
@@ -328,6 +329,8 @@ GptConfig read_model(const Flags& flags, const CheckpointInfo* saved, int64_t vo
     if (flags.has("--init-method-std")) model.init_std = *flags.real("--init-method-std");
   }
   add_vision(model, flags, saved, seq_length, findings);
+  model.retro = read_retro(flags, saved, findings);
+  check_retro_model(model, flags, findings);
   if (flags.has("--dataset")) {
     fit_records(model, seq_length, findings);
     seq_length = 0;

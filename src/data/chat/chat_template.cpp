@@ -53,6 +53,16 @@ ChatTemplate llama3_template() {
           .trim = true};
 }
 
+ChatTemplate retro_template() {
+  return {.name = "retro",
+          .start = "",
+          .system = "System: {content}\n\n",
+          .user = "User: {content}\n\n",
+          .generation_prompt = "Assistant:",
+          .assistant = " {content}",
+          .default_system = "An assistant answers a user's questions, clearly and correctly."};
+}
+
 /// The length of the "{word}" that `text` begins with, or 0.
 size_t braced_word_size(std::string_view text) {
   if (!text.starts_with('{')) return 0;
@@ -75,7 +85,7 @@ void check_pattern(std::string_view key, std::string_view pattern, int contents,
 
 std::optional<ChatTemplate> built_in_template(std::string_view name) {
   for (const ChatTemplate& format : {instruction_template(), chatml_template(), llama2_template(),
-                                     llama3_template(), ChatTemplate{}}) {
+                                     llama3_template(), retro_template(), ChatTemplate{}}) {
     if (format.name == name) return format;
   }
   return std::nullopt;

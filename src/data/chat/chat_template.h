@@ -31,6 +31,14 @@ struct ChatTemplate {
   bool system_inside_user = false;
   bool trim = false;  ///< Strips white space from both ends of each content.
 
+  /// Plain text for the questions of Retro's fine-tuning, where each has a default. The hints
+  /// follow a question, and the lead of a short answer follows the generation prompt.
+  std::optional<std::string> choices_lead;
+  std::optional<std::string> short_answer_hint;
+  std::optional<std::string> short_answer_lead;
+  std::optional<std::string> true_or_false_hint;
+  std::optional<std::string> long_answer_hint;
+
   bool operator==(const ChatTemplate&) const = default;
 };
 
@@ -48,9 +56,14 @@ void visit_fields(ChatTemplate& format, auto& visit) {
   visit("default_system", format.default_system);
   visit("system_inside_user", format.system_inside_user);
   visit("trim", format.trim);
+  visit("choices_lead", format.choices_lead);
+  visit("short_answer_hint", format.short_answer_hint);
+  visit("short_answer_lead", format.short_answer_lead);
+  visit("true_or_false_hint", format.true_or_false_hint);
+  visit("long_answer_hint", format.long_answer_hint);
 }
 
-inline constexpr std::string_view kBuiltInTemplates = "instruction, chatml, llama2, llama3, plain";
+inline constexpr std::string_view kBuiltInTemplates = "instruction, chatml, llama2, llama3, retro, plain";
 inline constexpr std::string_view kInputSeparator = "\n\n";
 
 std::optional<ChatTemplate> built_in_template(std::string_view name);

@@ -164,24 +164,33 @@ std::vector<Var> GptStage::forward(const StageRun& run, std::vector<Var> inputs)
   return {};
 }
 
+Tensor GptStage::infer(const Microbatch& batch, KvCache* cache, RetroReading* reading) {
+  require(embedding_ && output_ && context_.tp.size() == 1, "logits need the whole model");
+  Tape tape(false);
+  Pass pass = begin_pass(tape, batch);
+  pass.cache = cache;
+  const auto retro = RetroPass::begin(context_.backend, config_, pass, batch, reading);
+  return run_blocks(pass, retro.get(), embed(pass, batch), 0, blocks_.size()).value;
+}
+
+Tensor GptStage::logits_of(const Tensor& states) const {
+  Tape tape(false);
+  return output_.value().logits(final_norm_.value()({.tape = &tape}, {states}).value, DType::f32);
+}
+
+Tensor GptStage::logits(const Microbatch& batch) { return logits_of(infer(batch, nullptr, nullptr)); }
+
 Tensor GptStage::next_logits(std::span<const int32_t> tokens, KvCache& cache,
                              const Attachments& attachments) {
-  require(embedding_ && output_ && context_.tp.size() == 1, "generation needs the whole model");
   Microbatch batch{.tokens = {tokens.begin(), tokens.end()},
                    .positions = std::vector<int32_t>(tokens.size()),
                    .token_keys = std::vector<int64_t>(tokens.size()),
                    .segment_offsets = {0, static_cast<int32_t>(tokens.size())},
                    .tiles = {attachments.tiles.begin(), attachments.tiles.end()}};
   std::iota(batch.positions.begin(), batch.positions.end(), cache.length());
-  Tape tape(false);
-  Pass pass = begin_pass(tape, batch);
-  pass.cache = &cache;
-
-  const auto retro = RetroPass::begin(context_.backend, config_, pass, batch, attachments.reading);
-  const Var x = run_blocks(pass, retro.get(), embed(pass, batch), 0, blocks_.size());
+  const Tensor states = infer(batch, &cache, attachments.reading);
   cache.advance(batch.token_count());
-  const Var last{x.value.slice_rows(x.value.rows() - 1, 1)};
-  return output_->logits((*final_norm_)(pass, last).value, DType::f32);
+  return logits_of(states.slice_rows(states.rows() - 1, 1));
 }
 
 }  // namespace bevatron

@@ -35,10 +35,15 @@ class GptStage final : public Stage {
   /// in `cache` and then `tokens`, which join the cache.
   Tensor next_logits(std::span<const int32_t> tokens, KvCache& cache,
                      const Attachments& attachments = {});
+  /// Likewise the logits [tokens, vocabulary] that follow each token of `batch`, without dropout.
+  Tensor logits(const Microbatch& batch);
 
  private:
   Param& declare_vocabulary(const char* name, Tie tie) const;
   Pass begin_pass(Tape& tape, const Microbatch& batch);
+  /// The last block's output, for a whole model on one rank. The pointers are optional.
+  Tensor infer(const Microbatch& batch, KvCache* cache, RetroReading* reading);
+  Tensor logits_of(const Tensor& states) const;
   Var embed(const Pass& pass, const Microbatch& batch) const;
   /// `retro` is null where there are no neighbours to attend to.
   Var run_blocks(const Pass& pass, RetroPass* retro, Var x, size_t first, size_t end) const;

@@ -33,10 +33,9 @@ constexpr bool has_cross_attention(int64_t layer, int64_t layers) {
 /// How the names of the encoder's tensors start.
 inline constexpr std::string_view kEncoderLayers = "neighbour_encoder.layers.";
 
-/// Whether a plain decoder lacks the tensor.
+/// Whether a plain decoder lacks the tensor, whose name may have a prefix such as Adam's.
 constexpr bool is_retro_tensor(std::string_view name) {
-  return name.starts_with(kEncoderLayers) ||
-         (name.starts_with("layers.") && name.find(".cross_attention") != std::string_view::npos);
+  return name.find(kEncoderLayers) != name.npos || name.find(".cross_attention") != name.npos;
 }
 
 }  // namespace bevatron

@@ -76,7 +76,7 @@ constexpr FlagSpec kInstructions[] = {
          "limit. Nothing is padded."),
     flag(
         "--sft-template", path("FORMAT"),
-        "How a conversation is written: instruction, chatml, llama2, llama3, plain or a JSON file. "
+        "How a conversation is written: instruction, chatml, llama2, llama3, retro, plain or a JSON file. "
         "auto takes the checkpoint's, else the tokenizer's, else instruction. Without the flag, "
         "generate uses only the checkpoint's, and with none it continues the prompt as it is.")
         .used_by({train, batches, eval, generate}),

@@ -1,0 +1,137 @@
+#include "data/questions/question_data.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/error.h"
+#include "base/numbers.h"
+#include "data/order/part_files.h"
+#include "data/order/shares.h"
+#include "data/row_source.h"
+
+namespace bevatron {
+namespace {
+
+using Members = std::vector<QuestionData::Member>;
+
+/// Rows that hold no tokens but a set's and a record's number, so that they can be blended and
+/// shuffled as text is.
+class RecordNumbers final : public Rows {
+ public:
+  RecordNumbers(int64_t set, int64_t records) : set_(set), records_(records) {}
+
+  int64_t size() const override { return records_; }
+  SampleOrigin read(int64_t number, std::span<int32_t> row) const override {
+    row[0] = static_cast<int32_t>(set_);
+    row[1] = static_cast<int32_t>(number % records_);
+    return {};
+  }
+
+ private:
+  int64_t set_;
+  int64_t records_;
+};
+
+int64_t record_count(const Members& sets) {
+  int64_t count = 0;
+  for (const auto& set : sets) count += set.records.size();
+  return count;
+}
+
+class QuestionSource final : public BatchSource {
+ public:
+  /// Without `order`, the sets follow one another, once.
+  QuestionSource(const PretrainingDataConfig& config, Part part, std::unique_ptr<Rows> order)
+      : data_(config.questions),
+        sets_(data_->of(part)),
+        order_(std::move(order)),
+        rules_(config),
+        seq_length_(config.seq_length),
+        eod_(config.eod),
+        padding_has_loss_(!data_->answer_loss_only && !config.eod_mask_loss) {}
+
+  Sample sample(int64_t number) const override {
+    if (order_) {
+      std::array<int32_t, 2> place{};
+      order_->read(number, place);
+      return sample_of(sets_[place[0]].records[place[1]]);
+    }
+    for (const auto& set : sets_) {
+      if (number < set.records.size()) return sample_of(set.records[number]);
+      number -= set.records.size();
+    }
+    return {};
+  }
+
+ private:
+  Sample sample_of(const QuestionSet::Record& record) const {
+    std::vector<int32_t> row(record.ids.begin(), record.ids.end());
+    if (padding_has_loss_) row.resize(seq_length_ + 1, eod_);
+    Sample sample = rules_.make_sample(row);
+    if (data_->answer_loss_only) std::fill_n(sample.loss_mask.begin(), record.prompt_length - 1, 0);
+    sample.neighbours = {std::vector<int32_t>(data_->neighbour_tokens), record.prompt_length,
+                         static_cast<int32_t>(seq_length_)};
+    return sample;
+  }
+
+  std::shared_ptr<const QuestionData> data_;
+  const Members& sets_;
+  std::unique_ptr<Rows> order_;
+  EodRules rules_;
+  int64_t seq_length_;
+  int32_t eod_;
+  bool padding_has_loss_;
+};
+
+std::unique_ptr<Rows> blend_sets(const Members& sets, Part part, int64_t requested,
+                                 IndexCache& cache, const Log& log) {
+  std::vector<std::unique_ptr<Rows>> sources;
+  std::vector<double> weights;
+  for (const auto& [records, weight] : sets) {
+    sources.push_back(std::make_unique<RecordNumbers>(std::ssize(sources), records.size()));
+    weights.push_back(weight);
+  }
+  const int64_t size = record_count(sets);
+  BlendedRows blend = blend_rows(std::move(sources), normalized(normalized(weights)), size, cache);
+  for (size_t set = 0; set < sets.size(); ++set) {
+    const QuestionSet& records = sets[set].records;
+    const double samples = static_cast<double>(blend.taken[set]) * requested / size;
+    log.info("{} data: {} samples from {}, {:.2f} epochs of its {} records", part_name(part),
+             format_count(std::llround(samples)), records.name(), samples / records.size(),
+             format_count(records.size()));
+    if (blend.taken[set] == 0) {
+      log.warn("{} has no sample among the {} of the {} blend; raise its weight in --data-path",
+               records.name(), format_count(size), part_name(part));
+    }
+  }
+  return std::move(blend.rows);
+}
+
+}  // namespace
+
+PerPart<std::unique_ptr<BatchSource>> open_questions(const PretrainingDataConfig& config,
+                                                     const PerPart<int64_t>& requested,
+                                                     const Log& log) {
+  IndexCache cache(config.cache_folder, log);
+  PerPart<std::unique_ptr<BatchSource>> sources;
+  for (const Part part : {Part::train, Part::valid, Part::test}) {
+    const Members& sets = config.questions->of(part);
+    const int64_t count = requested[static_cast<size_t>(part)];
+    if (count <= 0 || sets.empty()) continue;
+    std::unique_ptr<Rows> order = blend_sets(sets, part, count, cache, log);
+    // Fewer records than one microbatch for each rank are all read at once, so need no shuffle.
+    if (config.order.cyclic && order->size() >= config.order.micro_batch * config.order.dp_size) {
+      order = cycle_rows(std::move(order), config.order);
+    }
+    sources[static_cast<size_t>(part)] =
+        std::make_unique<QuestionSource>(config, part, std::move(order));
+  }
+  return sources;
+}
+
+WholePart open_whole_questions(const PretrainingDataConfig& config, Part part) {
+  return {std::make_unique<QuestionSource>(config, part, nullptr),
+          record_count(config.questions->of(part))};
+}
+
+}  // namespace bevatron

@@ -1,0 +1,33 @@
+#pragma once
+
+#include "data/questions/question_set.h"
+
+namespace bevatron {
+
+/// The questions and answers of Retro's fine-tuning.
+struct QuestionData {
+  struct Member {
+    QuestionSet records;
+    double weight = 1;
+  };
+
+  ChatTemplate format;
+  std::vector<Member> train;
+  std::vector<Member> held_out;  ///< For both validation and test.
+  bool answer_loss_only = false;
+  /// The size of a record's neighbours, which are all token 0; none where they are not read.
+  int64_t neighbour_tokens = 0;
+
+  const std::vector<Member>& of(Part part) const { return part == Part::train ? train : held_out; }
+};
+
+/// A part's blend has as many samples as its sets have records, and a set that runs out starts
+/// again. A sample ends with its last token that has a loss. A part without records is null.
+PerPart<std::unique_ptr<BatchSource>> open_questions(const PretrainingDataConfig& config,
+                                                     const PerPart<int64_t>& requested,
+                                                     const Log& log);
+
+/// Each record of a part once, in file order, and then empty samples.
+WholePart open_whole_questions(const PretrainingDataConfig& config, Part part);
+
+}  // namespace bevatron
