@@ -51,7 +51,7 @@ void generate(GptModel& model, Backend& backend, std::vector<int32_t> prompt,
       cache.clear();
       unread = (cache.capacity() + 1) / 2;
     }
-    Attachments attachments;
+    Attachments attachments{.reading = generation.reading};
     if (count == 0) attachments.tiles = generation.tiles;
     const Tensor logits = backend.to_host(
         model.stages().front().next_logits(std::span(text).last(unread), cache, attachments));

@@ -28,6 +28,7 @@ struct Generation {
   /// The prompt's. With any, the prompt and `max_tokens` - 1 more must fit the context.
   std::vector<ImageTile> tiles;
   std::function<void(std::span<const float>)> on_logits;  ///< Optional; called before each pick.
+  RetroReading* reading = nullptr;                        ///< For a model that reads neighbours.
 
   bool stops_at(int32_t id) const { return id == stop_id || id == end_of_turn; }
 };
