@@ -92,7 +92,9 @@ TEST_F(Questions, ThePassageIsCutFirstThenTheAnswerThenTheQuestion) {
 }
 
 TEST_F(Questions, FaultyRecordsAreCountedOrNamed) {
-  const QuestionSet set = read("nq", "\xEF\xBB\xBF[\r\n" R"({"question": "a", "answers": []},
+  const QuestionSet set = read("nq",
+                               "\xEF\xBB\xBF[\r\n"
+                               R"({"question": "a", "answers": []},
                                      {"question": "b", "answer": "c"}])");
   EXPECT_EQ(set.size(), 1);
   EXPECT_EQ(set.unanswered(), 1);

@@ -42,10 +42,10 @@ std::unique_ptr<Checkpoint> as_checkpoint(const SafetensorsReader& reference,
                                                 {"retro_encoder_hidden_dropout", 0.0},
                                                 {"retro_encoder_attention_dropout", 0.0}});
   create_folder(folder / "mp_rank_00");
-  writer.write(folder / "mp_rank_00/model_optim_rng.pt",
-               Pickled::dict({{"args", arguments},
-                              {"checkpoint_version", 3.0},
-                              {"model", Pickled::dict(model)}}));
+  writer.write(
+      folder / "mp_rank_00/model_optim_rng.pt",
+      Pickled::dict(
+          {{"args", arguments}, {"checkpoint_version", 3.0}, {"model", Pickled::dict(model)}}));
   return open_checkpoint(folder, Log());
 }
 

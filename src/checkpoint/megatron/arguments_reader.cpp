@@ -27,10 +27,10 @@ int64_t size(const PickleFields& args, std::string_view key, std::optional<int64
 void refuse_unsupported(const PickleFields& args) {
   for (const char* key :
        {"apply_residual_connection_post_layernorm", "use_alibi_mask", "alibi", "qk_layernorm",
-        "qk_l2_norm", "multi_latent_attention", "use_mup", "quick_geglu",
-        "glu_activation", "attention_output_gate", "no_rope_freq", "softmax_scale",
-        "activation_func_clamp_value", "mtp_num_layers", "num_experts", "hybrid_override_pattern",
-        "window_attn_skip_freq", "encoder_pipeline_model_parallel_size"}) {
+        "qk_l2_norm", "multi_latent_attention", "use_mup", "quick_geglu", "glu_activation",
+        "attention_output_gate", "no_rope_freq", "softmax_scale", "activation_func_clamp_value",
+        "mtp_num_layers", "num_experts", "hybrid_override_pattern", "window_attn_skip_freq",
+        "encoder_pipeline_model_parallel_size"}) {
     const PickleValue* value = args.value().find(key);
     // Megatron-DeepSpeed spells "no experts" as [1].
     if (value == nullptr || value->integers() == std::vector<int64_t>{1}) continue;

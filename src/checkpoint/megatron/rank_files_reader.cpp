@@ -73,7 +73,8 @@ class RankFile {
       if (!tensor) {
         add_tensors(*value, path + ".");
       } else if (element_count(tensor->dims) > 0) {  // Transformer Engine's absent bias is empty.
-        const std::string name = core_name(prefix + with_cross_attention_norm_named(key->text, dict));
+        const std::string name =
+            core_name(prefix + with_cross_attention_norm_named(key->text, dict));
         chunks_.back().weights.add(name, TiledMatrix(tensor->matrix(path)));
         parameters_.push_back(*tensor);
         names_.emplace_back(chunks_.size() - 1, name);

@@ -204,7 +204,8 @@ std::string core_name(std::string_view key) {
   if (!within) return name;
   std::string rest = renamed(within->rest, kLayerRenames);
   if (const auto inner = split_layer_name(rest, kEncoderPrefix)) {
-    rest = fmt::format("{}{}.{}", kEncoderPrefix, inner->layer, renamed(inner->rest, kLayerRenames));
+    rest =
+        fmt::format("{}{}.{}", kEncoderPrefix, inner->layer, renamed(inner->rest, kLayerRenames));
   }
   return fmt::format("{}{}.{}", prefix, within->layer, rest);
 }

@@ -82,10 +82,12 @@ void write_rank_file(const Checkpoint& source, const CheckpointInfo& info,
 
   Pickled::Entries root =
       with_adam ? optimizer_entries(*info.training->optimizer, adam, writer) : Pickled::Entries();
-  root.insert(root.begin(), {{"args", pickle_arguments(info, layout)},
-                             {"checkpoint_version", 3.0},
-                             {"iteration", info.training ? info.training->progress.iteration : 0},
-                             {"model", info.model.retro ? legacy_model(model) : Pickled::dict({model.begin(), model.end()})}});
+  root.insert(root.begin(),
+              {{"args", pickle_arguments(info, layout)},
+               {"checkpoint_version", 3.0},
+               {"iteration", info.training ? info.training->progress.iteration : 0},
+               {"model", info.model.retro ? legacy_model(model)
+                                          : Pickled::dict({model.begin(), model.end()})}});
   writer.write(path, Pickled::dict(root));
 }
 

@@ -8,6 +8,7 @@
 #include "cli/config/configs.h"
 #include "cli/config/model_settings.h"
 #include "cli/device.h"
+#include "cli/live_retrieval.h"
 #include "cli/quoting.h"
 #include "cli/standard_output.h"
 #include "data/multimodal/image_prompt.h"
@@ -60,10 +61,13 @@ int run_generate(const Flags& flags) {
   const Log log = Log::diagnostics();
   const GenerateConfig config = generate_config(flags, log);
   const auto tokenizer = make_tokenizer(config.tokenizer);
+  const auto backend = make_backend(runtime_config(flags), config.dtype, log);
+  LiveRetrieval retrieval(flags, config, *tokenizer, *backend, log);
   std::optional<ConversationEncoder> chat;
   if (config.chat_template) chat.emplace(*config.chat_template, *tokenizer);
   std::vector<int32_t> prompt =
       chat ? chat->encode_prompt(config.conversation) : encode_prompt(*tokenizer, config.prompt);
+  if (flags.has("--task")) prompt = retrieval.question_prompt();
   if (prompt.empty()) prompt.push_back(tokenizer->eod());  // In training, documents follow it.
   Generation generation{{config.temperature, config.top_k, config.top_p},
                         config.seed,
@@ -73,6 +77,7 @@ int run_generate(const Flags& flags) {
                         tokenizer->eod(),
                         chat ? chat->end_of_turn() : -1};
   if (config.image_format) prompt = encode_with_images(config, generation, log);
+  generation.reading = retrieval.reading();
   if (std::ssize(prompt) > generation.context) {
     log.warn("--prompt has {} tokens, and the model sees only the last {}", prompt.size(),
              generation.context);
@@ -84,7 +89,6 @@ int run_generate(const Flags& flags) {
     generation.on_logits = [&](auto row) { logits.insert(logits.end(), row.begin(), row.end()); };
   }
 
-  const auto backend = make_backend(runtime_config(flags), config.dtype, log);
   Mesh mesh;
   GptModel model(config.model, {.dtype = config.dtype}, *backend, mesh);
   check_inference_memory(model, *backend, 1);
@@ -102,9 +106,10 @@ int run_generate(const Flags& flags) {
     if (!config.json) print_result(piece);
   });
   const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-  print_result(config.json ? fmt::format("{{\"text\": {}, \"token_ids\": [{}]}}\n",
-                                         json_quoted(text), fmt::join(ids, ", "))
-                           : "\n");
+  print_result(config.json
+                   ? fmt::format("{{\"text\": {}, \"token_ids\": [{}]{}}}\n", json_quoted(text),
+                                 fmt::join(ids, ", "), retrieval.as_json_members())
+                   : "\n" + retrieval.as_text());
   log.info("generated {} tokens in {:.3f} s", ids.size(), elapsed.count());
   if (!logits_file.empty()) write_logits(logits_file, logits, config.model.vocab_size);
   return 0;

@@ -263,8 +263,11 @@ GenerateConfig generate_config(const Flags& flags, const Log& log) {
   for (const std::string& image : flags.list("--image")) config.images.emplace_back(image);
   if (const auto& vision = config.model.vision) {
     config.image_format = read_image_format(flags, *vision, vocabulary, source.info(), findings);
+    if (flags.has("--task")) findings.problem("--task is for models of text; remove it");
   } else {
-    config.chat_template = read_chat_template(flags, vocabulary, source.info(), false, findings);
+    config.chat_template =
+        flags.has("--task") ? read_question_template(flags, vocabulary, source.info(), findings)
+                            : read_chat_template(flags, vocabulary, source.info(), false, findings);
     if (!config.images.empty()) {
       findings.problem("--image needs an image model, but {} has no vision tower",
                        flags.text("--load"));

@@ -12,8 +12,8 @@ namespace {
 constexpr int64_t kRecordChunks = 2;
 
 void refuse_other_sources(const Flags& flags, Findings& findings) {
-  for (const std::string_view flag : {"--dataset", "--mock-data", "--train-data-path",
-                                      "--valid-data-path", "--test-data-path"}) {
+  for (const std::string_view flag :
+       {"--dataset", "--mock-data", "--train-data-path", "--valid-data-path", "--test-data-path"}) {
     if (flags.has(flag)) {
       findings.problem("{} does not go with --data-folder; name its sets with --data-path", flag);
     }
@@ -38,9 +38,9 @@ std::vector<QuestionData::Member> read_sets(const PretrainingDataConfig& data, c
                     format_count(set.unanswered()));
     }
     if (set.size() == 0) {
-      const std::string fault = fmt::format(
-          "--data-path names the set {}, but {} {}", name, pattern,
-          files.empty() ? "does not exist" : "holds no record with an answer");
+      const std::string fault =
+          fmt::format("--data-path names the set {}, but {} {}", name, pattern,
+                      files.empty() ? "does not exist" : "holds no record with an answer");
       if (part == Part::train) fail("{}; check --data-folder and the name", fault);
       findings.warn("{}, so the set takes no part in validation", fault);
       continue;

@@ -63,7 +63,8 @@ void visit_fields(ChatTemplate& format, auto& visit) {
   visit("long_answer_hint", format.long_answer_hint);
 }
 
-inline constexpr std::string_view kBuiltInTemplates = "instruction, chatml, llama2, llama3, retro, plain";
+inline constexpr std::string_view kBuiltInTemplates =
+    "instruction, chatml, llama2, llama3, retro, plain";
 inline constexpr std::string_view kInputSeparator = "\n\n";
 
 std::optional<ChatTemplate> built_in_template(std::string_view name);

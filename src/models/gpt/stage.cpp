@@ -178,7 +178,9 @@ Tensor GptStage::logits_of(const Tensor& states) const {
   return output_.value().logits(final_norm_.value()({.tape = &tape}, {states}).value, DType::f32);
 }
 
-Tensor GptStage::logits(const Microbatch& batch) { return logits_of(infer(batch, nullptr, nullptr)); }
+Tensor GptStage::logits(const Microbatch& batch) {
+  return logits_of(infer(batch, nullptr, nullptr));
+}
 
 Tensor GptStage::next_logits(std::span<const int32_t> tokens, KvCache& cache,
                              const Attachments& attachments) {

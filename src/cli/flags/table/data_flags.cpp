@@ -74,11 +74,11 @@ constexpr FlagSpec kInstructions[] = {
     flag("--max-padding-length", integer(2, kMaxLength),
          "Drop records of more tokens than this; by default --seq-length, or else the model's "
          "limit. Nothing is padded."),
-    flag(
-        "--sft-template", path("FORMAT"),
-        "How a conversation is written: instruction, chatml, llama2, llama3, retro, plain or a JSON file. "
-        "auto takes the checkpoint's, else the tokenizer's, else instruction. Without the flag, "
-        "generate uses only the checkpoint's, and with none it continues the prompt as it is.")
+    flag("--sft-template", path("FORMAT"),
+         "How a conversation is written: instruction, chatml, llama2, llama3, retro, plain or a "
+         "JSON file. "
+         "auto takes the checkpoint's, else the tokenizer's, else instruction. Without the flag, "
+         "generate uses only the checkpoint's, and with none it continues the prompt as it is.")
         .used_by({train, batches, eval, generate}),
 };
 
