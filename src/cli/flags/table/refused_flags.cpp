@@ -5,11 +5,6 @@ namespace {
 
 constexpr ForeignFlags kFlags[] = {
     {"--sft", "instruction tuning is chosen with --dataset LLama-SFT"},
-    {"--retro-workdir --retro-project-dir --retro-add-retriever --retro-num-neighbors "
-     "--retro-num-retrieved-chunks --retro-attention-gate --retro-cyclic-train-iters "
-     "--retro-encoder-layers --retro-encoder-hidden-dropout --retro-encoder-attention-dropout "
-     "--retro-no-verify-neighbor-count --ft_neighbours --answer-loss-only --task --data-folder",
-     "Retro is not supported yet"},
     {"--encoder-pipeline-model-parallel-size=0 --encoder-tensor-model-parallel-size=0",
      "a vision tower shares the ranks of the first stage; give that stage fewer layers with "
      "--decoder-first-pipeline-num-layers"},
