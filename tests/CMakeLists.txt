@@ -37,3 +37,5 @@ if(BEVATRON_NCCL_HEADERS AND BEVATRON_CUDA_HEADERS)
   set_source_files_properties(comm/nccl_api_test.cpp PROPERTIES
     INCLUDE_DIRECTORIES "${BEVATRON_NCCL_HEADERS};${BEVATRON_CUDA_HEADERS}")
 endif()
+
+add_subdirectory(fuzz)

@@ -1,12 +1,9 @@
 // The readers of safetensors, zip and pickle files, on sound and on broken input.
 
-#include <random>
-
 #include "checkpoint/examples.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/torch/torch_reader.h"
 #include "checkpoint/torch/zip_format.h"
-#include "fuzz/checkpoint_probe.h"
 #include "tensor/host.h"
 
 namespace bevatron::test {
@@ -108,43 +105,6 @@ TEST(Zip, FindsAMemberBeyondFourGibibytes) {
   const auto records = list_zip(text_of(mapped), std::make_shared<const Path>(path));
   ASSERT_EQ(records.size(), 1);
   EXPECT_EQ(text_of(mapped).substr(records[0].offset, records[0].size), "data");
-}
-
-void mutate(std::string& bytes, std::mt19937& random) {
-  const size_t at = random() % bytes.size();
-  switch (random() % 8) {
-    case 0: bytes.erase(at, 1 + random() % 8); break;
-    case 1: bytes.insert(at, bytes.substr(random() % bytes.size(), random() % 16)); break;
-    case 2: bytes.replace(at, 4, "\xFF\xFF\xFF\x7F"); break;
-    case 3: bytes[at] = 0; break;
-    case 4: bytes[at] = static_cast<char>(random()); break;
-    default: bytes[at] = static_cast<char>(bytes[at] + random() % 5 - 2);
-  }
-}
-
-TEST(Mutations, OfAnyParsedFileAreAcceptedOrRefusedWithAnError) {
-  constexpr const char* kRankFile = "iter_0000012/mp_rank_00/model_optim_rng.pt";
-  for (const auto& [fixture, file] : {std::pair{"megatron_zip", kRankFile},
-                                      {"megatron_old", kRankFile},
-                                      {"torch_dist", "iter_0000012/.metadata"},
-                                      {"hugging_face", "model.safetensors"},
-                                      {"hugging_face", "config.json"},
-                                      {"v1", "iter_0000007/checkpoint.json"}}) {
-    SCOPED_TRACE(fmt::format("{}/{}", fixture, file));
-    const TempFolder folder;
-    std::filesystem::copy(source_path("tests/fixtures/checkpoints") / fixture, folder.path(),
-                          std::filesystem::copy_options::recursive);
-    const std::string original = contents_of(folder / file);
-    ASSERT_TRUE(probe_checkpoint(folder.path(), file, original));
-    std::mt19937 random(1);
-    int refused = 0;
-    for (int trial = 0; trial < 400; ++trial) {
-      std::string bytes = original;
-      for (int change = 0; change <= trial % 2; ++change) mutate(bytes, random);
-      refused += probe_checkpoint(folder.path(), file, bytes) ? 0 : 1;
-    }
-    EXPECT_GT(refused, 100);
-  }
 }
 
 }  // namespace

@@ -1,0 +1,166 @@
+#include <nlohmann/json.hpp>
+
+#include "base/json.h"
+#include "e2e/workspace.h"
+
+namespace bevatron::test {
+namespace {
+
+/// Large enough for the log's tenths of a MiB to resolve a per cent.
+constexpr std::string_view kRun =
+    "--num-layers 4 --hidden-size 128 --num-attention-heads 8 --seq-length 128 "
+    "--max-position-embeddings 128 --micro-batch-size 4 --global-batch-size 24 --train-iters 2 "
+    "--lr 1e-3 --eval-iters 1 --threads 1 ";
+constexpr std::string_view kMock = "--mock-data --tokenizer-type ByteTokenizer ";
+
+constexpr std::string_view kLlama7B =
+    "--num-layers 32 --hidden-size 4096 --num-attention-heads 32 --ffn-hidden-size 11008 --swiglu "
+    "--normalization RMSNorm --position-embedding-type rope --untie-embeddings-and-output-weights "
+    "--disable-bias-linear --seq-length 4096 --max-position-embeddings 4096 --micro-batch-size 1 "
+    "--global-batch-size 64 --bf16 ";
+
+class Plan : public ::testing::Test, protected TempFolder {
+ protected:
+  Outcome bevatron(const std::string& words) const { return run("bevatron " + words, path()); }
+
+  Json plan(std::string_view base, std::string_view flags) const {
+    const Outcome outcome = bevatron(fmt::format("plan --json --device h100 --layouts 0 {} {}", base, flags));
+    EXPECT_EQ(outcome.status, 0) << flags << "\n" << outcome.err;
+    return parse_json(outcome.out, "the plan");
+  }
+
+  void expect_forecast_of_the_peak(const std::string& flags) const {
+    const Outcome outcome = bevatron(fmt::format("train {} {}", kRun, flags));
+    constexpr std::string_view kLabel = "peak tensor memory of any rank: ";
+    ASSERT_TRUE(mentions(outcome.out, {kLabel})) << flags << "\n" << outcome.err;
+    const double measured = std::stod(outcome.out.substr(outcome.out.find(kLabel) + kLabel.size()));
+    const double forecast = plan(kRun, flags)["peak_bytes_per_rank"].get<double>() / 0x1p20;
+    fmt::print("{:6.1f} MiB, forecast {:+.1f}%: {}\n", measured, 100 * (forecast / measured - 1), flags);
+    EXPECT_NEAR(forecast, measured, 0.05 * measured) << flags;
+  }
+};
+
+TEST_F(Plan, ForecastsThePeakOfPretraining) {
+  write("zero2.json", R"({"zero_optimization": {"stage": 2}})");
+  write("curriculum.json", R"({"curriculum_learning": {"enabled": true, "min_difficulty": 16,
+      "max_difficulty": 128, "schedule_type": "fixed_linear", "curriculum_type": "seqlen",
+      "schedule_config": {"total_curriculum_step": 10, "difficulty_step": 8}}})");
+  const std::string llama = fmt::format("{} ", kLlama);
+  for (const std::string& flags : std::initializer_list<std::string>{
+           "",
+           "--fp16 --recompute-activations --micro-batch-size 12",
+           llama + "--bf16 --fp8-format hybrid",
+           llama + "--recompute-granularity full --recompute-num-layers 2",
+           "--tokenizer-type NullTokenizer --vocab-size 20000 --global-batch-size 4",
+           "--deepspeed --deepspeed_config curriculum.json",
+           "--skip-train",
+           "--nproc 2 --tensor-model-parallel-size 2",
+           llama + "--nproc 4 --tensor-model-parallel-size 4 --sequence-parallel",
+           "--nproc 2 --bf16 --use-distributed-optimizer",
+           "--nproc 2 --deepspeed --deepspeed_config zero2.json --ddp-bucket-size 100000",
+           "--nproc 4 --pipeline-model-parallel-size 4",
+           "--nproc 2 --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1",
+           llama + "--nproc 8 --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 "
+                   "--use-distributed-optimizer --micro-batch-size 6"}) {
+    expect_forecast_of_the_peak(std::string(kMock) + flags);
+  }
+}
+
+TEST_F(Plan, ForecastsThePeakOfRecordsFromTheFullestMicrobatch) {
+  std::string records;
+  for (size_t record = 0; record < 48; ++record) {
+    records += fmt::format(R"({{"instruction": "{}", "output": "{}"}})",
+                           std::string(1 + record * 7 % 90, 'q'),
+                           std::string(1 + record * 13 % 70, 'a')) + "\n";
+  }
+  write("records.jsonl", records);
+  expect_forecast_of_the_peak(
+      "--dataset LLama-SFT --train-data records.jsonl --tokenizer-type ByteTokenizer "
+      "--seq-length 1024 --max-position-embeddings 1024");
+}
+
+TEST_F(Plan, NeedsNoFilesAndWritesNone) {
+  const Json json = plan(kLlama7B,
+                         "--dataset LLama-SFT --train-data absent.json --load absent --finetune "
+                         "--patch-tokenizer-type LLamaTokenizer --save saved --tensorboard-dir board "
+                         "--tensor-model-parallel-size 2 --world-size 16");
+  EXPECT_EQ(json["parameters"], 6'738'415'616);  // As published.
+  EXPECT_EQ(json["trainable_parameters"], json["parameters"]);
+  EXPECT_EQ(json["dp"], 8);
+  EXPECT_EQ(json["compared_ranks"], 16);
+  EXPECT_TRUE(mentions(json["warnings"].dump(), {"no checkpoint in absent", "absent.json", "32000"}));
+  EXPECT_TRUE(std::filesystem::is_empty(path()));
+
+  const std::string absent = "--tokenizer-type HuggingFaceTokenizer --tokenizer-model absent ";
+  EXPECT_EQ(plan(kLlama7B, absent + "--vocab-size 32001")["parameters"], 6'738'415'616 + 2L * 4096);
+  const Outcome refusal = bevatron(fmt::format("plan {} {}", kLlama7B, absent));
+  EXPECT_EQ(refusal.status, 2);
+  EXPECT_TRUE(mentions(refusal.err, {"--vocab-size is missing"}));
+}
+
+TEST_F(Plan, CountsFlopsAndTrafficAsTheTextbookDoes) {
+  const Json json = plan(kLlama7B,
+                         "--vocab-size 32768 --world-size 16 --tensor-model-parallel-size 2 "
+                         "--pipeline-model-parallel-size 2 --global-batch-size 256");
+  constexpr double kHidden = 4096;
+  constexpr double kTokens = 256.0 * 4096;
+  constexpr double kMatrices = 32 * kHidden * (4 * kHidden + 3 * 11008) + kHidden * 32768;
+  constexpr double kScores = 32 * 2 * 4096 * kHidden;
+  const auto expect_near = [](const Json& value, double expected, double tolerance) {
+    EXPECT_NEAR(value.get<double>(), expected, tolerance * expected);
+  };
+  expect_near(json["flops_per_step"], 6 * kTokens * (kMatrices + kScores), 1e-12);
+  expect_near(json["executed_flops_per_step"], 6 * kTokens * (kMatrices + kScores / 2), 1e-9);
+  expect_near(json["pipeline_bubble"], 1.0 / (64 + 1), 1e-12);
+
+  // A replica's hidden states in bf16. Each of a stage's 16 layers sums them four times, and the
+  // embedding or the output layer once more.
+  constexpr double kStates = kTokens / 4 * kHidden * 2;
+  const Json& sent = json["sent_bytes_per_step"];
+  expect_near(sent["tp"], (16 * 4 + 1) * kStates, 1e-3);
+  expect_near(sent["pp"], kStates, 1e-3);
+  const Json& stage = json["stages"][1];
+  expect_near(sent["dp"], 2 * 0.75 * stage["gradient_bytes"].get<double>(), 1e-9);
+  expect_near(stage["weight_bytes"], 2 * json["parameters"].get<double>() / 4, 1e-3);
+  expect_near(stage["gradient_bytes"], 2 * stage["weight_bytes"].get<double>(), 1e-9);
+  expect_near(stage["optimizer_bytes"], 6 * stage["weight_bytes"].get<double>(), 1e-6);
+}
+
+TEST_F(Plan, RanksTheLayoutsThatFitWithFlagsThatGiveThem) {
+  const std::string cluster = "--vocab-size 32000 --device a100-40gb --world-size 8 ";
+  const Json json = plan(kLlama7B, cluster + "--layouts 100");
+  EXPECT_EQ(json["fits"], false);
+  EXPECT_TRUE(mentions(json["warnings"].dump(), {"does not fit a100-40gb"}));
+  ASSERT_GE(json["layouts"].size(), 6U);
+  double previous = 0;
+  for (const Json& layout : json["layouts"]) {
+    const Json again = plan(kLlama7B, cluster + layout["flags"].get<std::string>());
+    EXPECT_EQ(again["fits"], true) << layout;
+    EXPECT_EQ(again["peak_bytes_per_rank"], layout["peak_bytes_per_rank"]) << layout;
+    EXPECT_GE(layout["estimated_step_seconds"].get<double>(), previous);
+    previous = layout["estimated_step_seconds"];
+  }
+  EXPECT_TRUE(mentions(bevatron(fmt::format("plan {} {} --world-size 1", kLlama7B, cluster)).out,
+                       {"does not fit", "No layout fits 1 x a100-40gb", "not measured"}));
+}
+
+TEST_F(Plan, RefusesWhatTrainRefuses) {
+  for (const char* flags : {"--tensor-model-parallel-size 3 --nproc 3", "--global-batch-size 6",
+                            "--pipeline-model-parallel-size 4 --nproc 2", "--num-experts 8"}) {
+    const Outcome planned = bevatron(fmt::format("plan --json {} {} {}", kRun, kMock, flags));
+    EXPECT_EQ(planned.status, 2) << flags;
+    EXPECT_EQ(planned.out, "");
+    EXPECT_EQ(planned.err, bevatron(fmt::format("train {} {} {}", kRun, kMock, flags)).err);
+  }
+}
+
+TEST_F(Plan, TrainRefusesWithThePlansFigure) {
+  const std::string flags = fmt::format("{} --micro-batch-size 1000000 --global-batch-size 1000000", kMock);
+  const double tebibytes = plan(kRun, flags)["peak_bytes_per_rank"].get<double>() / 0x1p40;
+  const Outcome outcome = bevatron(fmt::format("train {} {}", kRun, flags));
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_TRUE(mentions(outcome.err, {"not enough memory", fmt::format("{:.1f} TiB", tebibytes)}));
+}
+
+}  // namespace
+}  // namespace bevatron::test

@@ -1,0 +1,58 @@
+#include "checkpoint/inspect.h"
+#include "checkpoint/native/checksum.h"
+#include "checkpoint/torch/pickle_reader.h"
+#include "fuzz/target.h"
+
+namespace bevatron::test {
+namespace {
+
+/// With a checksum that matches, or nothing would get past it.
+std::string sealed_anew(std::string index) {
+  constexpr size_t kSeal = std::string_view("{\n  \"checksum\": \"").size();
+  if (index.size() <= kSeal + 16) return index;
+  return index.replace(kSeal, 16, fmt::format("{:016x}", checksum_of(index.substr(kSeal + 16))));
+}
+
+/// An input takes the place of `file` in a copy of a fixture, all of which is then read.
+FuzzTarget checkpoint_target(const Path& scratch, const std::string& name, const Path& fixture,
+                             const Path& file) {
+  const Path folder = scratch / name;
+  std::filesystem::copy(fixture_path("checkpoints" / fixture), folder,
+                        std::filesystem::copy_options::recursive);
+  return {name, {bytes_of_file(folder / file)}, [folder, file](std::string_view input) {
+            const bool sealed = file.filename() == "checkpoint.json";
+            replace_file(folder / file, sealed ? sealed_anew(std::string(input)) : input);
+            const auto checkpoint = open_best_checkpoint(folder, {});
+            verify_checkpoint(*checkpoint);
+            require(!describe_checkpoint(*checkpoint).empty(), "a checkpoint has a description");
+          }};
+}
+
+/// The reader alone, which runs far more inputs a second than a whole checkpoint can.
+FuzzTarget pickle_target() {
+  return {"pickle",
+          {bytes_of_file(fixture_path("checkpoints/torch_dist/iter_0000012/.metadata"))},
+          [](std::string_view input) {
+            ByteCursor bytes(input, "the input");
+            const Pickle pickle(bytes);
+            for (const PickleValue& value : pickle.values()) {
+              value.find("state");
+              value.integers();
+            }
+          }};
+}
+
+}  // namespace
+
+std::vector<FuzzTarget> checkpoint_targets(const Path& scratch) {
+  const Path rank_file = "iter_0000012/mp_rank_00/model_optim_rng.pt";
+  return {pickle_target(),
+          checkpoint_target(scratch, "torch-old", "megatron_old", rank_file),
+          checkpoint_target(scratch, "torch-zip", "megatron_zip", rank_file),
+          checkpoint_target(scratch, "torch-dist", "torch_dist", "iter_0000012/.metadata"),
+          checkpoint_target(scratch, "safetensors", "hugging_face", "model.safetensors"),
+          checkpoint_target(scratch, "hf-config", "hugging_face", "config.json"),
+          checkpoint_target(scratch, "checkpoint-index", "v1", "iter_0000007/checkpoint.json")};
+}
+
+}  // namespace bevatron::test
