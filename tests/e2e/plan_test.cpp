@@ -24,7 +24,8 @@ class Plan : public ::testing::Test, protected TempFolder {
   Outcome bevatron(const std::string& words) const { return run("bevatron " + words, path()); }
 
   Json plan(std::string_view base, std::string_view flags) const {
-    const Outcome outcome = bevatron(fmt::format("plan --json --device h100 --layouts 0 {} {}", base, flags));
+    const Outcome outcome =
+        bevatron(fmt::format("plan --json --device h100 --layouts 0 {} {}", base, flags));
     EXPECT_EQ(outcome.status, 0) << flags << "\n" << outcome.err;
     return parse_json(outcome.out, "the plan");
   }
@@ -35,7 +36,8 @@ class Plan : public ::testing::Test, protected TempFolder {
     ASSERT_TRUE(mentions(outcome.out, {kLabel})) << flags << "\n" << outcome.err;
     const double measured = std::stod(outcome.out.substr(outcome.out.find(kLabel) + kLabel.size()));
     const double forecast = plan(kRun, flags)["peak_bytes_per_rank"].get<double>() / 0x1p20;
-    fmt::print("{:6.1f} MiB, forecast {:+.1f}%: {}\n", measured, 100 * (forecast / measured - 1), flags);
+    fmt::print("{:6.1f} MiB, forecast {:+.1f}%: {}\n", measured, 100 * (forecast / measured - 1),
+               flags);
     EXPECT_NEAR(forecast, measured, 0.05 * measured) << flags;
   }
 };
@@ -47,13 +49,11 @@ TEST_F(Plan, ForecastsThePeakOfPretraining) {
       "schedule_config": {"total_curriculum_step": 10, "difficulty_step": 8}}})");
   const std::string llama = fmt::format("{} ", kLlama);
   for (const std::string& flags : std::initializer_list<std::string>{
-           "",
-           "--fp16 --recompute-activations --micro-batch-size 12",
+           "", "--fp16 --recompute-activations --micro-batch-size 12",
            llama + "--bf16 --fp8-format hybrid",
            llama + "--recompute-granularity full --recompute-num-layers 2",
            "--tokenizer-type NullTokenizer --vocab-size 20000 --global-batch-size 4",
-           "--deepspeed --deepspeed_config curriculum.json",
-           "--skip-train",
+           "--deepspeed --deepspeed_config curriculum.json", "--skip-train",
            "--nproc 2 --tensor-model-parallel-size 2",
            llama + "--nproc 4 --tensor-model-parallel-size 4 --sequence-parallel",
            "--nproc 2 --bf16 --use-distributed-optimizer",
@@ -69,9 +69,10 @@ TEST_F(Plan, ForecastsThePeakOfPretraining) {
 TEST_F(Plan, ForecastsThePeakOfRecordsFromTheFullestMicrobatch) {
   std::string records;
   for (size_t record = 0; record < 48; ++record) {
-    records += fmt::format(R"({{"instruction": "{}", "output": "{}"}})",
-                           std::string(1 + record * 7 % 90, 'q'),
-                           std::string(1 + record * 13 % 70, 'a')) + "\n";
+    records +=
+        fmt::format(R"({{"instruction": "{}", "output": "{}"}})",
+                    std::string(1 + record * 7 % 90, 'q'), std::string(1 + record * 13 % 70, 'a')) +
+        "\n";
   }
   write("records.jsonl", records);
   expect_forecast_of_the_peak(
@@ -80,15 +81,17 @@ TEST_F(Plan, ForecastsThePeakOfRecordsFromTheFullestMicrobatch) {
 }
 
 TEST_F(Plan, NeedsNoFilesAndWritesNone) {
-  const Json json = plan(kLlama7B,
-                         "--dataset LLama-SFT --train-data absent.json --load absent --finetune "
-                         "--patch-tokenizer-type LLamaTokenizer --save saved --tensorboard-dir board "
-                         "--tensor-model-parallel-size 2 --world-size 16");
+  const Json json =
+      plan(kLlama7B,
+           "--dataset LLama-SFT --train-data absent.json --load absent --finetune "
+           "--patch-tokenizer-type LLamaTokenizer --save saved --tensorboard-dir board "
+           "--tensor-model-parallel-size 2 --world-size 16");
   EXPECT_EQ(json["parameters"], 6'738'415'616);  // As published.
   EXPECT_EQ(json["trainable_parameters"], json["parameters"]);
   EXPECT_EQ(json["dp"], 8);
   EXPECT_EQ(json["compared_ranks"], 16);
-  EXPECT_TRUE(mentions(json["warnings"].dump(), {"no checkpoint in absent", "absent.json", "32000"}));
+  EXPECT_TRUE(
+      mentions(json["warnings"].dump(), {"no checkpoint in absent", "absent.json", "32000"}));
   EXPECT_TRUE(std::filesystem::is_empty(path()));
 
   const std::string absent = "--tokenizer-type HuggingFaceTokenizer --tokenizer-model absent ";
@@ -155,7 +158,8 @@ TEST_F(Plan, RefusesWhatTrainRefuses) {
 }
 
 TEST_F(Plan, TrainRefusesWithThePlansFigure) {
-  const std::string flags = fmt::format("{} --micro-batch-size 1000000 --global-batch-size 1000000", kMock);
+  const std::string flags =
+      fmt::format("{} --micro-batch-size 1000000 --global-batch-size 1000000", kMock);
   const double tebibytes = plan(kRun, flags)["peak_bytes_per_rank"].get<double>() / 0x1p40;
   const Outcome outcome = bevatron(fmt::format("train {} {}", kRun, flags));
   EXPECT_EQ(outcome.status, 1);

@@ -1,4 +1,5 @@
-// The fuzzers' targets on a few hundred seeded mutations each, which is quick enough for every build.
+// The fuzzers' targets on a few hundred seeded mutations each, which is quick enough for every
+// build.
 
 #include <random>
 

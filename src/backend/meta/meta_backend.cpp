@@ -9,7 +9,8 @@
 namespace bevatron {
 namespace {
 
-constexpr int64_t kRegionBytes = int64_t{512} << 20;
+/// As on a GPU, where what a region leaves unused is lost to others.
+constexpr int64_t kRegionBytes = int64_t{1} << 30;
 
 /// No process can map this address, so a stray access stops the program at once.
 std::shared_ptr<std::byte> unmapped_region(int64_t) {

@@ -138,7 +138,7 @@ Conversation read_conversation(const Flags& flags, bool has_template, Findings& 
 
 TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
   Findings findings(flags);
-  check_machine(flags, findings);
+  if (flags.command() != Command::plan) check_machine(flags, findings);
   const DeepSpeedFile deepspeed = read_deepspeed_file(flags, findings);
   const Source source = read_training_source(flags, findings, log);
   const Vocabulary vocabulary = read_vocabulary(flags, source.info(), findings);

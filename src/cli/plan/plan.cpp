@@ -3,6 +3,7 @@
 #include "base/numbers.h"
 #include "cli/config/configs.h"
 #include "cli/device.h"
+#include "models/vision/tensors.h"
 #include "train/plan/stand_in_batch.h"
 
 namespace bevatron {
@@ -39,20 +40,20 @@ Hardware choose_hardware(const Flags& flags, const TrainConfig& config,
 
 void count_model(Plan& plan, std::span<const Sample> samples) {
   const TrainConfig& config = plan.config;
-  for (const LogicalTensor& tensor : gpt_tensors(config.model)) {
-    plan.parameters += tensor.shape.count();
-    if (!config.execution.frozen.holds(tensor.name)) {
-      plan.trainable_parameters += tensor.shape.count();
-    }
-  }
+  plan.parameters = parameter_count(config.model);
+  plan.trainable_parameters = trainable_parameter_count(config.model, config.execution.frozen);
   plan.seq_length = longest_step(config.schedule);
   if (!samples.empty()) {
     int64_t tokens = 0;
     for (const Sample& sample : samples) tokens += std::ssize(sample.tokens);
     plan.seq_length = ceil_div(tokens, config.schedule.micro_batch);
   }
-  plan.model_flops = flops_per_sample(config.model, plan.seq_length) *
-                     static_cast<double>(config.schedule.global_batch);
+  double flops = flops_per_sample(config.model, plan.seq_length);
+  if (config.model.vision) {
+    flops += vision_flops_per_tile(config.model, config.execution.frozen) *
+             static_cast<double>(largest_sample(config, plan.seq_length).tiles.size());
+  }
+  plan.model_flops = flops * static_cast<double>(config.schedule.global_batch);
 }
 
 }  // namespace

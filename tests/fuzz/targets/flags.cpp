@@ -71,23 +71,24 @@ FuzzTarget flags_target(const Path& scratch) {
 }
 
 FuzzTarget deepspeed_target(const Path& scratch) {
-  return {"deepspeed",
-          {R"({"train_batch_size": 8, /* of all ranks */ "gradient_accumulation_steps": 2,
+  return {
+      "deepspeed",
+      {R"({"train_batch_size": 8, /* of all ranks */ "gradient_accumulation_steps": 2,
                "zero_optimization": {"stage": 2}, "gradient_clipping": 1.0,
                "fp16": {"enabled": true, "loss_scale": 0, "initial_scale_power": 12,},
                "curriculum_learning": {"enabled": true, "curriculum_type": "seqlen",
                  "min_difficulty": 8, "max_difficulty": 16, "schedule_type": "fixed_root",
                  "schedule_config": {"total_curriculum_step": 5, "difficulty_step": 8,
                                      "root_degree": 2}}})",
-           R"({"train_micro_batch_size_per_gpu": 1, // one at a time
+       R"({"train_micro_batch_size_per_gpu": 1, // one at a time
                "curriculum_learning": {"enabled": true, "curriculum_type": "seqlen",
                  "min_difficulty": 4, "max_difficulty": 16, "schedule_type": "fixed_discrete",
                  "schedule_config": {"difficulty": [4, 8, 16], "max_step": [2, 4]}}})"},
-          [scratch](std::string_view input) {
-            const Visit visit(scratch);
-            replace_file("ds.json", input);
-            check_run(std::string(kRun) + "--train-iters 10 --deepspeed --deepspeed_config ds.json");
-          }};
+      [scratch](std::string_view input) {
+        const Visit visit(scratch);
+        replace_file("ds.json", input);
+        check_run(std::string(kRun) + "--train-iters 10 --deepspeed --deepspeed_config ds.json");
+      }};
 }
 
 }  // namespace bevatron::test

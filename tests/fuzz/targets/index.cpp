@@ -7,7 +7,8 @@ namespace {
 /// The same two sequences in the form that came before MMIDIDX.
 std::string old_index() {
   constexpr int64_t kFields[] = {1, 8, 2, 2, 2, 3, 0, 1, 2, 0, 3, 5, 3, 2, 0, 1, 2};
-  return std::string(kOldIndexMagic).append(reinterpret_cast<const char*>(kFields), sizeof(kFields));
+  return std::string(kOldIndexMagic)
+      .append(reinterpret_cast<const char*>(kFields), sizeof(kFields));
 }
 
 }  // namespace
