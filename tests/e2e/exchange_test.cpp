@@ -19,10 +19,9 @@ class Exchange : public ::testing::Test, protected Workspace {
 // A shard holds a part of the gate and a part of the up matrix, which are easily mixed up.
 TEST_F(Exchange, SwigluKeepsItsWeightsAndLogitsThroughTensorParallelismAndExport) {
   const std::string still = "--load first --finetune --lr 0 --train-iters 3";
-  expect_same_training(
-      train("split", still + " --save split --save-interval 3 --nproc 2 "
-                             "--tensor-model-parallel-size 2"),
-      train("whole", still), 1e-5);
+  expect_same_training(train("split", still + " --save split --save-interval 3 --nproc 2 "
+                                              "--tensor-model-parallel-size 2"),
+                       train("whole", still), 1e-5);
   output_of("convert --load first --save first-hf --to hf");
   output_of("convert --load split --save shards --to megatron --tensor-model-parallel-size 2");
   output_of("convert --load shards --save split-hf --to hf --tokenizer-type ByteTokenizer");

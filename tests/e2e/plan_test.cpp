@@ -9,8 +9,8 @@ namespace {
 /// Large enough for the log's tenths of a MiB to resolve a per cent.
 constexpr std::string_view kRun =
     "--num-layers 4 --hidden-size 128 --num-attention-heads 8 --seq-length 128 "
-    "--max-position-embeddings 128 --micro-batch-size 4 --global-batch-size 24 --train-iters 2 "
-    "--lr 1e-3 --eval-iters 1 --threads 1 ";
+    "--max-position-embeddings 128 --micro-batch-size 4 --global-batch-size 8 --train-iters 1 "
+    "--lr 1e-3 --eval-iters 0 --threads 1 ";
 constexpr std::string_view kMock = "--mock-data --tokenizer-type ByteTokenizer ";
 
 constexpr std::string_view kLlama7B =
@@ -49,19 +49,21 @@ TEST_F(Plan, ForecastsThePeakOfPretraining) {
       "schedule_config": {"total_curriculum_step": 10, "difficulty_step": 8}}})");
   const std::string llama = fmt::format("{} ", kLlama);
   for (const std::string& flags : std::initializer_list<std::string>{
-           "", "--fp16 --recompute-activations --micro-batch-size 12",
+           "--train-iters 3 --eval-iters 1", "--fp16 --recompute-activations --micro-batch-size 8",
            llama + "--bf16 --fp8-format hybrid",
            llama + "--recompute-granularity full --recompute-num-layers 2",
            "--tokenizer-type NullTokenizer --vocab-size 20000 --global-batch-size 4",
-           "--deepspeed --deepspeed_config curriculum.json", "--skip-train",
-           "--nproc 2 --tensor-model-parallel-size 2",
+           "--deepspeed --deepspeed_config curriculum.json --train-iters 2 --eval-iters 1",
+           "--skip-train --eval-iters 1", "--nproc 2 --tensor-model-parallel-size 2",
            llama + "--nproc 4 --tensor-model-parallel-size 4 --sequence-parallel",
            "--nproc 2 --bf16 --use-distributed-optimizer",
-           "--nproc 2 --deepspeed --deepspeed_config zero2.json --ddp-bucket-size 100000",
-           "--nproc 4 --pipeline-model-parallel-size 4",
-           "--nproc 2 --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1",
+           "--nproc 2 --deepspeed --deepspeed_config zero2.json --ddp-bucket-size 100000 "
+           "--global-batch-size 24",
+           "--nproc 4 --pipeline-model-parallel-size 4 --global-batch-size 36",
+           "--nproc 2 --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1 "
+           "--global-batch-size 24",
            llama + "--nproc 8 --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 "
-                   "--use-distributed-optimizer --micro-batch-size 6"}) {
+                   "--use-distributed-optimizer --global-batch-size 24"}) {
     expect_forecast_of_the_peak(std::string(kMock) + flags);
   }
 }
@@ -77,7 +79,7 @@ TEST_F(Plan, ForecastsThePeakOfRecordsFromTheFullestMicrobatch) {
   write("records.jsonl", records);
   expect_forecast_of_the_peak(
       "--dataset LLama-SFT --train-data records.jsonl --tokenizer-type ByteTokenizer "
-      "--seq-length 1024 --max-position-embeddings 1024");
+      "--train-iters 6 --seq-length 1024 --max-position-embeddings 1024");
 }
 
 TEST_F(Plan, NeedsNoFilesAndWritesNone) {

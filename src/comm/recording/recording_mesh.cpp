@@ -11,12 +11,30 @@
 namespace bevatron {
 namespace {
 
+/// How many messages each stage has received on each channel, as far as one stage can know.
+class Receipts {
+ public:
+  explicit Receipts(int stages) : counts_(2 * static_cast<size_t>(stages)) {}
+
+  int64_t& of(int stage, Channel channel) { return counts_[2 * stage + static_cast<int>(channel)]; }
+  void learn_from(const Receipts& other) {
+    std::ranges::transform(counts_, other.counts_, counts_.begin(), std::ranges::max);
+  }
+
+ private:
+  std::vector<int64_t> counts_;
+};
+
+struct Letter {
+  std::vector<int64_t> values;
+  Receipts receipts;  ///< The sender's.
+};
+
 /// The messages between the stages of one pipeline.
 class PostOffice {
  public:
   /// Sender, receiver, channel, and the message's number among those that share the three.
   using Address = std::tuple<int, int, Channel, int64_t>;
-  using Letter = std::vector<int64_t>;
 
   explicit PostOffice(int stages) : running_(stages), arrivals_(stages) {}
 
@@ -73,27 +91,32 @@ class PostOffice {
   std::exception_ptr failure_;
 };
 
+/// What a message does beyond being recorded.
+struct Delivery {
+  std::function<bool()> done;
+  std::function<void()> await;
+};
+
 /// It holds its tensor for as long as a real transfer would, so that memory is counted alike.
 class RecordedWork final : public Pending::Work {
  public:
-  RecordedWork(Recorder& recorder, const Transfer& transfer, Tensor values,
-               std::function<void(const Tensor&)> arrive)
+  RecordedWork(Recorder& recorder, const Transfer& transfer, Tensor values, Delivery delivery)
       : recorder_(recorder),
         transfer_(recorder.issue(transfer)),
         values_(std::move(values)),
-        arrive_(std::move(arrive)) {}
+        delivery_(std::move(delivery)) {}
 
-  bool done() const override { return !arrive_; }
+  bool done() const override { return delivery_.done && delivery_.done(); }
   void wait() override {
     recorder_.wait(transfer_);
-    if (arrive_) arrive_(values_);
+    if (delivery_.await) delivery_.await();
   }
 
  private:
   Recorder& recorder_;
   size_t transfer_;
   Tensor values_;
-  std::function<void(const Tensor&)> arrive_;
+  Delivery delivery_;
 };
 
 class RecordingCommunicator final : public Communicator {
@@ -119,47 +142,55 @@ class RecordingCommunicator final : public Communicator {
     return record({.kind = TransferKind::broadcast, .peer = root, .what = what}, std::move(values));
   }
 
+  // A real send is done at some time after the peer asks for it. Here it is done once a message
+  // shows that the peer has it, which is the latest that it can be and does not depend on the
+  // threads.
   Pending send(Tensor values, int peer, Channel channel, std::string_view what) override {
-    PostOffice::Letter letter;
+    Letter letter{.receipts = receipts_};
     if (values.dtype() == DType::i64) {
-      letter.assign(values.data<int64_t>(), values.data<int64_t>() + values.count());
+      letter.values.assign(values.data<int64_t>(), values.data<int64_t>() + values.count());
     }
-    office_.post(next_address(rank(), peer, channel), std::move(letter));
+    const int64_t number = next_number(rank(), peer, channel);
+    office_.post({rank(), peer, channel, number}, std::move(letter));
     return record({.kind = TransferKind::send, .peer = peer, .channel = channel, .what = what},
-                  std::move(values));
+                  std::move(values),
+                  {.done = [=, this] { return receipts_.of(peer, channel) > number; }});
   }
 
   Pending receive(Tensor values, int peer, Channel channel, std::string_view what) override {
-    const auto arrive = [this, what, address = next_address(peer, rank(), channel)](auto& into) {
-      const PostOffice::Letter letter = office_.collect(address, what);
+    const auto await = [=, this, number = next_number(peer, rank(), channel)] {
+      const Letter letter = office_.collect({peer, rank(), channel, number}, what);
+      receipts_.learn_from(letter.receipts);
+      receipts_.of(rank(), channel) = number + 1;
       // Where the two sides disagree, replay() says how.
-      if (into.dtype() == DType::i64 && std::ssize(letter) == into.count()) {
-        std::ranges::copy(letter, into.template data<int64_t>());
+      if (values.dtype() == DType::i64 && std::ssize(letter.values) == values.count()) {
+        std::ranges::copy(letter.values, values.data<int64_t>());
       }
     };
     return record({.kind = TransferKind::receive, .peer = peer, .channel = channel, .what = what},
-                  std::move(values), arrive);
+                  values, {.await = await});
   }
 
  private:
-  PostOffice::Address next_address(int from, int to, Channel channel) {
+  int64_t next_number(int from, int to, Channel channel) {
     require(axis_ == Axis::pp, "recorded messages travel along the pipeline");
-    return {from, to, channel, messages_[{from, to, channel}]++};
+    return messages_[{from, to, channel}]++;
   }
 
-  Pending record(Transfer transfer, Tensor values, std::function<void(const Tensor&)> arrive = {}) {
+  Pending record(Transfer transfer, Tensor values, Delivery delivery = {}) {
     require(values.contiguous(), "only contiguous tensors travel");
     transfer.axis = axis_;
     transfer.dtype = values.dtype();
     transfer.count = values.count();
-    return Pending(
-        std::make_unique<RecordedWork>(recorder_, transfer, std::move(values), std::move(arrive)));
+    return Pending(std::make_unique<RecordedWork>(recorder_, transfer, std::move(values),
+                                                  std::move(delivery)));
   }
 
   Axis axis_;
   RankGroup group_;
   Recorder& recorder_;
   PostOffice& office_;
+  Receipts receipts_{axis_ == Axis::pp ? group_.size : 0};
   std::map<std::tuple<int, int, Channel>, int64_t> messages_;
 };
 

@@ -31,7 +31,7 @@ class Recorder {
 };
 
 /// Runs `body` for each stage of the pipeline that holds the world rank `rank`, on a thread each,
-/// and returns their traces. The meshes only record: a collective is done at once and changes no
+/// and returns their traces. The meshes only record: a collective waits for nobody and changes no
 /// value. Messages along the pipeline do arrive, but carry the values of int64 tensors only.
 ///
 /// The first exception of any stage is rethrown here. If all stages await a message, that is an

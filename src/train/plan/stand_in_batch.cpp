@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "data/multimodal/image_data.h"
+#include "data/multimodal/image_prompt.h"
 #include "models/retro/chunks.h"
 
 namespace bevatron {
@@ -43,6 +45,7 @@ Sample largest_sample(const TrainConfig& config, int64_t length) {
                 .positions = std::vector<int32_t>(length),
                 .loss_mask = std::vector<float>(length, 1)};
   std::iota(sample.positions.begin(), sample.positions.end(), 0);
+  if (config.data.images) sample = largest_image_sample(config.data.images->format, length, true);
   for (int32_t& position : sample.positions) position = std::min(position, kLastPosition);
   if (config.model.retro) sample.neighbours = blank_neighbours(*config.model.retro, length);
   return sample;
