@@ -9,6 +9,7 @@
 #include "cli/config/configs.h"
 #include "cli/config/data_settings.h"
 #include "cli/quoting.h"
+#include "cli/shown_neighbours.h"
 #include "cli/standard_output.h"
 #include "data/multimodal/marker_tokenizer.h"
 #include "data/parallel_for.h"
@@ -72,13 +73,17 @@ std::string json_rows(const GlobalBatch& batch, std::vector<T> Sample::* field) 
   return "[" + text + "]";
 }
 
-std::string as_json(const GlobalBatch& batch, bool with_tiles) {
+std::string as_json(const GlobalBatch& batch, const BatchesConfig& config) {
+  std::string more;
+  if (config.data.images) more = fmt::format(R"(,"tiles":[{}])", fmt::join(batch.tiles, ","));
+  if (config.neighbours) {
+    more = R"(,"neighbor_tokens":)" + neighbours_as_json(batch.rows, *config.neighbours);
+  }
   return fmt::format(
       R"({{"iteration":{},"tokens":{},"labels":{},"loss_mask":{},"position_ids":{}{}}})"
       "\n",
       batch.iteration, json_rows(batch, &Sample::tokens), json_rows(batch, &Sample::labels),
-      json_rows(batch, &Sample::loss_mask), json_rows(batch, &Sample::positions),
-      with_tiles ? fmt::format(R"(,"tiles":[{}])", fmt::join(batch.tiles, ",")) : "");
+      json_rows(batch, &Sample::loss_mask), json_rows(batch, &Sample::positions), more);
 }
 
 /// A row's first token and its labels as quoted text, with the end tokens marked. So is whichever
@@ -139,6 +144,8 @@ std::string as_text(const GlobalBatch& batch, const BatchesConfig& config,
     text += fmt::format("  sample {} (microbatch {}, rank {}):{}\n", batch.first_sample + row,
                         slot / order.dp_size, slot % order.dp_size,
                         row_text(batch.rows[row], tokenizer, records));
+    if (config.neighbours)
+      text += neighbours_as_text(batch.rows[row], *config.neighbours, tokenizer);
   }
   return text;
 }
@@ -165,7 +172,10 @@ int run_batches(const Flags& flags) {
   const auto part = static_cast<size_t>(config.part);
   PerPart<int64_t> requested{};
   requested[part] = config.schedule.requested_samples()[part];
-  const auto sources = open_run_data(config.data, config.instructions, requested, log);
+  auto sources = open_run_data(config.data, config.instructions, requested, log);
+  if (config.neighbours) {
+    attach_stored_neighbours(sources, *config.neighbours, config.data, requested, log);
+  }
   const std::unique_ptr<Tokenizer> tokenizer = json ? nullptr : make_tokenizer(config.tokenizer);
 
   const int32_t marker =
@@ -177,8 +187,7 @@ int run_batches(const Flags& flags) {
     if (sources[part] == nullptr)
       fail("there is no {} data; choose another --part", kPartNames[part]);
     const GlobalBatch batch = load_batch(*sources[part], schedule, done, marker);
-    print_result(json ? as_json(batch, config.data.images != nullptr)
-                      : as_text(batch, config, *tokenizer));
+    print_result(json ? as_json(batch, config) : as_text(batch, config, *tokenizer));
     done = after_step(done, {.contents = batch.contents});
   }
   return 0;

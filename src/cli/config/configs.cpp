@@ -205,6 +205,7 @@ BatchesConfig batches_config(const Flags& flags, const Log& log) {
   read_question_data(config.data, flags, vocabulary, source.info(), retro, only(config.part),
                      findings);
   read_cyclic_length(config.schedule, flags, retro.has_value(), findings);
+  config.neighbours = read_neighbours(flags, retro, config.data, findings);
   if (config.part != Part::train && config.schedule.eval_iters == 0) {
     findings.problem("--eval-iters 0 leaves --part {} without batches", flags.text("--part"));
   }
