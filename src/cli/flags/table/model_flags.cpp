@@ -67,7 +67,7 @@ constexpr FlagSpec kRandomness[] = {
     flag("--seed", integer(0, 4'294'967'295),
          "Fixes the initial weights, dropout, the order of the data, and sampling.")
         .by_default("1234")
-        .used_by({train, batches, eval, generate}),
+        .used_by({train, batches, eval, generate, retro}),
     flag("--init-method-std", kPositive, "Standard deviation of the initial weights.")
         .by_default("0.02"),
     flag("--hidden-dropout", kBelowOne, "Dropout on the embeddings and on each residual branch.")
