@@ -141,8 +141,10 @@ class PartQuery {
 void report_recall(const QueryConfig& config, Retriever& retriever, const BatchSource& source,
                    int64_t samples, const Log& log) {
   if (config.search.index == kExactIndex || config.recall_queries == 0) return;
-  const auto recall = measure_recall(config.search, retriever, source,
-                                     {samples, config.recall_queries, config.width});
+  const int64_t chunks = samples * (config.data.seq_length / retriever.chunk_length());
+  const auto recall =
+      measure_recall(config.search, retriever, source,
+                     {samples, std::min(config.recall_queries, chunks), config.width});
   if (!recall) return log.info("recall is not measured, since the embeddings have been deleted");
   log.info("recall against exact search, over {} chunks: {:.3f} at 1, {:.3f} at {}",
            format_count(recall->queries), recall->nearest, recall->all, config.width);
