@@ -1,0 +1,227 @@
+#pragma once
+
+#include "backend/cuda/kernels/access.h"
+
+// Kernels in which each element, or each pair, stands alone.
+
+namespace bevatron::cuda::kernels {
+
+/// Copies elements of any type, or zeroes them where `from` is absent. Here a view's `cols` counts
+/// bytes, and a chunk is one widest access.
+struct MoveBytes {
+  View from;
+  View to;
+
+  Extent extent() const { return {to.rows, (to.cols + kAccessBytes - 1) / kAccessBytes}; }
+
+  template <class Access>
+  BEVATRON_ANYWHERE void at(Access, int64_t row, int64_t chunk) const {
+    const int64_t col = chunk * kAccessBytes;
+    const uint8_t* source = from ? from.at<uint8_t>(row, col) : nullptr;
+    auto* target = to.at<uint8_t>(row, col);
+    const int64_t count = smaller(to.cols - col, kAccessBytes);
+    if (count == kAccessBytes && is_aligned(source) && is_aligned(target)) {
+      return store_words(target, from ? load_words(source) : Words{});
+    }
+    for (int i = 0; i < count; ++i) target[i] = from ? source[i] : 0;
+  }
+};
+
+struct Fill {
+  View out;
+  float value;
+
+  Extent extent() const { return out.extent(); }
+
+  template <class Access>
+  BEVATRON_ANYWHERE void at(Access, int64_t row, int64_t chunk) const {
+    Access::store(out, row, chunk * kChunk, repeated(value));
+  }
+};
+
+struct FillNormal {
+  View out;
+  RandomKey key;
+  float deviation;
+  int64_t first_row;
+  int64_t first_col;
+
+  Extent extent() const { return out.extent(); }
+
+  template <class Access>
+  BEVATRON_ANYWHERE void at(Access, int64_t row, int64_t chunk) const {
+    const RandomKey stream = key.with(first_row + row);
+    const int64_t col = chunk * kChunk;
+    const auto normal = [&](int i) {
+      const auto uniform = [&](int half) {
+        const auto index = static_cast<uint32_t>(2 * (first_col + col + i) + half);
+        return static_cast<float>((random_bits(stream, index) >> 8) + 1) * 0x1p-24F;
+      };
+      return deviation * sqrtf(-2 * logf(uniform(0))) * cos_of_turns(uniform(1));
+    };
+    Access::store(out, row, col, chunk_of(normal));
+  }
+
+  static BEVATRON_ANYWHERE float cos_of_turns(float turns) {
+#ifdef __CUDA_ARCH__
+    return cospif(2 * turns);
+#else
+    return static_cast<float>(std::cos(2 * M_PI * turns));
+#endif
+  }
+};
+
+/// out = residual + dropout(x / (scales[0] scales[1]) + bias). With nothing optional, a cast.
+struct DropoutAdd {
+  View x;
+  View bias;
+  View residual;
+  DropoutMask dropout;
+  View out;
+  const float* scales[2] = {};
+
+  Extent extent() const { return out.extent(); }
+  DType packing() const { return packing_of({x, bias, residual, out}); }
+
+  template <class Access>
+  BEVATRON_ANYWHERE void at(Access, int64_t row, int64_t chunk) const {
+    const int64_t col = chunk * kChunk;
+    Chunk value = Access::load(x, row, col);
+    const Chunk kept = load_or_zeros<Access>(residual, row, col);
+    if (scales[0] != nullptr) value = value * (1 / *scales[0]) * (1 / *scales[1]);
+    if (bias) value = value + Access::load(bias, 0, col);
+    if (dropout) value = value * dropout.factors(dropout.stream(row), col);
+    Access::store(out, row, col, residual ? kept + value : value);
+  }
+};
+
+/// A function's values and slopes. A kernel that reads only one of them computes only that.
+struct Activated {
+  Chunk value;
+  Chunk slope;
+};
+
+/// x sigmoid(u), given u and its slope.
+BEVATRON_ANYWHERE Activated gated_by_sigmoid(const Chunk& x, const Chunk& u, const Chunk& u_slope) {
+  const Chunk gate = chunk_of([&](int i) { return sigmoid(u[i]); });
+  return {x * gate, gate + x * gate * (repeated(1) - gate) * u_slope};
+}
+
+/// For swiglu, the function of the gate.
+BEVATRON_ANYWHERE Activated activate(Activation kind, const Chunk& x) {
+  switch (kind) {
+    case Activation::gelu_tanh: {
+      constexpr float kLinear = 1.5957691216F;  // 2 sqrt(2 / pi), as 1 + tanh u = 2 sigmoid(2 u).
+      constexpr float kCubic = 0.044715F * kLinear;
+      const Chunk square = x * x;
+      return gated_by_sigmoid(x, x * (square * kCubic + kLinear), square * (3 * kCubic) + kLinear);
+    }
+    case Activation::gelu_erf: {
+      const Chunk below = chunk_of([&](int i) { return 0.5F + 0.5F * erff(x[i] * 0.70710678F); });
+      const Chunk bell = chunk_of([&](int i) { return quick_exp(-0.5F * x[i] * x[i]); });
+      return {x * below, below + x * bell * 0.39894228F};
+    }
+    case Activation::squared_relu: {
+      const Chunk positive = chunk_of([&](int i) { return x[i] < 0 ? 0.0F : x[i]; });
+      return {positive * positive, positive * 2};
+    }
+    case Activation::quick_gelu: return gated_by_sigmoid(x, x * 1.702F, repeated(1.702F));
+    default: return gated_by_sigmoid(x, x, repeated(1));
+  }
+}
+
+/// out = f(x), times `up` if that is present.
+struct Activate {
+  Activation kind;
+  View x;
+  View up;
+  View out;
+
+  Extent extent() const { return out.extent(); }
+  DType packing() const { return packing_of({x, up, out}); }
+
+  template <class Access>
+  BEVATRON_ANYWHERE void at(Access, int64_t row, int64_t chunk) const {
+    const int64_t col = chunk * kChunk;
+    const Chunk input = Access::load(x, row, col);
+    const Chunk factor = up ? Access::load(up, row, col) : repeated(1);
+    Access::store(out, row, col, activate(kind, input).value * factor);
+  }
+};
+
+struct ActivateBackward {
+  Activation kind;
+  View x;
+  View up;
+  View out_grad;
+  View x_grad;
+  View up_grad;
+
+  Extent extent() const { return out_grad.extent(); }
+  DType packing() const { return packing_of({x, up, out_grad, x_grad, up_grad}); }
+
+  template <class Access>
+  BEVATRON_ANYWHERE void at(Access, int64_t row, int64_t chunk) const {
+    const int64_t col = chunk * kChunk;
+    const Chunk input = Access::load(x, row, col);
+    const Chunk grad = Access::load(out_grad, row, col);
+    const Chunk factor = up ? Access::load(up, row, col) : repeated(1);
+    const Activated f = activate(kind, input);
+    Access::store(x_grad, row, col, grad * f.slope * factor);
+    if (up) Access::store(up_grad, row, col, grad * f.value);
+  }
+};
+
+/// A chunk here is eight pairs of one head.
+struct Rotate {
+  View x;
+  const int32_t* positions;
+  View table;
+  int64_t head_size;
+  bool interleaved;
+  float sign;  ///< -1 turns back.
+
+  BEVATRON_ANYWHERE int64_t pairs() const { return table.cols / 2; }
+  Extent extent() const { return {x.rows, x.cols / head_size * chunks_in(pairs())}; }
+  DType packing() const {
+    return head_size % kChunk == 0 && pairs() % kChunk == 0 ? packing_of({x}) : DType::f32;
+  }
+
+  template <class Access>
+  BEVATRON_ANYWHERE void at(Access, int64_t row, int64_t chunk) const {
+    const auto per_head = static_cast<uint32_t>(chunks_in(pairs()));
+    const int64_t head = static_cast<uint32_t>(chunk) / per_head * head_size;
+    const int64_t pair = int64_t{static_cast<uint32_t>(chunk) % per_head} * kChunk;
+    const int64_t count = smaller(pairs() - pair, kChunk);
+
+    // The pairs lie in two chunks of memory: mixed and adjacent, or apart with one member in each.
+    const int64_t low_col = head + (interleaved ? 2 * pair : pair);
+    const int64_t high_col = low_col + (interleaved ? kChunk : pairs());
+    const int64_t low_count = interleaved ? 2 * count : count;
+    const int64_t high_count = interleaved ? 2 * count - kChunk : count;
+    Chunk low = Access::load(x, row, low_col, low_count);
+    Chunk high = Access::load(x, row, high_col, high_count);
+    const Chunk cos = Floats::load(table, positions[row], pair, count);
+    const Chunk sin = Floats::load(table, positions[row], pairs() + pair, count) * sign;
+    if (interleaved) {
+      low = turn_adjacent<0>(low, cos, sin);
+      high = turn_adjacent<kChunk / 2>(high, cos, sin);
+    } else {
+      const Chunk first = low;
+      low = first * cos - high * sin;
+      high = high * cos + first * sin;
+    }
+    Access::store(x, row, low_col, low, low_count);
+    Access::store(x, row, high_col, high, high_count);
+  }
+
+  template <int FirstPair>
+  static BEVATRON_ANYWHERE Chunk turn_adjacent(const Chunk& v, const Chunk& cos, const Chunk& sin) {
+    return chunk_of([&](int i) {
+      const int pair = FirstPair + i / 2;
+      return v[i] * cos[pair] + (i % 2 == 0 ? -v[i ^ 1] : v[i ^ 1]) * sin[pair];
+    });
+  }
+};
+
+}  // namespace bevatron::cuda::kernels

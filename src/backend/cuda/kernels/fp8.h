@@ -1,0 +1,169 @@
+#pragma once
+
+#include <cuda_fp8.h>
+
+#include "backend/cuda/kernels/access.h"
+#include "backend/cuda/kernels/team.h"
+
+namespace bevatron::cuda::kernels {
+
+BEVATRON_ANYWHERE __nv_fp8_interpretation_t fp8_format(DType dtype) {
+  return dtype == DType::e4m3 ? __NV_E4M3 : __NV_E5M2;
+}
+
+/// One element of any floating-point type.
+BEVATRON_ANYWHERE float any_element(const View& view, int64_t row, int64_t col) {
+  if (view.dtype != DType::e4m3 && view.dtype != DType::e5m2) {
+    return General::element(view, row, col);
+  }
+  return __half2float(__nv_cvt_fp8_to_halfraw(*view.at<uint8_t>(row, col), fp8_format(view.dtype)));
+}
+
+/// *largest = max(*largest, magnitude), from any number of teams at once. Floats that are not
+/// negative order as their bits do, and an integer maximum does not depend on who comes first.
+BEVATRON_ANYWHERE void raise_to(float* largest, float magnitude) {
+#ifdef __CUDA_ARCH__
+  atomicMax(reinterpret_cast<int*>(largest), __float_as_int(magnitude));
+#else
+  if (std::bit_cast<int>(magnitude) > std::bit_cast<int>(*largest)) *largest = magnitude;
+#endif
+}
+
+struct Quantize {
+  View x;
+  const float* scale;  ///< Null stands for 1.
+  View out;
+  float* amax;  ///< Optional.
+
+  Extent extent() const { return x.extent(); }
+  DType packing() const { return packing_of({x}); }
+
+  template <class Access, class Team>
+  BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t row) const {
+    const float factor = scale != nullptr ? *scale : 1;
+    const float largest = team_max(team, chunks_in(x.cols), [&](int64_t i) {
+      const Chunk values = Access::load(x, row, i * kChunk);
+      store(row, i * kChunk, values * factor);
+      return max_of(
+          chunk_of([&](int j) { return std::isnan(values[j]) ? INFINITY : fabsf(values[j]); }));
+    });
+    if (amax != nullptr && x.cols > 0) team.once([&] { raise_to(amax, largest); });
+  }
+
+  BEVATRON_ANYWHERE void store(int64_t row, int64_t col, const Chunk& values) const {
+    uint64_t codes = 0;
+    BEVATRON_UNROLL
+    for (int i = 0; i < kChunk; i += 2) {
+      const float2 pair{values[i], values[i + 1]};
+      codes |= uint64_t{__nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, fp8_format(out.dtype))}
+               << (8 * i);
+    }
+    auto* target = out.at<uint8_t>(row, col);
+    const int64_t count = smaller(out.cols - col, kChunk);
+    if (count == kChunk && reinterpret_cast<uintptr_t>(target) % kChunk == 0) {
+      *reinterpret_cast<uint64_t*>(target) = codes;
+      return;
+    }
+    for (int i = 0; i < count; ++i) target[i] = static_cast<uint8_t>(codes >> (8 * i));
+  }
+};
+
+/// From 8 bits to a wider type, which is exact.
+struct Widen {
+  View x;
+  View out;
+
+  Extent extent() const { return x.extent(); }
+
+  template <class Access>
+  BEVATRON_ANYWHERE void at(Access, int64_t row, int64_t chunk) const {
+    const int64_t col = chunk * kChunk;
+    const auto value = [&](int i) { return col + i < x.cols ? any_element(x, row, col + i) : 0.0F; };
+    Access::store(out, row, col, chunk_of(value));
+  }
+};
+
+/// out = the transpose of 8-bit x, with zeros in the columns that x has no row for. A chunk here is
+/// a square tile, which is turned in registers.
+struct TransposeBytes {
+  static constexpr int kTile = kAccessBytes;
+  /// Neighbouring chunks go down this many tiles before moving right, so that a warp's reads and
+  /// its writes both cover whole sectors.
+  static constexpr int kBand = 4;
+
+  View x;
+  View out;  ///< Aligned rows of whole tiles.
+
+  Extent extent() const {
+    return {(out.cols / kTile + kBand - 1) / kBand, (x.cols + kTile - 1) / kTile * kBand};
+  }
+
+  template <class Access>
+  BEVATRON_ANYWHERE void at(Access, int64_t band, int64_t chunk) const {
+    const int64_t row = (band * kBand + chunk % kBand) * kTile;
+    const int64_t col = chunk / kBand * kTile;
+    if (row >= out.cols) return;
+    if (row + kTile <= x.rows && col + kTile <= x.cols && is_aligned(x.data) &&
+        x.pitch % kTile == 0) {
+      return turn_whole_tile(row, col);
+    }
+    for (int64_t c = col; c < smaller(col + kTile, x.cols); ++c) {
+      for (int64_t r = row; r < row + kTile; ++r) {
+        *out.at<uint8_t>(c, r) = r < x.rows ? *x.at<uint8_t>(r, c) : 0;
+      }
+    }
+  }
+
+  BEVATRON_ANYWHERE void turn_whole_tile(int64_t row, int64_t col) const {
+    Words tile[kTile];
+    BEVATRON_UNROLL
+    for (int r = 0; r < kTile; ++r) tile[r] = load_words(x.at<uint8_t>(row + r, col));
+    BEVATRON_UNROLL
+    for (int c = 0; c < kTile; ++c) {
+      Words column{};
+      BEVATRON_UNROLL
+      for (int r = 0; r < kTile; ++r) {
+        column.word[r / 4] |= (tile[r].word[c / 4] >> (c % 4 * 8) & 0xFF) << (r % 4 * 8);
+      }
+      store_words(out.at<uint8_t>(col + c, row), column);
+    }
+  }
+};
+
+/// cuBLASLt multiplies by its scales, and the backend's are those to divide by.
+struct InvertScales {
+  const float* scales[2];
+  View inverses;  ///< The first element of each of two rows.
+
+  Extent extent() const { return {2, 1}; }
+
+  template <class Access>
+  BEVATRON_ANYWHERE void at(Access, int64_t row, int64_t /*chunk*/) const {
+    *inverses.at<float>(row) = 1 / *(row == 0 ? scales[0] : scales[1]);
+  }
+};
+
+struct UpdateScales {
+  View amax;
+  View old_history;  ///< A copy, since lanes cannot shift a row in place.
+  View history;
+  View scales;
+  float limit;
+  bool use_largest;
+
+  Extent extent() const { return {history.rows, history.cols}; }
+
+  template <class Access, class Team>
+  BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t cast) const {
+    const float newest = *amax.at<float>(cast);
+    if (newest < 0) return;
+    const float largest = team_max(team, history.cols, [&](int64_t age) {
+      return *history.at<float>(cast, age) =
+                 age > 0 ? *old_history.at<float>(cast, age - 1) : newest;
+    });
+    const float chosen = use_largest ? largest : newest;
+    if (chosen > 0 && chosen < INFINITY) team.once([&] { *scales.at<float>(cast) = limit / chosen; });
+  }
+};
+
+}  // namespace bevatron::cuda::kernels

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <variant>
+
+#include "backend/cuda/kernels/elementwise.h"
+#include "backend/cuda/kernels/fp8.h"
+#include "backend/cuda/kernels/library_support.h"
+#include "backend/cuda/kernels/lookup.h"
+#include "backend/cuda/kernels/norm.h"
+#include "backend/cuda/kernels/optimizer.h"
+#include "backend/cuda/kernels/softmax.h"
+
+namespace bevatron::cuda {
+namespace kernels {
+
+using AnyBody =
+    std::variant<MoveBytes, Fill, FillNormal, DropoutAdd, Activate, ActivateBackward, Rotate,
+                 GatherRows, ScatterAddRows, Norm, NormBackwardRows, NormBackwardStrips, SumRows,
+                 SumStrips, DotRows, ScaleChannels, ScaleChannelsBackward, SoftmaxStats,
+                 CrossEntropy, AttentionWeights, AttentionWeightsBackward, MeasureSpans, AddToTotal,
+                 AdamW, Quantize, Widen, TransposeBytes, InvertScales, UpdateScales, SegmentTables,
+                 DropoutSeed, MoveLogSums, SampleProduct>;
+
+}  // namespace kernels
+
+/// Any of the backend's kernels, with its operands.
+struct Kernel {
+  template <class Body>
+  Kernel(const Body& chosen) : body(chosen) {}  // NOLINT(google-explicit-constructor)
+
+  kernels::AnyBody body;
+};
+
+/// Whether a body runs once for each chunk, rather than on teams.
+template <class Body>
+concept RunsOnChunks = requires(const Body& body) { body.at(General{}, 0, 0); };
+
+}  // namespace bevatron::cuda

@@ -1,0 +1,94 @@
+#pragma once
+
+#include "backend/cuda/kernels/access.h"
+#include "backend/cuda/kernels/team.h"
+#include "backend/step_guard.h"
+
+namespace bevatron::cuda::kernels {
+
+/// For each span of one long row, the sum of the squares or the number of zeros.
+struct MeasureSpans {
+  static constexpr int64_t kSpan = 8192;
+
+  View x;
+  bool count_zeros;
+  double* sums;
+
+  Extent extent() const { return {(x.cols + kSpan - 1) / kSpan, kSpan / kChunk}; }
+
+  template <class Access, class Team>
+  BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t span) const {
+    const int64_t first = span * kSpan;
+    const double sum = team_sum(team, chunks_in(smaller(x.cols - first, kSpan)), [&](int64_t i) {
+      const int64_t col = first + i * kChunk;
+      const Chunk values = Floats::load(x, 0, col);
+      if (count_zeros) {
+        const Chunk zeros = chunk_of([&](int j) { return values[j] == 0 ? 1.0F : 0.0F; });
+        return double{sum_of(first_of(zeros, x.cols - col, 0))};
+      }
+      double squares = 0;  // In fp32, those of a scaled gradient could overflow.
+      BEVATRON_UNROLL
+      for (const double value : values.values) squares += value * value;
+      return squares;
+    });
+    team.once([&] { sums[span] = sum; });
+  }
+};
+
+struct AddToTotal {
+  const double* terms;
+  int64_t count;
+  double* total;
+
+  Extent extent() const { return {1, count}; }
+
+  template <class Access, class Team>
+  BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t /*row*/) const {
+    const double sum = team_sum(team, count, [&](int64_t i) { return terms[i]; });
+    team.once([&] { *total += sum; });
+  }
+};
+
+struct AdamW {
+  View master;
+  View grad;
+  View mean;
+  View variance;
+  View narrow;
+  const double* guard;
+  double grad_scale;
+  double clip_norm;
+  float mean_keep, mean_gain;  ///< beta1 and 1 - beta1, each rounded from fp64.
+  float variance_keep, variance_gain;
+  float step_size;            ///< lr / (1 - beta1^step)
+  float variance_correction;  ///< 1 / (1 - beta2^step)
+  float epsilon;
+  float decay;  ///< lr * weight_decay
+
+  Extent extent() const { return master.extent(); }
+
+  template <class Access>
+  BEVATRON_ANYWHERE void at(Access, int64_t row, int64_t chunk) const {
+    const int64_t col = chunk * kChunk;
+    const Chunk raw = Floats::load(grad, row, col);
+    Chunk m = Floats::load(mean, row, col);
+    Chunk v = Floats::load(variance, row, col);
+    Chunk weight = Floats::load(master, row, col);
+    const double scale =
+        guard != nullptr ? guarded_grad_scale(guard, grad_scale, clip_norm) : grad_scale;
+    if (std::isnan(scale)) return;
+
+    const Chunk g = raw * static_cast<float>(scale);
+    m = m * mean_keep + g * mean_gain;
+    v = v * variance_keep + g * g * variance_gain;
+    const Chunk step =
+        chunk_of([&](int i) { return m[i] / (sqrtf(v[i] * variance_correction) + epsilon); });
+    weight = weight - (step * step_size + weight * decay);
+    Floats::store(mean, row, col, m);
+    Floats::store(variance, row, col, v);
+    Floats::store(master, row, col, weight);
+    if (narrow) Access::store(narrow, row, col, weight);
+  }
+};
+
+}  // namespace bevatron::cuda::kernels
