@@ -1,0 +1,29 @@
+#pragma once
+
+#include <vector>
+
+#include "backend/backend.h"
+
+namespace bevatron::cuda {
+
+struct Segment {
+  int64_t first_query = 0;
+  int64_t queries = 0;
+  int64_t first_key = 0;
+  int64_t keys = 0;
+};
+
+/// Does not wait for the GPU if the op's offsets were uploaded.
+inline std::vector<Segment> segments_of(Backend& backend, const Attention& op) {
+  const Tensor query_offsets = backend.uploaded_values(op.query_offsets);
+  const Tensor key_offsets = backend.uploaded_values(op.key_offsets);
+  const auto queries = query_offsets.values<int32_t>();
+  const auto keys = key_offsets.values<int32_t>();
+  std::vector<Segment> segments;
+  for (size_t i = 0; i + 1 < queries.size(); ++i) {
+    segments.push_back({queries[i], queries[i + 1] - queries[i], keys[i], keys[i + 1] - keys[i]});
+  }
+  return segments;
+}
+
+}  // namespace bevatron::cuda

@@ -1,0 +1,176 @@
+// The ops of a layer's forward and backward passes, products and attention apart.
+
+#include <algorithm>
+
+#include "backend/cuda/cuda_backend.h"
+#include "backend/cuda/kernels/kernel.h"
+
+namespace bevatron::cuda {
+namespace {
+
+/// Whether these can each be taken as one long row, which suits vectors: they are single columns.
+bool all_contiguous(std::initializer_list<const Tensor*> tensors) {
+  return std::ranges::all_of(tensors, [](const Tensor* tensor) { return tensor->contiguous(); });
+}
+
+View view_of(const Tensor& tensor, bool as_one_row) {
+  return as_one_row ? as_row(tensor) : View(tensor);
+}
+
+View as_bytes(View view) {
+  view.cols *= size_of(view.dtype);
+  return view;
+}
+
+/// The [gate, up] halves of a gated activation's input, or all of it and nothing.
+std::pair<Tensor, Tensor> halves_of(Activation kind, const Tensor& x) {
+  if (!is_gated(kind)) return {x, {}};
+  return {x.slice_cols(0, x.cols() / 2), x.slice_cols(x.cols() / 2, x.cols() / 2)};
+}
+
+bool is_float(DType dtype) { return dtype == DType::f32 || size_of(dtype) == 2; }
+bool is_fp8(DType dtype) { return dtype == DType::e4m3 || dtype == DType::e5m2; }
+
+}  // namespace
+
+void CudaBackend::fill(const Tensor& out, float value) {
+  const View view = view_of(out, out.contiguous());
+  if (value == 0) return launch(kernels::MoveBytes{{}, as_bytes(view)});
+  require(is_float(out.dtype()), "fill: only zero suits this type");
+  launch(kernels::Fill{view, value});
+}
+
+void CudaBackend::fill_normal(const Tensor& out, RandomKey key, double deviation, int64_t first_row,
+                              int64_t first_col) {
+  launch(kernels::FillNormal{out, key, static_cast<float>(deviation), first_row, first_col});
+}
+
+void CudaBackend::copy(const Tensor& from, const Tensor& to) {
+  require(from.shape() == to.shape(), "copy: the shapes differ");
+  const bool flat = all_contiguous({&from, &to});
+  const View source = view_of(from, flat);
+  const View target = view_of(to, flat);
+  if (from.dtype() == to.dtype()) {
+    launch(kernels::MoveBytes{as_bytes(source), as_bytes(target)});
+  } else if (is_float(from.dtype()) && is_fp8(to.dtype())) {
+    quantize(from, {}, to, {});
+  } else if (is_fp8(from.dtype()) && is_float(to.dtype())) {
+    launch(kernels::Widen{source, target});
+  } else {
+    require(is_float(from.dtype()) && is_float(to.dtype()), "copy: no such conversion");
+    launch(kernels::DropoutAdd{.x = source, .out = target});
+  }
+}
+
+void CudaBackend::dropout_add(const DropoutAdd& op) {
+  const bool flat = !op.bias && !op.dropout && all_contiguous({&op.x, &op.residual, &op.out});
+  launch(kernels::DropoutAdd{view_of(op.x, flat), as_row(op.bias), view_of(op.residual, flat),
+                             DropoutMask(op.dropout), view_of(op.out, flat)});
+}
+
+void CudaBackend::activation(Activation kind, const Tensor& x, const Tensor& out) {
+  const auto [gate, up] = halves_of(kind, x);
+  launch(kernels::Activate{kind, gate, up, out});
+}
+
+void CudaBackend::activation_backward(Activation kind, const Tensor& x, const Tensor& out_grad,
+                                      const Tensor& x_grad) {
+  const auto [gate, up] = halves_of(kind, x);
+  const auto [gate_grad, up_grad] = halves_of(kind, x_grad);
+  launch(kernels::ActivateBackward{kind, gate, up, out_grad, gate_grad, up_grad});
+}
+
+Tensor CudaBackend::strips_for(const Tensor& x, const GradientSink& sink) {
+  if (!sink.sum) return {};
+  return site_.aligned(DType::f32, {kernels::strips_in(x.rows()), x.cols()});
+}
+
+void CudaBackend::sum_strips(const Tensor& strips, const GradientSink& sink) {
+  if (sink.sum) launch(kernels::SumStrips{strips, as_row(sink.sum), sink.accumulate});
+}
+
+void CudaBackend::sum_rows(const Tensor& x, const GradientSink& out) {
+  const Tensor strips = strips_for(x, out);
+  launch(kernels::SumRows{x, strips});
+  sum_strips(strips, out);
+}
+
+void CudaBackend::norm(const NormOptions& options, const Tensor& x, const Tensor& gain,
+                       const Tensor& bias, const Tensor& out) {
+  launch(kernels::Norm{kernels::NormSettings(options), x, as_row(gain), as_row(bias), out});
+}
+
+void CudaBackend::norm_backward(const NormBackward& op) {
+  const kernels::NormSettings settings(op.options);
+  const Tensor sums = empty(DType::f32, {op.x.rows(), 4});
+  const Tensor gain_strips = strips_for(op.x, op.gain_grad);
+  const Tensor bias_strips = strips_for(op.x, op.bias_grad);
+  launch(kernels::NormBackwardRows{settings, op.x, as_row(op.gain), op.out_grad, sums});
+  launch(kernels::NormBackwardStrips{settings, op.x, as_row(op.gain), op.out_grad, op.addend, sums,
+                                     op.x_grad, gain_strips, bias_strips});
+  sum_strips(gain_strips, op.gain_grad);
+  sum_strips(bias_strips, op.bias_grad);
+}
+
+void CudaBackend::dot_rows(const Tensor& a, const Tensor& b, const Tensor& gain,
+                           const Tensor& out) {
+  launch(kernels::DotRows{a, b, as_row(gain), out});
+}
+
+void CudaBackend::scale_channels(const ChannelScale& op) {
+  launch(kernels::ScaleChannels{op.x, as_row(op.gain), kernels::RowFactor(op.norm), op.addend,
+                                op.out});
+}
+
+void CudaBackend::scale_channels_backward(const ChannelScaleBackward& op) {
+  const Tensor strips = strips_for(op.x, op.gain_grad);
+  launch(kernels::ScaleChannelsBackward{op.x, as_row(op.gain), kernels::RowFactor(op.norm),
+                                        op.out_grad, op.dots, op.x_grad, strips});
+  sum_strips(strips, op.gain_grad);
+}
+
+void CudaBackend::rotate(const Rotation& op) {
+  launch(kernels::Rotate{op.x, array_of<int32_t>(op.positions), op.table, op.head_size,
+                         op.interleaved, op.inverse ? -1.0F : 1.0F});
+}
+
+void CudaBackend::gather_rows(const RowLookup& lookup, const Tensor& out) {
+  require(is_float(lookup.table.dtype()), "gather_rows: not a floating-point table");
+  launch(kernels::GatherRows{lookup.table, array_of<int32_t>(lookup.ids), lookup.first_id, out});
+}
+
+// The host has the ids and runs ahead of the GPU, so it is the host that sorts them.
+void CudaBackend::scatter_add_rows(const Tensor& rows, const RowLookup& lookup) {
+  const Tensor ids = uploaded_values(lookup.ids);
+  std::vector<std::pair<int32_t, int32_t>> rows_and_tokens;
+  for (int32_t token = 0; const int32_t id : ids.values<int32_t>()) {
+    const int64_t row = id - lookup.first_id;
+    if (row >= 0 && row < lookup.table.rows()) rows_and_tokens.emplace_back(row, token);
+    ++token;
+  }
+  if (rows_and_tokens.empty()) return;
+  std::ranges::sort(rows_and_tokens);
+
+  std::vector<int32_t> tokens;
+  std::vector<int32_t> table_rows;
+  std::vector<int32_t> run_starts;
+  for (const auto& [row, token] : rows_and_tokens) {
+    if (table_rows.empty() || table_rows.back() != row) {
+      table_rows.push_back(row);
+      run_starts.push_back(static_cast<int32_t>(tokens.size()));
+    }
+    tokens.push_back(token);
+  }
+  run_starts.push_back(static_cast<int32_t>(tokens.size()));
+
+  const int64_t runs = std::ssize(table_rows);
+  std::vector<int32_t> lists = std::move(table_rows);
+  lists.insert(lists.end(), run_starts.begin(), run_starts.end());
+  lists.insert(lists.end(), tokens.begin(), tokens.end());
+  const Tensor uploaded = upload(Tensor::borrow(std::span(lists)));
+  launch(kernels::ScatterAddRows{rows, lookup.table, runs, uploaded.data<int32_t>(),
+                                 uploaded.data<int32_t>(runs),
+                                 uploaded.data<int32_t>(2 * runs + 1)});
+}
+
+}  // namespace bevatron::cuda

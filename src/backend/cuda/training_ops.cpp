@@ -1,0 +1,63 @@
+// The ops of the loss, the optimizer and 8-bit scaling.
+
+#include "backend/cuda/cuda_backend.h"
+#include "backend/cuda/kernels/kernel.h"
+#include "base/numbers.h"
+
+namespace bevatron::cuda {
+
+void CudaBackend::softmax_stats(const LogitShard& shard, const Tensor& stats) {
+  launch(kernels::SoftmaxStats{shard.logits, array_of<int32_t>(shard.labels), shard.first_id, stats});
+}
+
+void CudaBackend::cross_entropy(const CrossEntropy& op) {
+  const LogitShard& shard = op.shard;
+  const Tensor losses = empty(DType::f64, {shard.logits.rows()});
+  launch(kernels::CrossEntropy{shard.logits, array_of<int32_t>(shard.labels), shard.first_id,
+                               op.stats, array_of<float>(op.mask), losses.data<double>(),
+                               op.gradient, op.gradient_scale});
+  launch(kernels::AddToTotal{losses.data<double>(), losses.rows(), op.total.data<double>()});
+}
+
+void CudaBackend::measure(const Tensor& x, bool count_zeros, const Tensor& total) {
+  const Tensor sums = empty(DType::f64, {ceil_div(x.count(), kernels::MeasureSpans::kSpan)});
+  launch(kernels::MeasureSpans{as_row(x), count_zeros, sums.data<double>()});
+  launch(kernels::AddToTotal{sums.data<double>(), sums.rows(), total.data<double>()});
+}
+
+void CudaBackend::sum_squares(const Tensor& x, const Tensor& total) { measure(x, false, total); }
+
+void CudaBackend::count_zeros(const Tensor& x, const Tensor& total) { measure(x, true, total); }
+
+void CudaBackend::adamw(const AdamStep& op) {
+  const auto single = [](double value) { return static_cast<float>(value); };
+  launch(kernels::AdamW{.master = as_row(op.master),
+                        .grad = as_row(op.grad),
+                        .mean = as_row(op.mean),
+                        .variance = as_row(op.variance),
+                        .narrow = as_row(op.narrow),
+                        .guard = array_of<double>(op.guard),
+                        .grad_scale = op.grad_scale,
+                        .clip_norm = op.clip_norm,
+                        .mean_keep = single(op.beta1),
+                        .mean_gain = single(1 - op.beta1),
+                        .variance_keep = single(op.beta2),
+                        .variance_gain = single(1 - op.beta2),
+                        .step_size = single(op.lr / (1 - std::pow(op.beta1, op.step))),
+                        .variance_correction = single(1 / (1 - std::pow(op.beta2, op.step))),
+                        .epsilon = single(op.epsilon),
+                        .decay = single(op.lr * op.weight_decay)});
+}
+
+void CudaBackend::quantize(const Tensor& x, const Tensor& scale, const Tensor& out,
+                           const Tensor& amax) {
+  launch(kernels::Quantize{x, array_of<float>(scale), out, array_of<float>(amax)});
+}
+
+void CudaBackend::update_scales(const ScaleUpdate& op) {
+  const Tensor old_history = site_.converted(op.history, DType::f32);
+  launch(kernels::UpdateScales{op.amax, old_history, op.history, op.scales, op.limit,
+                               op.use_largest});
+}
+
+}  // namespace bevatron::cuda
