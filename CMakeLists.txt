@@ -16,6 +16,7 @@ set(CMAKE_CXX_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
+include(cmake/cuda.cmake)
 include(cmake/layers.cmake)
 
 # From the bottom up: a layer may include only those before it.

@@ -18,12 +18,11 @@ if(CUDAToolkit_FOUND AND NOT CMAKE_CUDA_COMPILER)
   # Whether nvcc works at all: it refuses a host compiler that is newer than itself.
   file(WRITE ${PROJECT_BINARY_DIR}/CMakeFiles/empty.cu "")
   execute_process(
-    COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -std=c++20 -ccbin ${CMAKE_CXX_COMPILER} -E empty.cu
+    COMMAND ${CUDAToolkit_NVCC_EXECUTABLE} -std=c++20 -E empty.cu
     WORKING_DIRECTORY ${PROJECT_BINARY_DIR}/CMakeFiles
     RESULT_VARIABLE nvcc_failed OUTPUT_QUIET ERROR_VARIABLE nvcc_error)
   if(NOT nvcc_failed)
     set(CMAKE_CUDA_COMPILER ${CUDAToolkit_NVCC_EXECUTABLE})
-    set(CMAKE_CUDA_HOST_COMPILER ${CMAKE_CXX_COMPILER})
   endif()
 endif()
 if(NOT CUDAToolkit_FOUND OR NOT CMAKE_CUDA_COMPILER)

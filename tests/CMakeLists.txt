@@ -14,6 +14,7 @@ set_source_files_properties(support/files.cpp PROPERTIES COMPILE_DEFINITIONS
 # One test program per folder: tests/LAYER tests src/LAYER, tests/e2e drives the executable.
 foreach(folder IN LISTS BEVATRON_LAYERS ITEMS e2e)
   file(GLOB_RECURSE sources CONFIGURE_DEPENDS ${folder}/*.cpp)
+  list(FILTER sources EXCLUDE REGEX "/tests/backend/cuda/")
   if(NOT sources)
     continue()
   endif()
@@ -39,3 +40,7 @@ if(BEVATRON_NCCL_HEADERS AND BEVATRON_CUDA_HEADERS)
 endif()
 
 add_subdirectory(fuzz)
+
+if(BEVATRON_WITH_CUDA)
+  add_subdirectory(backend/cuda)
+endif()

@@ -37,19 +37,32 @@ need_packages() {
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# Where there is a CUDA toolkit: NVIDIA's headers for cuDNN's graphs, where CMake looks for them.
+need_cudnn_frontend() {
+  command -v nvcc >/dev/null || [[ -x /usr/local/cuda/bin/nvcc ]] || return 0
+  local pin folder
+  pin=$(<scripts/lib/cudnn-requirements.txt)
+  folder=$CACHE_FOLDER/${pin/==/-}
+  [[ -e $folder/include/cudnn_frontend.h ]] && return
+  need_python scripts/lib/cudnn-requirements.txt --no-deps --upgrade --target "$folder" ||
+    echo "Could not install $pin; building without cuDNN." >&2
+}
+
 need_build_packages() {
   need_packages "${BUILD_PACKAGES[@]}"
   # Loaded at run time, and only by a CPU that has bf16 units.
   if grep -qsw avx512_bf16 /proc/cpuinfo; then need_packages libdnnl-dev; fi
+  need_cudnn_frontend
 }
 
-# need_python REQUIREMENTS_FILE: installs into a private environment and puts it first on PATH.
+# need_python REQUIREMENTS_FILE [PIP_OPTION...]: installs into a private environment and puts it
+# first on PATH.
 need_python() {
   local environment=$CACHE_FOLDER/python
   if [[ ! -x $environment/bin/pip ]]; then
     need_packages python3 python3-venv
     python3 -m venv "$environment"
   fi
-  "$environment/bin/pip" install --quiet --disable-pip-version-check -r "$1"
+  "$environment/bin/pip" install --quiet --disable-pip-version-check -r "$@" || return
   PATH=$environment/bin:$PATH
 }

@@ -3,19 +3,23 @@
 #include <memory>
 #include <vector>
 
-#include "backend/backend.h"
+#include "backend/selftest/trial.h"
 #include "cli/config/runtime_config.h"
 #include "comm/launch.h"
 
 namespace bevatron {
 
-/// The backend that the flags choose for a model of type `dtype`, with this rank's share of the
-/// cores.
+/// The backend that the flags choose for a model of type `dtype`, with this rank's GPU or its share
+/// of the cores.
 std::unique_ptr<Backend> make_backend(const RuntimeConfig& runtime, DType dtype, const Log& log,
                                       const Placement& placement = {});
 
-/// The same device once for each set of kernels that it can run.
-std::vector<std::unique_ptr<Backend>> make_backend_variants(const RuntimeConfig& runtime,
-                                                            const Log& log);
+struct SelftestSubjects {
+  /// The same device once for each set of kernels that it can run.
+  std::vector<std::unique_ptr<Backend>> backends;
+  std::vector<selftest::Check> checks;
+};
+
+SelftestSubjects selftest_subjects(const RuntimeConfig& runtime, const Log& log);
 
 }  // namespace bevatron

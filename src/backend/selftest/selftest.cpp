@@ -5,17 +5,10 @@
 #include <limits>
 
 #include "backend/reference/reference_backend.h"
-#include "backend/selftest/trial.h"
 #include "tensor/host.h"
 
 namespace bevatron::selftest {
 namespace {
-
-/// One unit in the last place, relative to the value: a tie may round either way.
-double last_place(DType dtype) {
-  if (dtype == DType::bf16) return 0x1p-7;
-  return dtype == DType::f16 ? 0x1p-10 : 0;
-}
 
 void compare(const Tensor& actual, const Tensor& expected, double share_of_largest, size_t operand,
              Result& result) {
@@ -41,20 +34,28 @@ void compare(const Tensor& actual, const Tensor& expected, double share_of_large
 
 }  // namespace
 
-std::vector<Result> compare_with_reference(std::span<Backend* const> backends) {
+double last_place(DType dtype) {
+  if (dtype == DType::bf16) return 0x1p-7;
+  return dtype == DType::f16 ? 0x1p-10 : 0;
+}
+
+std::vector<Result> compare_with_reference(std::span<Backend* const> backends,
+                                           const std::vector<Check>& checks) {
   ReferenceBackend reference;
   std::vector<Result> results;
-  for (const Check& check : all_checks()) {
+  for (const Check& check : checks) {
     for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
-      Trial expected(reference, dtype);
+      Trial expected(reference, dtype, check.aligned);
       check.run(expected);
       // The error of fp32 sums. Attention's backward pass also reads its rounded output, in which
       // the two backends may have broken a tie differently.
-      const double share = 1e-5 + (check.op == "attention" ? last_place(dtype) / 2 : 0);
+      const double share = 1e-5 + (check.op == "attention" ? last_place(dtype) / 2 : 0) +
+                           (check.inner_rounding != nullptr ? check.inner_rounding(dtype) : 0);
       for (Backend* backend : backends) {
-        Trial actual(*backend, dtype);
+        Trial actual(*backend, dtype, check.aligned);
         check.run(actual);
         Result& result = results.emplace_back(Result{backend->description(), check.op, dtype});
+        if (check.aligned) result.backend += ", aligned";
         for (size_t i = 0; i < expected.frames().size(); ++i) {
           compare(backend->to_host(actual.frames()[i]).flatten(), expected.frames()[i].flatten(),
                   share, i, result);

@@ -1,8 +1,14 @@
 #include "backend/selftest/trial.h"
 
+#include "base/numbers.h"
 #include "tensor/host.h"
 
 namespace bevatron::selftest {
+namespace {
+
+constexpr int64_t kAlignment = 16;
+
+}  // namespace
 
 Tensor Trial::frame(DType type, Shape shape, const std::function<double(int64_t)>& value) {
   const Tensor host = Tensor::on_host(type, {shape.count()});
@@ -16,13 +22,17 @@ Tensor Trial::random_frame(DType type, Shape shape, double low, double high) {
 }
 
 Tensor Trial::matrix(DType type, Shape shape, double range) {
-  return random_frame(type, {shape.rows + 2, shape.cols + 3}, -range, range)
+  const int64_t margin = aligned_ ? kAlignment / size_of(type) : 1;
+  return random_frame(type, {shape.rows + 2, round_up(margin + shape.cols + 2, margin)}, -range,
+                      range)
       .slice_rows(1, shape.rows)
-      .slice_cols(1, shape.cols);
+      .slice_cols(margin, shape.cols);
 }
 
 Tensor Trial::dense(DType type, Shape shape, double low, double high) {
-  return random_frame(type, {shape.rows + 2, shape.cols}, low, high).slice_rows(1, shape.rows);
+  const int64_t margin = aligned_ ? kAlignment / size_of(type) : 1;
+  return random_frame(type, {margin + shape.rows + 1, shape.cols}, low, high)
+      .slice_rows(margin, shape.rows);
 }
 
 Tensor Trial::list(DType type, const std::vector<double>& values) {

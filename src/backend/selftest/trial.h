@@ -13,8 +13,9 @@ namespace bevatron::selftest {
 /// stray write or a changed input counts as a difference.
 class Trial {
  public:
-  Trial(Backend& backend_under_test, DType element_type)
-      : backend(backend_under_test), dtype(element_type) {}
+  /// With `aligned`, operands and the rows of matrices start on 16 bytes; otherwise few do.
+  Trial(Backend& backend_under_test, DType element_type, bool aligned = false)
+      : backend(backend_under_test), dtype(element_type), aligned_(aligned) {}
 
   Backend& backend;
   const DType dtype;  ///< Of the activations.
@@ -34,12 +35,16 @@ class Trial {
   Tensor frame(DType type, Shape shape, const std::function<double(int64_t index)>& value);
   Tensor random_frame(DType type, Shape shape, double low, double high);
 
+  bool aligned_;
   std::vector<Tensor> frames_;
 };
 
 struct Check {
   std::string_view op;
   void (*run)(Trial& trial);
+  bool aligned = false;
+  /// For hardware that rounds on the way: the further error, as a share of the largest value.
+  double (*inner_rounding)(DType dtype) = nullptr;
 };
 
 /// A check for each op of Backend, at sizes that leave remainders in every kind of tiling.

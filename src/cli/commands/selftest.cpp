@@ -8,12 +8,12 @@ namespace bevatron {
 
 int run_selftest(const Flags& flags) {
   const Log log = Log::diagnostics();
-  const auto owned = make_backend_variants(checked_runtime_config(flags, log), log);
+  const auto [owned, checks] = selftest_subjects(checked_runtime_config(flags, log), log);
   std::vector<Backend*> backends;
   backends.reserve(owned.size());
   for (const auto& backend : owned) backends.push_back(backend.get());
 
-  const std::vector<selftest::Result> results = selftest::compare_with_reference(backends);
+  const std::vector<selftest::Result> results = selftest::compare_with_reference(backends, checks);
   size_t failed = 0;
   for (const selftest::Result& result : results) {
     failed += result.passed() ? 0 : 1;

@@ -123,9 +123,6 @@ std::optional<Fp8Config> read_fp8(const Flags& flags, Findings& findings) {
 }  // namespace
 
 void check_machine(const Flags& flags, Findings& findings) {
-  if (flags.text("--device") == "cuda") {
-    findings.problem("--device cuda: this build has only a CPU backend; use --device cpu or auto");
-  }
   if (flags.text("--distributed-backend") == "nccl") {
     findings.note("--distributed-backend nccl: on CPU, ranks talk through Gloo");
   }

@@ -14,6 +14,12 @@ std::optional<int> count_of(const Flags& flags, std::string_view name) {
   return value < 0 ? std::nullopt : std::optional(static_cast<int>(value));
 }
 
+DeviceChoice device_of(const Flags& flags) {
+  const std::string name = flags.text("--device");
+  if (name == "cpu") return DeviceChoice::cpu;
+  return name == "cuda" ? DeviceChoice::cuda : DeviceChoice::automatic;
+}
+
 std::string agreed_value(const Flags& flags, const FlagSpec& spec) {
   if (spec.type.kind == ValueKind::toggle) return flags.has(spec.name) ? "given" : "not given";
   std::vector<std::string> words = flags.list(spec.name);
@@ -48,7 +54,9 @@ LaunchFlags RuntimeConfig::launch() const {
 }
 
 RuntimeConfig runtime_config(const Flags& flags) {
-  return {.threads = count_of(flags, "--threads").value_or(0),
+  return {.device = device_of(flags),
+          .deterministic = flags.has("--deterministic-mode"),
+          .threads = count_of(flags, "--threads").value_or(0),
           .nproc = count_of(flags, "--nproc"),
           .rank = count_of(flags, "--rank"),
           .world_size = count_of(flags, "--world-size"),

@@ -11,12 +11,12 @@
 
 namespace bevatron {
 
-/// What --device resolves to.
-enum class Device { cpu };
+enum class DeviceChoice { automatic, cpu, cuda };
 
 /// Where and as which rank a command runs.
 struct RuntimeConfig {
-  Device device = Device::cpu;
+  DeviceChoice device = DeviceChoice::automatic;
+  bool deterministic = false;
   int threads = 0;  ///< Per rank; 0 leaves the choice to the command.
 
   std::optional<int> nproc;

@@ -80,8 +80,10 @@ constexpr FlagSpec kRecomputation[] = {
 
 constexpr FlagSpec kMachine[] = {
     flag("--device", choice("auto|cpu|cuda"),
-         "Where to compute; auto takes the best in this build.")
+         "Where to compute; auto takes an NVIDIA GPU if there is one.")
         .by_default("auto"),
+    toggle("--deterministic-mode",
+           "Makes attention on a GPU repeat to the bit, which is slower; all else always does."),
     flag("--threads", integer(1, 4096), "Threads per rank; by default its share of the cores.")
         .local(),
 };

@@ -38,7 +38,6 @@ constexpr ForeignFlags kFlags[] = {
      "recomputation is the same with and without DeepSpeed"},
     {"--use-cpu-initialization --lazy-mpu-init --no-initialization",
      "initial weights depend only on the seed"},
-    {"--deterministic-mode", "runs are always repeatable"},
     {"--data-impl --dataset-impl --mmap-warmup --no-mmap-bin-files",
      "data sets are always mapped, and their index tells their format"},
     {"--valid-num-workers --num-dataset-builder-threads --chunk-size "

@@ -1,0 +1,77 @@
+// Whole steps, which give the backend the operands that models really have.
+
+#include <gtest/gtest.h>
+
+#include "backend/cuda/host_gpu.h"
+#include "train/rig.h"
+
+namespace bevatron::cuda {
+namespace {
+
+constexpr int kSteps = 3;
+
+/// `after_step` is called after each.
+std::vector<StepRecord> train(Backend& backend, const TrainConfig& config,
+                              const std::function<void()>& after_step = [] {}) {
+  Mesh mesh;
+  GptModel model(config.model, config.execution, backend, mesh, config.optimizer.bucket_elements);
+  Learner learner(config, model, backend, mesh);
+  learner.optimizer().initialize(config.seed);
+  model.seed_dropout(config.seed);
+  const test::TextSource source(config);
+  const RunSchedule& schedule = config.schedule;
+  std::vector<StepRecord> records;
+  for (Progress progress; records.size() < kSteps; progress = records.back().progress) {
+    const BatchRequest request =
+        batch_request(model, mesh, progress.samples, schedule.global_batch, schedule.micro_batch);
+    records.push_back(learner.step(progress, {schedule.global_batch, schedule.seq_length},
+                                   load_microbatches(source, request)));
+    after_step();
+  }
+  return records;
+}
+
+void expect_training_as_on_cpu(HostMachine& machine, const TrainConfig& config, double tolerance) {
+  cpu::CpuBackend cpu(1);
+  const std::vector<StepRecord> expected = train(cpu, config);
+  std::vector<int> waits;
+  const std::vector<StepRecord> actual =
+      train(*make_host_backend(machine, {.may_fall_back = false}), config,
+            [&] { waits.push_back(std::exchange(machine.waits, 0)); });
+  for (int step = 0; step < kSteps; ++step) {
+    EXPECT_NEAR(actual[step].loss / expected[step].loss, 1, tolerance) << step;
+    EXPECT_NEAR(actual[step].grad_norm / expected[step].grad_norm, 1, 10 * tolerance) << step;
+  }
+  EXPECT_LE(waits.back(), 1);
+}
+
+TEST(CudaTraining, Fp32GptWithDropoutIsTheCpus) {
+  TrainConfig config = test::small_gpt();
+  config.model.hidden_dropout = config.model.attention_dropout = 0.1;
+  HostMachine machine;
+  expect_training_as_on_cpu(machine, config, 1e-5);
+  EXPECT_EQ(machine.fused_calls, 0);
+}
+
+TEST(CudaTraining, Bf16LlamaWithFusedAttentionIsTheCpus) {
+  TrainConfig config = test::small_llama();
+  config.execution.dtype = DType::bf16;
+  HostMachine machine;
+  expect_training_as_on_cpu(machine, config, 2e-3);
+  EXPECT_GT(machine.fused_calls, 0);
+  EXPECT_EQ(machine.log.warnings, "");
+}
+
+TEST(CudaTraining, Fp8GptStaysOnTheFp8Units) {
+  TrainConfig config = test::small_gpt();
+  config.model.ffn_hidden = 32;
+  config.execution.dtype = DType::bf16;
+  config.execution.fp8.emplace();
+  HostMachine machine;
+  expect_training_as_on_cpu(machine, config, 1e-2);
+  EXPECT_GT(machine.fp8_products, 0);
+  EXPECT_EQ(machine.log.warnings, "");
+}
+
+}  // namespace
+}  // namespace bevatron::cuda
