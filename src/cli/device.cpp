@@ -67,7 +67,8 @@ SelftestSubjects selftest_subjects(const RuntimeConfig& runtime, const Log& log)
   for (const cpu::Kernels& kernels : cpu::supported_kernels()) {
     backends.push_back(std::make_unique<cpu::CpuBackend>(threads, kernels));
   }
-  if (cpu::Bf16Units::on_this_cpu()) backends.push_back(make_cpu_backend(threads, DType::bf16, log));
+  if (cpu::Bf16Units::on_this_cpu())
+    backends.push_back(make_cpu_backend(threads, DType::bf16, log));
   return {std::move(backends), selftest::all_checks()};
 }
 

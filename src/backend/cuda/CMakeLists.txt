@@ -2,8 +2,7 @@
 # linked statically and the libraries are opened at run time, so the program starts without them.
 
 add_library(bevatron_cuda_kernels OBJECT launch.cu)
-target_include_directories(bevatron_cuda_kernels PRIVATE ${PROJECT_SOURCE_DIR}/src)
-target_link_libraries(bevatron_cuda_kernels PRIVATE fmt::fmt)
+target_link_libraries(bevatron_cuda_kernels PRIVATE bevatron_tensor)
 target_compile_definitions(bevatron_cuda_kernels PRIVATE FMT_USE_CONSTEXPR=1)  # Off under nvcc.
 target_compile_options(bevatron_cuda_kernels PRIVATE
   --expt-relaxed-constexpr

@@ -52,7 +52,9 @@ void check_linear(Trial& t, int64_t tokens, Shape weight_shape, const MakeOperan
 }
 
 void check_layer_products(Trial& t) {
-  const auto plain = [&](Shape shape, DType, double) { return std::pair(t.matrix(shape), Tensor()); };
+  const auto plain = [&](Shape shape, DType, double) {
+    return std::pair(t.matrix(shape), Tensor());
+  };
   check_linear(t, 136, {256, 128}, plain);
   check_linear(t, 24, {1027, 64}, plain);  // A vocabulary that is cut before its last ids.
 }
@@ -139,11 +141,12 @@ std::vector<selftest::Check> gpu_checks() {
       checks.push_back(check);
     }
   }
-  checks.insert(checks.end(), {{"long sums", check_long_sums, true},
-                               {"step guard", check_step_guard, true},
-                               {"linear layer", check_layer_products, true},
-                               {"fp8 units", check_fp8_units, true, fp8_rounding},
-                               {"fused attention", check_fused_attention, true, attention_rounding}});
+  checks.insert(checks.end(),
+                {{"long sums", check_long_sums, true},
+                 {"step guard", check_step_guard, true},
+                 {"linear layer", check_layer_products, true},
+                 {"fp8 units", check_fp8_units, true, fp8_rounding},
+                 {"fused attention", check_fused_attention, true, attention_rounding}});
   return checks;
 }
 

@@ -68,7 +68,8 @@ DeviceLimits CudaBackend::measure_limits() {
     const auto start = std::chrono::steady_clock::now();
     for (int i = 0; i < kRepeats; ++i) queue();
     synchronize();
-    return kRepeats / std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    return kRepeats /
+           std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
   };
   // Larger than any GPU's cache, and random, since a GPU multiplies zeros at a higher clock.
   constexpr Shape kShape{8192, 8192};

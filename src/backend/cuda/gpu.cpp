@@ -148,9 +148,10 @@ class CudaGpu final : public Gpu {
     void* region = nullptr;
     const cudaError_t status = cudaMallocHost(&region, bytes);
     if (status == cudaErrorMemoryAllocation) {
-      fail("out of memory: the system refused another {} of pinned host memory for GPU {}. Lower "
-           "--micro-batch-size, or run fewer ranks on this host",
-           format_bytes(static_cast<double>(bytes)), index_);
+      fail(
+          "out of memory: the system refused another {} of pinned host memory for GPU {}. Lower "
+          "--micro-batch-size, or run fewer ranks on this host",
+          format_bytes(static_cast<double>(bytes)), index_);
     }
     check(status, index_, "pin host memory");
     return {static_cast<std::byte*>(region), cudaFreeHost};
@@ -208,8 +209,7 @@ GpuSurvey survey_gpus() {
     int major = 0;
     cudaDeviceGetAttribute(&major, cudaDevAttrComputeCapabilityMajor, gpu);
     if (major >= kAmpere) continue;
-    return {0,
-            fmt::format("GPU {} is older than Ampere (hide it with CUDA_VISIBLE_DEVICES)", gpu),
+    return {0, fmt::format("GPU {} is older than Ampere (hide it with CUDA_VISIBLE_DEVICES)", gpu),
             true};
   }
   return {.count = count};

@@ -7,7 +7,8 @@
 namespace bevatron::cuda {
 
 void CudaBackend::softmax_stats(const LogitShard& shard, const Tensor& stats) {
-  launch(kernels::SoftmaxStats{shard.logits, array_of<int32_t>(shard.labels), shard.first_id, stats});
+  launch(
+      kernels::SoftmaxStats{shard.logits, array_of<int32_t>(shard.labels), shard.first_id, stats});
 }
 
 void CudaBackend::cross_entropy(const CrossEntropy& op) {
@@ -56,8 +57,8 @@ void CudaBackend::quantize(const Tensor& x, const Tensor& scale, const Tensor& o
 
 void CudaBackend::update_scales(const ScaleUpdate& op) {
   const Tensor old_history = site_.converted(op.history, DType::f32);
-  launch(kernels::UpdateScales{op.amax, old_history, op.history, op.scales, op.limit,
-                               op.use_largest});
+  launch(
+      kernels::UpdateScales{op.amax, old_history, op.history, op.scales, op.limit, op.use_largest});
 }
 
 }  // namespace bevatron::cuda

@@ -99,7 +99,9 @@ struct AttentionRig {
     for (const int32_t length : lengths) offsets.push_back(offsets.back() + length);
     std::vector<int64_t> token_keys(offsets.back());
     std::iota(token_keys.begin(), token_keys.end(), 0);
-    const auto matrix = [&](int seed) { return random(on, DType::bf16, {offsets.back(), 32}, seed); };
+    const auto matrix = [&](int seed) {
+      return random(on, DType::bf16, {offsets.back(), 32}, seed);
+    };
     const Tensor uploaded = on.upload(Tensor::borrow(std::span(offsets)));
     op = {.query = matrix(1),
           .key = matrix(2),
@@ -138,7 +140,8 @@ TEST(FusedAttention, AFaultyPlanIsNamedAndReplaced) {
       {Fault::cudnn_drops_others_backward, 0.1, "wrong gradient of the values"}};
   for (const auto& [fault, dropout, complaint] : faults) {
     HostMachine composing{.has_cudnn = false};
-    const std::string expected = AttentionRig(*make_host_backend(composing), {80, 33}, dropout).run();
+    const std::string expected =
+        AttentionRig(*make_host_backend(composing), {80, 33}, dropout).run();
     HostMachine machine{.fault = fault};
     EXPECT_TRUE(AttentionRig(*make_host_backend(machine), {80, 33}, dropout).run() == expected);
     EXPECT_TRUE(mentions(machine.log.warnings, {"2 heads of 16 in bf16", "slow", complaint}));
@@ -192,9 +195,9 @@ TEST(Gpu, OutOfMemoryNamesTheSizesAndTheFlags) {
   HostMachine machine;
   const auto backend = make_host_backend(machine);
   const auto& gpu = dynamic_cast<Gpu&>(backend->async()->device());
-  EXPECT_TRUE(mentions(error_of([&] { fail_out_of_memory(gpu, int64_t{3} << 30, 5 << 20); }),
-                       {"another 3.0 GiB", "holds 5.0 MiB", "--micro-batch-size",
-                        "--recompute-granularity"}));
+  EXPECT_TRUE(mentions(
+      error_of([&] { fail_out_of_memory(gpu, int64_t{3} << 30, 5 << 20); }),
+      {"another 3.0 GiB", "holds 5.0 MiB", "--micro-batch-size", "--recompute-granularity"}));
 }
 
 }  // namespace

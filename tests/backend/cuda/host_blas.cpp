@@ -72,7 +72,8 @@ struct Matrix {
   /// Member `index` of the batch, as a vector, and the place in it of an element of op(matrix).
   Tensor elements(const void* data, int64_t index) const {
     auto* start = static_cast<std::byte*>(const_cast<void*>(data));
-    return {nullptr, start + index * batch_offset * size_of(dtype), dtype, {(cols - 1) * ld + rows}};
+    return {
+        nullptr, start + index * batch_offset * size_of(dtype), dtype, {(cols - 1) * ld + rows}};
   }
   int64_t place(int64_t i, int64_t j) const { return transposed ? j + i * ld : i + j * ld; }
   bool in_16_byte_pieces() const {
@@ -95,8 +96,10 @@ struct Problem {
     EXPECT_EQ(get<int32_t>(operation, CUBLASLT_MATMUL_DESC_COMPUTE_TYPE), CUBLAS_COMPUTE_32F);
     EXPECT_EQ(get<int32_t>(operation, CUBLASLT_MATMUL_DESC_SCALE_TYPE), CUDA_R_32F);
     if (get<uint32_t>(operation, CUBLASLT_MATMUL_DESC_EPILOGUE) == CUBLASLT_EPILOGUE_BIAS) {
-      bias = {nullptr, get<void*>(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER),
-              dtype_of(get<int32_t>(operation, CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE)), {d.rows}};
+      bias = {nullptr,
+              get<void*>(operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER),
+              dtype_of(get<int32_t>(operation, CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE)),
+              {d.rows}};
     }
   }
 
@@ -180,7 +183,8 @@ cublasStatus_t matmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t operatio
   const double scale = *static_cast<const float*>(alpha) *
                        double{p.a_scale != nullptr ? *p.a_scale : 1} *
                        (p.b_scale != nullptr ? *p.b_scale : 1);
-  const float keep = machine.fault == Fault::blas_ignores_beta ? 0 : *static_cast<const float*>(beta);
+  const float keep =
+      machine.fault == Fault::blas_ignores_beta ? 0 : *static_cast<const float*>(beta);
   const int64_t depth = p.a.shape().cols;
   for (int64_t index = 0; index < p.d.batch; ++index) {
     const Tensor operands[] = {p.a.elements(a, index), p.b.elements(b, index),

@@ -1,4 +1,5 @@
-// cuDNN's attention as NVIDIA documents it, from nothing but the shape, the addresses and the tables.
+// cuDNN's attention as NVIDIA documents it, from nothing but the shape, the addresses and the
+// tables.
 
 #include <gtest/gtest.h>
 

@@ -38,7 +38,9 @@ class HostStream final : public Stream {
 class HostGpu final : public Gpu {
  public:
   explicit HostGpu(HostMachine& machine)
-      : machine_(machine), properties_{"the host", machine.capability, 1 << 30}, compute_(machine) {}
+      : machine_(machine),
+        properties_{"the host", machine.capability, 1 << 30},
+        compute_(machine) {}
 
   const GpuProperties& properties() const override { return properties_; }
   int64_t free_memory() const override { return properties_.memory; }

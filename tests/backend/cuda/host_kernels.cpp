@@ -64,7 +64,9 @@ void add_names(std::set<std::string>& names) {
 std::string run_on_host(const Kernel& kernel) {
   std::string name;
   std::visit(
-      [&](const auto& body) { with_access(body, [&](auto access) { name = run_body(body, access); }); },
+      [&](const auto& body) {
+        with_access(body, [&](auto access) { name = run_body(body, access); });
+      },
       kernel.body);
   return name;
 }

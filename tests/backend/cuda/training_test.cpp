@@ -11,8 +11,8 @@ namespace {
 constexpr int kSteps = 3;
 
 /// `after_step` is called after each.
-std::vector<StepRecord> train(Backend& backend, const TrainConfig& config,
-                              const std::function<void()>& after_step = [] {}) {
+std::vector<StepRecord> train(
+    Backend& backend, const TrainConfig& config, const std::function<void()>& after_step = [] {}) {
   Mesh mesh;
   GptModel model(config.model, config.execution, backend, mesh, config.optimizer.bucket_elements);
   Learner learner(config, model, backend, mesh);

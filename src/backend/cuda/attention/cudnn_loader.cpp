@@ -17,7 +17,7 @@ const bevatron::SharedLibrary& cudnn() {
 
 }  // namespace
 
-#define BEVATRON_PASS_ON(name, ...)                             \
+#define BEVATRON_PASS_ON(name, ...)                            \
   static const auto function = BEVATRON_SYMBOL(cudnn(), name); \
   return function(__VA_ARGS__)
 

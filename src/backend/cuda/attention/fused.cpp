@@ -40,8 +40,9 @@ class Staging {
   const Tensor& place(AttentionOperand operand, const Tensor& tensor, int64_t stride) {
     const bool fits = tensor.row_stride() == stride && is_aligned(tensor.address());
     const Tensor& placed = placed_.emplace_back(
-        fits ? tensor
-             : backend_.empty(tensor.dtype(), {tensor.rows(), stride}).slice_cols(0, tensor.cols()));
+        fits
+            ? tensor
+            : backend_.empty(tensor.dtype(), {tensor.rows(), stride}).slice_cols(0, tensor.cols()));
     operands_[operand] = placed.address();
     return placed;
   }
@@ -118,7 +119,9 @@ void FusedAttention::run(AttentionPass& pass, const Attention& op,
 
     if (s.ragged) {
       site_.gpu.launch(kernels::SegmentTables{
-          batch, {s.query_stride, s.key_stride, s.value_stride, s.out_stride, s.heads}, lengths,
+          batch,
+          {s.query_stride, s.key_stride, s.value_stride, s.out_stride, s.heads},
+          lengths,
           offsets});
     }
     if (op.dropout) {

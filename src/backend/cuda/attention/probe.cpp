@@ -13,7 +13,9 @@ constexpr double kTolerance = 0.03;
 /// A pass's operands, with results of its own.
 struct Run {
   Run(Backend& backend, Attention inputs) : op(std::move(inputs)) {
-    const auto zeros = [&](const Tensor& like) { return backend.zeros(like.dtype(), like.shape()); };
+    const auto zeros = [&](const Tensor& like) {
+      return backend.zeros(like.dtype(), like.shape());
+    };
     op.out = zeros(op.query);
     op.log_sum = zeros(op.log_sum);
     grads = {{}, zeros(op.query), zeros(op.key), zeros(op.value)};
@@ -71,8 +73,8 @@ std::string check_identities(const Comparer& compare, const Run& run) {
   }
   // Scaling the queries changes the scores as scaling the keys does.
   const double gap = compare.dot(run.grads.query, op.query) - compare.dot(run.grads.key, op.key);
-  const double size = std::sqrt(compare.dot(run.grads.query, run.grads.query) *
-                                compare.dot(op.query, op.query));
+  const double size =
+      std::sqrt(compare.dot(run.grads.query, run.grads.query) * compare.dot(op.query, op.query));
   return std::abs(gap) <= kTolerance * (size + out_squares) ? "" : "gradient of the scores";
 }
 

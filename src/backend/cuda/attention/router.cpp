@@ -40,9 +40,10 @@ std::optional<FusedAttention> AttentionRouter::fused_for(const Attention& op,
 AttentionPlan AttentionRouter::probed_plan(const AttentionShape& shape, const Attention& op,
                                            std::span<const Segment> segments) {
   const auto give_up = [&](const std::string& reason) {
-    site_.warn_once(fmt::format("attention with {} is composed of separate products, which is "
-                                "slow: {} {}",
-                                describe(shape), library_->description(), reason));
+    site_.warn_once(
+        fmt::format("attention with {} is composed of separate products, which is "
+                    "slow: {} {}",
+                    describe(shape), library_->description(), reason));
     return AttentionPlan{};
   };
   AttentionPlan plan;

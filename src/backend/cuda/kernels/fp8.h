@@ -78,7 +78,9 @@ struct Widen {
   template <class Access>
   BEVATRON_ANYWHERE void at(Access, int64_t row, int64_t chunk) const {
     const int64_t col = chunk * kChunk;
-    const auto value = [&](int i) { return col + i < x.cols ? any_element(x, row, col + i) : 0.0F; };
+    const auto value = [&](int i) {
+      return col + i < x.cols ? any_element(x, row, col + i) : 0.0F;
+    };
     Access::store(out, row, col, chunk_of(value));
   }
 };
@@ -162,7 +164,8 @@ struct UpdateScales {
                  age > 0 ? *old_history.at<float>(cast, age - 1) : newest;
     });
     const float chosen = use_largest ? largest : newest;
-    if (chosen > 0 && chosen < INFINITY) team.once([&] { *scales.at<float>(cast) = limit / chosen; });
+    if (chosen > 0 && chosen < INFINITY)
+      team.once([&] { *scales.at<float>(cast) = limit / chosen; });
   }
 };
 

@@ -122,7 +122,8 @@ struct SampleProduct {
     const int64_t row = pick(out.rows, 0);
     const int64_t col = pick(out.cols, 1);
     if (afterwards) {
-      return team.once([&] { *samples.at<float>(sample, sample_found) = any_element(out, row, col); });
+      return team.once(
+          [&] { *samples.at<float>(sample, sample_found) = any_element(out, row, col); });
     }
     const SumPair sums = team_sum(team, depth(), [&](int64_t k) {
       const float term = any_element(a, transpose_a ? k : row, transpose_a ? row : k) *

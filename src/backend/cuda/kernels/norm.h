@@ -100,7 +100,6 @@ template <class Visit>
 BEVATRON_ANYWHERE void for_strip(const View& x, int64_t strip, const Visit& visit) {
   const int64_t first = strip * kStripRows;
   const auto count = static_cast<int>(smaller(x.rows - first, kStripRows));
-  BEVATRON_UNROLL_BY_4
   for (int i = 0; i < count; ++i) visit(first + i);
 }
 
@@ -167,8 +166,8 @@ struct SumStrips {
   template <class Access, class Team>
   BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t chunk) const {
     const int64_t col = chunk * kChunk;
-    const Chunk total =
-        team_sum(team, strips.rows, [&](int64_t strip) { return Floats::load(strips, strip, col); });
+    const Chunk total = team_sum(team, strips.rows,
+                                 [&](int64_t strip) { return Floats::load(strips, strip, col); });
     team.once([&] {
       Floats::store(sum, 0, col, accumulate ? Floats::load(sum, 0, col) + total : total);
     });

@@ -50,8 +50,9 @@ struct SoftmaxStats {
   template <class Access, class Team>
   BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t token) const {
     const int64_t whole = logits.cols / kChunk;
-    const ExpSum front = team_sum(
-        team, whole, [&](int64_t i) { return ExpSum::of(Access::load(logits, token, i * kChunk)); });
+    const ExpSum front = team_sum(team, whole, [&](int64_t i) {
+      return ExpSum::of(Access::load(logits, token, i * kChunk));
+    });
     team.once([&] {
       ExpSum all = front;
       if (const int64_t rest = logits.cols % kChunk; rest > 0) {

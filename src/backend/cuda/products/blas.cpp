@@ -158,7 +158,8 @@ std::unique_ptr<Blas::Plan> Blas::make_plan(const Matmul& op, const Batch& batch
   const cublasStatus_t status =
       library_.choose(handle_.get(), operation, plan->a.get(), plan->b.get(), plan->c.get(),
                       plan->d.get(), preference_for(op, batch).get(), 1, &choice, &found);
-  if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE) return nullptr;
+  if (status == CUBLAS_STATUS_NOT_SUPPORTED || status == CUBLAS_STATUS_INVALID_VALUE)
+    return nullptr;
   check(status, "choose a kernel");
   if (found == 0 || choice.state != CUBLAS_STATUS_SUCCESS) return nullptr;
   plan->algorithm = choice.algo;
@@ -178,11 +179,11 @@ bool Blas::multiply(const Matmul& op, const Batch& batch) {
   set_pointers(plan->operation.get(), op);
   const float alpha = 1;
   const float beta = op.addend ? 1 : 0;
-  const cublasStatus_t status = library_.matmul(
-      handle_.get(), plan->operation.get(), &alpha, op.b.address(), plan->a.get(), op.a.address(),
-      plan->b.get(), &beta, c_of(op).address(), plan->c.get(), op.out.address(), plan->d.get(),
-      &plan->algorithm, workspace_.address(), kWorkspaceBytes,
-      static_cast<cudaStream_t>(site_.gpu.compute().handle()));
+  const cublasStatus_t status =
+      library_.matmul(handle_.get(), plan->operation.get(), &alpha, op.b.address(), plan->a.get(),
+                      op.a.address(), plan->b.get(), &beta, c_of(op).address(), plan->c.get(),
+                      op.out.address(), plan->d.get(), &plan->algorithm, workspace_.address(),
+                      kWorkspaceBytes, static_cast<cudaStream_t>(site_.gpu.compute().handle()));
   if (status == CUBLAS_STATUS_NOT_SUPPORTED) {
     entry->second.reset();
     return false;

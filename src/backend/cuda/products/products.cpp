@@ -150,8 +150,8 @@ bool Products::try_8_bit_units(const Matmul& op) {
                   op.addend};
   if (op.a_scale) {
     const Tensor inverses = site_.aligned(DType::f32, {2, 1});
-    site_.gpu.launch(
-        kernels::InvertScales{{array_of<float>(op.a_scale), array_of<float>(op.b_scale)}, inverses});
+    site_.gpu.launch(kernels::InvertScales{
+        {array_of<float>(op.a_scale), array_of<float>(op.b_scale)}, inverses});
     arranged.a_scale = inverses.slice_rows(0, 1);
     arranged.b_scale = inverses.slice_rows(1, 1);
   }
@@ -203,11 +203,12 @@ void Products::checked(const Matmul& op, std::vector<int64_t> kind,
                        const std::function<void()>& queue) {
   if (checked_.size() >= kMostChecks || !checked_.insert(std::move(kind)).second) return queue();
   const Tensor samples = site_.backend.empty(DType::f32, {kSamples, kernels::sample_count});
-  kernels::SampleProduct sample{op.a,           op.b,
-                                op.out,         op.transpose_a,
-                                op.transpose_b, as_row(op.bias),
-                                op.addend,      {array_of<float>(op.a_scale), array_of<float>(op.b_scale)},
-                                samples};
+  kernels::SampleProduct sample{
+      op.a,           op.b,
+      op.out,         op.transpose_a,
+      op.transpose_b, as_row(op.bias),
+      op.addend,      {array_of<float>(op.a_scale), array_of<float>(op.b_scale)},
+      samples};
   site_.gpu.launch(sample);
   queue();
   sample.afterwards = true;
@@ -224,9 +225,10 @@ void Products::checked(const Matmul& op, std::vector<int64_t> kind,
                          (is_f16 ? 0x1p-23F : 1e-20F);
     const bool may_overflow = !(std::abs(expected) + margin < (is_f16 ? 65504 : 1e35F));
     if (may_overflow || std::abs(found - expected) <= margin) continue;
-    fail("a product of {} is wrong on {}: an element is {}, not {}. Run `bevatron selftest "
-         "--device cuda`, and please report it",
-         describe(op), site_.gpu.properties().name, found, expected);
+    fail(
+        "a product of {} is wrong on {}: an element is {}, not {}. Run `bevatron selftest "
+        "--device cuda`, and please report it",
+        describe(op), site_.gpu.properties().name, found, expected);
   }
 }
 
