@@ -2,6 +2,7 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cuda/gpus.h"
+#include "cli/simulated_device.h"
 
 namespace bevatron {
 namespace {
@@ -37,14 +38,13 @@ std::unique_ptr<Backend> make_gpu_backend(int index, const cuda::CudaOptions& op
 
 std::unique_ptr<Backend> make_cpu_backend(int threads, DType dtype, const Log& log) {
   auto backend = std::make_unique<cpu::CpuBackend>(threads);
-  if (dtype != DType::bf16 || !cpu::Bf16Units::on_this_cpu()) return backend;
   try {
-    backend->use_bf16_units();
+    if (dtype == DType::bf16 && cpu::Bf16Units::on_this_cpu()) backend->use_bf16_units();
   } catch (const Error& error) {
     log.warn("this CPU's bf16 units stay idle because {}; on Debian, install libdnnl-dev",
              error.what());
   }
-  return backend;
+  return simulate_device_if_asked(std::move(backend));
 }
 
 }  // namespace
@@ -65,10 +65,12 @@ SelftestSubjects selftest_subjects(const RuntimeConfig& runtime, const Log& log)
   }
   const int threads = thread_count(runtime, {});
   for (const cpu::Kernels& kernels : cpu::supported_kernels()) {
-    backends.push_back(std::make_unique<cpu::CpuBackend>(threads, kernels));
+    backends.push_back(
+        simulate_device_if_asked(std::make_unique<cpu::CpuBackend>(threads, kernels)));
   }
-  if (cpu::Bf16Units::on_this_cpu())
+  if (cpu::Bf16Units::on_this_cpu()) {
     backends.push_back(make_cpu_backend(threads, DType::bf16, log));
+  }
   return {std::move(backends), selftest::all_checks()};
 }
 

@@ -1,9 +1,11 @@
 #include "cli/gpus.h"
 
+#include "backend/cuda/gpus.h"
+
 namespace bevatron {
 
-int gpu_count() { return 0; }
+int gpu_count() { return cuda::survey_gpus().count; }
 
-std::string gpu_backend_description() { return ""; }
+std::string gpu_backend_description() { return cuda::build_description(); }
 
 }  // namespace bevatron

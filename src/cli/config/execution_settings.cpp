@@ -4,6 +4,7 @@
 
 #include "cli/config/retro_settings.h"
 #include "cli/config/vision_settings.h"
+#include "cli/gpus.h"
 
 namespace bevatron {
 namespace {
@@ -123,7 +124,9 @@ std::optional<Fp8Config> read_fp8(const Flags& flags, Findings& findings) {
 }  // namespace
 
 void check_machine(const Flags& flags, Findings& findings) {
-  if (flags.text("--distributed-backend") == "nccl") {
+  const std::string device = flags.text("--device");
+  if (flags.text("--distributed-backend") == "nccl" &&
+      (device == "cpu" || (device == "auto" && gpu_count() == 0))) {
     findings.note("--distributed-backend nccl: on CPU, ranks talk through Gloo");
   }
 }
