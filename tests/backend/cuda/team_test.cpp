@@ -63,7 +63,7 @@ TEST(WarpTeam, EveryLaneGetsTheWholeResult) {
     }
     lanes.clear();
     EXPECT_EQ(once, 1);
-    EXPECT_EQ(std::ranges::count(visits, 1), count);
+    EXPECT_EQ(std::count(visits.begin(), visits.end(), 1), count);
   }
   EXPECT_EQ(team_size(129), 2 * kWarp);
   EXPECT_EQ(team_size(2500), kLargestTeam);
