@@ -66,6 +66,16 @@ class RealScripts : public testing::Test {
                                         fmt::format("\"world_size\":{}}}", ranks), warning}));
   }
 
+  /// An untrained decoder in the folder "base".
+  void make_base(std::string_view flags) const {
+    succeed(fmt::format(
+        "bevatron train {} --mock-data --num-layers 2 --hidden-size 32 --num-attention-heads 4 "
+        "--ffn-hidden-size 64 --seq-length 256 --swiglu --disable-bias-linear --lr 0 "
+        "--position-embedding-type rope --untie-embeddings-and-output-weights --micro-batch-size 1 "
+        "--train-iters 1 --eval-iters 0 --save base --save-interval 1 {}",
+        kTokenizer, flags));
+  }
+
   /// Pairs of a line of the play and the one after it.
   std::string records(std::string_view question, std::string_view answer) const {
     std::vector<std::string> lines{""};
@@ -126,19 +136,88 @@ TEST_F(RealScripts, LlamaFineTuning) {
               6'738'415'616, 8);
 
   work_.write("records.json", records("instruction", "output"));
-  succeed(fmt::format(
-      "bevatron train {} --mock-data --num-layers 2 --hidden-size 32 --num-attention-heads 4 "
-      "--ffn-hidden-size 64 --seq-length 256 --swiglu --normalization RMSNorm "
-      "--disable-bias-linear "
-      "--position-embedding-type rope --untie-embeddings-and-output-weights --micro-batch-size 1 "
-      "--train-iters 1 --eval-iters 0 --lr 0 --save base --save-interval 1 && "
-      "bevatron convert --load base --save llama --to hf",
-      kTokenizer));
+  make_base("--normalization RMSNorm");
+  succeed("bevatron convert --load base --save llama --to hf");
   const std::string command =
       fmt::format("bevatron run --world-size 2 --set '{} --ffn-hidden-size 64' ", kSmall);
   expect_trains_and_continues(command + arguments("2 1"),
                               command + "--unset '--finetune --no-load-optim --no-load-rng' " +
                                   "--set \"--load $(echo out/checkpoint/*)\" " + arguments("2 1"));
+}
+
+TEST_F(RealScripts, RetroFineTuning) {
+  const std::string here = work_.path();
+  take_script("002", {{"<path/to/instruction/tuning/data/directory>", here},
+                      {"<path/to/megatron/repo>", here + "/megatron"},
+                      {"<path/to/gpt/tokenizer/model>", "tokenizer.model"},
+                      {"<path/to/retro/workdir>", here + "/retro"}});
+  for (const char* folder : {"tools/retro/sft", "retro", "open_inst"})
+    create_folder(work_ / folder);
+  work_.write("tools/retro/sft/open_inst.sh", "DATA_BLEND=\"1.0 open_inst\"\n");
+  const std::string planned =
+      succeed(
+          "bevatron run --plan --json --set '--vocab-size 256000' job.sh open_inst 843m 128 "
+          "5e-6 base")
+          .out;
+  EXPECT_TRUE(mentions(planned, {"\"world_size\":8}"}));
+
+  work_.write("retro/args.json", R"({"retro_gpt_chunk_length": 8})");
+  work_.write("open_inst/open_inst_QA_train.json", records("question", "answer"));
+  work_.write("open_inst/open_inst_QA_dev.json", records("question", "answer"));
+  make_base("--num-layers 6 --apply-layernorm-1p --rotary-percent 0.5");
+  // The script resumes by itself once its folder of checkpoints exists.
+  const std::string command = fmt::format(
+      "bevatron run --world-size 2 --set '{} --num-layers 6 --ffn-hidden-size 64 --seq-length 256 "
+      "--max-position-embeddings 256 --eval-iters 1' --unset '--tokenizer-type --tokenizer-model' "
+      "job.sh open_inst 843m 4 5e-6 \"$PWD/base\"",
+      kSmall);
+  expect_trains_and_continues(command, command);
+}
+
+TEST_F(RealScripts, ImageModelUnderSrun) {
+  take_script("000", {{"<some dir>", work_.path()},
+                      {"<tokenizer model path>", "qwen"},
+                      {"<path to docker image>", "image.sqsh"},
+                      {"<some mount>", "/data:/data"}});
+  create_folder(work_ / "examples/multimodal/nvlm");
+  expect_plan("BATCH=1 bevatron run --plan --json --set '--vocab-size 151646' job.sh",
+              78'856'568'192, 32);
+  expect_plan("bevatron run --plan --json --set '--vocab-size 151646' job.sh", 78'856'568'192, 32,
+              "torchrun starts 8 ranks");
+
+  std::string dialogues;
+  for (const std::string name : {"wide", "tall", "palette", "alpha"}) {
+    dialogues += fmt::format(
+        R"({{"image": "{0}.png", "conversations": [{{"from": "human", "value": "<image> What?"}},)"
+        R"( {{"from": "gpt", "value": "The picture called {0}."}}]}})"
+        "\n",
+        name);
+  }
+  work_.write("dialogues.jsonl", dialogues);
+  succeed(fmt::format(
+      "bevatron preprocess --input dialogues.jsonl --image-folder '{}' --output-prefix pictures",
+      shared_path("reference/nvlm").string()));
+  work_.write("examples/multimodal/nvlm/nvlm_prompts.json",
+              contents_of(shared_path("data/nvlm_prompts.json")));
+  work_.write("examples/multimodal/nvlm/sft_blend.yaml",
+              "__module__: megatron.energon\n__class__: Metadataset\nsplits:\n"
+              "  train: {datasets: [{path: ../../../pictures}]}\n"
+              "  val: {datasets: [{path: ../../../pictures, split_part: train}]}\n");
+  make_base("--normalization RMSNorm");
+  succeed("bevatron convert --load base --save qwen --to hf");
+
+  const std::string command = fmt::format(
+      "BATCH=1 bevatron run --set '{} --world-size 4 --tensor-model-parallel-size 2 "
+      "--pipeline-model-parallel-size 2 --num-query-groups 2 --ffn-hidden-size 64 "
+      "--vision-num-layers 1 --vision-hidden-size 16 --vision-ffn-hidden-size 32 "
+      "--vision-num-attention-heads 2 --img-h 28 --img-w 28 --global-batch-size 4 "
+      "--lr-warmup-samples 4' ",
+      kSmall);
+  // A step of the stage before, and then the script on top of that, as its own comment asks.
+  succeed(command + "--unset --pretrained-checkpoint --set '--metrics-file first.jsonl " +
+          "--exit-interval 1 --save output/mcore-qwen20-72b-internvit-pp4/checkpoints " +
+          "--dataloader-save first' job.sh");
+  expect_trains_and_continues(command + "job.sh", command + "job.sh");
 }
 
 }  // namespace

@@ -93,6 +93,18 @@ TEST_F(RunTest, ReadsEachLaunchersRanks) {
   }
 }
 
+TEST_F(RunTest, AWorldSizeMakesUpForCountsThatTheScriptCannotFind) {
+  EXPECT_EQ(translate("torchrun --nproc_per_node 0 --nnodes $UNSET --node_rank 0 pretrain_gpt.py",
+                      "--world-size 2"),
+            "--nproc 2");
+}
+
+TEST_F(RunTest, APlanSubmitsNoJob) {
+  install("bin/sbatch", "#!/bin/bash\ntouch submitted\n");
+  EXPECT_TRUE(mentions(run("sbatch inner.sh", "--plan").err, {"the batch script itself"}));
+  EXPECT_FALSE(std::filesystem::exists(work_ / "submitted"));
+}
+
 TEST_F(RunTest, SetAndUnsetEditTheFlags) {
   constexpr std::string_view kScript =
       "torchrun --nproc_per_node 8 pretrain_gpt.py --lr 1 --layernorm-epsilon=2 --fp16 --lr 3 "

@@ -81,7 +81,7 @@ std::string zsh_argument(const FlagSpec& spec) {
     if (letter == '[' || letter == ']' || letter == ':') help += '\\';
     help += letter;
   }
-  const std::string text = fmt::format("*{}[{}]", spec.name, help);
+  std::string text = fmt::format("*{}[{}]", spec.name, help);
   switch (spec.type.kind) {
     case ValueKind::toggle: return text;
     case ValueKind::choice:

@@ -36,7 +36,8 @@ int report_no_trainer(const Script& script, const RunOptions& options,
   std::string hints = script.hints();
   if (!outcome.passed_on.empty()) {
     hints += fmt::format(
-        "\n  the real Python ran {}; if that takes Megatron's flags, name it with --entry-point",
+        "\n  {} was left to the real Python; if it takes Megatron's flags, name it with "
+        "--entry-point",
         join_words(outcome.passed_on, ", "));
   }
   fmt::print(stderr, "error: {} ended with status {} and called no entry point ({}){}\n",

@@ -88,7 +88,8 @@ std::string validation_series(const RunHistory& run) {
   Spread spread;
   for (size_t count = 0; const auto& [iteration, loss] : run.validations) {
     spread.add(loss);
-    if (++count % width != 0 && count < run.validations.size()) continue;
+    ++count;
+    if (count % width != 0 && count < run.validations.size()) continue;
     const auto step = std::ranges::lower_bound(run.steps, iteration, {}, &Step::iteration);
     const bool has_step = step != run.steps.end() && step->iteration == iteration;
     points += point(iteration, has_step ? &*step : nullptr, std::exchange(spread, {}));

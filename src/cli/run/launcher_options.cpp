@@ -68,6 +68,7 @@ std::optional<int> LauncherOptions::number(std::string_view names, int lowest) c
   const size_t range = value->find_first_of(":-", 1);
   const auto number = parse_integer(range == std::string::npos ? *value : value->substr(range + 1));
   if (!number || *number < lowest || static_cast<double>(*number) > kMaxRanks) {
+    if (forgives_) return std::nullopt;
     fail<UsageError>("the script gives {} --{} '{}', where a whole number from {} up belongs{}",
                      program_, split_words(names)[0], *value, lowest,
                      value->empty() ? "; one of its variables is probably unset" : "");

@@ -33,6 +33,8 @@ class LauncherOptions {
   std::optional<std::string> text(std::string_view names) const;
   /// A UsageError unless it is a whole number of at least `lowest`. Of "MIN:MAX", the larger.
   std::optional<int> number(std::string_view names, int lowest = 1) const;
+  /// From now on, number() takes a bad value for an absent one.
+  void forgive_numbers() { forgives_ = true; }
   /// The value of each repeat.
   Words all(std::string_view names) const;
 
@@ -45,6 +47,7 @@ class LauncherOptions {
   std::string_view program_;
   std::vector<Option> options_;
   size_t length_ = 0;
+  bool forgives_ = false;
 };
 
 }  // namespace bevatron

@@ -84,7 +84,8 @@ void read_master(NodeLaunch& launch, const LauncherOptions& options) {
 }
 
 PythonCall read_torchrun(Arguments arguments, const CallContext& context) {
-  const LauncherOptions options(kTorchrun, arguments);
+  LauncherOptions options(kTorchrun, arguments);
+  if (context.has_world_size) options.forgive_numbers();
   PythonCall call =
       launched_call(arguments.subspan(options.length()), options.has("m module"), context);
   if (!call.is_entry_point) return call;
@@ -147,7 +148,8 @@ void filter_hosts(std::vector<Host>& hosts, std::string_view filter, bool includ
 }
 
 PythonCall read_deepspeed(Arguments arguments, const CallContext& context) {
-  const LauncherOptions options(kDeepSpeed, arguments);
+  LauncherOptions options(kDeepSpeed, arguments);
+  if (context.has_world_size) options.forgive_numbers();
   PythonCall call =
       launched_call(arguments.subspan(options.length()), options.has("module"), context);
   if (!call.is_entry_point) return call;

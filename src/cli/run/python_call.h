@@ -33,6 +33,8 @@ struct PythonCall {
 struct CallContext {
   Words entry_points;               ///< Besides the known ones.
   std::function<int()> count_gpus;  ///< Called only where needed, since it may load a driver.
+  /// Then a script may count its GPUs as 0, or not at all, as happens on a laptop.
+  bool has_world_size = false;
 };
 
 bool is_python(std::string_view program);

@@ -183,7 +183,7 @@ std::optional<Path> find_program(std::string_view name, const Environment& envir
   if (name.find('/') != std::string_view::npos) return name;
   const std::string folders = text_variable(environment, "PATH").value_or("/usr/bin:/bin");
   for (const std::string_view folder : split_words(folders, ":")) {
-    const Path file = Path(folder) / name;
+    Path file = Path(folder) / name;
     std::error_code ignored;
     if (::access(file.c_str(), X_OK) == 0 && !std::filesystem::is_directory(file, ignored)) {
       return file;

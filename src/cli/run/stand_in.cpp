@@ -112,7 +112,9 @@ int reported(const Call& call, Report::Kind start, const std::function<int()>& w
 int stand_in_for_python(const Call& call) {
   PythonCall python;
   try {
-    python = read_python_call(call.program, call.arguments, {call.options.entry_points, gpu_count});
+    python = read_python_call(
+        call.program, call.arguments,
+        {call.options.entry_points, gpu_count, call.options.world_size.has_value()});
   } catch (const Error&) {
     return reported(call, Report::Kind::trainer_started, []() -> int { throw; });
   }
@@ -168,17 +170,26 @@ int stand_in_for_scontrol(const Call& call) {
   return 0;
 }
 
+/// A plan must not queue a job.
+int stand_in_for_sbatch(const Call& call) {
+  if (call.options.trains()) return pass_on(call);
+  return reported(call, Report::Kind::trainer_started, []() -> int {
+    fail("the script would submit a job with sbatch; give `bevatron run` the batch script itself");
+  });
+}
+
 }  // namespace
 
 bool is_stand_in(std::string_view program) {
-  return runs_python(program) || starts_tasks(program) || program == "scontrol";
+  return runs_python(program) || starts_tasks(program) || program == "scontrol" ||
+         program == "sbatch";
 }
 
 Words stand_ins_for(std::string_view script) {
   Words names{"python", "python3", "torchrun", "deepspeed",
               "srun",   "mpirun",  "mpiexec",  "scontrol"};
   for (const std::string_view word : split_words(script, " \t\n\"'`=;&|(){}-")) {
-    if (is_python(word) && std::ranges::count(names, word) == 0) names.emplace_back(word);
+    if (is_stand_in(word) && std::ranges::count(names, word) == 0) names.emplace_back(word);
   }
   return names;
 }
@@ -189,7 +200,8 @@ int run_stand_in(std::string_view program, Arguments arguments) {
   Call call{std::string(program), arguments, session, session.options(), environment, environment};
   session.leave(call.outside);
   if (runs_python(program)) return stand_in_for_python(call);
-  return starts_tasks(program) ? stand_in_for_launcher(call) : stand_in_for_scontrol(call);
+  if (starts_tasks(program)) return stand_in_for_launcher(call);
+  return program == "sbatch" ? stand_in_for_sbatch(call) : stand_in_for_scontrol(call);
 }
 
 Program task_program(const Session& session, Arguments command, Environment environment) {
