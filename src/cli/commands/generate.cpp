@@ -6,11 +6,11 @@
 #include "checkpoint/safetensors.h"
 #include "cli/commands/commands.h"
 #include "cli/config/configs.h"
-#include "cli/config/model_settings.h"
 #include "cli/device.h"
 #include "cli/live_retrieval.h"
 #include "cli/quoting.h"
 #include "cli/standard_output.h"
+#include "cli/text_request.h"
 #include "data/multimodal/image_prompt.h"
 #include "train/generation.h"
 #include "train/loading.h"
@@ -18,13 +18,6 @@
 
 namespace bevatron {
 namespace {
-
-std::vector<int32_t> encode_prompt(const Tokenizer& tokenizer, const std::string& prompt) {
-  std::vector<int32_t> ids;
-  if (const auto bos = tokenizer.bos()) ids.push_back(*bos);
-  tokenizer.encode(prompt, ids);
-  return ids;
-}
 
 /// An image model's prompt. Its tiles, and the end of its answer, go into `generation`.
 std::vector<int32_t> encode_with_images(const GenerateConfig& config, Generation& generation,
@@ -63,19 +56,11 @@ int run_generate(const Flags& flags) {
   const auto tokenizer = make_tokenizer(config.tokenizer);
   const auto backend = make_backend(runtime_config(flags), config.dtype, log);
   LiveRetrieval retrieval(flags, config, *tokenizer, *backend, log);
-  std::optional<ConversationEncoder> chat;
-  if (config.chat_template) chat.emplace(*config.chat_template, *tokenizer);
-  std::vector<int32_t> prompt =
-      chat ? chat->encode_prompt(config.conversation) : encode_prompt(*tokenizer, config.prompt);
+  TextRequest request = text_request(config, *tokenizer);
+  std::vector<int32_t>& prompt = request.prompt;
+  Generation& generation = request.generation;
   if (flags.has("--task")) prompt = retrieval.question_prompt();
-  if (prompt.empty()) prompt.push_back(tokenizer->eod());  // In training, documents follow it.
-  Generation generation{{config.temperature, config.top_k, config.top_p},
-                        config.seed,
-                        config.tokens,
-                        longest_sequence(config.model),
-                        std::min(config.model.vocab_size, tokenizer->vocab_size()),
-                        tokenizer->eod(),
-                        chat ? chat->end_of_turn() : -1};
+  if (prompt.empty()) prompt.push_back(tokenizer->eod());
   if (config.image_format) prompt = encode_with_images(config, generation, log);
   generation.reading = retrieval.reading();
   if (std::ssize(prompt) > generation.context) {
@@ -96,7 +81,7 @@ int run_generate(const Flags& flags) {
 
   std::vector<int32_t> ids;
   std::string text;
-  if (!config.json && !chat && !config.image_format) print_result(config.prompt);
+  if (!config.json && !config.chat_template && !config.image_format) print_result(config.prompt);
   const auto start = std::chrono::steady_clock::now();
   generate(model, *backend, prompt, generation, [&](int32_t id) {
     ids.push_back(id);
