@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cstdio>
 #include <cstdlib>
 
 #include "base/error.h"
@@ -121,7 +122,12 @@ void Session::report(Report::Kind kind, std::string_view text) const {
 Log Session::log() const {
   const auto writer = [this](std::string_view prefix) {
     return [session = *this, prefix](std::string_view line) {
-      session.report(Report::Kind::message, fmt::format("{}{}\n", prefix, line));
+      const std::string text = fmt::format("{}{}\n", prefix, line);
+      if (session.shares_standard_error()) {
+        std::fputs(text.c_str(), stderr);  // At once, to stay in order with the trainer's lines.
+      } else {
+        session.report(Report::Kind::message, text);
+      }
     };
   };
   return {writer("bevatron run: "), writer("warning: ")};

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cstdio>
 
 #include "base/error.h"
 #include "cli/config/traps.h"
@@ -98,8 +99,8 @@ int reported(const Call& call, Report::Kind start, const std::function<int()>& w
   } catch (const Error& error) {
     status = dynamic_cast<const UsageError*>(&error) != nullptr ? 2 : 1;
     const std::string line = fmt::format("error: {}\n", error.what());
-    call.session.report(Report::Kind::message, line);
-    if (!call.session.shares_standard_error()) fmt::print(stderr, "{}", line);
+    if (!call.session.shares_standard_error()) call.session.report(Report::Kind::message, line);
+    std::fputs(line.c_str(), stderr);
   }
   call.session.report(Report::Kind::ended, std::to_string(status));
   // What follows the trainer in a script expects it to have trained. The session ends the script.

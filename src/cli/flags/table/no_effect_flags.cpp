@@ -54,6 +54,9 @@ constexpr ForeignFlags kFlags[] = {
      "--retro-index-no-delete-training-embeddings --retro-index-no-delete-added-codes "
      "--retro-index-delete-training-embeddings --retro-index-delete-added-codes",
      "`bevatron retro` arranges its own work, and keeps the embeddings"},
+    {"--task",
+     "in training, the name of each set chooses its prompt",
+     {Command::train, Command::plan, Command::batches, Command::eval}},
     {"--trust-remote-code", "no code is ever loaded from a model's folder"},
     {"--ckpt-format --use-dist-ckpt --dist-ckpt-format",
      "training saves the native format; `bevatron convert` writes Megatron's or Hugging Face's"},
