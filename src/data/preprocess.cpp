@@ -48,6 +48,20 @@ size_t worker_count(int requested) {
   return ::sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
 
+/// Removes the unfinished files that a killed run left for the data set `prefix`.
+void remove_leftovers(const Path& prefix) {
+  std::error_code ignored;
+  const Path folder = prefix.has_parent_path() ? prefix.parent_path() : ".";
+  for (const auto& entry : std::filesystem::directory_iterator(folder, ignored)) {
+    const Path name = entry.path().filename();  // PREFIX.bin.RANDOM.partial
+    const Path target = name.stem().stem();
+    if (name.extension() == ".partial" && target.stem() == prefix.filename() &&
+        (target.extension() == ".bin" || target.extension() == ".idx")) {
+      std::filesystem::remove(entry.path(), ignored);
+    }
+  }
+}
+
 /// Reads and writes on the calling thread. Each chunk is encoded on a thread of its own, and the
 /// results are taken in the order of reading.
 class Preprocessor {
@@ -61,6 +75,7 @@ class Preprocessor {
     create_folder(config.output_prefix.parent_path());
     for (const std::string& key : config.json_keys) {
       results_.push_back({fmt::format("{}_{}_document", config.output_prefix.string(), key)});
+      remove_leftovers(results_.back().prefix);
       writers_.emplace_back(results_.back().prefix, tokenizer.vocab_size());
     }
   }

@@ -156,6 +156,17 @@ TEST_F(Preprocess, AFileThatIsNoCorpusIsNamed) {
   EXPECT_TRUE(mentions(error_of([&] { convert(folder.path()); }), {"directory"}));
 }
 
+TEST_F(Preprocess, RemovesWhatAKilledRunLeftOfItsOwnOutput) {
+  const Path input = folder.write("corpus.txt", "text");
+  config.inputs = {input};
+  config.output_prefix = folder / "a";
+  const Path own = folder.write("a_text_document.bin.0123abcd.partial", "");
+  const Path other = folder.write("b_text_document.bin.0123abcd.partial", "");
+  preprocess(config, *make_tokenizer({}), {});
+  EXPECT_FALSE(exists(own));
+  EXPECT_TRUE(exists(other));
+}
+
 TEST_F(Preprocess, ShakespeareGivesMegatronsDocuments) {
   SKIP_WITHOUT_SHARED();
   const auto gpt2 = make_tokenizer({.kind = TokenizerKind::gpt2_bpe,
