@@ -120,7 +120,7 @@ TEST(Tiling, CutsRowByRowIntoNormalisedPatches) {
   const Image image = decode_image(png_file(12, 8, 1));
   const ImageFormat format{
       .tiling = {4, 4, 6}, .patch = 2, .mean = {0.1, 0.2, 0.3}, .deviation = {0.5, 1, 2}};
-  const std::vector<Tensor> tiles = cut_tiles(image, {3, 2}, format);
+  const std::vector<Tensor> tiles = TileCutter(format).cut(image, {3, 2});
   ASSERT_EQ(tiles.size(), 6);
   ASSERT_EQ(tiles[0].shape(), (Shape{4, 12}));
   for (int at = 0; at < 8 * 12 * 3; ++at) {

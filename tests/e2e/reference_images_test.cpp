@@ -39,7 +39,7 @@ std::vector<float> tile_values(std::string_view image_name, ImageFormat format, 
   const Image image = read_image(reference(image_name));
   std::vector<float> values;
   const TileGrid grid = choose_grid(image.width(), image.height(), format.tiling);
-  for (const Tensor& tile : cut_tiles(image, grid, format)) {
+  for (const Tensor& tile : TileCutter(format).cut(image, grid)) {
     values.insert(values.end(), tile.values<float>().begin(), tile.values<float>().end());
   }
   return values;

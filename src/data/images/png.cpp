@@ -62,6 +62,9 @@ class PngReader {
     png_set_keep_unknown_chunks(png_, PNG_HANDLE_CHUNK_NEVER, nullptr, -1);
     png_set_keep_unknown_chunks(png_, PNG_HANDLE_CHUNK_AS_DEFAULT,
                                 reinterpret_cast<png_const_bytep>("eXIf"), 1);
+#ifdef PNG_IGNORE_ADLER32
+    png_set_option(png_, PNG_IGNORE_ADLER32, PNG_OPTION_ON);  // Each chunk's CRC is checked.
+#endif
     png_read_info(png_, info_);
     pixels_ = allocate_image(png_get_image_width(png_, info_), png_get_image_height(png_, info_));
   }

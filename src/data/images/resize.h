@@ -4,7 +4,7 @@
 
 namespace bevatron {
 
-/// Pillow's bicubic resize, to the last bit.
+/// The bicubic resize of Pillow 12, to the last bit.
 Image resize(const Image& image, int64_t width, int64_t height);
 
 /// The middle `width` x `height` of the image, after resizing it in proportion just to cover that.

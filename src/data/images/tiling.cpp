@@ -1,54 +1,11 @@
 #include "data/images/tiling.h"
 
-#include <array>
 #include <cmath>
 #include <limits>
 
 #include "data/images/resize.h"
 
 namespace bevatron {
-namespace {
-
-class TileCutter {
- public:
-  explicit TileCutter(const ImageFormat& format) : format_(format) {
-    for (size_t channel = 0; channel < values_.size(); ++channel) {
-      const auto mean = static_cast<float>(format.mean[channel]);
-      const auto deviation = static_cast<float>(format.deviation[channel]);
-      for (size_t level = 0; level < values_[channel].size(); ++level) {
-        values_[channel][level] = (static_cast<float>(level) / 255 - mean) / deviation;
-      }
-    }
-  }
-
-  /// The tile whose first pixel is at `top` and `left`.
-  Tensor cut(const Image& image, int64_t top, int64_t left) const {
-    const int64_t side = format_.patch;
-    const int64_t per_row = format_.tiling.tile_width / side;
-    const Tensor patches = Tensor::on_host(DType::f32, patches_shape(format_));
-    for (int64_t patch = 0; patch < patches.rows(); ++patch) {
-      float* red = patches.data<float>(patch);
-      float* green = red + side * side;
-      float* blue = green + side * side;
-      for (int64_t y = 0; y < side; ++y) {
-        const uint8_t* pixel =
-            image.at(top + patch / per_row * side + y, left + patch % per_row * side);
-        for (int64_t x = 0; x < side; ++x, pixel += Image::kChannels) {
-          *red++ = values_[0][pixel[0]];
-          *green++ = values_[1][pixel[1]];
-          *blue++ = values_[2][pixel[2]];
-        }
-      }
-    }
-    return patches;
-  }
-
- private:
-  const ImageFormat& format_;
-  std::array<std::array<float, 256>, Image::kChannels> values_{};  ///< Normalised, by level.
-};
-
-}  // namespace
 
 TileGrid choose_grid(int64_t width, int64_t height, const Tiling& tiling) {
   // In double precision, as Python's: exact fractions would break some ties the other way.
@@ -71,27 +28,56 @@ TileGrid choose_grid(int64_t width, int64_t height, const Tiling& tiling) {
   return best;
 }
 
-std::vector<Tensor> cut_tiles(const Image& image, const TileGrid& grid, const ImageFormat& format) {
-  const int64_t width = format.tiling.tile_width;
-  const int64_t height = format.tiling.tile_height;
-  const Image whole = format.tiling.center_crop
-                          ? resize_and_crop(image, grid.cols * width, grid.rows * height)
-                          : resize(image, grid.cols * width, grid.rows * height);
-  const TileCutter cutter(format);
-  std::vector<Tensor> tiles;
-  for (int64_t row = 0; row < grid.rows; ++row) {
-    for (int64_t col = 0; col < grid.cols; ++col) {
-      tiles.push_back(cutter.cut(whole, row * height, col * width));
-    }
-  }
-  if (grid.thumbnail) tiles.push_back(cutter.cut(resize(image, width, height), 0, 0));
-  return tiles;
-}
-
 Shape patches_shape(const ImageFormat& format) {
   const int64_t side = format.patch;
   return {format.tiling.tile_height / side * (format.tiling.tile_width / side),
           Image::kChannels * side * side};
+}
+
+TileCutter::TileCutter(const ImageFormat& format)
+    : tiling_(format.tiling), patch_(format.patch), pool_(DType::f32, patches_shape(format)) {
+  for (size_t channel = 0; channel < values_.size(); ++channel) {
+    const auto mean = static_cast<float>(format.mean[channel]);
+    const auto deviation = static_cast<float>(format.deviation[channel]);
+    for (size_t level = 0; level < values_[channel].size(); ++level) {
+      values_[channel][level] = (static_cast<float>(level) / 255 - mean) / deviation;
+    }
+  }
+}
+
+std::vector<Tensor> TileCutter::cut(const Image& image, const TileGrid& grid) const {
+  const int64_t width = tiling_.tile_width;
+  const int64_t height = tiling_.tile_height;
+  const auto fit = tiling_.center_crop ? resize_and_crop : resize;
+  const Image whole = fit(image, grid.cols * width, grid.rows * height);
+  std::vector<Tensor> tiles;
+  for (int64_t row = 0; row < grid.rows; ++row) {
+    for (int64_t col = 0; col < grid.cols; ++col) {
+      tiles.push_back(patches_at(whole, row * height, col * width));
+    }
+  }
+  if (grid.thumbnail) tiles.push_back(patches_at(resize(image, width, height), 0, 0));
+  return tiles;
+}
+
+Tensor TileCutter::patches_at(const Image& image, int64_t top, int64_t left) const {
+  const int64_t side = patch_;
+  const int64_t per_row = tiling_.tile_width / side;
+  const int64_t stride = image.stride();
+  const Tensor patches = pool_.take();
+  float* to = patches.data<float>();
+  for (int64_t patch = 0; patch < patches.rows(); ++patch) {
+    const uint8_t* corner = image.at(top + patch / per_row * side, left + patch % per_row * side);
+    for (int64_t channel = 0; channel < Image::kChannels; ++channel) {
+      const float* values = values_[channel].data();
+      for (int64_t y = 0; y < side; ++y, to += side) {
+        const uint8_t* levels = corner + y * stride + channel;
+#pragma GCC unroll 8
+        for (int64_t x = 0; x < side; ++x) to[x] = values[levels[x * Image::kChannels]];
+      }
+    }
+  }
+  return patches;
 }
 
 }  // namespace bevatron

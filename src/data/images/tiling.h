@@ -1,10 +1,11 @@
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "data/images/image.h"
 #include "data/images/image_format.h"
-#include "tensor/tensor.h"
+#include "data/images/tensor_pool.h"
 
 namespace bevatron {
 
@@ -20,11 +21,25 @@ struct TileGrid {
 /// image's pixels fill by more than half.
 TileGrid choose_grid(int64_t width, int64_t height, const Tiling& tiling);
 
-/// The image stretched over the grid and cut row by row, and then its thumbnail, each in the form
-/// of ImageTile::patches.
-std::vector<Tensor> cut_tiles(const Image& image, const TileGrid& grid, const ImageFormat& format);
-
 /// The shape of ImageTile::patches.
 Shape patches_shape(const ImageFormat& format);
+
+/// Thread-safe.
+class TileCutter {
+ public:
+  explicit TileCutter(const ImageFormat& format);
+
+  /// The image stretched over the grid and cut row by row, and then its thumbnail, each in the form
+  /// of ImageTile::patches.
+  std::vector<Tensor> cut(const Image& image, const TileGrid& grid) const;
+
+ private:
+  Tensor patches_at(const Image& image, int64_t top, int64_t left) const;
+
+  Tiling tiling_;
+  int64_t patch_;
+  std::array<std::array<float, 256>, Image::kChannels> values_{};  ///< Normalised, by level.
+  TensorPool pool_;
+};
 
 }  // namespace bevatron

@@ -32,6 +32,7 @@ std::vector<Image> decode_all(std::span<const std::string_view> files) {
 
 SampleEncoder::SampleEncoder(ImageFormat format, const TokenizerSpec& tokenizer)
     : format_(std::move(format)),
+      cutter_(format_),
       words_(make_marker_tokenizer(tokenizer)),
       turns_(make_turn_encoder(format_, *words_.tokenizer)),
       layout_(tile_layout(format_, *words_.tokenizer, words_.marker)) {}
@@ -99,7 +100,7 @@ void SampleEncoder::add_pixels(std::span<const Image> images, std::span<const Ti
                                Sample& sample) const {
   auto tile = sample.tiles.begin();
   for (size_t image = 0; image < images.size() && tile != sample.tiles.end(); ++image) {
-    for (Tensor& patches : cut_tiles(images[image], grids[image], format_)) {
+    for (Tensor& patches : cutter_.cut(images[image], grids[image])) {
       if (tile != sample.tiles.end()) (tile++)->patches = std::move(patches);
     }
   }

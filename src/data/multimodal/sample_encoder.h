@@ -35,6 +35,7 @@ class SampleEncoder {
                   Sample& sample) const;
 
   ImageFormat format_;
+  TileCutter cutter_;
   MarkerTokenizer words_;
   std::unique_ptr<TurnEncoder> turns_;
   TileLayout layout_;
