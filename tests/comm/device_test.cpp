@@ -131,11 +131,11 @@ std::string failure_of_a_lonely_sum(SimulatedCluster cluster,
   const std::string thrown = error_of([&] {
     cluster.run({.dp = 2}, [&](Job& job, AsyncBackend& backend) {
       if (job.placement().rank == 1) return released.wait();
+      const std::shared_ptr<void> release(nullptr, [&](void*) { released.count_down(); });
       const Tensor tensor = backend.zeros(DType::f32, {4});
       job.mesh().dp->all_reduce(tensor, Reduction::sum, "a lonely sum").wait();
       once_issued();
       backend.synchronize();  // Only the abort ends this.
-      released.count_down();
       job.mesh().dp->all_reduce(tensor, Reduction::sum, "the next sum").wait();
     });
   });

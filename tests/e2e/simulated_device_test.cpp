@@ -26,7 +26,7 @@ const std::string kTp = " --tensor-model-parallel-size 2";
 const std::string kPp = " --pipeline-model-parallel-size 2";
 const std::string kInterleaved = kPp + " --num-layers-per-virtual-pipeline-stage 1";
 const std::string kSharded = " --use-distributed-optimizer";
-const std::string kOverflowing = " --fp16 --initial-loss-scale 1048576 --hysteresis 1";
+const std::string kOverflowing = " --fp16 --initial-loss-scale 8388608 --hysteresis 1";
 
 const Layout kLayouts[] = {
     {1, "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"},
@@ -118,22 +118,22 @@ TEST_F(SimulatedDevice, EachKindOfWaitIsNeeded) {
       {"links for ops", [](int waiter, int) { return waiter > upload_stream; }},
       {"ops for links", [](int, int stream) { return stream > upload_stream; }},
       {"the host for ops", [](int waiter, int) { return waiter == host_thread; }}};
-  const Layout layout{2, kSharded};
-  const Metrics expected = on_cpu(layout);
-  for (const auto& [name, wait] : kWaits) {
+  // In fp16, a step that meets poison is skipped instead of ending the run.
+  const Layout layout{2, "--fp16 --initial-loss-scale 1024 --eval-iters 0" + kSharded};
+  const std::vector<double> expected = on_cpu(layout).column("loss");
+  const auto survives_without = [&](bool (*is_lost)(int waiter, int stream)) {
     // Only after the first step, or the check of the links at start-up would find it.
     std::atomic<bool> losing = false;
-    const SimulatedCluster cluster{.timeout_seconds = 5,
-                                   .loses_wait = [&, lost = wait](int waiter, int stream) {
-                                     return losing && lost(waiter, stream);
-                                   }};
+    const SimulatedCluster cluster{
+        .loses_wait = [&](int waiter, int stream) { return losing && is_lost(waiter, stream); }};
     try {
-      const Metrics actual = on(cluster, layout, [&](int, AsyncBackend&) { losing = true; });
-      EXPECT_NE(actual.column("loss"), expected.column("loss")) << name;
+      return on(cluster, layout, [&](int, AsyncBackend&) { losing = true; }).column("loss") == expected;
     } catch (const Error&) {
-      EXPECT_TRUE(losing) << name;
+      return false;
     }
-  }
+  };
+  EXPECT_TRUE(survives_without([](int, int) { return false; }));
+  for (const auto& [name, wait] : kWaits) EXPECT_FALSE(survives_without(wait)) << name;
 }
 
 constexpr std::string_view kSimulate = "export BEVATRON_SIMULATED_DEVICE=7; ";

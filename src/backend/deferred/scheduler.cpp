@@ -68,9 +68,9 @@ bool Scheduler::run_one() {
   if (found == queues_.end()) return false;
   Queue& queue = **found;
   try {
-    if (const auto& run = queue.tasks.front().second.run) run();
+    if (const auto& run = queue.tasks.front().second.run; run && !failure_) run();
   } catch (...) {
-    if (!failure_) failure_ = std::current_exception();
+    failure_ = std::current_exception();
   }
   queue.tasks.pop_front();
   ++queue.completed;

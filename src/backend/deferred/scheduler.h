@@ -42,7 +42,7 @@ class Scheduler {
   void run_until(const Queue& queue, int64_t count);
   /// Runs `change`, which may make tasks ready, while no task is running.
   void intervene(const std::function<void()>& change);
-  /// Throws what the first task to fail threw. Like a device's errors, it stays.
+  /// Throws what the first task to fail threw. As on a device, no later task has run.
   void check() const;
 
  private:
