@@ -75,4 +75,7 @@ SHAPES = {
     "short":       Shape("llama",    3,   240,  650,   5,  5,  100,   7,  1001),
     "long":        Shape("llama",    4,   256,  704,   4,  2, 4096,   1,  8000),
     "dropout":     Shape("gpt",      4,   384, 1536,   6,  6,  512,   2,  8192, dropout=0.1),
+    # For a GPU.
+    "gpt2-124m":   Shape("gpt",     12,   768, 3072,  12, 12, 1024,  16, 50304),
+    "llama-1b":    Shape("llama",   22,  2048, 5632,  32,  4, 2048,   4, 32000),
 }  # fmt: skip
