@@ -5,21 +5,22 @@
 #include "cli/command_lines.h"
 #include "comm/simulated_nccl.h"
 #include "e2e/workspace.h"
+#include "support/images.h"
 #include "train/trainer.h"
 
 namespace bevatron::test {
 namespace {
 
 constexpr std::string_view kRun =
-    "--mock-data --vocab-size 61 --make-vocab-size-divisible-by 1 --num-layers 4 --hidden-size 16 "
-    "--ffn-hidden-size 24 --num-attention-heads 4 --seq-length 10 --max-position-embeddings 10 "
+    "--make-vocab-size-divisible-by 1 --num-layers 4 --hidden-size 16 "
+    "--ffn-hidden-size 24 --num-attention-heads 4 "
     "--micro-batch-size 1 --global-batch-size 8 --train-iters 4 --lr 0.003 --clip-grad 0.5 "
-    "--eval-interval 3 --eval-iters 1 --ddp-bucket-size 700 --log-num-zeros-in-grad "
-    "--split 90,10,0";
+    "--eval-interval 3 --eval-iters 1 --ddp-bucket-size 700 --log-num-zeros-in-grad";
 
 struct Layout {
   int ranks;
   std::string flags;
+  std::string data = "--mock-data --vocab-size 61 --seq-length 10 --split 90,10,0";
 };
 
 const std::string kTp = " --tensor-model-parallel-size 2";
@@ -38,6 +39,14 @@ const Layout kLayouts[] = {
     {4,
      "--pipeline-model-parallel-size 4 --num-layers 8 --num-layers-per-virtual-pipeline-stage 1"},
     {8, std::string(kLlama) + " --bf16 --sequence-parallel" + kTp + kPp + kSharded}};
+
+constexpr std::string_view kSimulate = "export BEVATRON_SIMULATED_DEVICE=7; ";
+
+Outcome simulate(const Workspace& workspace, const std::string& command) {
+  Outcome outcome = workspace.run(std::string(kSimulate) + command);
+  EXPECT_EQ(outcome.status, 0) << command << "\n" << outcome.out << outcome.err;
+  return outcome;
+}
 
 /// Runs with ranks as threads.
 class SimulatedDevice : public ::testing::Test {
@@ -62,37 +71,17 @@ class SimulatedDevice : public ::testing::Test {
     return workspace_.metrics(std::to_string(runs_));
   }
 
-  Workspace workspace_;
-
- private:
-  TrainConfig next_config(const Layout& layout) {
-    const Path metrics = workspace_.path() / fmt::format("{}.jsonl", ++runs_);
-    return train_config(
-        flags_of(fmt::format("{} --metrics-file {} {}", kRun, metrics.string(), layout.flags)),
-        layout.ranks, {});
-  }
-
-  int runs_ = 0;
-};
-
-TEST_F(SimulatedDevice, EveryLayoutGivesTheBitsOfTheCpuOnEveryKindOfLink) {
-  uint64_t seed = 0;
-  for (const Layout& layout : kLayouts) {
+  Metrics expect_bits_of_the_cpu(const Layout& layout) {
     SCOPED_TRACE(layout.flags);
-    const Metrics expected = on_cpu(layout);
-    if (layout.flags.ends_with(kOverflowing)) {
-      const std::vector<double> skipped = expected.column("skipped");
-      EXPECT_EQ(std::pair(skipped.front(), skipped.back()), std::pair(1.0, 0.0));
-    }
-    expect_same_training(on({.seed = ++seed}, layout), expected, 0);
-    expect_same_training(on({.seed = ++seed, .in_issue_order = true}, layout), expected, 0);
-    expect_same_training(on({.seed = ++seed, .links = DeviceLinks::gloo}, layout), expected, 0);
+    Metrics expected = on_cpu(layout);
+    expect_same_training(on({.seed = runs_}, layout), expected, 0);
+    expect_same_training(on({.seed = runs_, .in_issue_order = true}, layout), expected, 0);
+    expect_same_training(on({.seed = runs_, .links = DeviceLinks::gloo}, layout), expected, 0);
+    return expected;
   }
-}
 
-TEST_F(SimulatedDevice, TheHostWaitsOncePerStep) {
-  for (Layout layout : kLayouts) {
-    layout.flags += " --eval-iters 0";
+  void expect_one_wait_per_step(Layout layout) {
+    layout.flags += " --eval-interval 100";
     std::vector<std::vector<int64_t>> counts(layout.ranks);
     on({}, layout, [&](int rank, AsyncBackend& backend) {
       counts[rank].push_back(device_of(backend).synchronisations());
@@ -102,6 +91,70 @@ TEST_F(SimulatedDevice, TheHostWaitsOncePerStep) {
       EXPECT_EQ(count.back() - count.front(), 3) << layout.flags;
     }
   }
+
+  Workspace workspace_;
+
+ private:
+  TrainConfig next_config(const Layout& layout) {
+    const Path metrics = workspace_.path() / fmt::format("{}.jsonl", ++runs_);
+    return train_config(flags_of(fmt::format("{} {} --metrics-file {} {}", kRun, layout.data,
+                                             metrics.string(), layout.flags)),
+                        layout.ranks, {});
+  }
+
+  uint64_t runs_ = 0;
+};
+
+TEST_F(SimulatedDevice, EveryLayoutGivesTheBitsOfTheCpuOnEveryKindOfLink) {
+  for (const Layout& layout : kLayouts) {
+    const std::vector<double> skipped = expect_bits_of_the_cpu(layout).column("skipped");
+    if (!layout.flags.ends_with(kOverflowing)) continue;
+    EXPECT_EQ(std::pair(skipped.front(), skipped.back()), std::pair(1.0, 0.0)) << layout.flags;
+  }
+}
+
+TEST_F(SimulatedDevice, TheHostWaitsOncePerStep) {
+  for (const Layout& layout : kLayouts) expect_one_wait_per_step(layout);
+}
+
+TEST_F(SimulatedDevice, RetroKeepsTheRules) {
+  const Layout layout{
+      4, "--num-layers 6 --retro-encoder-layers 1 --global-batch-size 4" + kTp + kSharded,
+      fmt::format(
+          "--data-path {0}/data_text_document --tokenizer-type ByteTokenizer --split 90,10,0 "
+          "--seq-length 12 --retro-project-dir {0}/project --retro-add-retriever",
+          workspace_.path().string())};
+  const std::string flags =
+      fmt::format("{} {} --global-batch-size 4 --threads 1", kRun, layout.data);
+  simulate(workspace_, "bevatron retro build --retro-gpt-chunk-length 4 " + flags);
+  simulate(workspace_, "bevatron retro query " + flags);
+  expect_bits_of_the_cpu(layout);
+  expect_one_wait_per_step(layout);
+}
+
+TEST_F(SimulatedDevice, ImageModelsKeepTheRules) {
+  std::string records;
+  for (int at = 0; at < 24; ++at) {
+    workspace_.write(fmt::format("{}.png", at), png_file(6 + 3 * (at % 4), 7, at));
+    records += fmt::format(R"({{"image": "{0}.png", "conversations": [{{"from": "human", )"
+                           R"("value": "?"}}, {{"from": "gpt", "value": "{0}"}}]}})"
+                           "\n",
+                           at);
+  }
+  workspace_.write("records.jsonl", records);
+  simulate(workspace_,
+           "bevatron preprocess --input records.jsonl --image-folder . "
+           "--output-prefix set --split 2,1");
+  const Layout layout{
+      4, "--bf16 --global-batch-size 4 --sequence-parallel" + kTp + kPp,
+      fmt::format(
+          "--data-path {}/set --dataloader-type external --decoder-seq-length 48 "
+          "--vision-model-type clip --img-h 8 --img-w 8 --patch-dim 4 --use-tiling "
+          "--max-num-tiles 2 --use-thumbnail --tokenizer-type ByteTokenizer --sft-template "
+          "plain --vision-num-layers 1 --vision-hidden-size 8 --vision-num-attention-heads 2",
+          workspace_.path().string())};
+  expect_bits_of_the_cpu(layout);
+  expect_one_wait_per_step(layout);
 }
 
 TEST_F(SimulatedDevice, ASteadyStepAsksForNoMemory) {
@@ -127,7 +180,8 @@ TEST_F(SimulatedDevice, EachKindOfWaitIsNeeded) {
     const SimulatedCluster cluster{
         .loses_wait = [&](int waiter, int stream) { return losing && is_lost(waiter, stream); }};
     try {
-      return on(cluster, layout, [&](int, AsyncBackend&) { losing = true; }).column("loss") == expected;
+      return on(cluster, layout, [&](int, AsyncBackend&) { losing = true; }).column("loss") ==
+             expected;
     } catch (const Error&) {
       return false;
     }
@@ -136,17 +190,10 @@ TEST_F(SimulatedDevice, EachKindOfWaitIsNeeded) {
   for (const auto& [name, wait] : kWaits) EXPECT_FALSE(survives_without(wait)) << name;
 }
 
-constexpr std::string_view kSimulate = "export BEVATRON_SIMULATED_DEVICE=7; ";
-
-Outcome simulate(const Workspace& workspace, const std::string& command) {
-  Outcome outcome = workspace.run(std::string(kSimulate) + command);
-  EXPECT_EQ(outcome.status, 0) << command << "\n" << outcome.out << outcome.err;
-  return outcome;
-}
-
 TEST(SimulatedProgram, SavesResumesEvaluatesAndGeneratesAsTheCpuDoes) {
   const Workspace workspace;
-  const std::string flags = fmt::format("{} --bf16 --save-interval 9 --nproc 4{}{}", kLlama, kPp, kSharded);
+  const std::string flags =
+      fmt::format("{} --bf16 --save-interval 9 --nproc 4{}{}", kLlama, kPp, kSharded);
   const Metrics expected = workspace.train("cpu", flags + " --save cpu");
   const std::string command = Workspace::command("device", flags + " --save device --load device");
   const Outcome first = simulate(workspace, command + " --exit-interval 5");
@@ -154,7 +201,7 @@ TEST(SimulatedProgram, SavesResumesEvaluatesAndGeneratesAsTheCpuDoes) {
   simulate(workspace, command);
   expect_same_training(workspace.metrics("device"), expected, 0);
 
-  for (const std::string use : {"bevatron generate --prompt the --max-tokens 30 --load ",
+  for (const std::string use : {"bevatron generate --prompt the --tokens 30 --load ",
                                 "bevatron eval --data-path data_text_document --json --load "}) {
     const Outcome on_cpu = workspace.run(use + "cpu");
     EXPECT_EQ(on_cpu.status, 0) << on_cpu.err;
