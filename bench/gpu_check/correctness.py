@@ -20,12 +20,13 @@ LLAMA = (
     "--num-query-groups 2 --reset-attention-mask --reset-position-ids"
 )
 
-# Flags, and the largest relative difference of a loss or gradient norm that rounding explains.
+# Flags, and the relative difference allowed in a loss or gradient norm. In 16 bits that is ten
+# times the CPU's own distance from fp32 on these runs, and in fp8 three times.
 PRECISIONS = {
-    "GPT in fp32": (GPT, 1e-3),
-    "GPT in fp16": (f"{GPT} --fp16 --loss-scale 1024", 1e-2),
-    "LLaMA in bf16": (f"{LLAMA} --bf16", 3e-2),
-    "LLaMA in fp8": (f"{LLAMA} --bf16 --fp8-format hybrid", 1e-1),
+    "GPT in fp32": (GPT, 1e-4),
+    "GPT in fp16": (f"{GPT} --fp16 --loss-scale 1024", 3e-3),
+    "LLaMA in bf16": (f"{LLAMA} --bf16", 5e-3),
+    "LLaMA in fp8": (f"{LLAMA} --bf16 --fp8-format hybrid", 4e-2),
 }
 LAYOUTS = {
     "data": "--use-distributed-optimizer",
@@ -90,7 +91,7 @@ def two_ranks(machine: Machine, layout: str, links: str) -> str:
     if links == "nccl" and (machine.device == "cpu" or len(machine.gpus) < 2):
         raise CannotRunError("NCCL needs two GPUs")
     both = machine.train_on_device(f"{GPT} {layout} --nproc 2 --distributed-backend {links}")
-    return compare(both, machine.train_on_device(GPT), 1e-3)
+    return compare(both, machine.train_on_device(GPT), 1e-4)
 
 
 def checks(machine: Machine) -> dict[str, Callable[[], str]]:

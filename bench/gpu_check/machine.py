@@ -54,7 +54,8 @@ class Machine:
         names = ", ".join(name for name, _ in self.gpus) or "no GPU"
         if self.device == "cuda" and not self.gpus:
             raise CheckError("PyTorch finds no GPU; --device cpu rehearses the checks without one")
-        return f"{self.bevatron('--version').strip()}, PyTorch {self.torch_version}, {names}"
+        version = " ".join(self.bevatron("--version").replace("\n", "; ").split())
+        return f"{version} PyTorch {self.torch_version}; {names}"
 
     def run(self, command: Sequence[str], variables: Mapping[str, str], text: str = "") -> str:
         """The standard output of a command that succeeds in time, given `text` as its input."""

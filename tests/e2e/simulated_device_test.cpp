@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "cli/command_lines.h"
+#include "cli/config/retro_project.h"
 #include "comm/simulated_nccl.h"
 #include "e2e/workspace.h"
 #include "support/images.h"
@@ -97,9 +98,9 @@ class SimulatedDevice : public ::testing::Test {
  private:
   TrainConfig next_config(const Layout& layout) {
     const Path metrics = workspace_.path() / fmt::format("{}.jsonl", ++runs_);
-    return train_config(flags_of(fmt::format("{} {} --metrics-file {} {}", kRun, layout.data,
-                                             metrics.string(), layout.flags)),
-                        layout.ranks, {});
+    const Flags flags = flags_of(fmt::format("{} {} --metrics-file {} {}", kRun, layout.data,
+                                             metrics.string(), layout.flags));
+    return train_config(with_project_flags(flags, {}), layout.ranks, {});
   }
 
   uint64_t runs_ = 0;
