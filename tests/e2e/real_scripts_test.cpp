@@ -169,7 +169,7 @@ TEST_F(RealScripts, RetroFineTuning) {
   const std::string command = fmt::format(
       "bevatron run --world-size 2 --set '{} --num-layers 6 --ffn-hidden-size 64 --seq-length 256 "
       "--max-position-embeddings 256 --eval-iters 1' --unset '--tokenizer-type --tokenizer-model' "
-      "job.sh open_inst 843m 4 5e-6 \"$PWD/base\"",
+      "job.sh open_inst 843m 16 5e-6 \"$PWD/base\"",
       kSmall);
   expect_trains_and_continues(command, command);
 }

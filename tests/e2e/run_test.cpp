@@ -227,7 +227,7 @@ TEST_F(RunTest, TakesWindowsScriptsAndPathsWithSpaces) {
   work_.write("mes données/mon job.sh",
               "\xEF\xBB\xBF#!/bin/bash\r\nset -e\r\n\r\ncd \"$(dirname \"${BASH_SOURCE[0]}\")\"\r\n"
               ". ./rate.sh\r\npython $PWD/pretrain_gpt.py --lr $RATE \\\r\n"
-              "  --data-path 1 $PWD/set --save $PWD/out --seed \"$1\"\r\n");
+              "  --data-path 1 $PWD/set --save $PWD/out --seed \"$1\"\r");
   const Outcome outcome =
       work_.run("bevatron run --dry-run --set '--load here' 'mes données/mon job.sh' -h");
   EXPECT_EQ(outcome.out,
