@@ -25,7 +25,7 @@ from runs import interleave, ratio
 
 SIDE, PATCH = 224, 16
 ANSWER_TOKENS = 48
-IMAGE_ID = 0  # As `bevatron batches` shows an image's embeddings.
+IMAGE_ID = 257  # What `bevatron batches` shows for an image's embeddings, after the bytes and EOD.
 MEAN, DEVIATION = 0.5, 0.25
 Steps = list[tuple[float, float]]  # The seconds and the loss of each.
 

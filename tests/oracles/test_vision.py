@@ -112,8 +112,9 @@ def test_loss_and_every_gradient(bevatron, tmp_path, images, data, name):
     for tokens, labels, mask in zip(*(batch[key] for key in ("tokens", "labels", "loss_mask"))):
         paths = shown[chr(tokens[0])]
         pixels = vm.pixel_values(model, paths) if paths else None
-        logits = model(torch.tensor([tokens]), pixel_values=pixels).logits[0]
-        losses = torch.nn.functional.cross_entropy(logits, torch.tensor(labels), reduction="none")
+        tokens, labels = (torch.tensor(ids) % 257 for ids in (tokens, labels))  # <image> becomes 0.
+        logits = model(tokens[None], pixel_values=pixels).logits[0]
+        losses = torch.nn.functional.cross_entropy(logits, labels, reduction="none")
         total += (losses * torch.tensor(mask)).sum()
     loss = total / sum(map(sum, batch["loss_mask"]))
     loss.backward()

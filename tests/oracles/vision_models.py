@@ -71,7 +71,7 @@ def randomized(model):
 
 
 def make_model(name):
-    """Id 0 stands for an image's embeddings, as it does in `bevatron batches`."""
+    """Id 0 stands for an image's embeddings."""
     own, tower, text = MODELS[name]
     parts = dict(vision_config=TOWER | tower, text_config=TEXT | text, **own)
     torch.manual_seed(0)
