@@ -57,6 +57,7 @@ void keep_decoder_only(CheckpointInfo& info, const Log& log) {
 CheckpointInfo target_info(const Checkpoint& source, const ConvertOptions& options,
                            const Log& log) {
   CheckpointInfo info = source.info();
+  if (options.image_format) info.image_format = options.image_format;
   if (info.model.retro && options.format == CheckpointFormat::hugging_face) {
     keep_decoder_only(info, log);
   }

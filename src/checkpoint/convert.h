@@ -15,6 +15,7 @@ struct ConvertOptions {
   int tp = 1;  ///< Megatron only: the layout that will load the result.
   int pp = 1;
   std::optional<TokenizerSpec> tokenizer;      ///< Takes the place of the source's.
+  std::optional<ImageFormat> image_format;     ///< So does this.
   int64_t max_shard_bytes = int64_t{5} << 30;  ///< Hugging Face only.
 };
 

@@ -357,10 +357,9 @@ void check_vision_sizes(const VisionConfig& vision, const Path& origin) {
   check("number of patches in a tile", tower.patches(), kMaxPatchesPerTile);
   if (tower.feature_layer != 0) check("tower's feature layer", tower.feature_layer, tower.layers);
   if (vision.projector.width != 0) check("projector's width", vision.projector.width, 1 << 20);
-  const int64_t side = tower.patch * (vision.pixel_shuffle ? 2 : 1);
-  if (tower.tile_height % side != 0 || tower.tile_width % side != 0) {
-    fail("{}: tiles of {} x {} pixels do not divide into squares of {}, which is not supported",
-         origin.string(), tower.tile_height, tower.tile_width, side);
+  if (vision.pixel_shuffle && (tower.patch_rows() % 2 != 0 || tower.patch_cols() % 2 != 0)) {
+    fail("{}: a pixel shuffle cannot join a tile's {} x {} patches in fours", origin.string(),
+         tower.patch_rows(), tower.patch_cols());
   }
 }
 

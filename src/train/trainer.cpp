@@ -7,6 +7,7 @@
 #include "data/multimodal/loader_record.h"
 #include "data/prefetcher.h"
 #include "data/questions/question_data.h"
+#include "models/vision/tensors.h"
 #include "train/data_log.h"
 #include "train/memory_check.h"
 #include "train/resume.h"
@@ -88,6 +89,10 @@ class Trainer {
     log_.info("device: {}", site_.backend.description());
     log_.info("model: {} parameters in {}{}", format_count(parameter_count(config_.model)),
               name_of(config_.execution.dtype), config_.execution.fp8 ? " with fp8 products" : "");
+    if (config_.model.vision) {
+      log_.info("trained: {} of them",
+                format_count(trainable_parameter_count(config_.model, config_.execution.frozen)));
+    }
     if (mesh.world_size() > 1) {
       log_.info("ranks: {} = tensor {} x pipeline {} x data {}", mesh.world_size(), mesh.tp,
                 mesh.pp, mesh.dp);
@@ -149,6 +154,11 @@ class Trainer {
     const int64_t samples = record.size.samples();
     record.flops_per_rank = flops_per_sample(config_.model, record.size.tokens() / samples) *
                             static_cast<double>(samples) / world_.size();
+    for (const Microbatch& microbatch : batch) {  // This replica's tiles stand for every one's.
+      record.flops_per_rank += vision_flops_per_tile(config_.model, config_.execution.frozen) *
+                               static_cast<double>(microbatch.tiles.size()) /
+                               (config_.mesh.tp * config_.mesh.pp);
+    }
     record.seconds = seconds_since(start);
     if (reporter_) reporter_->step(record);
     if (site_.after_step) site_.after_step();

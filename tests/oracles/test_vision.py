@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import re
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import vision_models as vm
 from checkpoint_support import assert_same_tensors, convert, read_native, refusal
 from megatron_files import chunk_state, rank_file
@@ -60,7 +62,9 @@ def data(bevatron, tmp_path, images):
     """Dialogues with one, two and no images, which their first letter tells apart."""
     records = [
         dict(image="0.png", conversations=["A <image>\nWhat is it?", "Noise."]),
-        dict(image=["1.png", "2.png"], conversations=["B <image> or <image>?", "Both", "Why?", "So"]),
+        dict(
+            image=["1.png", "2.png"], conversations=["B <image> or <image>?", "Both", "Why?", "So"]
+        ),
         dict(conversations=["C: and with no picture?", "Nothing."]),
     ]
     for record in records:
@@ -97,8 +101,18 @@ def test_llava_sees_what_its_image_processor_gives(bevatron, tmp_path):
     pixels = processor(opened, return_tensors="pt").pixel_values
     assert logit_error(bevatron, source, model, images, pixels) < 1e-4
 
-    exported = CLIPImageProcessorPil.from_pretrained(convert(bevatron, source, tmp_path / "x", "hf"))
+    exported = CLIPImageProcessorPil.from_pretrained(
+        convert(bevatron, source, tmp_path / "x", "hf")
+    )
     assert torch.equal(exported(opened, return_tensors="pt").pixel_values, pixels)
+
+
+def test_a_tile_that_ends_inside_a_patch(bevatron, tmp_path):
+    """SigLIP-400M's 384 pixels hold 27 patches of 14."""
+    model = vm.make_model("llava-siglip", image_size=19)
+    images = [vm.write_image(tmp_path / f"{number}.png", number, (19, 19)) for number in range(2)]
+    pixels = vm.pixel_values(model, images)
+    assert logit_error(bevatron, saved(model, tmp_path / "hf"), model, images, pixels) < 1e-4
 
 
 @pytest.mark.parametrize("name", vm.MODELS)
@@ -109,7 +123,9 @@ def test_loss_and_every_gradient(bevatron, tmp_path, images, data, name):
     total = 0
     shown = {"A": images[:1], "B": images[1:], "C": []}
     assert sorted(chr(row[0]) for row in batch["tokens"]) == sorted(shown)
-    for tokens, labels, mask in zip(*(batch[key] for key in ("tokens", "labels", "loss_mask"))):
+    for tokens, labels, mask in zip(
+        batch["tokens"], batch["labels"], batch["loss_mask"], strict=True
+    ):
         paths = shown[chr(tokens[0])]
         pixels = vm.pixel_values(model, paths) if paths else None
         tokens, labels = (torch.tensor(ids) % 257 for ids in (tokens, labels))  # <image> becomes 0.
@@ -122,7 +138,9 @@ def test_loss_and_every_gradient(bevatron, tmp_path, images, data, name):
     # With beta1 0 and no clipping, Adam's mean is the gradient.
     saving = ["--save", tmp_path / "run", "--save-interval 1 --adam-beta1 0 --clip-grad 0"]
     bevatron("train", *run, *saving, "--metrics-file", tmp_path / "metrics")
-    assert json.loads((tmp_path / "metrics").read_text())["loss"] == pytest.approx(loss.item(), 1e-5)
+    assert json.loads((tmp_path / "metrics").read_text())["loss"] == pytest.approx(
+        loss.item(), 1e-5
+    )
     ours = read_native(tmp_path / "run")[1]
     for parameter in model.parameters():
         parameter.data = parameter.grad if parameter.grad is not None else 0 * parameter.data
@@ -181,16 +199,17 @@ class TestMegatron:
 
     @pytest.fixture(autouse=True)
     def states(self, bevatron, tmp_path):
-        model = vm.as_nvlm(vm.make_model("internvl-6b"))
-        self.source = vm.save_original(model, tmp_path / "nvlm", "NVLM_D", 32)
-        self.weights = weights_of(bevatron, self.source)
+        self.model = vm.as_nvlm(vm.make_model("internvl-6b"))
+        source = vm.save_original(self.model, tmp_path / "nvlm", "NVLM_D", 32)
+        self.weights = weights_of(bevatron, source)
+        padded = vm.original_state(self.model, 32)
         self.states = {}
         for rank in range(8):
             for stage in range(2):
                 decoder = chunk_state(self.ARGS, self.weights, 8, rank, [stage], padding=0)
                 state = {"language_model." + name: tensor for name, tensor in decoder.items()}
                 if stage == 0:
-                    state |= vm.megatron_vision_state(vm.original_state(model, 32), 32, 8, rank)
+                    state |= vm.megatron_vision_state(padded, 32, 8, rank)
                 self.states[rank, stage] = state
 
     def save(self, folder, **more_args):
@@ -213,9 +232,25 @@ class TestMegatron:
             tile_height=16, tile_width=16, max_tiles=6, thumbnail=True, center_crop=False
         )
 
+    @pytest.mark.filterwarnings("ignore:torch.distributed is")
+    def test_torch_dist_with_its_stacked_layers(self, bevatron, tmp_path):
+        decoder = chunk_state(self.ARGS, self.weights, 1, 0, range(2))
+        state = {"language_model." + name: tensor for name, tensor in decoder.items()}
+        state |= vm.megatron_vision_state(vm.original_state(self.model, 25), 25, 1, 0)
+        stacks = {}
+        for name in [name for name in state if ".layers." in name]:
+            stacks.setdefault(re.sub(r"layers\.\d+", "layers", name), []).append(state.pop(name))
+        state |= {name: torch.stack(layers) for name, layers in stacks.items()}
+        dcp.save(state, checkpoint_id=tmp_path / "in", no_dist=True)
+        args = argparse.Namespace(**self.ARGS | dict(tensor_model_parallel_size=1))
+        torch.save(dict(args=args, checkpoint_version=3.0), tmp_path / "in" / "common.pt")
+        assert_same_tensors(weights_of(bevatron, tmp_path / "in"), self.weights)
+
     def test_export(self, bevatron, tmp_path):
         layout = "--tensor-model-parallel-size 8 --pipeline-model-parallel-size 2"
-        exported = convert(bevatron, self.save(tmp_path / "in"), tmp_path / "out", "megatron", layout)
+        exported = convert(
+            bevatron, self.save(tmp_path / "in"), tmp_path / "out", "megatron", layout
+        )
         for (rank, stage), expected in self.states.items():
             state = torch.load(rank_file(exported, rank, stage, 2, "release"), weights_only=False)
             tensors = {key: value for key, value in state["model"].items() if value is not None}
@@ -237,7 +272,9 @@ class TestMegatron:
 def test_llava_goes_to_megatron_without_the_layers_that_never_run(bevatron, tmp_path, images):
     model = vm.make_model("llava-clip")
     source = saved(model, tmp_path / "hf")
-    exported = convert(bevatron, source, tmp_path / "out", "megatron", "--target-tensor-parallel-size 2")
+    exported = convert(
+        bevatron, source, tmp_path / "out", "megatron", "--target-tensor-parallel-size 2"
+    )
     assert "tower.layers.2.mlp.up.weight" not in weights_of(bevatron, exported)
     pixels = vm.pixel_values(model, images[:2])
     assert logit_error(bevatron, exported, model, images[:2], pixels) < 1e-4
@@ -258,7 +295,9 @@ def test_joining_a_tower_and_training_only_a_projector(bevatron, tmp_path, image
     assert allow in bevatron(*run, status=2).stderr
     bevatron(*run, allow)
     weights = read_native(tmp_path / "run")[1]
-    assert_same_tensors({k: v for k, v in weights.items() if "projector" not in k}, read_native(joined)[1])
+    assert_same_tensors(
+        {k: v for k, v in weights.items() if "projector" not in k}, read_native(joined)[1]
+    )
 
     asking = ["--prompt", Path("<image>?"), "--image", images[0], "--logits-file", tmp_path / "l"]
     bevatron("generate --tokens 1 --load", tmp_path / "run", *asking)
@@ -279,7 +318,6 @@ def test_joining_a_tower_and_training_only_a_projector(bevatron, tmp_path, image
         (dict(vision_feature_layer=7), "vision_feature_layer"),
         (dict(projector_hidden_act="silu"), "projector_hidden_act"),
         (dict(vision_config=vm.TOWER | dict(model_type="pixtral")), "model_type"),
-        (dict(vision_config=vm.TOWER | dict(image_size=18)), "18 x 18"),
         (dict(vision_config=vm.TOWER | dict(image_size=20)), "position_embedding"),
         (dict(model_type="clip_vision_model"), "--vision-tower"),
     ],

@@ -70,10 +70,10 @@ def randomized(model):
     return model.eval()
 
 
-def make_model(name):
+def make_model(name, **tower_sizes):
     """Id 0 stands for an image's embeddings."""
     own, tower, text = MODELS[name]
-    parts = dict(vision_config=TOWER | tower, text_config=TEXT | text, **own)
+    parts = dict(vision_config=TOWER | tower | tower_sizes, text_config=TEXT | text, **own)
     torch.manual_seed(0)
     if name.startswith("llava"):
         return randomized(LlavaForConditionalGeneration(LlavaConfig(image_token_index=0, **parts)))

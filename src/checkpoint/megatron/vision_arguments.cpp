@@ -118,6 +118,8 @@ void fit_vision(VisionConfig& vision, int64_t tp, const Log& log) {
   need(tower.activation == standard.activation, "this tower's activation");
   need(vision.projector.activation == Activation::gelu_erf, "this projector's activation");
   need(tower.feature_layer == 0 || !standard.final_norm, "features from before its final norm");
+  need(tower.tile_height % tower.patch == 0 && tower.tile_width % tower.patch == 0,
+       "tiles that end inside a patch");
   if (tower.ffn_hidden % tp != 0 || vision.projector.width % tp != 0) {
     fail<UsageError>(
         "--tensor-model-parallel-size {} does not divide the tower's {} and the projector's {} MLP "

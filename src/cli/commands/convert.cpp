@@ -2,6 +2,7 @@
 
 #include "checkpoint/join.h"
 #include "cli/commands/commands.h"
+#include "cli/config/image_settings.h"
 #include "cli/config/loading.h"
 #include "cli/config/vocabulary.h"
 
@@ -35,10 +36,17 @@ int run_convert(const Flags& flags) {
   if (names_tokenizer(flags)) {
     options.tokenizer = read_vocabulary(flags, source.info(), findings).spec;
   }
-  findings.finish(log);
-  if (flags.has("--vision-tower")) {
+  if (flags.has("--vision-tower") && findings.clean()) {
     source.checkpoint = join_tower(std::move(source.checkpoint), flags.text("--vision-tower"), log);
   }
+  if (const auto& vision = source.checkpoint->info().model.vision) {
+    options.image_format = read_image_format(flags, *vision, {}, source.info(), findings);
+  } else {
+    findings.idle_without("an image model",
+                          {"--use-tiling", "--max-num-tiles", "--use-thumbnail", "--use-tile-tags",
+                           "--image-tag-type", "--tokenizer-prompt-format"});
+  }
+  findings.finish(log);
   convert_checkpoint(*source.checkpoint, flags.text("--save"), options, log);
   return 0;
 }

@@ -47,6 +47,11 @@ TowerConfig new_tower(const Flags& flags, Findings& findings) {
   for (const auto& [name, field] : kSizeFlags) {
     tower.*field = flags.integer(name).value_or(tower.*field);
   }
+  if (tower.tile_height % tower.patch != 0 || tower.tile_width % tower.patch != 0) {
+    findings.problem("--img-h {} and --img-w {} must both be multiples of --patch-dim {}",
+                     tower.tile_height, tower.tile_width, tower.patch);
+    tower.tile_height = tower.tile_width = 2 * tower.patch;
+  }
   if (flags.has("--vision-kv-channels")) return tower;
   if (tower.hidden % tower.heads == 0) {
     tower.head_size = tower.hidden / tower.heads;
@@ -85,12 +90,7 @@ void check_against_saved(const VisionConfig& vision, const Flags& flags, const P
 
 /// Leaves harmless values where it finds a problem.
 void check_geometry(VisionConfig& vision, Findings& findings) {
-  TowerConfig& tower = vision.tower;
-  if (tower.tile_height % tower.patch != 0 || tower.tile_width % tower.patch != 0) {
-    findings.problem("--img-h {} and --img-w {} must both be multiples of --patch-dim {}",
-                     tower.tile_height, tower.tile_width, tower.patch);
-    tower.tile_height = tower.tile_width = 2 * tower.patch;
-  }
+  const TowerConfig& tower = vision.tower;
   if (tower.patches() > kMaxPatchesPerTile) {
     findings.problem("a tile would have {} patches, and the most is {}; raise --patch-dim",
                      tower.patches(), kMaxPatchesPerTile);

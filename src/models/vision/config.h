@@ -18,7 +18,7 @@ struct TowerConfig {
   int64_t ffn_hidden = 0;
   int64_t heads = 0;
   int64_t head_size = 0;
-  int64_t tile_height = 0;  ///< In pixels.
+  int64_t tile_height = 0;  ///< In pixels. Those past the last whole patch are not seen.
   int64_t tile_width = 0;
   int64_t patch = 0;
 
