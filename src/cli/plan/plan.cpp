@@ -25,7 +25,7 @@ Hardware choose_hardware(const Flags& flags, const TrainConfig& config,
 
   const int ranks = config.mesh.world_size();
   const auto threads = static_cast<int>(flags.integer("--threads").value_or(0));
-  RuntimeConfig runtime{.device = Device::cpu};
+  RuntimeConfig runtime{.device = DeviceChoice::cpu};
   const int cores = threads_per_rank({}, process_environment());
   runtime.threads =
       threads > 0 ? static_cast<int>(std::min<int64_t>(int64_t{threads} * ranks, cores)) : cores;
