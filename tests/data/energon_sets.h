@@ -3,7 +3,6 @@
 #include <fmt/core.h>
 
 #include "data/energon/tar.h"
-#include "support/files.h"
 
 namespace bevatron::test {
 

@@ -4,6 +4,7 @@
 #include "data/energon/fields.h"
 #include "data/energon/web_dataset.h"
 #include "data/energon_sets.h"
+#include "support/files.h"
 #include "support/messages.h"
 #include "support/process.h"
 

@@ -8,6 +8,7 @@
 #include "data/multimodal/image_prompt.h"
 #include "data/multimodal/llava_import.h"
 #include "data/multimodal/markers.h"
+#include "support/files.h"
 #include "support/images.h"
 #include "support/messages.h"
 
