@@ -48,7 +48,9 @@ def pack(bevatron, folder, records, flags=""):
 
 
 def one_pass(bevatron, data, count, *flags):
-    result = bevatron("batches", RUN, f"--count 1 --global-batch-size {count} --data-path", data, *flags)
+    result = bevatron(
+        "batches", RUN, f"--count 1 --global-batch-size {count} --data-path", data, *flags
+    )
     return json.loads(result.stdout)
 
 
