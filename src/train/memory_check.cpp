@@ -26,8 +26,10 @@ void check_training_memory(const TrainConfig& config, const Backend& backend, co
   };
   RankMemory memory = memory_with({});
   // Finding the fullest microbatch takes a pass over the run, which is seldom needed.
-  if (memory.peak() > available && config.instructions)
-    memory = memory_with(fullest_records(config));
+  if (memory.peak() > available) {
+    const std::vector<Sample> fullest = fullest_microbatch(config);
+    if (!fullest.empty()) memory = memory_with(fullest);
+  }
   if (memory.peak() <= available) return;
 
   const std::string needs = shortage(memory.peak(), available, sharing_ranks);

@@ -2,6 +2,7 @@
 
 #include "base/json.h"
 #include "e2e/workspace.h"
+#include "support/images.h"
 
 namespace bevatron::test {
 namespace {
@@ -80,6 +81,41 @@ TEST_F(Plan, ForecastsThePeakOfRecordsFromTheFullestMicrobatch) {
   expect_forecast_of_the_peak(
       "--dataset LLama-SFT --train-data records.jsonl --tokenizer-type ByteTokenizer "
       "--train-iters 6 --seq-length 1024 --max-position-embeddings 1024");
+}
+
+TEST_F(Plan, ForecastsThePeakOfRetro) {
+  const std::string record =
+      fmt::format(R"([{{"question": "Why?", "answers": ["{}"]}}])", std::string(90, 'a'));
+  write("qa/nq/nq_QA_train.json", record);
+  write("workdir/args.json", R"({"retro_gpt_chunk_length": 32})");
+  for (const int gate : {0, 1}) {
+    expect_forecast_of_the_peak(fmt::format(
+        "--retro-add-retriever --retro-workdir workdir --retro-attention-gate {} --num-layers 6 "
+        "--data-folder qa --data-path nq --answer-loss-only --tokenizer-type ByteTokenizer "
+        "--seq-length 512 --max-position-embeddings 512 --global-batch-size 4",
+        gate));
+  }
+}
+
+TEST_F(Plan, ForecastsThePeakOfImages) {
+  write("wide.png", png_file(64, 32, 1));
+  write("records.jsonl", R"({"image": "wide.png", "conversations": [)"
+                         R"({"from": "human", "value": "?"}, {"from": "gpt", "value": "yes"}]})");
+  ASSERT_EQ(
+      bevatron("preprocess --input records.jsonl --image-folder . --output-prefix set --split 1")
+          .status,
+      0);
+  for (const char* flags :
+       {"", "--freeze-ViT --nproc 2 --pipeline-model-parallel-size 2", "--freeze-LM --bf16"}) {
+    expect_forecast_of_the_peak(
+        fmt::format("--data-path set --dataloader-type external --decoder-seq-length 512 "
+                    "--max-position-embeddings 512 --vision-model-type clip --img-h 32 --img-w 32 "
+                    "--patch-dim 4 "
+                    "--use-tiling --max-num-tiles 2 --use-thumbnail --tokenizer-type ByteTokenizer "
+                    "--sft-template plain --vision-num-layers 2 --vision-hidden-size 64 "
+                    "--vision-ffn-hidden-size 256 --vision-num-attention-heads 2 {}",
+                    flags));
+  }
 }
 
 TEST_F(Plan, NeedsNoFilesAndWritesNone) {

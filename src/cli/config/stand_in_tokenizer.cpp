@@ -2,8 +2,6 @@
 
 #include <algorithm>
 
-#include "cli/flags/flag_table.h"
-
 namespace bevatron {
 namespace {
 
@@ -49,8 +47,7 @@ std::optional<TokenizerSpec> stand_in_tokenizer(const Flags& flags, const Checkp
   if (saved != nullptr) return of_size(saved->model.vocab_size);
   if (const auto size = flags.integer("--vocab-size")) return of_size(*size);
   for (const KnownVocabulary& known : kKnownVocabularies) {
-    if (find_flag(known.flag, Command::plan) == nullptr || !flags.has(known.flag) ||
-        (!known.value.empty() && flags.text(known.flag) != known.value)) {
+    if (!flags.has(known.flag) || (!known.value.empty() && flags.text(known.flag) != known.value)) {
       continue;
     }
     findings.warn(

@@ -42,18 +42,22 @@ void count_model(Plan& plan, std::span<const Sample> samples) {
   const TrainConfig& config = plan.config;
   plan.parameters = parameter_count(config.model);
   plan.trainable_parameters = trainable_parameter_count(config.model, config.execution.frozen);
-  plan.seq_length = longest_step(config.schedule);
-  if (!samples.empty()) {
-    int64_t tokens = 0;
-    for (const Sample& sample : samples) tokens += std::ssize(sample.tokens);
-    plan.seq_length = ceil_div(tokens, config.schedule.micro_batch);
-  }
-  double flops = flops_per_sample(config.model, plan.seq_length);
-  if (config.model.vision) {
+
+  // A step of the run is so many repeats of these.
+  const std::vector largest{largest_sample(config, longest_step(config.schedule))};
+  const int64_t count = samples.empty() ? 1 : config.schedule.micro_batch;
+  int64_t tokens = 0;
+  double flops = 0;
+  for (const Sample& sample : samples.empty() ? std::span(largest) : samples) {
+    tokens += std::ssize(sample.tokens);
+    flops += flops_per_sample(config.model, std::ssize(sample.tokens));
+    if (sample.tiles.empty()) continue;
     flops += vision_flops_per_tile(config.model, config.execution.frozen) *
-             static_cast<double>(largest_sample(config, plan.seq_length).tiles.size());
+             static_cast<double>(sample.tiles.size());
   }
-  plan.model_flops = flops * static_cast<double>(config.schedule.global_batch);
+  plan.seq_length = ceil_div(tokens, count);
+  plan.model_flops =
+      flops * static_cast<double>(config.schedule.global_batch) / static_cast<double>(count);
 }
 
 }  // namespace
@@ -66,7 +70,7 @@ Plan make_plan(const Flags& flags, const Log& log) {
                    plan.warnings.emplace_back(line);
                  });
   plan.config = train_config(flags, world_size_of(flags), kept);
-  const std::vector<Sample> samples = fullest_records(plan.config);
+  const std::vector<Sample> samples = fullest_microbatch(plan.config);
   count_model(plan, samples);
   plan.hardware = choose_hardware(flags, plan.config, samples);
   plan.forecast = forecast_run(plan.config, samples, plan.hardware, Coverage::all_ranks);

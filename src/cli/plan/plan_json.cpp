@@ -13,7 +13,8 @@ Json stages_of(const Forecast& forecast) {
                       {"gradient_bytes", stage.gradients},
                       {"optimizer_bytes", stage.optimizer},
                       {"activation_bytes", stage.activations},
-                      {"peak_bytes", stage.peak()}});
+                      {"peak_bytes", stage.peak()},
+                      {"estimated_busy_seconds", forecast.busy_seconds[stages.size()]}});
   }
   return stages;
 }

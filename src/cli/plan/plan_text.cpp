@@ -36,15 +36,18 @@ std::string describe_run(const Plan& plan) {
                                   schedule.micro_batch));
 }
 
-std::string memory_table(const Forecast& forecast) {
+std::string stage_table(const Forecast& forecast) {
   const auto row = [](const auto&... cells) {
-    return fmt::format("{:<12}{:>11}{:>12}{:>12}{:>13}{:>12}\n", cells...);
+    return fmt::format("{:<12}{:>11}{:>12}{:>12}{:>13}{:>12}{:>7}\n", cells...);
   };
-  std::string text = row("per rank", "weights", "gradients", "optimizer", "activations", "peak");
-  int number = 0;
-  for (const RankMemory& stage : forecast.stages) {
-    text += row(fmt::format("stage {}", number++), bytes(stage.weights), bytes(stage.gradients),
-                bytes(stage.optimizer), bytes(stage.activations), bytes(stage.peak()));
+  std::string text =
+      row("per rank", "weights", "gradients", "optimizer", "activations", "peak", "busy");
+  for (size_t number = 0; number < forecast.stages.size(); ++number) {
+    const RankMemory& stage = forecast.stages[number];
+    const double busy = forecast.busy_seconds[number] / forecast.estimated_seconds;
+    text += row(fmt::format("stage {}", number), bytes(stage.weights), bytes(stage.gradients),
+                bytes(stage.optimizer), bytes(stage.activations), bytes(stage.peak()),
+                fmt::format("{:.0f}%", 100 * busy));
   }
   return text;
 }
@@ -110,7 +113,7 @@ std::string layout_table(const Plan& plan) {
 }  // namespace
 
 std::string plan_as_text(const Plan& plan) {
-  return describe_run(plan) + "\n" + memory_table(plan.forecast) + "\n" + describe_work(plan) +
+  return describe_run(plan) + "\n" + stage_table(plan.forecast) + "\n" + describe_work(plan) +
          describe_device(plan) + (plan.layouts ? "\n" + layout_table(plan) : "");
 }
 

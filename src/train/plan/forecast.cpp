@@ -68,6 +68,7 @@ Forecast forecast_run(const TrainConfig& config, std::span<const Sample> samples
     for (RehearsedRank& rank : rehearsal.run_pipeline(first_rank)) {
       if (rank.memory.peak() > fullest->peak()) *fullest = rank.memory;
       ++fullest;
+      if (first_rank == 0) forecast.busy_seconds.push_back(rehearsal.per_step(rank.busy_seconds));
       forecast.executed_flops += rehearsal.per_step(rank.flops);
       const Traffic own = traffic_of(rank.trace, mesh, rehearsal);
       const Traffic& most = forecast.traffic;

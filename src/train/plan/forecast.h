@@ -21,7 +21,8 @@ struct Forecast {
   Traffic traffic;
   double bubble = 0;  ///< The share of a step that the schedule leaves each stage idle.
   double estimated_seconds = 0;
-  int compared_ranks = 0;  ///< Those whose transfers were checked against each other.
+  std::vector<double> busy_seconds;  ///< The part of that in which each stage computes.
+  int compared_ranks = 0;            ///< Those whose transfers were checked against each other.
 
   int64_t peak_bytes() const;
   /// What the fullest rank asks of that device.

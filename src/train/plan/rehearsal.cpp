@@ -86,6 +86,7 @@ RehearsedRank Rehearsal::run_rank(Mesh& mesh, Recorder& recorder) const {
   const auto mark = [&] {
     recorder.mark();
     result.flops.push_back(backend.work().flops);
+    result.busy_seconds.push_back(backend.work().seconds);
   };
   const auto evaluate_on = [&](std::span<const Microbatch> batch) {
     make_executor(model, backend, mesh).evaluate(batch, backend.zeros(DType::f64, {1}));

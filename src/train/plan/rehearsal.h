@@ -23,7 +23,9 @@ struct RankMemory {
 
 struct RehearsedRank {
   RankMemory memory;
-  std::vector<double> flops;  ///< So far, at each mark of the trace.
+  /// So far, at each mark of the trace.
+  std::vector<double> flops;
+  std::vector<double> busy_seconds;
   Trace trace;
 };
 

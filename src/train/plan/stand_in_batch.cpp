@@ -6,33 +6,62 @@
 #include "data/multimodal/image_data.h"
 #include "data/multimodal/image_prompt.h"
 #include "models/retro/chunks.h"
+#include "train/run_data.h"
 
 namespace bevatron {
 namespace {
 
 /// A rotary table takes time to compute and next to no memory, so positions stop here.
 constexpr int32_t kLastPosition = 2047;
-/// A longer run is taken to meet a microbatch of nothing but its longest record.
-constexpr int64_t kMaxScannedSamples = int64_t{1} << 18;
+constexpr int64_t kMaxScannedSamples = int64_t{1} << 17;
+/// Images must be decoded to be sized, so only a very short run's are.
+constexpr int64_t kMaxScannedImages = 2048;
+constexpr int64_t kMaxScannedPixels = int64_t{1} << 25;
 
-struct MicrobatchSizes {
-  std::vector<int64_t> lengths;
-  int64_t trained = 0;
+constexpr auto kTrain = static_cast<size_t>(Part::train);
 
-  int64_t tokens() const { return std::reduce(lengths.begin(), lengths.end()); }
-};
+int64_t tokens_of(const std::vector<Sample>& samples) {
+  int64_t tokens = 0;
+  for (const Sample& sample : samples) tokens += std::ssize(sample.tokens);
+  return tokens;
+}
 
-MicrobatchSizes fullest_of(const BatchSource& source, int64_t samples, int64_t micro_batch) {
-  MicrobatchSizes fullest;
+int64_t trained_tokens_of(const std::vector<Sample>& samples) {
+  int64_t masked = 0;
+  for (const Sample& sample : samples) masked += std::ranges::count(sample.loss_mask, 0.0F);
+  return tokens_of(samples) - masked;
+}
+
+/// How many of the run's first samples to look at; 0 where the flags must do.
+int64_t samples_to_scan(const TrainConfig& config) {
+  const int64_t samples = config.skip_training ? 0 : config.schedule.requested_samples()[kTrain];
+  if (const auto& images = config.data.images) {
+    const Tiling& tiling = images->format.tiling;
+    const int64_t pixels = tiling.tile_height * tiling.tile_width * tiling.max_tiles;
+    return samples <= std::min(kMaxScannedImages, kMaxScannedPixels / pixels) ? samples : 0;
+  }
+  const bool has_records =
+      config.data.questions || (config.instructions && config.instructions->parts[kTrain]);
+  return has_records ? std::min(samples, kMaxScannedSamples) : 0;
+}
+
+/// The microbatch with the most tokens, of which as many are trained as in any.
+std::vector<Sample> fullest_of(const BatchSource& source, int64_t samples, int64_t micro_batch) {
+  std::vector<Sample> fullest;
+  int64_t most_trained = 0;
   for (int64_t first = 0; first < samples; first += micro_batch) {
-    MicrobatchSizes sizes;
+    std::vector<Sample> microbatch;
     for (int64_t number = first; number < first + micro_batch; ++number) {
-      const std::vector<float> mask = source.sample(number).loss_mask;
-      if (!mask.empty()) sizes.lengths.push_back(std::ssize(mask));
-      sizes.trained += std::ssize(mask) - std::ranges::count(mask, 0.0F);
+      microbatch.push_back(source.sample(number));
     }
-    if (sizes.tokens() > fullest.tokens()) fullest.lengths = sizes.lengths;
-    fullest.trained = std::max(fullest.trained, sizes.trained);
+    most_trained = std::max(most_trained, trained_tokens_of(microbatch));
+    if (tokens_of(microbatch) > tokens_of(fullest)) fullest = std::move(microbatch);
+  }
+  int64_t lacking = most_trained - trained_tokens_of(fullest);
+  for (Sample& sample : fullest) {
+    for (float& weight : sample.loss_mask) {
+      if (weight == 0 && lacking-- > 0) weight = 1;
+    }
   }
   return fullest;
 }
@@ -57,28 +86,25 @@ int64_t longest_step(const RunSchedule& schedule) {
   return std::min(schedule.curriculum->length_at(iterations), schedule.seq_length);
 }
 
-std::vector<Sample> fullest_records(const TrainConfig& config) {
-  constexpr auto kTrain = static_cast<size_t>(Part::train);
-  if (!config.instructions || !config.instructions->parts[kTrain]) return {};
-  const RunSchedule& schedule = config.schedule;
-  const int64_t samples = schedule.requested_samples()[kTrain];
-  const int64_t longest = config.instructions->parts[kTrain]->longest() - 1;
-  MicrobatchSizes sizes{std::vector(schedule.micro_batch, longest), schedule.micro_batch * longest};
-  if (samples > 0 && samples <= kMaxScannedSamples) {
-    const auto sources =
-        open_instruction_data(*config.instructions, config.data.order, config.data.seed);
-    sizes = fullest_of(*sources[kTrain], samples, schedule.micro_batch);
+std::vector<Sample> fullest_microbatch(const TrainConfig& config) {
+  const int64_t samples = samples_to_scan(config);
+  if (samples == 0) return {};
+  PretrainingDataConfig data = config.data;
+  data.cache_folder.clear();
+  std::vector<Sample> fullest;
+  try {
+    const auto sources = open_run_data(data, config.instructions, {samples, 0, 0}, {});
+    if (sources[kTrain])
+      fullest = fullest_of(*sources[kTrain], samples, config.schedule.micro_batch);
+  } catch (const Error&) {
+    return {};  // A forecast needs no data, and training will say what is wrong with it.
   }
-
-  std::vector<Sample> microbatch;
-  int64_t untrained = sizes.tokens() - sizes.trained;
-  for (const int64_t length : sizes.lengths) {
-    Sample& sample = microbatch.emplace_back(largest_sample(config, length));
-    const int64_t masked = std::min(untrained, length);
-    std::fill_n(sample.loss_mask.begin(), masked, 0.0F);
-    untrained -= masked;
+  // A longer run still meets its longest record.
+  if (config.instructions && samples == kMaxScannedSamples) {
+    const int64_t longest = config.instructions->parts[kTrain]->longest() - 1;
+    if (longest > tokens_of(fullest)) return {largest_sample(config, longest)};
   }
-  return microbatch;
+  return fullest;
 }
 
 }  // namespace bevatron

@@ -4,8 +4,7 @@
 
 #include "train/train_config.h"
 
-// Samples that have the sizes of a run's, for one microbatch. No file is read.
-
+// Samples that have the sizes of a run's, for one microbatch.
 namespace bevatron {
 
 /// The largest that the flags allow: `length` tokens, all trained, with every neighbour and tile.
@@ -14,8 +13,8 @@ Sample largest_sample(const TrainConfig& config, int64_t length);
 /// The length of the run's longest training step, which a curriculum may keep below --seq-length.
 int64_t longest_step(const RunSchedule& schedule);
 
-/// A microbatch with as many tokens, and as many trained ones, as any that the run will meet. Empty
-/// unless the run is on records that have been read.
-std::vector<Sample> fullest_records(const TrainConfig& config);
+/// Where samples differ in size: a microbatch with as many tokens, and as many trained ones, as any
+/// at the start of the run. Empty for other data, and for data that is absent or slow to read.
+std::vector<Sample> fullest_microbatch(const TrainConfig& config);
 
 }  // namespace bevatron
