@@ -245,6 +245,7 @@ CheckpointInfo read_info(const PickleFields& root, const TensorEvidence& tensors
                       read_tokenizer(args, top)};
   info.chat_template = find_template_copy(top);
   check_model_sizes(info.model, root.origin());
+  if (info.model.retro) warn_of_core_retro(args, log);
   trim_vocabulary(args, info, log);
   if (info.model.vision) {
     info.image_format = find_image_format_copy(top);

@@ -23,6 +23,10 @@ constexpr auto kLegacyNames = std::to_array<std::pair<std::string_view, std::str
     {"mlp.linear_fc2.", "mlp.dense_4h_to_h."},
 });
 
+bool is_legacy(const PickleFields& args) {
+  return args.get("use_legacy_models", !args.get("use_mcore_models", false));
+}
+
 using NamedTensors = std::vector<std::pair<std::string, Pickled>>;
 
 std::string legacy_name(std::string name, const NamedTensors& all) {
@@ -64,10 +68,19 @@ std::optional<RetroConfig> read_retro(const PickleFields& args, const FoundTenso
   retro.encoder_attention_dropout =
       args.get("retro_encoder_attention_dropout", retro.encoder_attention_dropout);
   // Megatron Core's model takes no notice of the gate.
-  if (args.get("use_legacy_models", !args.get("use_mcore_models", false))) {
+  if (is_legacy(args)) {
     retro.attention_gate = args.get("retro_attention_gate", retro.attention_gate);
   }
   return retro;
+}
+
+void warn_of_core_retro(const PickleFields& args, const Log& log) {
+  if (is_legacy(args)) return;
+  log.warn(
+      "{} holds Megatron Core's Retro, whose encoder adds its cross-attention to the normalised "
+      "input. Here, as in the legacy model, it is added to the input itself, so the outputs differ "
+      "until the model is trained further",
+      args.origin());
 }
 
 Pickled::Entries retro_arguments(const RetroConfig& retro) {

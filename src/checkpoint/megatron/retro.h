@@ -14,6 +14,9 @@ namespace bevatron::megatron {
 std::optional<RetroConfig> read_retro(const PickleFields& args, const FoundTensors& tensors,
                                       int64_t layers);
 
+/// Warns if a Retro checkpoint is of Megatron Core's model, whose encoder is not quite ours.
+void warn_of_core_retro(const PickleFields& args, const Log& log);
+
 Pickled::Entries retro_arguments(const RetroConfig& retro);
 
 /// A legacy layer's post_attention_norm feeds its MLP, unless the layer has cross-attention. This
