@@ -72,9 +72,8 @@ void ChunkedCrossAttention::encode(const Pass& pass, RetroPass& retro, const Var
   const RowSelection chunks(backend_, retro.plan.chunk_rows, all.value.rows());
   const Var encoded = encoder_.value()(pass, retro.plan, chunks.pick(pass, all));
   retro.encoded.value = encoded.value;
-  pass.tape->record([this, from = retro.encoded.grad, to = encoded.grad] {
-    to.add(backend_, from.take());
-  });
+  pass.tape->record(
+      [this, from = retro.encoded.grad, to = encoded.grad] { to.add(backend_, from.take()); });
 }
 
 Var ChunkedCrossAttention::keys_and_values(const Pass& pass, const RetroPass& retro) const {

@@ -63,7 +63,8 @@ ChunkPlan plan_chunks(const RetroConfig& retro, const Microbatch& batch) {
 }
 
 Neighbours blank_neighbours(const RetroConfig& retro, int64_t seq_length) {
-  return {std::vector<int32_t>(ceil_div(seq_length, retro.chunk_length) * retro.tokens_per_chunk())};
+  return {
+      std::vector<int32_t>(ceil_div(seq_length, retro.chunk_length) * retro.tokens_per_chunk())};
 }
 
 }  // namespace bevatron
