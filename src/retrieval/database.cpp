@@ -139,7 +139,11 @@ uint64_t fingerprint_of(const Tokenizer& tokenizer) {
 std::unique_ptr<Embedder> open_embedder(const Project& project, const Database& database,
                                         const Path& model_folder, Backend& backend) {
   const EmbedderConfig& config = database.embedder;
-  if (config.folder.empty() && model_folder.empty()) {
+  if (model_folder == kLexical && !config.folder.empty()) {
+    fail("--retro-embedder is lexical, but the database in {} was embedded by {}; leave it out",
+         project.root.string(), config.folder.string());
+  }
+  if (config.folder.empty() && (model_folder.empty() || model_folder == kLexical)) {
     const Tensor table = map_table(project.term_weights(), database.key(), "weights", DType::f32,
                                    {TermCounts::kSlots});
     const std::span weights = table.values<float>();

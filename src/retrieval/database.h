@@ -14,6 +14,9 @@
 
 namespace bevatron::retrieval {
 
+/// What --retro-embedder takes in place of a model's folder.
+inline constexpr std::string_view kLexical = "lexical";
+
 /// The searchable sequences of one data set.
 struct Corpus {
   Path prefix;
@@ -55,7 +58,8 @@ uint64_t fingerprint_of(const IndexedDataset& dataset);
 uint64_t fingerprint_of(const BertFolder& model);
 uint64_t fingerprint_of(const Tokenizer& tokenizer);
 
-/// The embedder that `database` was built with, whose model may have moved to `model_folder`.
+/// The embedder that `database` was built with. A `model_folder` that is not empty must hold the
+/// same model, or be kLexical if there is none.
 std::unique_ptr<Embedder> open_embedder(const Project& project, const Database& database,
                                         const Path& model_folder, Backend& backend);
 

@@ -156,6 +156,10 @@ void query_neighbours(const QueryConfig& config, const Tokenizer& tokenizer, Bac
                       const Log& log) {
   Retriever retriever(config.search, tokenizer, backend, prefixes_of(config.data));
   const FileLock lock = config.search.project.lock();
+  if (config.chunk_length && config.chunk_length != retriever.chunk_length()) {
+    fail<UsageError>("--retro-gpt-chunk-length is {}, but the database's is {}; leave the flag out",
+                     *config.chunk_length, retriever.chunk_length());
+  }
   if (config.data.seq_length % retriever.chunk_length() != 0) {
     fail<UsageError>("--seq-length {} is not a multiple of the database's chunk length, {}",
                      config.data.seq_length, retriever.chunk_length());

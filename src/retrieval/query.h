@@ -1,5 +1,7 @@
 #pragma once
 
+#include <optional>
+
 #include "data/pretraining_data.h"
 #include "retrieval/retriever.h"
 
@@ -12,6 +14,7 @@ struct QueryConfig {
   int64_t width = 20;            ///< Neighbours to keep for a chunk.
   int64_t chunks_per_block = 100'000;
   int64_t recall_queries = 256;
+  std::optional<int64_t> chunk_length;  ///< If given, it must be the database's.
 };
 
 /// Stores the neighbours of every chunk of the samples that a run will read. It keeps the blocks

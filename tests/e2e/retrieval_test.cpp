@@ -97,6 +97,10 @@ TEST_F(Retrieval, ConfigJsonOverridesTheFlagsAndArgsJsonFillsThemIn) {
   EXPECT_TRUE(mentions(bevatron(batches + "--retro-project-dir new --retro-add-retriever").out,
                        {"\"neighbor_tokens\":[[[["}));
 
+  run("rm new/config.json");
+  EXPECT_TRUE(mentions(bevatron("retro query --retro-workdir new --retro-chunk-length 4", 2).err,
+                       {"is 4", "database's is 8"}));
+
   write("old/args.json", R"({"retro_gpt_chunk_length": 0})");
   EXPECT_TRUE(mentions(bevatron(batches + "--retro-workdir old", 1).err,
                        {"old/args.json", "retro_gpt_chunk_length is 0"}));

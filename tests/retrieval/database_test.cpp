@@ -89,6 +89,8 @@ TEST_F(Building, ExplainsAnIndexThatFaissCannotMake) {
   write_corpus(numbered_documents(10));
   search.index = "IVF";
   EXPECT_TRUE(mentions(error_of([&] { build(); }), {"--retro-index-str IVF", "such as Flat"}));
+  search.index = "PCA16,NSG8";
+  EXPECT_TRUE(mentions(error_of([&] { build(); }), {"in blocks", "HNSW"}));
   EXPECT_FALSE(std::filesystem::exists(search.project.root));
   search.index = "IVF1024,Flat";
   EXPECT_TRUE(mentions(error_of([&] { build(); }), {"1024", "smaller index"}));

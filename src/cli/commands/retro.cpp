@@ -63,7 +63,8 @@ Tasks read_tasks(const Flags& flags, Findings& findings) {
 }
 
 retrieval::EmbedderConfig read_embedder(const Flags& flags, Findings& findings) {
-  const Path folder = search_config(flags).model_folder;
+  const std::string name = flags.text("--retro-embedder");
+  const Path folder = name == retrieval::kLexical ? "" : name;
   if (folder.empty()) {
     findings.idle_without("a model for --retro-embedder",
                           {"--retro-bert-max-chunk-length", "--retro-bert-pooling"});
@@ -119,7 +120,8 @@ retrieval::QueryConfig read_query(const Flags& flags, PretrainingDataConfig data
           .requested = schedule.requested_samples(),
           .width = *flags.integer("--retro-query-num-neighbors-save"),
           .chunks_per_block = *flags.integer("--retro-block-size"),
-          .recall_queries = *flags.integer("--retro-recall-queries")};
+          .recall_queries = *flags.integer("--retro-recall-queries"),
+          .chunk_length = flags.integer("--retro-gpt-chunk-length")};
 }
 
 }  // namespace

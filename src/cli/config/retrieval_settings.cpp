@@ -22,9 +22,8 @@ void check_project_exists(const Flags& flags, Findings& findings) {
 }  // namespace
 
 SearchConfig search_config(const Flags& flags) {
-  const std::string embedder = flags.text("--retro-embedder");
   return {.project = {flags.text(kProject)},
-          .model_folder = embedder == "lexical" ? "" : embedder,
+          .model_folder = flags.has("--retro-embedder") ? flags.text("--retro-embedder") : "",
           .index = flags.text("--retro-index-str"),
           .cells = *flags.integer("--retro-query-nprobe"),
           .breadth = *flags.integer("--retro-query-ef-search"),

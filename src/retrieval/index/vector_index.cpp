@@ -1,7 +1,10 @@
 #include "retrieval/index/vector_index.h"
 
 #include <faiss/AutoTune.h>
+#include <faiss/IndexNSG.h>
+#include <faiss/IndexPreTransform.h>
 #include <faiss/impl/FaissException.h>
+#include <faiss/impl/ProductQuantizer.h>
 #include <faiss/impl/io.h>
 #include <faiss/index_factory.h>
 #include <faiss/index_io.h>
@@ -58,6 +61,23 @@ std::string_view reason_of(std::string_view message) {
   return message;
 }
 
+const faiss::Index* below_transforms(const faiss::Index* index) {
+  const auto* outer = dynamic_cast<const faiss::IndexPreTransform*>(index);
+  return outer != nullptr ? outer->index : index;
+}
+
+/// Gives an OPQ rotation the quantizer that it would make for itself, but for a warning about
+/// small samples that it would print hundreds of times. Keep the result while `index` trains.
+std::unique_ptr<faiss::ProductQuantizer> lend_quiet_quantizer(faiss::Index& index) {
+  const auto* outer = dynamic_cast<faiss::IndexPreTransform*>(&index);
+  auto* rotation = outer != nullptr ? dynamic_cast<faiss::OPQMatrix*>(outer->chain[0]) : nullptr;
+  if (rotation == nullptr) return nullptr;
+  auto quantizer = std::make_unique<faiss::ProductQuantizer>(rotation->d_out, rotation->M, 8);
+  quantizer->cp.min_points_per_centroid = 1;
+  rotation->pq = quantizer.get();
+  return quantizer;
+}
+
 }  // namespace
 
 template <class Action>
@@ -77,6 +97,9 @@ VectorIndex::VectorIndex(std::string description, int64_t vector_size, int threa
        [&] {
          index_.reset(faiss::index_factory(static_cast<int>(vector_size), description_.c_str()));
        });
+  if (dynamic_cast<const faiss::IndexNSG*>(below_transforms(index_.get())) != nullptr) {
+    fail("--retro-index-str {}: an NSG graph cannot be built in blocks; use HNSW32", description_);
+  }
 }
 
 VectorIndex::VectorIndex(VectorIndex&&) noexcept = default;
@@ -88,8 +111,10 @@ bool VectorIndex::needs_training() const { return !index_->is_trained; }
 int64_t VectorIndex::size() const { return index_->ntotal; }
 
 void VectorIndex::train(const Tensor& vectors) {
-  call("choose a smaller index, or raise --retro-index-ntrain",
-       [&] { index_->train(vectors.rows(), vectors.values<float>().data()); });
+  call("choose a smaller index, or raise --retro-index-ntrain", [&] {
+    const auto quantizer = lend_quiet_quantizer(*index_);
+    index_->train(vectors.rows(), vectors.values<float>().data());
+  });
 }
 
 void VectorIndex::add(const Tensor& vectors) {
