@@ -83,6 +83,17 @@ TEST_F(Commands, BatchesShowsTextWithItsLossMask) {
       << text;
 }
 
+TEST_F(Commands, BatchesStartsAtTheSavedIterationOnlyOnRequest) {
+  preprocess();
+  const std::string command = batches + "--train-iters 5 --json --count 1 --load saved";
+  run("bevatron train --data-path data_text_document --tokenizer-type ByteTokenizer --split 1 "
+      "--seq-length 4 --max-position-embeddings 4 --micro-batch-size 1 --num-layers 1 "
+      "--hidden-size 8 --num-attention-heads 1 --lr 0.01 --train-iters 5 --eval-iters 0 "
+      "--exit-interval 2 --save saved --save-interval 2");
+  EXPECT_TRUE(run(command).out.starts_with(R"({"iteration":1,)"));
+  EXPECT_TRUE(run(command + " --resumed").out.starts_with(R"({"iteration":3,)"));
+}
+
 TEST_F(Commands, BatchesFollowsTheRampAndTheCurriculum) {
   preprocess();
   folder.write("ds.json", R"({"curriculum_learning": {"enabled": true, "min_difficulty": 2,

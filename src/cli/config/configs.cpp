@@ -61,7 +61,10 @@ PretrainingDataConfig read_ordered_data(const Flags& flags, const Vocabulary& vo
 void read_resumed_position(BatchesConfig& config, const Flags& flags, const Source& source,
                            Findings& findings) {
   const CheckpointInfo* saved = source.info();
-  if (saved == nullptr || !saved->training || source.pretrained || flags.has("--finetune")) return;
+  if (saved == nullptr || !saved->training || source.pretrained || flags.has("--finetune")) {
+    findings.note("--resumed: these flags resume no run, so it starts at iteration 1");
+    return;
+  }
   const std::optional<LoaderOrder>& order = saved->training->order;
   LoaderOrder& given = config.data.order;
   if (order && order->cyclic == given.cyclic && order->sharded == given.sharded) given = *order;
@@ -200,7 +203,7 @@ BatchesConfig batches_config(const Flags& flags, const Log& log) {
   require_part(config.data, config.part, findings);
   read_run_instructions(config, flags, vocabulary, source, findings);
   config.layout = config.data.order;
-  read_resumed_position(config, flags, source, findings);
+  if (flags.has("--resumed")) read_resumed_position(config, flags, source, findings);
   const std::optional<RetroConfig> retro = read_retro(flags, source.info(), findings);
   read_question_data(config.data, flags, vocabulary, source.info(), retro, only(config.part),
                      findings);

@@ -25,6 +25,7 @@ constexpr FlagSpec kBatches[] = {
     flag("--world-size", integer(1, kMaxRanks),
          "The ranks of the run; by default those of one model replica.")
         .also("--nproc"),
+    toggle("--resumed", "Start where the run of --load would resume, and not at its beginning."),
     toggle("--json", "Print one JSON object per global batch."),
 };
 
