@@ -47,7 +47,12 @@ LiveRetrieval::LiveRetrieval(const Flags& flags, const GenerateConfig& config,
         "the model attends to retrieved neighbours; name their database with --retro-project-dir, "
         "or do without them with --retro-attention-gate 0");
   }
-  require(retriever_->chunk_length() == retro_.chunk_length, "the project sets the chunk length");
+  if (retriever_->chunk_length() != retro_.chunk_length) {
+    fail<UsageError>(
+        "the model has chunks of {0} tokens, but the database in {1} has {2}; give "
+        "--retro-gpt-chunk-length {2}, or build another",
+        retro_.chunk_length, flags.text("--retro-project-dir"), retriever_->chunk_length());
+  }
   reading_.emplace(retro_, [this](std::span<const int32_t> chunk) {
     std::vector<int32_t> tokens;
     for (const Passage& passage : search(chunk, retro_.neighbours, false)) {

@@ -95,8 +95,8 @@ TEST_F(RetroFinetune, MegatronsFormatKeepsTheModel) {
 }
 
 TEST_F(RetroFinetune, TheCyclicCountEndsTheRunButLeavesTheLearningRate) {
-  const std::vector<double> planned = train("planned", "--retro-attention-gate 0").column("lr");
-  const Metrics cut = train("cut", "--retro-attention-gate 0 --retro-cyclic-train-iters 3");
+  const std::vector<double> planned = train("planned", "--eval-iters 0").column("lr");
+  const Metrics cut = train("cut", "--eval-iters 0 --retro-cyclic-train-iters 3");
   EXPECT_EQ(cut.column("lr"), std::vector(planned.begin(), planned.begin() + 3));
   const std::string shown =
       expect(0, fmt::format("batches {} {} --retro-cyclic-train-iters 7 --json", kDecoder, kRetro))
@@ -124,6 +124,8 @@ TEST_F(RetroFinetune, GenerationShowsThePassagesThatItUsed) {
   const std::string generate = "generate --load model --temperature 0 --tokens 3 --threads 1 ";
   const std::string live = generate + "--retro-project-dir project ";
   EXPECT_TRUE(mentions(expect(2, generate + "--prompt fox").err, {"--retro-project-dir"}));
+  EXPECT_TRUE(mentions(expect(2, live + "--prompt fox --retro-gpt-chunk-length 5").err,
+                       {"chunks of 5", "has 4"}));
   EXPECT_TRUE(mentions(expect(0, live + "--sft-template none --prompt lazy").out,
                        {"retrieved for the chunk \"lazy\"", "document", ": \"lazy"}));
   EXPECT_TRUE(
