@@ -15,6 +15,10 @@ from gpu_check import correctness, speed
 from gpu_check.machine import CannotRunError, CheckError, Machine
 
 CORRECTNESS_SHARE = 0.4  # Of the time, at most.
+TITLES = {
+    "cuda": "GPU check",
+    "cpu": "Rehearsal of the GPU check on the CPU, whose speeds mean nothing",
+}
 
 
 @dataclass(frozen=True)
@@ -90,8 +94,7 @@ def main() -> int:
     arguments = parser.parse_args()
 
     start = time.monotonic()
-    title = "GPU check" if arguments.device == "cuda" else "Rehearsal of the GPU check, on the CPU"
-    report = Report(arguments.report, title)
+    report = Report(arguments.report, TITLES[arguments.device])
     try:
         report.write("Unfinished.")
     except OSError as error:
