@@ -69,7 +69,8 @@ TEST(ImageData, ResumesOnOtherLayoutsAndWorkersWithNothingSkippedOrRepeated) {
     const std::string saving =
         fmt::format("--save {0} --load {0} --save-interval 2 --dataloader-save {0}/loader", name);
     space.train_images(name, saving + " --nproc 2 --exit-interval 2");
-    EXPECT_EQ(space.answers(fmt::format("{} --world-size {}", saving, ranks)), order.substr(8));
+    EXPECT_EQ(space.answers(fmt::format("{} --resumed --world-size {}", saving, ranks)),
+              order.substr(8));
     const Outcome resumed =
         space.train_images(name, fmt::format("{} --nproc {} --num-workers 3", saving, ranks));
     EXPECT_FALSE(mentions(resumed.err, {"warning"})) << resumed.err;
