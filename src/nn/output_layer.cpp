@@ -10,6 +10,9 @@ namespace {
 
 /// Below one masked token in this many, selecting saves too little to be worth shapes that vary.
 constexpr int64_t kMaskedOneIn = 16;
+/// A GPU multiplies so much faster than it reads that a chunk needs thousands of tokens to pay for
+/// its pass over the weight's gradient.
+constexpr int64_t kGpuChunkFactor = 8;
 
 /// Row i is rows[ids[i]], or zero for an id of -1. Absent ids select all.
 Tensor select_rows(Backend& backend, const Tensor& rows, const Tensor& ids) {
@@ -66,7 +69,8 @@ void OutputLayer::add_loss(const Pass& pass, const Var& x, const LossTarget& tar
 
   // Every chunk passes over the whole weight and its gradient, so chunks are few and equal.
   const int64_t tokens = input.rows();
-  const int64_t step = ceil_div(tokens, ceil_div(tokens * weight_.reserved_rows(), chunk_logits_));
+  const int64_t limit = chunk_logits_ * (backend.async() != nullptr ? kGpuChunkFactor : 1);
+  const int64_t step = ceil_div(tokens, ceil_div(tokens * weight_.reserved_rows(), limit));
   for (int64_t first = 0; first < tokens; first += step) {
     const int64_t count = std::min(step, tokens - first);
     const Tensor chunk = input.slice_rows(first, count);

@@ -19,8 +19,10 @@ if(BEVATRON_WITH_CUDNN)
   target_link_libraries(cudnn_tests PRIVATE test_support bevatron_backend CUDA::toolkit)
   target_link_options(cudnn_tests PRIVATE
     LINKER:--wrap=cudaGetDevice,--wrap=cudaGetDeviceProperties,--wrap=cudaGetDeviceProperties_v2)
-  target_compile_definitions(cudnn_tests PRIVATE
-    BEVATRON_DRIVER_STUB="${CUDAToolkit_LIBRARY_DIR}/stubs/libcuda.so")
+  add_library(mock_driver SHARED mock_driver.cpp)
+  set_target_properties(mock_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1)
+  add_dependencies(cudnn_tests mock_driver)
+  target_compile_definitions(cudnn_tests PRIVATE BEVATRON_MOCK_DRIVER="$<TARGET_FILE:mock_driver>")
   target_precompile_headers(cudnn_tests REUSE_FROM test_support)
   add_test(NAME cudnn COMMAND cudnn_tests --gtest_brief=1)
 endif()

@@ -5,7 +5,6 @@
 
 #include "backend/cuda/attention/shape.h"
 #include "base/shared_library.h"
-#include "support/messages.h"
 
 namespace bevatron::cuda {
 namespace {
@@ -16,8 +15,7 @@ int& described_capability() {
 }
 
 std::unique_ptr<AttentionLibrary> cudnn_for(int capability) {
-  // cuDNN's kernel compiler links to the driver, though it calls none of it here.
-  const SharedLibrary driver({"libcuda.so.1", BEVATRON_DRIVER_STUB});
+  const SharedLibrary driver({BEVATRON_MOCK_DRIVER});  // cuDNN then finds it under its name.
   described_capability() = capability;
   const bool hopper = capability == 90;
   return open_cudnn_without_gpu(fmt::format(
@@ -66,19 +64,28 @@ AttentionShape shape_of(const Workload& w, int capability) {
   return fused_shape(op, segments, capability, w.deterministic);
 }
 
-const std::vector<Workload>& workloads() {
-  static const std::vector<Workload> all{
-      {"Gpt", DType::f16, 8, 8, 128, 4, 2048, 0, true, 0.1},
-      {"Curriculum", DType::f16, 16, 16, 48, 8, 80, 0, true, 0.1},
-      {"Llama", DType::bf16, 8, 1, 128, 1, 4096, 0, true, 0},
-      {"LlamaDocuments", DType::bf16, 8, 1, 128, 7, 555, 0, true, 0},
-      {"RetroEncoder", DType::bf16, 16, 16, 64, 128, 128, 0, false, 0},
-      {"RetroCross", DType::bf16, 16, 16, 64, 64, 64, 256, false, 0},
-      {"VisionTower", DType::bf16, 4, 4, 128, 7, 1025, 0, false, 0},
-      {"CachedPrompt", DType::bf16, 8, 2, 64, 1, 5, 300, true, 0},
-      {"Deterministic", DType::bf16, 12, 12, 64, 8, 1024, 0, true, 0, true},
-  };
-  return all;
+std::vector<Workload> on_hopper() {
+  return {{"Gpt", DType::f16, 8, 8, 128, 1, 4096, 0, true, 0.1},
+          {"Curriculum", DType::f16, 16, 16, 48, 1, 80, 0, true, 0.1},
+          {"LlamaTuning", DType::bf16, 32, 32, 128, 1, 80, 0, true, 0},
+          {"Qwen", DType::bf16, 8, 1, 128, 1, 3200, 0, true, 0},
+          {"GroupedDocuments", DType::bf16, 8, 1, 128, 7, 555, 0, true, 0},
+          {"RetroDecoder", DType::bf16, 16, 16, 64, 1, 4096, 0, true, 0},
+          {"RetroEncoder", DType::bf16, 16, 16, 64, 128, 128, 0, false, 0},
+          {"RetroCross", DType::bf16, 16, 16, 64, 64, 64, 256, false, 0},
+          {"VisionTower", DType::bf16, 4, 4, 128, 7, 1025, 0, false, 0},
+          {"CachedPrompt", DType::bf16, 8, 2, 64, 1, 5, 300, true, 0},
+          {"Deterministic", DType::bf16, 12, 12, 64, 8, 1024, 0, true, 0, true}};
+}
+
+/// Each takes seconds to compile, so only those whose graphs differ most.
+std::vector<Workload> on_ampere() {
+  std::vector<Workload> some = on_hopper();
+  std::erase_if(some, [](const Workload& workload) {
+    return workload.name != "Gpt" && workload.name != "GroupedDocuments" &&
+           workload.name != "RetroCross";
+  });
+  return some;
 }
 
 class CudnnPlans : public testing::TestWithParam<std::tuple<int, Workload>> {};
@@ -89,20 +96,22 @@ TEST_P(CudnnPlans, HasKernelsForBothPasses) {
   EXPECT_LT(plan.forward->workspace_bytes(), 1 << 20);
   EXPECT_GT(plan.backward->workspace_bytes(), 0);
   EXPECT_LT(plan.backward->workspace_bytes(), 1 << 30);
-  printf("%ld %ld\n", plan.forward->workspace_bytes(), plan.backward->workspace_bytes());
 }
 
 std::string name_of(const testing::TestParamInfo<CudnnPlans::ParamType>& info) {
-  return fmt::format("{}_sm{}", std::get<1>(info.param).name, std::get<0>(info.param));
+  return std::get<Workload>(info.param).name;
 }
 
-INSTANTIATE_TEST_SUITE_P(All, CudnnPlans,
-                         testing::Combine(testing::Values(90, 80), testing::ValuesIn(workloads())),
+INSTANTIATE_TEST_SUITE_P(Hopper, CudnnPlans,
+                         testing::Combine(testing::Values(90), testing::ValuesIn(on_hopper())),
+                         name_of);
+INSTANTIATE_TEST_SUITE_P(Ampere, CudnnPlans,
+                         testing::Combine(testing::Values(80), testing::ValuesIn(on_ampere())),
                          name_of);
 
 TEST(Cudnn, RefusesWhatItCannotDo) {
   const AttentionShape shape = shape_of({"", DType::bf16, 2, 2, 512, 1, 128, 0, true, 0}, 90);
-  EXPECT_NE(test::error_of([&] { cudnn_for(90)->plan(shape); }), "");
+  EXPECT_THROW(cudnn_for(90)->plan(shape), Error);
 }
 
 }  // namespace

@@ -47,7 +47,6 @@ class HostGpu final : public Gpu {
   std::string identity() const override { return "host"; }
   Stream& compute() override { return compute_; }
   std::unique_ptr<Stream> make_stream() override { return std::make_unique<HostStream>(machine_); }
-  // Only the workspace of cuBLASLt and uploads come from regions, and little of them is touched.
   std::shared_ptr<std::byte> device_region(int64_t bytes) override { return allocate(bytes); }
   std::shared_ptr<std::byte> pinned_region(int64_t bytes) override { return allocate(bytes); }
 

@@ -32,8 +32,9 @@ class GraphBuilder {
  public:
   GraphBuilder(const AttentionShape& shape, fe::graph::Graph& graph)
       : shape_(shape), graph_(graph) {
-    graph.set_io_data_type(shape.dtype == DType::f16 ? fe::DataType_t::HALF
-                                                     : fe::DataType_t::BFLOAT16)
+    graph
+        .set_io_data_type(shape.dtype == DType::f16 ? fe::DataType_t::HALF
+                                                    : fe::DataType_t::BFLOAT16)
         .set_intermediate_data_type(fe::DataType_t::FLOAT)
         .set_compute_data_type(fe::DataType_t::FLOAT);
   }
@@ -103,7 +104,8 @@ class GraphBuilder {
     const bool is_stats = like == operand_stats;
     if (is_stats) {
       node.set_data_type(fe::DataType_t::FLOAT).set_dim({s.batch, s.heads, s.queries, 1});
-      node.set_stride({s.heads * s.queries, s.packed() ? 1 : s.queries, s.packed() ? s.heads : 1, 1});
+      node.set_stride(
+          {s.heads * s.queries, s.packed() ? 1 : s.queries, s.packed() ? s.heads : 1, 1});
     } else {
       const bool of_keys = like == operand_key || like == operand_value;
       const int64_t tokens = of_keys ? s.keys : s.queries;
@@ -178,8 +180,9 @@ class Cudnn final : public AttentionLibrary {
 
   AttentionPlan plan(const AttentionShape& shape) override {
     try {
-      return {std::make_unique<CudnnPass>(handle_, properties_, shape, &GraphBuilder::add_forward),
-              std::make_unique<CudnnPass>(handle_, properties_, shape, &GraphBuilder::add_backward)};
+      return {
+          std::make_unique<CudnnPass>(handle_, properties_, shape, &GraphBuilder::add_forward),
+          std::make_unique<CudnnPass>(handle_, properties_, shape, &GraphBuilder::add_backward)};
     } catch (const fe::cudnnException& error) {
       fail("{}", error.what());
     }
@@ -200,7 +203,8 @@ void check_version() {
 std::unique_ptr<AttentionLibrary> open_cudnn(void* stream) {
   check_version();
   const auto check_start = [](cudnnStatus_t status) {
-    if (status != CUDNN_STATUS_SUCCESS) fail("cuDNN does not start: {}", cudnnGetErrorString(status));
+    if (status != CUDNN_STATUS_SUCCESS)
+      fail("cuDNN does not start: {}", cudnnGetErrorString(status));
   };
   cudnnHandle_t created = nullptr;
   check_start(cudnnCreate(&created));

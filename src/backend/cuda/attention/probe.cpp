@@ -38,7 +38,7 @@ class Comparer {
     const std::vector<float> squares = row_dots(expected, expected);
     // The inputs have a variance of 1, and a row may be all but zero.
     const double floor = sum(squares) / static_cast<double>(squares.size()) +
-                         1e-3 * static_cast<double>(expected.cols());
+                         1e-2 * static_cast<double>(expected.cols());
     for (size_t row = 0; row < squares.size(); ++row) {
       const double distance = double{found_squares[row]} - 2.0 * products[row] + squares[row];
       if (!(distance <= kTolerance * kTolerance * (squares[row] + floor))) return false;

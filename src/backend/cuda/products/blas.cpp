@@ -78,7 +78,6 @@ Blas::Blas(const BlasLibrary& library, Site& site)
   cublasLtHandle_t handle = nullptr;
   check(library_.create(&handle), "start");
   handle_.reset(handle);
-  workspace_ = site.backend.empty(DType::u8, {kWorkspaceBytes});
 }
 
 Blas::~Blas() = default;
@@ -176,6 +175,7 @@ bool Blas::multiply(const Matmul& op, const Batch& batch) {
   const Plan* plan = entry->second.get();
   if (plan == nullptr) return false;
 
+  if (!workspace_) workspace_ = site_.backend.empty(DType::u8, {kWorkspaceBytes});
   set_pointers(plan->operation.get(), op);
   const float alpha = 1;
   const float beta = op.addend ? 1 : 0;
