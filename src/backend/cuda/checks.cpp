@@ -124,8 +124,9 @@ void check_fused_attention(Trial& t) {
 }
 
 /// Tensor cores take the softmax's weights and their gradients in the model's type, and cuDNN also
-/// rounds each head's share of a group's gradient.
-double attention_rounding(DType dtype) { return selftest::last_place(dtype); }
+/// rounds each head's share of a group's gradient. Composed attention comes to almost one last
+/// place here, and cuDNN's roundings fall differently.
+double attention_rounding(DType dtype) { return 2 * selftest::last_place(dtype); }
 
 /// The 8-bit units keep about 14 bits of their running sums.
 double fp8_rounding(DType /*dtype*/) { return 0x1p-9; }
