@@ -185,6 +185,18 @@ TEST_F(Plan, RanksTheLayoutsThatFitWithFlagsThatGiveThem) {
                        {"does not fit", "No layout fits 1 x a100-40gb", "not measured"}));
 }
 
+TEST_F(Plan, AHugeJobIsComparedAtTheEndsOfItsAxes) {
+  const std::string layout =
+      "--vocab-size 32768 --tensor-model-parallel-size 4 --pipeline-model-parallel-size 2 ";
+  const Json small = plan(kLlama7B, layout + "--world-size 16 --global-batch-size 16");
+  const Json huge = plan(kLlama7B, layout + "--world-size 16384 --global-batch-size 16384");
+  EXPECT_EQ(small["compared_ranks"], 16);
+  EXPECT_EQ(huge["compared_ranks"], 3 * 2);
+  EXPECT_NEAR(huge["executed_flops_per_step"].get<double>() /
+                  small["executed_flops_per_step"].get<double>(),
+              1024, 1e-6);
+}
+
 TEST_F(Plan, RefusesWhatTrainRefuses) {
   for (const char* flags : {"--tensor-model-parallel-size 3 --nproc 3", "--global-batch-size 6",
                             "--pipeline-model-parallel-size 4 --nproc 2", "--num-experts 8"}) {

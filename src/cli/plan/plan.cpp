@@ -3,6 +3,7 @@
 #include "base/numbers.h"
 #include "cli/config/configs.h"
 #include "cli/device.h"
+#include "cli/gpus.h"
 #include "models/vision/tensors.h"
 #include "train/plan/stand_in_batch.h"
 
@@ -21,7 +22,8 @@ int world_size_of(const Flags& flags) {
 Hardware choose_hardware(const Flags& flags, const TrainConfig& config,
                          std::span<const Sample> samples) {
   const std::string device = flags.text("--device");
-  if (auto gpu = find_gpu(device == "cuda" ? kUsualGpu : device)) return *gpu;
+  if (auto gpu = find_gpu(device)) return *gpu;
+  if (device == "cuda" || (device != "cpu" && gpu_count() > 0)) return *find_gpu(kUsualGpu);
 
   const int ranks = config.mesh.world_size();
   const auto threads = static_cast<int>(flags.integer("--threads").value_or(0));

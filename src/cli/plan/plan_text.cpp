@@ -66,8 +66,7 @@ std::string describe_work(const Plan& plan) {
   }
   return text + line("collectives", forecast.compared_ranks == ranks
                                         ? fmt::format("match on all {} ranks", ranks)
-                                        : fmt::format("match on the {} ranks of the first and last "
-                                                      "replica",
+                                        : fmt::format("match on the {} ranks that were compared",
                                                       forecast.compared_ranks));
 }
 

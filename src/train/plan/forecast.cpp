@@ -2,21 +2,31 @@
 
 #include <algorithm>
 #include <array>
+#include <numeric>
+#include <set>
 
 namespace bevatron {
 namespace {
 
-constexpr int kMaxComparedRanks = 128;
+/// A few seconds' work.
+constexpr int64_t kMaxRehearsedLayerPasses = 30'000;
+/// What it takes to set a pipeline up, in the same unit for each layer.
+constexpr int64_t kSetupPasses = 3;
 
 /// The first-stage rank of each pipeline to rehearse.
-std::vector<int> pipelines_of(const MeshShape& mesh, Coverage coverage) {
+std::vector<int> pipelines_of(const TrainConfig& config, const Rehearsal& rehearsal,
+                              Coverage coverage) {
   if (coverage == Coverage::one_pipeline) return {0};
-  std::vector<int> ranks;
-  for (int replica = 0; replica < mesh.dp; ++replica) {
-    if (mesh.world_size() > kMaxComparedRanks && replica > 0) replica = mesh.dp - 1;
-    for (int shard = 0; shard < mesh.tp; ++shard) ranks.push_back(replica * mesh.tp + shard);
+  const MeshShape& mesh = config.mesh;
+  const int pipelines = mesh.tp * mesh.dp;
+  const int64_t passes = config.model.layers * (rehearsal.microbatches_run() + kSetupPasses);
+  if (passes > kMaxRehearsedLayerPasses / pipelines) {
+    const std::set ends{0, mesh.tp - 1, pipelines - mesh.tp};
+    return {ends.begin(), ends.end()};
   }
-  return ranks;
+  std::vector<int> all(pipelines);
+  std::iota(all.begin(), all.end(), 0);
+  return all;
 }
 
 Traffic traffic_of(const Trace& trace, const MeshShape& mesh, const Rehearsal& rehearsal) {
@@ -63,7 +73,7 @@ Forecast forecast_run(const TrainConfig& config, std::span<const Sample> samples
   const Rehearsal rehearsal(config, samples, hardware.rates);
   Forecast forecast{.stages = std::vector<RankMemory>(mesh.pp), .bubble = bubble_of(config)};
   std::vector<Trace> traces;
-  for (const int first_rank : pipelines_of(mesh, coverage)) {
+  for (const int first_rank : pipelines_of(config, rehearsal, coverage)) {
     auto fullest = forecast.stages.begin();
     for (RehearsedRank& rank : rehearsal.run_pipeline(first_rank)) {
       if (rank.memory.peak() > fullest->peak()) *fullest = rank.memory;

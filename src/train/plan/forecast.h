@@ -32,7 +32,7 @@ struct Forecast {
 
 enum class Coverage {
   one_pipeline,  ///< The first, whose ranks hold the most.
-  all_ranks,     ///< Or, of a very large job, its first and last replica.
+  all_ranks,     ///< Or, of a very large job, pipelines at both ends of each axis.
 };
 
 /// Rehearses a run, with microbatches of `samples` as for Rehearsal. It is an Error if the ranks'

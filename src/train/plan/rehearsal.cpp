@@ -91,10 +91,10 @@ RehearsedRank Rehearsal::run_rank(Mesh& mesh, Recorder& recorder) const {
   const auto evaluate_on = [&](std::span<const Microbatch> batch) {
     make_executor(model, backend, mesh).evaluate(batch, backend.zeros(DType::f64, {1}));
   };
-  const std::vector<Microbatch> microbatches = repeat(samples_, steps_.back(), model);
+  std::call_once(packed_, [&] { batch_ = repeat(samples_, steps_.back(), model); });
   mark();
   for (const int64_t count : steps_) {
-    const auto batch = std::span(microbatches).first(count);
+    const auto batch = std::span(batch_).first(count);
     if (config_.skip_training) {
       evaluate_on(batch);
     } else {

@@ -1,10 +1,13 @@
 #pragma once
 
+#include <mutex>
+#include <numeric>
 #include <span>
 #include <vector>
 
 #include "backend/meta/meta_backend.h"
 #include "comm/recording/recording_mesh.h"
+#include "data/microbatch.h"
 #include "train/train_config.h"
 
 namespace bevatron {
@@ -42,6 +45,7 @@ class Rehearsal {
   /// The stages of the pipeline that holds the world rank `rank`, in order.
   std::vector<RehearsedRank> run_pipeline(int rank) const;
 
+  int64_t microbatches_run() const { return std::reduce(steps_.begin(), steps_.end()); }
   /// From a running total at each mark, how much it grows in a whole step.
   double per_step(std::span<const double> at_marks) const;
 
@@ -54,6 +58,9 @@ class Rehearsal {
   double shrunk_by_ = 1;        ///< The run's microbatch over the rehearsed one.
   double microbatches_ = 0;     ///< Rehearsed ones that make up a rank's real step.
   std::vector<int64_t> steps_;  ///< The microbatches of each.
+  /// Long samples take real memory, so all ranks share one copy, made by the first to need it.
+  mutable std::once_flag packed_;
+  mutable std::vector<Microbatch> batch_;
 };
 
 }  // namespace bevatron

@@ -8,7 +8,7 @@ using namespace takes;
 constexpr FlagSpec kPlan[] = {
     flag("--device", choice("auto|cpu|cuda|rtx4090|a100-40gb|l40s|h100|a100|h200|b200"),
          "What to forecast for: cpu is this machine, shared by all ranks; cuda is an h100; auto is "
-         "cpu if the run fits there."),
+         "cpu if there is no GPU and the run fits."),
     flag("--world-size", integer(1, kMaxRanks),
          "The ranks of the run; by default those of one model replica.")
         .also("--nproc"),
