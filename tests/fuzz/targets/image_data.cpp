@@ -54,7 +54,7 @@ std::vector<FuzzTarget> image_data_targets(const Path& scratch) {
                "splits:\n  train:\n    datasets:\n    - &a {path: blended, weight: 2}\n"
                "    - {<<: *a, split_part: val, subflavors: {x: true}}\n");
   return {image_target(), file_target("tar", unindexed / "s.tar", unindexed),
-          file_target("tar_index", indexed / "s.tar.idx", indexed),
+          file_target("tar-index", indexed / "s.tar.idx", indexed),
           file_target("split", split / ".nv-meta/split.yaml", split),
           file_target("metadataset", blend, blend)};
 }
