@@ -25,7 +25,7 @@ void refuse_without_tower(const Flags& flags, std::initializer_list<std::string_
 
 struct SizeFlag {
   std::string_view name;
-  int64_t TowerConfig::*field;
+  int64_t TowerConfig::* field;
 };
 
 constexpr SizeFlag kSizeFlags[] = {
