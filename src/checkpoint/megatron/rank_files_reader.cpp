@@ -111,8 +111,12 @@ class RankFiles {
     open(0, 0);
     const PickleFields args = root()["args"];
     tp_ = args.get("tensor_model_parallel_size", args.get<int64_t>("model_parallel_size", 1));
-    pp_ = args.get<int64_t>("pipeline_model_parallel_size", 1);
-    if (tp_ < 1 || pp_ < 1 || tp_ > 1 << 12 || pp_ > 1 << 12 || (pp_ > 1 && !staged)) {
+    // NVLM's pp_checkpoint_converter.py splits and joins stages, but leaves `args` as they were.
+    pp_ = staged ? args.get<int64_t>("pipeline_model_parallel_size", 1) : 1;
+    if (staged && pp_ == 1) {
+      while (is_present(folder / rank_folder_name(0, pp_, true))) ++pp_;
+    }
+    if (tp_ < 1 || pp_ < 1 || tp_ > 1 << 12 || pp_ > 1 << 12) {
       fail("{}: its folders do not match the TP {} and PP {} in its args", folder.string(), tp_,
            pp_);
     }
