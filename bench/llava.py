@@ -74,9 +74,10 @@ def run_pytorch(folder: Path, lines: list[str], pixels: torch.Tensor, frozen: bo
     steps = []
     for batch in map(padded, lines):
         images = pixels[batch.tokens[:, 0] - ord("A")]
-        labels = batch.labels[:, -ANSWER_TOKENS:]
+        kept = ANSWER_TOKENS + 1  # A row ends with its last label, which is masked as an input.
+        labels = batch.labels[:, -kept:]
         start = time.perf_counter()
-        output = model(batch.tokens, images, use_cache=False, logits_to_keep=ANSWER_TOKENS)
+        output = model(batch.tokens, images, use_cache=False, logits_to_keep=kept)
         loss: Any = torch.nn.functional.cross_entropy(output.logits.flatten(0, 1), labels.flatten())
         loss.backward()
         torch.nn.utils.clip_grad_norm_(trained, 1.0)

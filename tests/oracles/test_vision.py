@@ -19,6 +19,8 @@ from transformers import (
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
     CLIPImageProcessorPil,
+    LlamaTokenizer,
+    LlavaProcessor,
 )
 
 BYTES = "--tokenizer-type ByteTokenizer"
@@ -47,8 +49,9 @@ def logit_error(bevatron, folder, model, images, pixels):
             embeddings = f"<img>{embeddings}</img>"
         ids = list(prompt.replace("<image>", embeddings).encode())
         first = model(torch.tensor([ids]), pixel_values=pixels, use_cache=True)
-        rest = model(torch.tensor([new_ids[:-1]]), past_key_values=first.past_key_values)
-        expected = torch.cat([first.logits[0, -1:], rest.logits[0]])
+        decoder = model.model.language_model  # To it, a new id 0 is no image.
+        rest = decoder(torch.tensor([new_ids[:-1]]), past_key_values=first.past_key_values)
+        expected = torch.cat([first.logits[0, -1:], model.lm_head(rest.last_hidden_state[0])])
     return (load_file(file)["logits"] - expected).abs().max()
 
 
@@ -105,6 +108,27 @@ def test_llava_sees_what_its_image_processor_gives(bevatron, tmp_path):
         convert(bevatron, source, tmp_path / "x", "hf")
     )
     assert torch.equal(exported(opened, return_tensors="pt").pixel_values, pixels)
+
+
+def test_llava_with_its_own_processor_needs_no_flags(bevatron, tmp_path, images):
+    prompt = "USER: <image>\nWhat is it? ASSISTANT:"
+    pieces = ["<image>", "<unk>", "<s>", "</s>", *sorted(set(prompt) - {" "}), "\u2581"]
+    vocabulary = {piece: number for number, piece in enumerate(pieces)}
+    tokenizer = LlamaTokenizer(vocabulary, [], add_bos_token=True)
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    cropping = CLIPImageProcessorPil(size={"shortest_edge": vm.TILE}, crop_size=vm.TILE)
+    processor = LlavaProcessor(cropping, tokenizer, 4, "default", num_additional_image_tokens=1)
+    model = vm.make_model("llava-clip")
+    source = saved(processor, saved(model, tmp_path / "hf"))
+    asking = ["--prompt", Path(prompt), "--image", images[0], "--logits-file", tmp_path / "logits"]
+    bevatron("generate --tokens 1 --load", source, *asking)
+
+    exported = convert(bevatron, source, tmp_path / "exported", "hf")
+    for folder in source, exported:
+        inputs = LlavaProcessor.from_pretrained(folder)(Image.open(images[0]), prompt)
+        again = AutoModelForImageTextToText.from_pretrained(folder)
+        expected = again(**inputs.convert_to_tensors("pt")).logits[0, -1]
+        assert (load_file(tmp_path / "logits")["logits"] - expected).abs().max() < 1e-4
 
 
 def test_a_tile_that_ends_inside_a_patch(bevatron, tmp_path):
@@ -245,6 +269,10 @@ class TestMegatron:
         args = argparse.Namespace(**self.ARGS | dict(tensor_model_parallel_size=1))
         torch.save(dict(args=args, checkpoint_version=3.0), tmp_path / "in" / "common.pt")
         assert_same_tensors(weights_of(bevatron, tmp_path / "in"), self.weights)
+
+    def test_stages_that_were_split_after_the_arguments_were_saved(self, bevatron, tmp_path):
+        source = self.save(tmp_path / "in", pipeline_model_parallel_size=1)
+        assert_same_tensors(weights_of(bevatron, source), self.weights)
 
     def test_export(self, bevatron, tmp_path):
         layout = "--tensor-model-parallel-size 8 --pipeline-model-parallel-size 2"

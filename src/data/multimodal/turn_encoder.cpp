@@ -126,24 +126,34 @@ class FormatEncoder final : public TurnEncoder {
   std::optional<int32_t> start_;
 };
 
+/// Plain text is encoded as a model's processor does it: the start token is added afterwards, and
+/// so takes no space from the first word.
 class TemplateEncoder final : public TurnEncoder {
  public:
   TemplateEncoder(const ChatTemplate& format, const Tokenizer& tokenizer)
-      : encoder_(format, tokenizer) {}
+      : start_(format == ChatTemplate() ? tokenizer.bos() : std::nullopt),
+        encoder_(start_ ? ChatTemplate{.start = ""} : format, tokenizer) {}
 
   MarkedText encode(const Conversation& conversation, bool /*instructed*/) const override {
     MarkedText text{encoder_.encode(conversation)};
     text.trained = encoder_.trained_tokens(conversation, text.ids);
+    if (start_) {
+      text.ids.insert(text.ids.begin(), *start_);
+      text.trained.insert(text.trained.begin(), false);
+    }
     return text;
   }
 
   std::vector<int32_t> encode_prompt(const Conversation& conversation) const override {
-    return encoder_.encode_prompt(conversation);
+    std::vector<int32_t> ids = encoder_.encode_prompt(conversation);
+    if (start_) ids.insert(ids.begin(), *start_);
+    return ids;
   }
 
   int32_t end_of_turn() const override { return encoder_.end_of_turn(); }
 
  private:
+  std::optional<int32_t> start_;
   ConversationEncoder encoder_;
 };
 
