@@ -13,7 +13,7 @@ namespace {
 using Step = RunHistory::Step;
 
 constexpr std::string_view kTemplate =
-#include "report_page.inc"
+#include <report_page.inc>
     ;
 
 /// About two to a pixel. Beyond that, a point stands for several steps.
