@@ -24,7 +24,7 @@ struct Generation {
   int64_t context = 0;     ///< The most tokens that the model may see at once.
   int64_t vocab_size = 0;  ///< Only ids below this are picked.
   int32_t stop_id = -1;
-  int32_t end_of_turn = -1;                               ///< A second one, in a conversation.
+  int32_t end_of_turn = -1;  ///< A second one, in a conversation.
   /// The prompt's. With any, the prompt and `max_tokens` - 1 more must fit the context.
   std::vector<ImageTile> tiles;
   std::function<void(std::span<const float>)> on_logits;  ///< Optional; called before each pick.

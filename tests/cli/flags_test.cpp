@@ -165,8 +165,8 @@ TEST(RuntimeConfig, ReadsLaunchFlagsAndLeavesBadOnesToTheLaterCheck) {
   EXPECT_EQ(launch.local_rank, std::nullopt);
   EXPECT_EQ(launch.nproc, std::nullopt);
   EXPECT_EQ(launch.timeout_seconds, 30);
-  EXPECT_TRUE(mentions(test::refusal_of("--nproc many --device tpu"),
-                       {"--nproc many", "--device tpu"}));
+  EXPECT_TRUE(
+      mentions(test::refusal_of("--nproc many --device tpu"), {"--nproc many", "--device tpu"}));
 }
 
 TEST(AgreedSettings, IgnoreSpellingsPathsAndPerRankFlags) {
