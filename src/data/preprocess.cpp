@@ -3,12 +3,12 @@
 #include <sched.h>
 
 #include <algorithm>
-#include <chrono>
 #include <deque>
 #include <future>
 
 #include "base/error.h"
 #include "base/numbers.h"
+#include "base/stopwatch.h"
 #include "data/corpus/chunk_encoder.h"
 #include "data/corpus/corpus_reader.h"
 #include "data/dataset_writer.h"
@@ -113,16 +113,12 @@ class Preprocessor {
     for (const PreprocessedDataset& result : results_) {
       log_.info("wrote {}.bin and .idx: {} documents, {} tokens, {} empty documents skipped, in {}",
                 result.prefix.string(), format_count(result.documents), format_count(result.tokens),
-                format_count(result.skipped_empty), format_duration(seconds()));
+                format_count(result.skipped_empty), format_duration(stopwatch_.seconds()));
     }
     return results_;
   }
 
  private:
-  using Clock = std::chrono::steady_clock;
-
-  double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
-
   std::vector<EncodedChunk> take_oldest() {
     std::vector<EncodedChunk> encoded = pending_.front().get();
     pending_.pop_front();
@@ -139,7 +135,7 @@ class Preprocessor {
   }
 
   void report_progress(int64_t bytes) {
-    const double now = seconds();
+    const double now = stopwatch_.seconds();
     if (now < last_report_ + kSecondsBetweenReports) return;
     last_report_ = now;
     std::string forecast;
@@ -158,7 +154,7 @@ class Preprocessor {
   size_t workers_;
   int64_t total_bytes_;
   int64_t finished_bytes_ = 0;
-  Clock::time_point start_ = Clock::now();
+  Stopwatch stopwatch_;
   double last_report_ = 0;
   std::vector<PreprocessedDataset> results_;
   std::deque<DatasetWriter> writers_;

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <string>
 
 #include "base/log.h"
+#include "base/stopwatch.h"
 
 namespace bevatron::retrieval {
 
@@ -20,17 +20,13 @@ class ProgressReport {
   void finish() const;
 
  private:
-  using Clock = std::chrono::steady_clock;
-
-  double seconds() const { return std::chrono::duration<double>(Clock::now() - start_).count(); }
-
   const Log& log_;
   std::string task_;
   std::string unit_;
   int64_t total_;
   int64_t skipped_ = 0;
   int64_t done_ = 0;
-  Clock::time_point start_ = Clock::now();
+  Stopwatch stopwatch_;
   double reported_ = 0;
 };
 

@@ -1,8 +1,8 @@
 #include "train/loading.h"
 
 #include <algorithm>
-#include <chrono>
 
+#include "base/stopwatch.h"
 #include "comm/collectives.h"
 
 namespace bevatron {
@@ -23,7 +23,7 @@ void read_pieces(const Checkpoint& checkpoint, Backend& backend,
 void load_first_intact(const std::vector<Path>& candidates, Communicator& world, const Log& log,
                        const std::function<void(const Checkpoint&)>& load) {
   for (const Path& folder : candidates) {
-    const auto start = std::chrono::steady_clock::now();
+    const Stopwatch stopwatch;
     std::string damage;
     int64_t iteration = 0;
     try {
@@ -40,7 +40,7 @@ void load_first_intact(const std::vector<Path>& candidates, Communicator& world,
                                      [](const std::string& text) { return !text.empty(); });
     if (report == reports.end()) {
       log.info("loaded checkpoint of iteration {} from {} in {:.3f} s", iteration, folder.string(),
-               std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
+               stopwatch.seconds());
       return;
     }
     if (&folder == &candidates.back()) {

@@ -16,12 +16,6 @@
 namespace bevatron {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
-double seconds_since(Clock::time_point start) {
-  return std::chrono::duration<double>(Clock::now() - start).count();
-}
-
 bool is_due(int64_t iteration, int64_t interval) {
   return interval > 0 && iteration % interval == 0;
 }
@@ -134,7 +128,7 @@ class Trainer {
   }
 
   void step(Prefetcher& prefetcher) {
-    const auto start = Clock::now();
+    const Stopwatch stopwatch;
     const Progress done = state_.progress;
     const StepSize size = schedule_.next_step(done);
     const std::vector<Microbatch> batch = prefetcher.take(request_after(done));
@@ -159,7 +153,7 @@ class Trainer {
                                static_cast<double>(microbatch.tiles.size()) /
                                (config_.mesh.tp * config_.mesh.pp);
     }
-    record.seconds = seconds_since(start);
+    record.seconds = stopwatch.seconds();
     if (reporter_) reporter_->step(record);
     if (site_.after_step) site_.after_step();
   }
@@ -194,7 +188,7 @@ class Trainer {
 
   void save() {
     if (!saver_ || saved_iteration_ == state_.progress.iteration) return;
-    const auto start = Clock::now();
+    const Stopwatch stopwatch;
     CheckpointInfo info{.model = config_.model, .tokenizer = config_.tokenizer, .training = state_};
     if (config_.instructions) info.chat_template = config_.instructions->format;
     info.image_format = config_.image_format;
@@ -208,7 +202,7 @@ class Trainer {
     }
     log_.info("{} checkpoint of iteration {} to {} in {:.3f} s",
               config_.save->async ? "began to save" : "saved", saved_iteration_,
-              config_.save->folder.string(), seconds_since(start));
+              config_.save->folder.string(), stopwatch.seconds());
   }
 
   bool stop_requested() const { return site_.stop != nullptr && site_.stop->requested(); }
@@ -220,7 +214,7 @@ class Trainer {
     const bool timed = config_.exit_after_seconds > 0;
     std::array<double, 3> votes{
         static_cast<double>(stop_requested()),
-        static_cast<double>(timed && seconds_since(site_.started) > config_.exit_after_seconds),
+        static_cast<double>(timed && site_.since_start.seconds() > config_.exit_after_seconds),
         static_cast<double>(saving && !saver_->written())};
     if (saver_ || timed) all_reduce(world_, votes, Reduction::max, "the agreement on stopping");
     const auto [stop, time_up, still_writing] = votes;

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <chrono>
 #include <functional>
 
 #include "backend/backend.h"
+#include "base/stopwatch.h"
 #include "train/stop_request.h"
 #include "train/train_config.h"
 
@@ -17,7 +17,7 @@ struct TrainSite {
   /// Of the ranks, the first writes what happens and, as in Megatron, the last writes the numbers.
   Log log;
   const StopRequest* stop = nullptr;  ///< Optional.
-  std::chrono::steady_clock::time_point started = std::chrono::steady_clock::now();
+  Stopwatch since_start;
   std::function<void()> after_step;  ///< Optional.
 };
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import sentencepiece
 import torch
-from huggingface_hub import snapshot_download
+from downloads import download
 from safetensors.torch import load_file
 from tokenizers import ByteLevelBPETokenizer, processors
 from torch.utils.data import DistributedSampler
@@ -63,12 +63,7 @@ LLAMA3_DATED = (
 
 
 def pretrained(name):
-    try:
-        return Path(
-            snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
-        )
-    except OSError as error:
-        pytest.skip(f"cannot download {name}: {error}")
+    return download(name, "*.json", "*.txt", "model.safetensors")
 
 
 @pytest.fixture(scope="module")

@@ -8,7 +8,7 @@ import pytest
 import sentencepiece
 import torch
 from checkpoint_support import assert_same_tensors, convert, read_native, refusal, widened
-from huggingface_hub import snapshot_download
+from downloads import download
 from safetensors.torch import load_file, save_file
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
@@ -320,10 +320,7 @@ def test_a_qwen2_shape_with_another_tokenizer_comes_with_a_warning(bevatron, tmp
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 def test_a_published_model_survives_a_round_trip(bevatron, tmp_path, name):
     files = ["config.json", "generation_config.json", "model.safetensors", "tokenizer*.json"]
-    try:
-        source = Path(snapshot_download(name, allow_patterns=files))
-    except OSError as error:
-        pytest.skip(f"cannot download {name}: {error}")
+    source = download(name, *files)
     original = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     native = convert(bevatron, source, tmp_path / "native", "native")
     assert_same_tensors(read_native(native)[1], under_our_names(original))

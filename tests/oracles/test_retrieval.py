@@ -2,13 +2,12 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
+from downloads import download
 from safetensors.numpy import load_file
 
 TEXTS = [
@@ -28,11 +27,7 @@ TEXTS = [
 @pytest.fixture(scope="module")
 def minilm():
     name = "sentence-transformers/all-MiniLM-L6-v2"
-    try:
-        files = ["*.json", "vocab.txt", "model.safetensors"]
-        return Path(snapshot_download(name, allow_patterns=files))
-    except OSError as error:
-        pytest.skip(f"cannot download {name}: {error}")
+    return download(name, "*.json", "vocab.txt", "model.safetensors")
 
 
 def build(bevatron, folder, texts, *flags):

@@ -3,12 +3,11 @@
 import json
 import random
 import struct
-from pathlib import Path
 
 import numpy as np
 import pytest
 import sentencepiece
-from huggingface_hub import hf_hub_download
+from downloads import download
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
 PROSE = [
@@ -87,19 +86,16 @@ def encoder(tokenizer):
     return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
 
 
-def download(model, name):
-    try:
-        return Path(hf_hub_download(model, name))
-    except OSError as error:
-        pytest.skip(f"cannot download {model}: {error}")
+def model_file(model, name):
+    return download(model, name) / name
 
 
 def published(model):
-    return Tokenizer.from_file(str(download(model, "tokenizer.json")))
+    return Tokenizer.from_file(str(model_file(model, "tokenizer.json")))
 
 
 def gpt2_flags():
-    vocab, merges = (download("openai-community/gpt2", n) for n in ("vocab.json", "merges.txt"))
+    vocab, merges = (model_file("openai-community/gpt2", n) for n in ("vocab.json", "merges.txt"))
     return ["--tokenizer-type GPT2BPETokenizer --vocab-file", vocab, "--merge-file", merges]
 
 

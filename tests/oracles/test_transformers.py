@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from checkpoint_support import convert
-from huggingface_hub import snapshot_download
+from downloads import download
 from safetensors.torch import load_file
 from test_hugging_face import MODELS, load_strictly, make_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -35,11 +35,7 @@ def loss_on(model, batch):
 
 
 def published(name):
-    files = ["*.json", "merges.txt", "model.safetensors"]
-    try:
-        return Path(snapshot_download(name, allow_patterns=files, ignore_patterns=["*/*"]))
-    except OSError as error:
-        pytest.skip(f"cannot download {name}: {error}")
+    return download(name, "*.json", "merges.txt", "model.safetensors")
 
 
 @pytest.mark.parametrize("name", MODELS)

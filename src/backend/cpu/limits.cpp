@@ -1,6 +1,5 @@
-#include <chrono>
-
 #include "backend/cpu/cpu_backend.h"
+#include "base/stopwatch.h"
 
 namespace bevatron::cpu {
 namespace {
@@ -10,10 +9,9 @@ template <class Work>
 double best_rate(int tries, const Work& work) {
   double best = 0;
   for (int attempt = 0; attempt < tries; ++attempt) {
-    const auto start = std::chrono::steady_clock::now();
+    const Stopwatch stopwatch;
     const double amount = work();
-    const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
-    best = std::max(best, amount / elapsed.count());
+    best = std::max(best, amount / stopwatch.seconds());
   }
   return best;
 }

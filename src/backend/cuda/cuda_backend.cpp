@@ -1,8 +1,7 @@
 #include "backend/cuda/cuda_backend.h"
 
-#include <chrono>
-
 #include "base/numbers.h"
+#include "base/stopwatch.h"
 
 namespace bevatron::cuda {
 namespace {
@@ -65,11 +64,10 @@ DeviceLimits CudaBackend::measure_limits() {
     constexpr int kRepeats = 20;
     queue();
     synchronize();
-    const auto start = std::chrono::steady_clock::now();
+    const Stopwatch stopwatch;
     for (int i = 0; i < kRepeats; ++i) queue();
     synchronize();
-    return kRepeats /
-           std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
+    return kRepeats / stopwatch.seconds();
   };
   // Larger than any GPU's cache, and random, since a GPU multiplies zeros at a higher clock.
   constexpr Shape kShape{8192, 8192};

@@ -1,8 +1,8 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <chrono>
 
+#include "base/stopwatch.h"
 #include "checkpoint/safetensors.h"
 #include "cli/commands/commands.h"
 #include "cli/config/configs.h"
@@ -82,7 +82,7 @@ int run_generate(const Flags& flags) {
   std::vector<int32_t> ids;
   std::string text;
   if (!config.json && !config.chat_template && !config.image_format) print_result(config.prompt);
-  const auto start = std::chrono::steady_clock::now();
+  const Stopwatch stopwatch;
   generate(model, *backend, prompt, generation, [&](int32_t id) {
     ids.push_back(id);
     if (generation.stops_at(id)) return;
@@ -90,12 +90,12 @@ int run_generate(const Flags& flags) {
     text += piece;
     if (!config.json) print_result(piece);
   });
-  const std::chrono::duration<double> elapsed = std::chrono::steady_clock::now() - start;
+  const double seconds = stopwatch.seconds();
   print_result(config.json
                    ? fmt::format("{{\"text\": {}, \"token_ids\": [{}]{}}}\n", json_quoted(text),
                                  fmt::join(ids, ", "), retrieval.as_json_members())
                    : "\n" + retrieval.as_text());
-  log.info("generated {} tokens in {:.3f} s", ids.size(), elapsed.count());
+  log.info("generated {} tokens in {:.3f} s", ids.size(), seconds);
   if (!logits_file.empty()) write_logits(logits_file, logits, config.model.vocab_size);
   return 0;
 }

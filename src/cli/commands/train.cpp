@@ -21,7 +21,7 @@ void train_with_profile_if_asked(const Flags& flags, const TrainConfig& config,
     trace.emplace(rank == 0 ? trace_file : fmt::format("{}.{}", trace_file, rank));
   Profile profile(trace.has_value());
   const auto backend = make_profiled_backend(site.backend, profile);
-  train(config, {*backend, site.mesh, site.sharing_ranks, site.log, site.stop, site.started,
+  train(config, {*backend, site.mesh, site.sharing_ranks, site.log, site.stop, site.since_start,
                  [&] { profile.end_step(); }});
   if (trace) {
     trace->file().write(profile.trace(rank));
@@ -34,7 +34,7 @@ void train_with_profile_if_asked(const Flags& flags, const TrainConfig& config,
 }  // namespace
 
 int run_train(const Flags& flags) {
-  const auto started = std::chrono::steady_clock::now();
+  const Stopwatch since_start;
   const Log console = Log::console();
   TrainConfig config;
   std::optional<StopRequest> stop;
@@ -50,7 +50,7 @@ int run_train(const Flags& flags) {
     if (stop) stop->arm();
     train_with_profile_if_asked(flags, config,
                                 {backend, job.mesh(), job.ranks_sharing_device(), console,
-                                 stop ? &*stop : nullptr, started});
+                                 stop ? &*stop : nullptr, since_start});
   };
   return run_on_ranks(flags, command);
 }
