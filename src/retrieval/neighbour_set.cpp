@@ -101,9 +101,10 @@ void NeighbourSet::write_block(int64_t first_sample, const NeighbourBlock& block
 std::string describe_order(const PretrainingDataConfig& data, int64_t samples) {
   std::string names;
   for (const Path& prefix : prefixes_of(data)) names += " " + prefix.filename().string();
-  return fmt::format("{} samples of{} with --seed {} --seq-length {} --split {},{},{}",
+  return fmt::format("{} samples of{} with --seed {} --seq-length {} --split {},{},{}{}",
                      format_count(samples), names, data.seed, data.seq_length, data.split[0],
-                     data.split[1], data.split[2]);
+                     data.split[1], data.split[2],
+                     data.order.cyclic ? " --dataloader-type cyclic" : "");
 }
 
 std::vector<Path> prefixes_of(const PretrainingDataConfig& data) {

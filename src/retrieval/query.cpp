@@ -150,6 +150,23 @@ void report_recall(const QueryConfig& config, Retriever& retriever, const BatchS
            format_count(recall->queries), recall->nearest, recall->all, config.width);
 }
 
+/// The database has the training part of the split that it was built with, which may be another.
+void warn_if_searchable(const PretrainingDataConfig& data, Part part, const Database& database,
+                        const Log& log) {
+  for (const SequenceRange& range : PartFiles(data).ranges(part)) {
+    const auto corpus =
+        std::ranges::find(database.corpora, fingerprint_of(*range.dataset), &Corpus::fingerprint);
+    if (corpus == database.corpora.end()) continue;
+    const int64_t shared = std::min(range.end, corpus->end) - std::max(range.begin, corpus->begin);
+    if (shared <= 0) continue;
+    log.warn(
+        "the database holds {} of the {} {} sequences of {}, so training can read held-out text; "
+        "give the --split of `bevatron retro build`, or build another database",
+        format_count(shared), format_count(range.size()), part_name(part),
+        range.dataset->prefix().string());
+  }
+}
+
 }  // namespace
 
 void query_neighbours(const QueryConfig& config, const Tokenizer& tokenizer, Backend& backend,
@@ -172,6 +189,7 @@ void query_neighbours(const QueryConfig& config, const Tokenizer& tokenizer, Bac
   for (const Part part : {Part::train, Part::valid, Part::test}) {
     const auto& source = sources[static_cast<size_t>(part)];
     if (!source) continue;
+    if (part != Part::train) warn_if_searchable(config.data, part, retriever.database(), log);
     const int64_t samples = samples_in_reach(
         config.data.order, config.requested[static_cast<size_t>(part)], source->sample(0));
     // First, so that a poor index shows before the hours of searching.

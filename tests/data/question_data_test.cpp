@@ -73,6 +73,9 @@ TEST_F(Questions, EveryFormOfAnswerAndPassage) {
   EXPECT_EQ(tail(R"("answers": ["a", "b"], "answer": "c")"), "title: , source: \n\nQ| a");
   EXPECT_EQ(tail(R"("answers": [{"text": " a\n"}], "sub_paragraph": "p")"),
             "title: , source: p\n\nQ| a");
+  EXPECT_EQ(tail(R"("answers": {"text": ["a ", "b"], "answer_start": [0, 4]})"),
+            "title: , source: \n\nQ| a");
+  EXPECT_EQ(read("nq", R"([{"question": "Q", "answers": {"text": []}}])").unanswered(), 1);
   EXPECT_EQ(tail(R"("answer": 1.50, "sub-paragraphs": "p", "ctxs": [{"text": "c"}])"),
             "title: , source: p\n\nQ| 1.50");
   EXPECT_EQ(tail(R"("answer": ["x"], "qa_type": "multi_choice_qa",

@@ -106,6 +106,16 @@ TEST_F(Retrieval, ConfigJsonOverridesTheFlagsAndArgsJsonFillsThemIn) {
                        {"old/args.json", "retro_gpt_chunk_length is 0"}));
 }
 
+TEST_F(Retrieval, WithoutAGlobalBatchTheRanksDecideHowManySamplesAreSearchedFor) {
+  const std::string flags =
+      "--retro-project-dir project --data-path data_text_document --tokenizer-type ByteTokenizer "
+      "--retro-gpt-chunk-length 8 --seq-length 16 --micro-batch-size 2 --train-iters 3 "
+      "--eval-iters 0 --nproc 6 --tensor-model-parallel-size 2";
+  EXPECT_TRUE(mentions(bevatron("retro --retro-tasks build --threads 1 " + flags).out,
+                       {"train data: 18 samples"}));
+  bevatron("batches --json --retro-add-retriever " + flags);
+}
+
 TEST_F(Retrieval, SaysWhatIsMissing) {
   EXPECT_TRUE(mentions(bevatron("retro", 2).err, {"retro build", "--retro-project-dir"}));
   EXPECT_TRUE(mentions(bevatron("retro bulid --retro-workdir p", 2).err, {"'bulid' is no step"}));

@@ -128,6 +128,9 @@ TEST_F(NeighbourSearch, RefusesAnotherOrderOrALongerRun) {
   data.seq_length = 8;
   EXPECT_TRUE(mentions(open_error(), {"another order", "--seq-length 12", "--seq-length 8"}));
   data.seq_length = 12;
+  data.order.cyclic = true;
+  EXPECT_TRUE(mentions(open_error(), {"--dataloader-type cyclic"}));
+  data.order.cyclic = false;
   requested[0] = 400;  // More epochs, which are shuffled together.
   EXPECT_TRUE(mentions(open_error(), {"another order"}));
 
@@ -142,6 +145,16 @@ TEST_F(NeighbourSearch, RefusesAnotherOrderOrALongerRun) {
   EXPECT_TRUE(mentions(open_error(), {"--retro-query-num-neighbors-save 4"}));
   neighbours.chunk_length = 6;
   EXPECT_TRUE(mentions(open_error(), {"--retro-gpt-chunk-length 4"}));
+}
+
+TEST_F(NeighbourSearch, WarnsOfHeldOutDocumentsInTheDatabase) {
+  data.split = {3, 1, 0};
+  requested = {10, 4, 0};
+  prepare(numbered_documents(40));
+  EXPECT_FALSE(mentions(recorded.warnings, {"held-out"}));
+  data.split = {1, 1, 0};
+  query();
+  EXPECT_TRUE(mentions(recorded.warnings, {"10 of the 20 valid sequences", "--split"}));
 }
 
 TEST_F(NeighbourSearch, RefusesChangedDataButFindsMovedData) {

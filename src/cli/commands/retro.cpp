@@ -113,8 +113,12 @@ retrieval::QueryConfig read_query(const Flags& flags, PretrainingDataConfig data
   if (flags.has("--global-batch-size") && !flags.has("--micro-batch-size")) {
     words.insert(words.end(), {"--micro-batch-size", "1"});
   }
+  const auto ranks = flags.integer("--world-size");
+  const int dp = ranks && !flags.has("--global-batch-size")
+                     ? read_mesh(flags, static_cast<int>(*ranks), findings).dp
+                     : 1;
   const RunSchedule schedule =
-      read_run_schedule({flags.command(), words}, deepspeed, data.seq_length, 1, findings);
+      read_run_schedule({flags.command(), words}, deepspeed, data.seq_length, dp, findings);
   return {.search = search_config(flags),
           .data = std::move(data),
           .requested = schedule.requested_samples(),

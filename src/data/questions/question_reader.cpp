@@ -11,16 +11,24 @@ using namespace json_records;
 constexpr std::string_view kForms = "a record has question, and answer or answers";
 constexpr size_t kMaxChoices = 26;
 
-std::optional<std::string> answer_of(dom::object record) {
-  Member answer = required(record, {"answers", "answer"});
-  if (answer.value.is_array()) {
-    const dom::array all = list_of(answer, "answers");
+/// The first item of a list, or any other value itself; nothing for an empty list or null.
+std::optional<Member> first_of(Member member) {
+  if (member.value.is_array()) {
+    const dom::array all = list_of(member, "answers");
     if (all.size() == 0) return std::nullopt;
-    answer.value = *all.begin();
+    member.value = *all.begin();
   }
-  if (answer.value.is_null()) return std::nullopt;
-  if (!answer.value.is_object()) return text_of(answer);
-  std::string text = text_of(required(answer.value.get_object().value_unsafe(), {"text"}));
+  return member.value.is_null() ? std::nullopt : std::optional(member);
+}
+
+std::optional<std::string> answer_of(dom::object record) {
+  const auto answer = first_of(required(record, {"answers", "answer"}));
+  if (!answer) return std::nullopt;
+  if (!answer->value.is_object()) return text_of(answer);
+  // Hugging Face's copies of SQuAD have one object, whose text is a list.
+  const auto inner = first_of(required(answer->value.get_object().value_unsafe(), {"text"}));
+  if (!inner) return std::nullopt;
+  std::string text = text_of(inner);
   constexpr std::string_view kSpace = " \t\n\r\f\v";
   text.erase(text.find_last_not_of(kSpace) + 1);
   return text.erase(0, text.find_first_not_of(kSpace));

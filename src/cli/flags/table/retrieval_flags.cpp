@@ -94,6 +94,11 @@ constexpr FlagSpec kRun[] = {
     flag("--retro-gpt-eval-iters", integer(0, kMaxIterations), "Its --eval-iters."),
     flag("--retro-gpt-data-cache-path", path("DIR"), "Its --data-cache-path."),
     flag("--retro-gpt-dataloader-type", choice("single|cyclic"), "Its --dataloader-type."),
+    flag("--world-size", integer(1, kMaxRanks),
+         "Its ranks, which decide the global batch if no flag does. `retro` stays one process.")
+        .also("--nproc"),
+    flag("--tensor-model-parallel-size", integer(1, 4096), "Its ranks that share each layer.")
+        .by_default("1"),
 };
 
 constexpr FlagGroup kGroups[] = {
