@@ -81,7 +81,7 @@ std::unique_ptr<Checkpoint> open_checkpoint(const Path& folder, const Log& log) 
                             folder.string());
   }
   if (format == CheckpointFormat::native) return open_native_checkpoint(folder);
-  if (format == CheckpointFormat::hugging_face) return hugging_face::open(folder);
+  if (format == CheckpointFormat::hugging_face) return hugging_face::open(folder, log);
   const bool by_rank = std::ranges::any_of(list_folder(folder), [](const Path& entry) {
     return entry.filename().string().starts_with("mp_rank_");
   });

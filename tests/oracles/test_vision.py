@@ -110,6 +110,40 @@ def test_llava_sees_what_its_image_processor_gives(bevatron, tmp_path):
     assert torch.equal(exported(opened, return_tensors="pt").pixel_values, pixels)
 
 
+CROPPING = dict(size={"shortest_edge": vm.TILE}, crop_size=vm.TILE)
+STRETCHING = dict(size={"height": vm.TILE, "width": vm.TILE}, crop_size=vm.TILE)
+
+
+@pytest.mark.parametrize(
+    ("settings", "written"),
+    [
+        (STRETCHING, None),
+        (STRETCHING, {}),
+        (CROPPING, dict(size=vm.TILE)),
+        (CROPPING | dict(do_normalize=False), {}),
+        (CROPPING | dict(rescale_factor=1 / 128), {}),
+        (CROPPING | dict(do_rescale=False, image_mean=120.0, image_std=60.0), {}),
+    ],
+)
+def test_image_processor_settings_are_followed(bevatron, tmp_path, settings, written):
+    """`written` replaces members of the processor's file; with None, there is no such file."""
+    model, processor = vm.make_model("llava-clip"), CLIPImageProcessorPil(**settings)
+    source = saved(model, tmp_path / "hf")
+    if written is not None:
+        (source / "preprocessor_config.json").write_text(json.dumps(processor.to_dict() | written))
+    images = [vm.write_image(tmp_path / f"{w}.png", w, (w, 31)) for w in (19, 50)]
+    pixels = processor([Image.open(image) for image in images], return_tensors="pt").pixel_values
+    assert logit_error(bevatron, source, model, images, pixels) < 1e-4
+
+
+def test_image_processor_settings_that_are_not_followed_are_named(bevatron, tmp_path):
+    source = saved(vm.make_model("llava-clip"), tmp_path / "hf")
+    for change in {}, dict(resample=2), dict(do_pad=True), dict(size={"shortest_edge": 20}):
+        (source / "preprocessor_config.json").write_text(json.dumps(CROPPING | change))
+        result = bevatron("generate --prompt a --tokens 1 --load", source, BYTES)
+        assert re.findall(r"image processor.*\(`(\w+)`\)", result.stderr) == list(change)
+
+
 def test_llava_with_its_own_processor_needs_no_flags(bevatron, tmp_path, images):
     prompt = "USER: <image>\nWhat is it? ASSISTANT:"
     pieces = ["<image>", "<unk>", "<s>", "</s>", *sorted(set(prompt) - {" "}), "\u2581"]

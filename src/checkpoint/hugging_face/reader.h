@@ -6,7 +6,7 @@
 
 namespace bevatron::hugging_face {
 
-std::unique_ptr<Checkpoint> open(const Path& folder);
+std::unique_ptr<Checkpoint> open(const Path& folder, const Log& log);
 
 /// A checkpoint of nothing but model.vision->tower. Null if `folder` holds something else.
 std::unique_ptr<Checkpoint> open_lone_tower(const Path& folder);

@@ -142,7 +142,6 @@ std::string_view image_token(VisionLayout layout) {
 }
 
 void write_processor(const ModelConfig& config, const ImageFormat& format, const Path& folder) {
-  constexpr int kBicubic = 3;  // Pillow's number for it.
   const VisionConfig& vision = config.model.vision.value();
   const Tiling& tiling = format.tiling;
   const JsonText tile =
