@@ -86,6 +86,10 @@ TEST_F(RunTest, ReadsEachLaunchersRanks) {
       {"srun -lN2 --ntasks-per-node 3 --container-image x --exclusive python pretrain_gpt.py", 6},
       {"srun -N 4 torchrun --nnodes 4 --nproc_per_node 2 --rdzv_backend c10d pretrain_gpt.py", 8},
       {"mpirun --allow-run-as-root -np 5 --mca a b -x C=d /opt/bin/python pretrain_gpt.py", 5},
+      {"mpirun -H a:4,b:2 python pretrain_gpt.py", 6},
+      {"mpirun -npernode 8 -H a,b python pretrain_gpt.py", 16},
+      {"torchrun --nproc_per_node 2 --master_port $UNSET pretrain_gpt.py", 2},
+      {"#SBATCH --wait\n#SBATCH -n 3\nset -u; : $SLURMD_NODENAME; srun python pretrain_gpt.py", 3},
   };
   for (const auto& [launch, ranks] : launches) {
     EXPECT_EQ(translate(fmt::format("{} --lr 1", launch)), fmt::format("--nproc {} --lr 1", ranks))
@@ -97,6 +101,27 @@ TEST_F(RunTest, AWorldSizeMakesUpForCountsThatTheScriptCannotFind) {
   EXPECT_EQ(translate("torchrun --nproc_per_node 0 --nnodes $UNSET --node_rank 0 pretrain_gpt.py",
                       "--world-size 2"),
             "--nproc 2");
+  EXPECT_EQ(translate("deepspeed -H absent --include a:0@b:0 pretrain_gpt.py", "--world-size 2"),
+            "--nproc 2");
+}
+
+TEST_F(RunTest, SetReplacesALengthOrDataGivenInAnotherWay) {
+  EXPECT_EQ(translate("python pretrain_gpt.py --train-samples 900 --lr-warmup-samples 1_001 "
+                      "--global-batch-size 64",
+                      "--set '--train-iters 2 --global-batch-size 10'"),
+            "--nproc 1 --lr-warmup-iters 101 --overrides --train-iters 2 --global-batch-size 10");
+  EXPECT_EQ(translate("python pretrain_gpt.py --global-batch-size 4 --lr-decay-iters 9",
+                      "--set '--train-samples 8'"),
+            "--nproc 1 --global-batch-size 4 --lr-decay-samples 36 --overrides --train-samples 8");
+  EXPECT_EQ(translate("HOME=/home/me python pretrain_gpt.py --train-data-path a --valid-data b",
+                      "--set '--data-path ~/set'"),
+            "--nproc 1 --overrides --data-path /home/me/set");
+}
+
+TEST_F(RunTest, TakesAShellBeforeTheScriptAndWarnsOfOptionsAfterIt) {
+  EXPECT_EQ(translate("python pretrain_gpt.py", "bash"), "--nproc 1");
+  EXPECT_TRUE(
+      mentions(work_.run("bevatron run --dry-run job.sh --set x").err, {"goes to the script"}));
 }
 
 TEST_F(RunTest, APlanSubmitsNoJob) {
@@ -262,7 +287,11 @@ TEST_F(RunTest, ASignalSavesAndAKillLeavesNoTrainer) {
   Process stopped(command(kScript, ""), work_.path());
   ASSERT_TRUE(stopped.wait_for_output("lm loss"));
   ::kill(stopped.id(), SIGTERM);
-  EXPECT_EQ(stopped.finish().status, 0);
+  const Outcome outcome = stopped.finish();
+  EXPECT_EQ(outcome.status, 0);
+  constexpr std::string_view kNotice = "asked to stop: ";
+  EXPECT_TRUE(mentions(outcome.out, {kNotice}));
+  EXPECT_EQ(outcome.out.find(kNotice), outcome.out.rfind(kNotice));
   EXPECT_EQ(work_.run("bevatron inspect saved").status, 0);
 
   Process killed(command(kScript, ""), work_.path());

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "base/error.h"
 #include "cli/commands/commands.h"
 #include "cli/flags/help.h"
@@ -62,6 +64,11 @@ int run_script(const std::vector<std::string>& words) {
   const Script script(options.command[0]);
   const OwnedSession session(options, stand_ins_for(script.text()));
   const Log log = session.log();
+  for (const std::string_view option : {"--plan", "--set", "--unset"}) {
+    if (std::ranges::count(options.command, option) == 0) continue;
+    log.warn("{} comes after {}, so it goes to the script; bevatron's options go before the name",
+             option, options.command[0]);
+  }
   const ScriptOutcome outcome =
       supervise(session, script.program(session, options, log), options.trains());
   if (!outcome.trainer_status) {

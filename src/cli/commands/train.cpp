@@ -1,3 +1,4 @@
+#include <atomic>
 #include <optional>
 
 #include "backend/profile/profiled_backend.h"
@@ -37,6 +38,10 @@ int run_train(const Flags& flags) {
   const Stopwatch since_start;
   const Log console = Log::console();
   TrainConfig config;
+  std::atomic<bool> is_first_rank = false;  // Every rank gets the signal, and one says so.
+  const Log::Sink say_once = [&](std::string_view line) {
+    if (is_first_rank) console.info("{}", line);
+  };
   std::optional<StopRequest> stop;
   RankCommand command{.notes = console};
   command.configure = [&](int world_size, const Log& log) {
@@ -44,9 +49,10 @@ int run_train(const Flags& flags) {
     return RankNeeds{config.mesh, config.execution.dtype};
   };
   command.prepare = [&] {
-    if (config.save) stop.emplace(console);
+    if (config.save) stop.emplace(Log(say_once, say_once));
   };
   command.body = [&](Job& job, Backend& backend) {
+    is_first_rank = job.mesh().world->rank() == 0;
     if (stop) stop->arm();
     train_with_profile_if_asked(flags, config,
                                 {backend, job.mesh(), job.ranks_sharing_device(), console,

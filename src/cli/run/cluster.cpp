@@ -71,8 +71,23 @@ int enter_slurm_task(const LauncherOptions& options, Environment& environment) {
   return tasks;
 }
 
+/// From -np, or else from a list of hosts such as "a:8,b:8". 0 if neither says.
+int mpi_tasks(const LauncherOptions& options) {
+  if (const auto tasks = options.number("np n c")) return *tasks;
+  const std::optional<int> per_host = options.number("npernode N ppn");
+  const std::string hosts = join_words(options.all("host H hosts"), ",");
+  int64_t tasks = 0;
+  for (const std::string_view host : split_words(hosts, ",")) {
+    const size_t colon = host.rfind(':');
+    const int64_t slots =
+        colon == std::string_view::npos ? 1 : parse_integer(host.substr(colon + 1)).value_or(1);
+    tasks += per_host ? *per_host : capped_product(std::max<int64_t>(slots, 1), 1);
+  }
+  return capped_product(tasks, 1);
+}
+
 int enter_mpi_task(const LauncherOptions& options, Environment& environment) {
-  const int tasks = options.number("np n c").value_or(0);
+  const int tasks = mpi_tasks(options);
   for (const std::string& setting : options.all("x env genv")) {
     const size_t equals = setting.find('=');
     if (equals == std::string::npos) continue;
@@ -122,7 +137,9 @@ void enter_batch_job(std::span<const std::string> directives, Environment& envir
     set_all(environment, "SLURM_GPUS_ON_NODE SLURM_GPUS_PER_NODE", count);
   }
   set_all(environment, "SLURM_JOB_ID SLURM_JOBID SLURM_PROCID SLURM_LOCALID SLURM_NODEID", "0");
-  set_all(environment, "SLURM_JOB_NODELIST SLURM_NODELIST", "localhost");
+  set_all(environment, "SLURM_JOB_NODELIST SLURM_NODELIST SLURMD_NODENAME SLURM_SUBMIT_HOST",
+          "localhost");
+  set_all(environment, "SLURM_LAUNCH_NODE_IPADDR", "127.0.0.1");
   set_all(environment, "SLURM_JOB_NAME", options.text("job-name J").value_or("bevatron"));
   set_all(environment, "SLURM_SUBMIT_DIR", std::filesystem::current_path());
 }

@@ -1,8 +1,11 @@
 #include "cli/run/flag_edits.h"
 
 #include <algorithm>
+#include <cstdlib>
 
+#include "base/numbers.h"
 #include "cli/flags/flag_table.h"
+#include "cli/flags/value_type.h"
 #include "cli/flags/words.h"
 
 namespace bevatron {
@@ -14,7 +17,7 @@ constexpr std::string_view kRivals[] = {
     "--train-iters --train-samples --epochs",
     "--lr-decay-iters --lr-decay-samples",
     "--lr-warmup-iters --lr-warmup-samples --lr-warmup-fraction",
-    "--data-path --mock-data",
+    "--data-path --data-args-path --mock-data --train-data-path",
 };
 
 const FlagSpec* spec_of(const FlagWords& flag) { return find_flag(flag.spelling, Command::train); }
@@ -60,6 +63,15 @@ void rejoin_paths(FlagWords& flag, const Log& log) {
   flag.values = std::move(joined);
 }
 
+/// The quotes around --set's flags have kept the shell from doing this.
+void expand_home(FlagWords& flag) {
+  const char* home = std::getenv("HOME");
+  if (!takes_paths(flag) || home == nullptr) return;
+  for (std::string& value : flag.values) {
+    if (value == "~" || value.starts_with("~/")) value.replace(0, 1, home);
+  }
+}
+
 /// Where the script has changed folder, a path in --set still means what it did at the prompt.
 void anchor_paths(FlagWords& flag, const Path& start_folder) {
   if (!takes_paths(flag) || start_folder == std::filesystem::current_path()) return;
@@ -74,13 +86,51 @@ size_t remove_flag(std::vector<FlagWords>& flags, std::string_view name) {
 }
 
 void remove_rivals(std::vector<FlagWords>& flags, const FlagWords& winner, const Log& log) {
-  for (const std::string_view group : kRivals) {
-    const std::vector<std::string_view> names = split_words(group);
-    if (std::ranges::none_of(names, [&](auto name) { return winner.is(name); })) continue;
-    for (const std::string_view name : names) {
+  const auto remove = [&](std::string_view names) {
+    for (const std::string_view name : split_words(names)) {
       if (remove_flag(flags, name) == 0) continue;
       log.info("--set's {} takes the place of the script's {}", winner.spelling, name);
     }
+  };
+  const auto is_among = [&](std::string_view names) {
+    return std::ranges::any_of(split_words(names), [&](auto name) { return winner.is(name); });
+  };
+  for (const std::string_view group : kRivals) {
+    if (is_among(group)) remove(group);
+  }
+  // These three give all parts of the data.
+  if (is_among("--data-path --data-args-path --mock-data")) {
+    remove("--valid-data-path --test-data-path");
+  }
+}
+
+std::optional<int64_t> last_count(const std::vector<FlagWords>& flags, std::string_view name) {
+  std::optional<int64_t> count;
+  for (const FlagWords& flag : flags) {
+    if (flag.is(name)) count = parse_integer(join_words(flag.values));
+  }
+  return count;
+}
+
+/// The rate's schedule must be in the unit of the run's length, which --set may have changed.
+void restate_schedule(std::vector<FlagWords>& flags, const std::vector<FlagWords>& overrides,
+                      const Log& log) {
+  const bool in_iterations = last_count(overrides, "--train-iters").has_value();
+  if (!in_iterations && !last_count(overrides, "--train-samples")) return;
+  const int64_t batch = last_count(overrides, "--global-batch-size")
+                            .value_or(last_count(flags, "--global-batch-size").value_or(0));
+  if (batch < 1) return;
+  for (const std::string_view stem : {"--lr-decay", "--lr-warmup"}) {
+    const std::string from = fmt::format("{}-{}", stem, in_iterations ? "samples" : "iters");
+    const std::string to = fmt::format("{}-{}", stem, in_iterations ? "iters" : "samples");
+    const int64_t count = last_count(flags, from).value_or(-1);
+    // What is out of range is left to the trainer's own check.
+    if (count < 0 || count > INT64_MAX / 2 / batch) continue;
+    const int64_t restated = in_iterations ? ceil_div(count, batch) : count * batch;
+    remove_flag(flags, from);
+    flags.push_back({to, {std::to_string(restated)}});
+    log.info("the script's {} {} becomes {} {}, at {} samples a step", from, count, to, restated,
+             batch);
   }
 }
 
@@ -135,8 +185,10 @@ Words edit_flags(Words words, const RunOptions& options, const Log& log) {
   for (FlagWords& flag : overrides) {
     remove_flag(flags, flag.spelling);
     remove_rivals(flags, flag, log);
+    expand_home(flag);
     anchor_paths(flag, options.start_folder);
   }
+  restate_schedule(flags, overrides, log);
   for (FlagWords& flag : flags) rejoin_paths(flag, log);
   if (!overrides.empty()) flags.push_back({"--overrides"});
   flags.insert(flags.end(), overrides.begin(), overrides.end());

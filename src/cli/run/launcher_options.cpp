@@ -1,6 +1,7 @@
 #include "cli/run/launcher_options.h"
 
 #include <algorithm>
+#include <cctype>
 
 #include "base/error.h"
 #include "cli/flags/value_type.h"
@@ -18,6 +19,14 @@ int value_count(const OptionSyntax& syntax, std::string_view name) {
   if (is_listed(name, syntax.with_two_values)) return 2;
   if (is_listed(name, syntax.with_value)) return 1;
   return name.size() == 1 || is_listed(name, syntax.without_value) ? 0 : syntax.otherwise;
+}
+
+/// Where a shell variable was empty, the next option or the file is there in place of the value.
+bool may_be_value(const OptionSyntax& syntax, std::string_view word) {
+  const bool is_short_option = word.size() > 1 && word[0] == '-' &&
+                               std::isalpha(static_cast<unsigned char>(word[1])) != 0 &&
+                               word.find(' ') == std::string_view::npos;
+  return !is_flag(word) && !is_short_option && !(syntax.runs_python_file && word.ends_with(".py"));
 }
 
 }  // namespace
@@ -40,9 +49,8 @@ LauncherOptions::LauncherOptions(const OptionSyntax& syntax, std::span<const std
       name.resize(equals);
     }
     Words values;
-    // Where a shell variable was empty, the next option is there in place of the value.
     while (!attached && std::ssize(values) < value_count(syntax, name) && at < words.size() &&
-           !is_flag(words[at])) {
+           may_be_value(syntax, words[at])) {
       values.push_back(words[at++]);
     }
     options_.push_back({name, attached.value_or(join_words(values, "="))});
@@ -71,7 +79,9 @@ std::optional<int> LauncherOptions::number(std::string_view names, int lowest) c
     if (forgives_) return std::nullopt;
     fail<UsageError>("the script gives {} --{} '{}', where a whole number from {} up belongs{}",
                      program_, split_words(names)[0], *value, lowest,
-                     value->empty() ? "; one of its variables is probably unset" : "");
+                     value->empty() ? "; one of its variables is probably unset"
+                     : lowest > 0   ? "; --world-size N sets the ranks without it"
+                                    : "");
   }
   return static_cast<int>(*number);
 }

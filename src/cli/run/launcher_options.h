@@ -18,6 +18,8 @@ struct OptionSyntax {
   int otherwise = 1;  ///< The values of a long option that no list names.
   /// Whether "-n4" is "-n 4". If not, one dash is as good as two.
   bool has_short_options = true;
+  /// Whether a Python file follows the options, so that such a name is no option's value.
+  bool runs_python_file = false;
 };
 
 /// The options at the start of a launcher's command line.

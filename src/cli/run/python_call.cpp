@@ -21,13 +21,15 @@ constexpr std::string_view kEntryPoints =
 constexpr OptionSyntax kTorchrun{
     .program = "torchrun",
     .without_value = "standalone module no-python run-path use-env virtual-local-rank help",
-    .with_value = "r t"};
+    .with_value = "r t",
+    .runs_python_file = true};
 constexpr OptionSyntax kDeepSpeed{
     .program = "deepspeed",
     .without_value =
         "module no-python no-local-rank no-ssh no-ssh-check force-multi save-pid elastic-training "
         "bind-cores-to-rank quiet help",
-    .with_value = "H i e"};
+    .with_value = "H i e",
+    .runs_python_file = true};
 
 bool is_entry_point(const std::string& file, const CallContext& context) {
   const std::string path = std::filesystem::absolute(file).lexically_normal();
@@ -161,6 +163,7 @@ PythonCall read_deepspeed(Arguments arguments, const CallContext& context) {
   if (std::filesystem::is_regular_file(hostfile, ignored)) hosts = read_hostfile(hostfile);
   filter_hosts(hosts, options.text("include i").value_or(""), true);
   filter_hosts(hosts, options.text("exclude e").value_or(""), false);
+  if (hosts.empty() && context.has_world_size) hosts.push_back({"localhost", 1});
   if (hosts.empty()) fail<UsageError>("deepspeed's --include or --exclude leaves no host");
 
   const auto count = [&](std::string_view names, int otherwise) {

@@ -114,6 +114,11 @@ RunOptions read_run_options(std::span<const std::string> words) {
     fail<UsageError>("--json needs --plan; for a run's figures, add --set '--metrics-file FILE'");
   }
   if (options.start_folder.empty()) options.start_folder = std::filesystem::current_path();
+  // Scripts tell their users to type `bash SCRIPT`.
+  const bool names_shell = !options.task_of && at + 1 < words.size() &&
+                           (words[at] == "bash" || words[at] == "sh") &&
+                           !words[at + 1].starts_with('-');
+  if (names_shell) ++at;
   options.command.assign(words.begin() + at, words.end());
   return options;
 }
