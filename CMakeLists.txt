@@ -3,6 +3,7 @@ project(bevatron VERSION 0.1.0 LANGUAGES CXX)
 
 option(BEVATRON_TESTS "Build the tests and benchmarks" OFF)
 option(BEVATRON_WERROR "Treat compiler warnings in src/ as errors" OFF)
+option(BEVATRON_JOIN_FILES "Compile each folder as one file, which shortens a clean build" ON)
 
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)

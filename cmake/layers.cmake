@@ -11,6 +11,21 @@ set(BEVATRON_COMMON_HEADERS
     <algorithm> <array> <chrono> <cmath> <filesystem> <functional> <map> <memory> <optional> <span>
     <string> <thread> <vector> <fmt/core.h>)
 
+# Compiles the target's files by folder, so that each template is instantiated once a folder. Hence
+# a file's private names must be unique in its folder. Files with options of their own stay apart.
+function(bevatron_join_files target)
+  set_target_properties(${target} PROPERTIES
+    UNITY_BUILD ${BEVATRON_JOIN_FILES} UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(ABSOLUTE_PATH source NORMALIZE)
+    cmake_path(GET source PARENT_PATH folder)
+    cmake_path(RELATIVE_PATH folder BASE_DIRECTORY ${PROJECT_SOURCE_DIR})
+    string(MAKE_C_IDENTIFIER ${folder} group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
+endfunction()
+
 # Adds what a target links from outside the project, as files and linker flags, to the list that the
 # installed CMake package passes on.
 function(bevatron_note_outside_libraries target)
@@ -43,6 +58,7 @@ function(bevatron_layer name)
   # Sample order and schedules must round as Python's do, also where the base ISA has FMA.
   target_compile_options(bevatron_${name} PRIVATE -ffp-contract=off)
   bevatron_set_warnings(bevatron_${name})
+  bevatron_join_files(bevatron_${name})
   # At the end of the folder, whose imported targets cannot be seen from above.
   cmake_language(EVAL CODE
     "cmake_language(DEFER CALL bevatron_note_outside_libraries bevatron_${name})")

@@ -11,6 +11,9 @@
 
 namespace bevatron::retrieval {
 
+/// The largest size that a project's files may state.
+inline constexpr int64_t kMaxSetting = 1 << 26;
+
 /// Of every file that `bevatron retro` writes.
 inline constexpr int64_t kFormatVersion = 1;
 

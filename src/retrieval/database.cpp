@@ -14,7 +14,6 @@ namespace {
 
 constexpr int64_t kSampledPieces = 256;
 constexpr int64_t kPieceBytes = 64 << 10;
-constexpr int64_t kMaxSetting = 1 << 26;
 
 RandomKey with_file(RandomKey key, const Path& path) {
   const File file = File::open_for_reading(path);

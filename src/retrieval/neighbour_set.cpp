@@ -12,7 +12,6 @@ namespace bevatron::retrieval {
 namespace {
 
 constexpr int64_t kNamingSamples = 16;
-constexpr int64_t kMaxSetting = 1 << 26;
 
 Path description_in(const Path& folder) { return folder / "set.json"; }
 

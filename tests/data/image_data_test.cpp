@@ -76,7 +76,7 @@ class ImageRun : public testing::Test {
                  .format = {.tiling = {2, 2}, .patch = 2, .embeddings_per_tile = 2}};
 };
 
-using Texts = std::set<std::string>;
+using TextSet = std::set<std::string>;
 
 TEST_F(ImageRun, CaptionsDrawAPromptAndNeedTheList) {
   write_energon_set(data.path, "CaptioningSample", "image: png, caption: txt",
@@ -85,7 +85,7 @@ TEST_F(ImageRun, CaptionsDrawAPromptAndNeedTheList) {
       mentions(error_of([&] { texts(1); }), {"CaptioningPretraining.raw", "--prompt-path"}));
   data.prompt_file =
       folder.write("p.json", R"({"": "", "CaptioningPretraining": {"raw": ["p", "q"]}})");
-  EXPECT_EQ(wordings(), (Texts{"##\np\nCAT$", "##\nq\nCAT$"}));
+  EXPECT_EQ(wordings(), (TextSet{"##\np\nCAT$", "##\nq\nCAT$"}));
 }
 
 TEST_F(ImageRun, QuestionsFollowTheirKeyAndDrawAnswersByWeight) {
@@ -94,7 +94,7 @@ TEST_F(ImageRun, QuestionsFollowTheirKeyAndDrawAnswersByWeight) {
       data.path, "VQASample", kQuestions,
       {question("docvqa1", R"({"q":"it","a":"x"})"), question("llava1", R"({"q":"it","a":"y"})"),
        question("c", R"({"q":"is <image>?","a":["a","b","c"],"w":[1,0,1]})")});
-  EXPECT_EQ(wordings(), (Texts{"##\nread it!X$", "##\nY$", "is ##?A$", "is ##?C$"}));
+  EXPECT_EQ(wordings(), (TextSet{"##\nread it!X$", "##\nY$", "is ##?A$", "is ##?C$"}));
 }
 
 TEST_F(ImageRun, OcrHasThreeTasks) {
@@ -106,8 +106,8 @@ TEST_F(ImageRun, OcrHasThreeTasks) {
                      question("multi", R"({"t":"","b":[[1,2,3,4,5,6,7,8]],"w":["w"]})"),
                      question("one", R"({"t":"w","b":[1,2,3,4]})")});
   EXPECT_EQ(wordings(),
-            (Texts{"##\nrPAGE$", "##\nm<REF>W</REF><QUAD>(1,2),(3,4),(5,6),(7,8)</QUAD>$",
-                   "##\nfind w<BOX>(1,2),(3,4)</BOX>$", "##\nat <box>(1,2),(3,4)</box>W$"}));
+            (TextSet{"##\nrPAGE$", "##\nm<REF>W</REF><QUAD>(1,2),(3,4),(5,6),(7,8)</QUAD>$",
+                     "##\nfind w<BOX>(1,2),(3,4)</BOX>$", "##\nat <box>(1,2),(3,4)</box>W$"}));
 }
 
 TEST_F(ImageRun, ABrokenSampleIsNamedAndReplacedAndMovesNoOther) {

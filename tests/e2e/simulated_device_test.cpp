@@ -12,13 +12,13 @@
 namespace bevatron::test {
 namespace {
 
-constexpr std::string_view kRun =
+constexpr std::string_view kDeviceRun =
     "--make-vocab-size-divisible-by 1 --num-layers 4 --hidden-size 16 "
     "--ffn-hidden-size 24 --num-attention-heads 4 "
     "--micro-batch-size 1 --global-batch-size 8 --train-iters 4 --lr 0.003 --clip-grad 0.5 "
     "--eval-interval 3 --eval-iters 1 --ddp-bucket-size 700 --log-num-zeros-in-grad";
 
-struct Layout {
+struct DeviceLayout {
   int ranks;
   std::string flags;
   std::string data = "--mock-data --vocab-size 61 --seq-length 10 --split 90,10,0";
@@ -30,7 +30,7 @@ const std::string kInterleaved = kPp + " --num-layers-per-virtual-pipeline-stage
 const std::string kSharded = " --use-distributed-optimizer";
 const std::string kOverflowing = " --fp16 --initial-loss-scale 8388608 --hysteresis 1";
 
-const Layout kLayouts[] = {
+const DeviceLayout kDeviceLayouts[] = {
     {1, "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"},
     {1, kOverflowing},
     {2, "--bf16 --fp8-format hybrid --sequence-parallel" + kTp},
@@ -52,7 +52,7 @@ Outcome simulate(const Workspace& workspace, const std::string& command) {
 /// Runs with ranks as threads.
 class SimulatedDevice : public ::testing::Test {
  protected:
-  Metrics on_cpu(const Layout& layout) {
+  Metrics on_cpu(const DeviceLayout& layout) {
     const TrainConfig config = next_config(layout);
     run_on_local_mesh(config.mesh, [&](Mesh& mesh) {
       cpu::CpuBackend backend(1);
@@ -61,7 +61,7 @@ class SimulatedDevice : public ::testing::Test {
     return workspace_.metrics(std::to_string(runs_));
   }
 
-  Metrics on(const SimulatedCluster& cluster, const Layout& layout,
+  Metrics on(const SimulatedCluster& cluster, const DeviceLayout& layout,
              const std::function<void(int rank, AsyncBackend&)>& after_step = {}) {
     const TrainConfig config = next_config(layout);
     cluster.run(config.mesh, [&](Job& job, AsyncBackend& backend) {
@@ -72,7 +72,7 @@ class SimulatedDevice : public ::testing::Test {
     return workspace_.metrics(std::to_string(runs_));
   }
 
-  Metrics expect_bits_of_the_cpu(const Layout& layout) {
+  Metrics expect_bits_of_the_cpu(const DeviceLayout& layout) {
     SCOPED_TRACE(layout.flags);
     Metrics expected = on_cpu(layout);
     expect_same_training(on({.seed = runs_}, layout), expected, 0);
@@ -81,7 +81,7 @@ class SimulatedDevice : public ::testing::Test {
     return expected;
   }
 
-  void expect_one_wait_per_step(Layout layout) {
+  void expect_one_wait_per_step(DeviceLayout layout) {
     layout.flags += " --eval-interval 100";
     std::vector<std::vector<int64_t>> counts(layout.ranks);
     on({}, layout, [&](int rank, AsyncBackend& backend) {
@@ -96,9 +96,9 @@ class SimulatedDevice : public ::testing::Test {
   Workspace workspace_;
 
  private:
-  TrainConfig next_config(const Layout& layout) {
+  TrainConfig next_config(const DeviceLayout& layout) {
     const Path metrics = workspace_.path() / fmt::format("{}.jsonl", ++runs_);
-    const Flags flags = flags_of(fmt::format("{} {} --metrics-file {} {}", kRun, layout.data,
+    const Flags flags = flags_of(fmt::format("{} {} --metrics-file {} {}", kDeviceRun, layout.data,
                                              metrics.string(), layout.flags));
     return train_config(with_project_flags(flags, {}), layout.ranks, {});
   }
@@ -107,7 +107,7 @@ class SimulatedDevice : public ::testing::Test {
 };
 
 TEST_F(SimulatedDevice, EveryLayoutGivesTheBitsOfTheCpuOnEveryKindOfLink) {
-  for (const Layout& layout : kLayouts) {
+  for (const DeviceLayout& layout : kDeviceLayouts) {
     const std::vector<double> skipped = expect_bits_of_the_cpu(layout).column("skipped");
     if (!layout.flags.ends_with(kOverflowing)) continue;
     EXPECT_EQ(std::pair(skipped.front(), skipped.back()), std::pair(1.0, 0.0)) << layout.flags;
@@ -115,18 +115,18 @@ TEST_F(SimulatedDevice, EveryLayoutGivesTheBitsOfTheCpuOnEveryKindOfLink) {
 }
 
 TEST_F(SimulatedDevice, TheHostWaitsOncePerStep) {
-  for (const Layout& layout : kLayouts) expect_one_wait_per_step(layout);
+  for (const DeviceLayout& layout : kDeviceLayouts) expect_one_wait_per_step(layout);
 }
 
 TEST_F(SimulatedDevice, RetroKeepsTheRules) {
-  const Layout layout{
+  const DeviceLayout layout{
       4, "--num-layers 6 --retro-encoder-layers 1 --global-batch-size 4" + kTp + kSharded,
       fmt::format(
           "--data-path {0}/data_text_document --tokenizer-type ByteTokenizer --split 90,10,0 "
           "--seq-length 12 --retro-project-dir {0}/project --retro-add-retriever",
           workspace_.path().string())};
   const std::string flags =
-      fmt::format("{} {} --global-batch-size 4 --threads 1", kRun, layout.data);
+      fmt::format("{} {} --global-batch-size 4 --threads 1", kDeviceRun, layout.data);
   simulate(workspace_, "bevatron retro build --retro-gpt-chunk-length 4 " + flags);
   simulate(workspace_, "bevatron retro query " + flags);
   expect_bits_of_the_cpu(layout);
@@ -146,7 +146,7 @@ TEST_F(SimulatedDevice, ImageModelsKeepTheRules) {
   simulate(workspace_,
            "bevatron preprocess --input records.jsonl --image-folder . "
            "--output-prefix set --split 2,1");
-  const Layout layout{
+  const DeviceLayout layout{
       4, "--bf16 --global-batch-size 4 --sequence-parallel" + kTp + kPp,
       fmt::format(
           "--data-path {}/set --dataloader-type external --decoder-seq-length 48 "
@@ -173,7 +173,7 @@ TEST_F(SimulatedDevice, EachKindOfWaitIsNeeded) {
       {"ops for links", [](int, int stream) { return stream > upload_stream; }},
       {"the host for ops", [](int waiter, int) { return waiter == host_thread; }}};
   // In fp16, a step that meets poison is skipped instead of ending the run.
-  const Layout layout{2, "--fp16 --initial-loss-scale 1024 --eval-iters 0" + kSharded};
+  const DeviceLayout layout{2, "--fp16 --initial-loss-scale 1024 --eval-iters 0" + kSharded};
   const std::vector<double> expected = on_cpu(layout).column("loss");
   const auto survives_without = [&](bool (*is_lost)(int waiter, int stream)) {
     // Only after the first step, or the check of the links at start-up would find it.

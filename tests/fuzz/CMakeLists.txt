@@ -2,6 +2,7 @@ file(GLOB target_sources CONFIGURE_DEPENDS targets/*.cpp)
 add_library(fuzz_targets STATIC target.cpp ${target_sources})
 target_include_directories(fuzz_targets PUBLIC ${PROJECT_SOURCE_DIR}/tests)
 target_link_libraries(fuzz_targets PUBLIC bevatron::bevatron)
+bevatron_join_files(fuzz_targets)
 set_source_files_properties(target.cpp PROPERTIES COMPILE_DEFINITIONS
   "BEVATRON_FIXTURES=\"${PROJECT_SOURCE_DIR}/tests/fixtures\"")
 

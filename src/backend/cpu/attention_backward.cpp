@@ -4,7 +4,7 @@
 namespace bevatron::cpu {
 namespace {
 
-constexpr int64_t kBlockKeys = 256;
+constexpr int64_t kBackwardKeys = 256;
 constexpr int64_t kTileQueries = 16 * kStripeRows;
 // Key columns of a tile that share one range of queries.
 constexpr int64_t kKeyBand = 2 * kStripeRows;
@@ -16,7 +16,7 @@ class HeadBackward {
       : worker_(head.worker),
         head_(head),
         size_(head.size),
-        block_keys_(std::min(kBlockKeys, head.keys)),
+        block_keys_(std::min(kBackwardKeys, head.keys)),
         stride_(AttentionHead::tile_stride(block_keys_)),
         query_(head.gather(head.op.query, 0, head.queries)),
         out_grad_(head.gather(out_grad, 0, head.queries)),

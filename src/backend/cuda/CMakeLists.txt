@@ -16,6 +16,7 @@ target_link_libraries(bevatron_cuda PRIVATE bevatron_tensor CUDA::toolkit)
 target_compile_options(bevatron_cuda PRIVATE -ffp-contract=off)
 target_precompile_headers(bevatron_cuda REUSE_FROM bevatron_base)
 bevatron_set_warnings(bevatron_cuda)
+bevatron_join_files(bevatron_cuda)
 target_sources(bevatron_backend PRIVATE
   $<TARGET_OBJECTS:bevatron_cuda> $<TARGET_OBJECTS:bevatron_cuda_kernels>)
 target_link_libraries(bevatron_backend PRIVATE CUDA::cudart_static)

@@ -8,7 +8,7 @@ namespace {
 using Members = JsonText::Members;
 constexpr auto kLines = JsonText::Spacing::lines;
 
-void need(bool holds, std::string_view otherwise) {
+void expect(bool holds, std::string_view otherwise) {
   if (holds) return;
   fail<UsageError>(
       "--to hf: none of LLaVA, InternVL and NVLM can compute this model, because it has {}; use "
@@ -18,29 +18,29 @@ void need(bool holds, std::string_view otherwise) {
 
 void fit_llava(VisionConfig& vision, const GptConfig& decoder) {
   TowerConfig& tower = vision.tower;
-  need(!vision.pixel_shuffle, "CLIP or SigLIP with a pixel shuffle");
-  need(!vision.projector.norm, "CLIP or SigLIP with a norm in the projector");
-  need(vision.projector.width == decoder.hidden,
-       "CLIP or SigLIP with a projector that is not as wide as the language model");
-  need(!tower.final_norm || tower.feature_layer > 0,
-       "features from after the tower's final norm (see --vision-feature-layer)");
+  expect(!vision.pixel_shuffle, "CLIP or SigLIP with a pixel shuffle");
+  expect(!vision.projector.norm, "CLIP or SigLIP with a norm in the projector");
+  expect(vision.projector.width == decoder.hidden,
+         "CLIP or SigLIP with a projector that is not as wide as the language model");
+  expect(!tower.final_norm || tower.feature_layer > 0,
+         "features from after the tower's final norm (see --vision-feature-layer)");
   tower.feature_layer = tower.used_layers();
   tower.final_norm = true;
 }
 
 VisionLayout fit_internvl(VisionConfig& vision, const GptConfig& decoder) {
   ProjectorConfig& projector = vision.projector;
-  need(vision.pixel_shuffle, "InternViT without a pixel shuffle");
-  need(projector.norm && projector.norm->kind == NormKind::layer,
-       "InternViT without a LayerNorm in the projector");
+  expect(vision.pixel_shuffle, "InternViT without a pixel shuffle");
+  expect(projector.norm && projector.norm->kind == NormKind::layer,
+         "InternViT without a LayerNorm in the projector");
   if (projector.width == decoder.hidden) {
     projector.bias = true;
     const bool fits =
         !vision.tower.qk_norm || vision.tower.norm.epsilon == kInternVlQueryKeyEpsilon;
     return fits ? VisionLayout::internvl : VisionLayout::internvl_chat;
   }
-  need(projector.width == decoder.ffn_hidden && !projector.bias,
-       "a projector that is as wide as neither the language model nor, without biases, its MLP");
+  expect(projector.width == decoder.ffn_hidden && !projector.bias,
+         "a projector that is as wide as neither the language model nor, without biases, its MLP");
   return VisionLayout::nvlm;
 }
 
@@ -90,10 +90,10 @@ JsonText per_channel_json(const PerChannel& values) {
 void choose_vision_layout(ModelConfig& config) {
   VisionConfig& vision = config.model.vision.value();
   const TowerConfig& tower = vision.tower;
-  need(vision.has_projector(), "no projector yet");
-  need(tower.heads * tower.head_size == tower.hidden,
-       "a tower whose heads do not add up to its width");
-  need(tower.tile_height == tower.tile_width, "tiles that are not square");
+  expect(vision.has_projector(), "no projector yet");
+  expect(tower.heads * tower.head_size == tower.hidden,
+         "a tower whose heads do not add up to its width");
+  expect(tower.tile_height == tower.tile_width, "tiles that are not square");
   if (tower.kind != TowerKind::internvit) return fit_llava(vision, config.model);
   config.layout = fit_internvl(vision, config.model);
   constexpr int64_t kNvlmRanks = 8;

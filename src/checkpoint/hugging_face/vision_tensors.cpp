@@ -9,13 +9,13 @@ namespace {
 
 /// A module's names in LLaVA, in transformers' InternVL, and in the original InternVL and NVLM.
 /// One that ends in '!' is the whole name of a bare parameter.
-struct Module {
+struct TowerModule {
   std::string_view ours;
   std::array<std::string_view, 3> theirs;
 };
 
 // Modules that share a name are stacked into one tensor.
-constexpr auto kModules = std::to_array<Module>({
+constexpr auto kTowerModules = std::to_array<TowerModule>({
     {"patches",
      {"embeddings.patch_embedding", "embeddings.patch_embeddings.projection",
       "embeddings.patch_embedding"}},
@@ -62,8 +62,8 @@ std::string their_name(std::string_view ours, VisionLayout layout) {
     ours = within->rest;
   }
   const size_t dot = ours.rfind('.');
-  const auto* module = std::ranges::find(kModules, ours.substr(0, dot), &Module::ours);
-  require(module != kModules.end(), "a tensor has no name in transformers");
+  const auto* module = std::ranges::find(kTowerModules, ours.substr(0, dot), &TowerModule::ours);
+  require(module != kTowerModules.end(), "a tensor has no name in transformers");
   const std::string_view theirs = module->theirs.at(column_of(layout));
   if (theirs.ends_with('!')) return name.append(theirs.substr(0, theirs.size() - 1));
   return name.append(theirs).append(ours.substr(dot));

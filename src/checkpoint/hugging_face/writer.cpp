@@ -152,11 +152,11 @@ void write_weights(Exporter& exporter, const std::vector<ForeignTensor>& tensors
     writer.finish();
   }
   if (shards.size() == 1) return;
-  constexpr auto kLines = JsonText::Spacing::lines;
+  constexpr auto kSpacing = JsonText::Spacing::lines;
   write_json(folder / "model.safetensors.index.json",
              JsonText::object({{"metadata", JsonText::object({{"total_size", total_bytes}})},
-                               {"weight_map", JsonText::object(weight_map, kLines)}},
-                              kLines));
+                               {"weight_map", JsonText::object(weight_map, kSpacing)}},
+                              kSpacing));
 }
 
 /// The id that transformers is to replace by image embeddings. It must have a row of the

@@ -9,7 +9,6 @@
 namespace bevatron {
 namespace {
 
-constexpr double kRemindSeconds = 15;
 constexpr double kFarewellSeconds = 1;
 
 /// Why the job ends, and who says so.
@@ -151,7 +150,7 @@ class Coordinator {
     for (const Link& link : links_) interests_.push_back(link.interest());
     if (lobby_) lobby_->add_interests(interests_);
     wait_for_events(interests_, until_beat_);
-    const double seconds = stopwatch_.lap(2 * beat_seconds_);
+    const double seconds = awake_.lap(2 * beat_seconds_);
     until_beat_ -= seconds;
     if (until_beat_ <= 0) {
       for (Link& link : links_) link.send(Heartbeat{});
@@ -250,7 +249,7 @@ class Coordinator {
   std::vector<std::vector<std::string>> parcels_;
   std::vector<pollfd> interests_;
 
-  Stopwatch stopwatch_;
+  AwakeClock awake_;
   double until_beat_ = 0;
   double admission_seconds_;  // What is left of the time for ranks to arrive.
   std::optional<Ending> ending_;

@@ -108,7 +108,7 @@ void Membership::tend() {
 
 Verdict Membership::await_verdict(std::unique_lock<std::mutex>& lock) {
   const double beat_seconds = heartbeat_seconds(timeout_seconds_);
-  Stopwatch stopwatch;
+  AwakeClock awake;
   double silent_seconds = 0;
   for (double until_beat = beat_seconds;;) {
     while (std::optional<Message> message = link_.receive()) {
@@ -128,7 +128,7 @@ Verdict Membership::await_verdict(std::unique_lock<std::mutex>& lock) {
       until_beat = beat_seconds;
     }
     wait_for_coordinator(lock, until_beat);
-    const double seconds = stopwatch.lap(2 * beat_seconds);
+    const double seconds = awake.lap(2 * beat_seconds);
     silent_seconds += seconds;
     until_beat -= seconds;
   }
@@ -156,11 +156,11 @@ void Membership::print(const Verdict& verdict) const {
 void Membership::take_leave(std::unique_lock<std::mutex>& lock) {
   if (!link_.is_open()) return std::this_thread::sleep_for(kOrphanPause);
   link_.send(Farewell{});
-  Stopwatch stopwatch;
+  AwakeClock awake;
   for (double left = kReleaseSeconds; link_.is_open() && left > 0;) {
     wait_for_coordinator(lock, left);
     while (link_.receive()) continue;
-    left -= stopwatch.lap(kReleaseSeconds);
+    left -= awake.lap(kReleaseSeconds);
   }
 }
 

@@ -5,9 +5,8 @@
 namespace bevatron {
 namespace {
 
-constexpr double kAnswerSeconds = 2;   // For one port to connect, and again to greet.
-constexpr double kHelloSeconds = 30;   // For a caller to say who it is.
-constexpr double kRemindSeconds = 15;  // Before the user hears that a rank is still dialling.
+constexpr double kAnswerSeconds = 2;  // For one port to connect, and again to greet.
+constexpr double kHelloSeconds = 30;  // For a caller to say who it is.
 constexpr size_t kRoomForStrays = 64;
 
 std::vector<Endpoint> meeting_points(const Placement& placement) {
@@ -37,12 +36,12 @@ Answer dial(const Endpoint& point, const std::string& job_id) {
   if (!socket) return {.problem = system_message(socket.error())};
   Link link(std::move(socket));
   std::optional<Message> message;
-  Stopwatch stopwatch;
+  AwakeClock awake;
   for (double left = kAnswerSeconds; !message && link.is_open() && left > 0;) {
     pollfd interest = link.interest();
     wait_for_events({&interest, 1}, left);
     message = link.receive();
-    left -= stopwatch.lap(kAnswerSeconds);
+    left -= awake.lap(kAnswerSeconds);
   }
   if (!message && link.complaint().empty()) return {.problem = "it accepts, but says nothing"};
 
@@ -81,7 +80,7 @@ Socket listen_for_ranks(const Placement& placement) {
 Link reach_coordinator(const Placement& placement, double patience_seconds, const Log& log) {
   const std::vector<Endpoint> points = meeting_points(placement);
   const std::string where = points.front().describe();
-  Stopwatch stopwatch;
+  AwakeClock awake;
   bool reminded = false;
   for (double waited = 0;;) {
     std::string problem;
@@ -95,7 +94,7 @@ Link reach_coordinator(const Placement& placement, double patience_seconds, cons
       if (problem.empty()) problem = answer.problem;
     }
     wait_for_events({}, std::clamp(waited / 10, 0.005, 0.5));
-    waited += stopwatch.lap(2 * kAnswerSeconds * points.size());
+    waited += awake.lap(2 * kAnswerSeconds * points.size());
     if (waited > patience_seconds) {
       fail(
           "rank 0 did not answer at {} within {:g} s: {}. Check that it was started, and "

@@ -10,6 +10,9 @@
 
 namespace bevatron {
 
+/// Before the user hears that ranks are still waiting for each other.
+inline constexpr double kRemindSeconds = 15;
+
 /// Rank 0's listening socket: on loopback if the master's address says that the job is local.
 Socket listen_for_ranks(const Placement& placement);
 

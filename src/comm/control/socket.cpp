@@ -27,7 +27,7 @@ in_port_t& port_of(sockaddr_storage& storage) {
 
 }  // namespace
 
-double Stopwatch::lap(double longest) {
+double AwakeClock::lap(double longest) {
   const auto before = std::exchange(last_, std::chrono::steady_clock::now());
   return std::min(std::chrono::duration<double>(last_ - before).count(), longest);
 }

@@ -12,7 +12,7 @@ namespace bevatron {
 
 /// Measures the time that this process has been able to run. A long gap between two laps, as when a
 /// scheduler suspends the whole job, counts as a short one and so trips no timeout.
-class Stopwatch {
+class AwakeClock {
  public:
   /// Seconds since the last lap, but no more than `longest`.
   double lap(double longest);

@@ -82,7 +82,7 @@ constexpr FlagSpec kInstructions[] = {
         .used_by({train, batches, eval, generate}),
 };
 
-constexpr FlagGroup kGroups[] = {
+constexpr FlagGroup kDataGroups[] = {
     {"Tokenizer",
      {preprocess, train, batches, eval, generate, convert, inspect, retro},
      kTokenizer},
@@ -92,6 +92,6 @@ constexpr FlagGroup kGroups[] = {
 
 }  // namespace
 
-std::span<const FlagGroup> data_flags() { return kGroups; }
+std::span<const FlagGroup> data_flags() { return kDataGroups; }
 
 }  // namespace bevatron

@@ -102,7 +102,7 @@ constexpr FlagSpec kLaunch[] = {
         .local(),
 };
 
-constexpr FlagGroup kGroups[] = {
+constexpr FlagGroup kExecutionGroups[] = {
     {"Precision", {train}, kPrecision},
     {"FP8", {train, eval}, kFp8},
     {"Parallelism", {train, eval}, kParallelism},
@@ -113,6 +113,6 @@ constexpr FlagGroup kGroups[] = {
 
 }  // namespace
 
-std::span<const FlagGroup> execution_flags() { return kGroups; }
+std::span<const FlagGroup> execution_flags() { return kExecutionGroups; }
 
 }  // namespace bevatron

@@ -18,7 +18,7 @@ constexpr FlagSpec kFormat[] = {
          "How the turns about images are written. Without it, --sft-template writes them."),
 };
 
-constexpr FlagSpec kData[] = {
+constexpr FlagSpec kImageData[] = {
     flag("--decoder-seq-length", integer(1, kMaxLength),
          "The most tokens of a sample, with those of its images. It takes the place of "
          "--seq-length."),
@@ -34,7 +34,7 @@ constexpr FlagSpec kData[] = {
         .used_by({train}),
 };
 
-constexpr FlagSpec kPreprocess[] = {
+constexpr FlagSpec kImagePreprocess[] = {
     flag("--image-folder", path("DIR"),
          "Read --input as LLaVA's records about the images in this folder, and write an Energon "
          "data set into the folder --output-prefix."),
@@ -43,14 +43,14 @@ constexpr FlagSpec kPreprocess[] = {
         .by_default("1,0,0"),
 };
 
-constexpr FlagGroup kGroups[] = {
+constexpr FlagGroup kImageDataGroups[] = {
     {"Image data", {train, batches, eval, generate, inspect, convert}, kFormat},
-    {"Image data", {train, batches, eval}, kData},
-    {"Image data", {preprocess}, kPreprocess},
+    {"Image data", {train, batches, eval}, kImageData},
+    {"Image data", {preprocess}, kImagePreprocess},
 };
 
 }  // namespace
 
-std::span<const FlagGroup> image_data_flags() { return kGroups; }
+std::span<const FlagGroup> image_data_flags() { return kImageDataGroups; }
 
 }  // namespace bevatron

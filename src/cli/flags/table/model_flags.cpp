@@ -76,7 +76,7 @@ constexpr FlagSpec kRandomness[] = {
         .by_default("0.1"),
 };
 
-constexpr FlagGroup kGroups[] = {
+constexpr FlagGroup kModelGroups[] = {
     {"Model size", {train, eval, generate}, kSizes},
     {"Architecture", {train, eval, generate}, kArchitecture},
     {"Randomness", {train}, kRandomness},
@@ -84,6 +84,6 @@ constexpr FlagGroup kGroups[] = {
 
 }  // namespace
 
-std::span<const FlagGroup> model_flags() { return kGroups; }
+std::span<const FlagGroup> model_flags() { return kModelGroups; }
 
 }  // namespace bevatron

@@ -4,7 +4,7 @@ namespace bevatron {
 namespace {
 
 // Only flags that leave the maths alone belong here; the others go to refused_flags.cpp.
-constexpr ForeignFlags kFlags[] = {
+constexpr ForeignFlags kNoEffect[] = {
     {"--use-flash-attn --use-flash-attn-v1 --use-flash-attn-v2 --use-flash-attn-triton "
      "--use-flash-attn-builder --attention-backend --no-masked-softmax-fusion "
      "--no-bias-dropout-fusion --no-bias-swiglu-fusion --no-rope-fusion --no-persist-layer-norm "
@@ -93,6 +93,6 @@ constexpr ForeignFlags kFlags[] = {
 
 }  // namespace
 
-std::span<const ForeignFlags> no_effect_flags() { return kFlags; }
+std::span<const ForeignFlags> no_effect_flags() { return kNoEffect; }
 
 }  // namespace bevatron

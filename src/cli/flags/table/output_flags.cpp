@@ -54,7 +54,7 @@ constexpr FlagSpec kLogging[] = {
         .local(),
 };
 
-constexpr FlagGroup kGroups[] = {
+constexpr FlagGroup kOutputGroups[] = {
     {"Loading", {train}, kLoading},
     {"Saving", {train}, kSaving},
     {"Logging", {train}, kLogging},
@@ -62,6 +62,6 @@ constexpr FlagGroup kGroups[] = {
 
 }  // namespace
 
-std::span<const FlagGroup> output_flags() { return kGroups; }
+std::span<const FlagGroup> output_flags() { return kOutputGroups; }
 
 }  // namespace bevatron

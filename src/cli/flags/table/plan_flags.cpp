@@ -18,10 +18,10 @@ constexpr FlagSpec kPlan[] = {
     toggle("--json", "Print the plan as one JSON object."),
 };
 
-constexpr FlagGroup kGroups[] = {{"Planning", {Command::plan}, kPlan}};
+constexpr FlagGroup kPlanGroups[] = {{"Planning", {Command::plan}, kPlan}};
 
 }  // namespace
 
-std::span<const FlagGroup> plan_flags() { return kGroups; }
+std::span<const FlagGroup> plan_flags() { return kPlanGroups; }
 
 }  // namespace bevatron

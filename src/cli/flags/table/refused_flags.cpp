@@ -3,7 +3,7 @@
 namespace bevatron {
 namespace {
 
-constexpr ForeignFlags kFlags[] = {
+constexpr ForeignFlags kRefused[] = {
     {"--sft", "instruction tuning is chosen with --dataset LLama-SFT"},
     {"--encoder-pipeline-model-parallel-size=0 --encoder-tensor-model-parallel-size=0",
      "a vision tower shares the ranks of the first stage; give that stage fewer layers with "
@@ -78,6 +78,6 @@ constexpr ForeignFlags kFlags[] = {
 
 }  // namespace
 
-std::span<const ForeignFlags> refused_flags() { return kFlags; }
+std::span<const ForeignFlags> refused_flags() { return kRefused; }
 
 }  // namespace bevatron

@@ -77,7 +77,7 @@ constexpr FlagSpec kPreparation[] = {
         .by_default("256"),
 };
 
-constexpr FlagSpec kRun[] = {
+constexpr FlagSpec kTrainingRun[] = {
     flag("--retro-gpt-data-path", path("[WEIGHT] PREFIX...").list(),
          "The run's --data-path, also looked for in the project's data folder. This flag and those "
          "below may be left out in favour of the training run's own."),
@@ -101,15 +101,15 @@ constexpr FlagSpec kRun[] = {
         .by_default("1"),
 };
 
-constexpr FlagGroup kGroups[] = {
+constexpr FlagGroup kRetrievalGroups[] = {
     {"Retro's project", {retro, train, batches, eval, generate}, kProject},
     {"Retrieval", {retro, train, eval, generate}, kSearch},
     {"Preparing retrieval", {retro}, kPreparation},
-    {"The run to retrieve for", {retro}, kRun},
+    {"The run to retrieve for", {retro}, kTrainingRun},
 };
 
 }  // namespace
 
-std::span<const FlagGroup> retrieval_flags() { return kGroups; }
+std::span<const FlagGroup> retrieval_flags() { return kRetrievalGroups; }
 
 }  // namespace bevatron

@@ -6,7 +6,7 @@ namespace {
 using namespace takes;
 using enum Command;
 
-constexpr FlagSpec kModel[] = {
+constexpr FlagSpec kRetroModel[] = {
     toggle("--retro-add-retriever",
            "Give the decoder an encoder of retrieved neighbours, and cross-attention to it in "
            "every third layer from the 6th, or above 15 layers from the 9th."),
@@ -49,13 +49,13 @@ constexpr FlagSpec kQuestions[] = {
         .used_by({generate}),
 };
 
-constexpr FlagGroup kGroups[] = {
-    {"Retro", {train, batches, eval, generate}, kModel},
+constexpr FlagGroup kRetroGroups[] = {
+    {"Retro", {train, batches, eval, generate}, kRetroModel},
     {"Retro's fine-tuning", {train, batches, eval}, kQuestions},
 };
 
 }  // namespace
 
-std::span<const FlagGroup> retro_flags() { return kGroups; }
+std::span<const FlagGroup> retro_flags() { return kRetroGroups; }
 
 }  // namespace bevatron

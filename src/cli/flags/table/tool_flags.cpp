@@ -107,7 +107,7 @@ constexpr FlagSpec kSource[] = {
          "tokenizer unless flags name one."),
 };
 
-constexpr FlagGroup kGroups[] = {
+constexpr FlagGroup kToolGroups[] = {
     {"Preprocessing", {preprocess}, kPreprocess},
     {"Showing batches", {batches}, kBatches},
     {"Evaluation", {eval}, kEval},
@@ -122,6 +122,6 @@ constexpr FlagGroup kGroups[] = {
 
 }  // namespace
 
-std::span<const FlagGroup> tool_flags() { return kGroups; }
+std::span<const FlagGroup> tool_flags() { return kToolGroups; }
 
 }  // namespace bevatron

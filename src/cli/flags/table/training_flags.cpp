@@ -79,7 +79,7 @@ constexpr FlagSpec kDeepSpeed[] = {
         .used_by({train}),
 };
 
-constexpr FlagGroup kGroups[] = {
+constexpr FlagGroup kTrainingGroups[] = {
     {"Batches and length of the run", {train, batches, retro}, kLength},
     {"Learning rate", {train}, kLearningRate},
     {"Optimizer (AdamW)", {train}, kOptimizer},
@@ -88,6 +88,6 @@ constexpr FlagGroup kGroups[] = {
 
 }  // namespace
 
-std::span<const FlagGroup> training_flags() { return kGroups; }
+std::span<const FlagGroup> training_flags() { return kTrainingGroups; }
 
 }  // namespace bevatron

@@ -6,7 +6,7 @@ namespace {
 using namespace takes;
 using enum Command;
 
-constexpr FlagSpec kModel[] = {
+constexpr FlagSpec kVisionModel[] = {
     flag("--vision-model-type", choice("internvit|clip|siglip"),
          "Makes it an image model, with this tower.")
         .by_default("clip"),
@@ -52,14 +52,14 @@ constexpr FlagSpec kTools[] = {
         .used_by({convert}),
 };
 
-constexpr FlagGroup kGroups[] = {
-    {"Image models", {train, batches, eval, generate, inspect}, kModel},
+constexpr FlagGroup kVisionGroups[] = {
+    {"Image models", {train, batches, eval, generate, inspect}, kVisionModel},
     {"Image models", {train}, kTraining},
     {"Image models", {}, kTools},
 };
 
 }  // namespace
 
-std::span<const FlagGroup> vision_flags() { return kGroups; }
+std::span<const FlagGroup> vision_flags() { return kVisionGroups; }
 
 }  // namespace bevatron
