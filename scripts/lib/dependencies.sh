@@ -63,6 +63,6 @@ need_python() {
     need_packages python3 python3-venv
     python3 -m venv "$environment"
   fi
-  "$environment/bin/pip" install --quiet --disable-pip-version-check -r "$@" || return
+  "$environment/bin/pip" install --quiet --disable-pip-version-check --no-compile -r "$@" || return
   PATH=$environment/bin:$PATH
 }
