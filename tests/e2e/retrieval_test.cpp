@@ -39,7 +39,9 @@ TEST_F(Retrieval, TrainsAlikeOnAnyLayoutAndResumes) {
   EXPECT_NE(train("shuffled", fmt::format("{} --retro-shuffle-neighbors", kRetro)).column("loss"),
             alone.column("loss"));
 
-  const std::string eval = "eval --load model --retro-project-dir project --threads 1";
+  // With small weights, the neighbours would move the mean loss by less than its last digit.
+  train("wide", fmt::format("{} --init-method-std 0.5 --save wide --save-interval 99", kRetro));
+  const std::string eval = "eval --load wide --retro-project-dir project --threads 1";
   EXPECT_NE(bevatron(eval).out, bevatron(eval + " --retro-shuffle-neighbors").out);
   EXPECT_TRUE(mentions(failure(fmt::format("{} --seed 5", kRetro)),
                        {"another order", "--seed 11", "--seed 5", "retro query"}));

@@ -187,6 +187,7 @@ TrainConfig with_dropout(TrainConfig config) {
 TEST(Retro, TensorAndDataParallelismMatchOneRank) {
   for (const TrainConfig& base : {small_gpt(), small_llama()}) {
     TrainConfig config = with_dropout(small_retro(base));
+    config.model.init_std = 0.1;  // Nine layers of wider weights magnify rounding a hundredfold.
     const std::vector<float> expected = history(config);
     config.mesh = {.tp = 2, .dp = 2};
     config.schedule.micro_batch = 1;
