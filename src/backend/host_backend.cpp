@@ -1,16 +1,14 @@
 #include "backend/host_backend.h"
 
-#include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <cerrno>
 #include <fstream>
 #include <limits>
 #include <string>
 
-#include "base/numbers.h"
+#include "backend/huge_pages.h"
 #include "tensor/host.h"
 
 namespace bevatron {
@@ -18,25 +16,7 @@ namespace {
 
 // Pages are backed only once touched, so a large region costs nothing but address space.
 constexpr int64_t kRegionBytes = int64_t{512} << 20;
-constexpr int64_t kHugePageBytes = int64_t{2} << 20;
 constexpr int64_t kUnlimited = std::numeric_limits<int64_t>::max();
-
-std::shared_ptr<std::byte> map_region(int64_t bytes) {
-  const int64_t mapped = bytes + kHugePageBytes;
-  void* start = ::mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (start == MAP_FAILED) {
-    fail(
-        "out of memory: the system refused another {} ({}). Lower --micro-batch-size or "
-        "--seq-length, or use --recompute-granularity full or more ranks",
-        format_bytes(static_cast<double>(bytes)), system_message(errno));
-  }
-#ifdef MADV_HUGEPAGE
-  ::madvise(start, mapped, MADV_HUGEPAGE);
-#endif
-  const auto address = static_cast<int64_t>(reinterpret_cast<uintptr_t>(start));
-  std::byte* aligned = static_cast<std::byte*>(start) + round_up(address, kHugePageBytes) - address;
-  return {aligned, [start, mapped](std::byte*) { ::munmap(start, mapped); }};
-}
 
 // The number after the word `label` in a file of the kernel's, or its first word without a label.
 int64_t kernel_number(const std::string& file, std::string_view label, int64_t unit) {
@@ -64,7 +44,7 @@ int64_t control_group_limit() {
 
 }  // namespace
 
-HostBackend::HostBackend() : arena_(map_region, kRegionBytes) {}
+HostBackend::HostBackend() : arena_(map_huge_pages, kRegionBytes) {}
 
 int64_t HostBackend::memory_available() const {
   int64_t available = std::min({int64_t{::sysconf(_SC_PHYS_PAGES)} * ::sysconf(_SC_PAGESIZE),

@@ -17,6 +17,8 @@ namespace bevatron::cpu {
 inline constexpr int64_t kStripeRows = 6;
 /// Spare floats after each packed stripe.
 inline constexpr int64_t kStripePadding = 2;
+/// Rows that `dot_rows` reads side by side.
+inline constexpr int64_t kMemoryRuns = 8;
 
 /// A row-major block of floats.
 struct Block {

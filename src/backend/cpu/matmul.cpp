@@ -152,15 +152,16 @@ void multiply_block(Worker& worker, const Matmul& op, const Division& slices, in
 
 /// Columns [first, end) of a product with few rows, as in generation: b is read once, in place.
 void multiply_unpacked(Worker& worker, const Matmul& op, int64_t first, int64_t end) {
-  constexpr int64_t kStep = 4;
   const int64_t rows = op.out.rows();
   const int64_t depth = op.depth();
   const int64_t cols = end - first;
+  // Narrow rows are widened a few at a time, to stay in the first-level cache.
+  const int64_t step = op.b.dtype() == DType::f32 ? cols : kMemoryRuns;
   const Block a = worker.read(op.a, 0, 0, op.a.shape(), worker.scratch_for(op.a, op.a.count()));
-  float* widened = worker.scratch_for(op.b, kStep * depth);
+  float* widened = worker.scratch_for(op.b, step * depth);
   float* sums = worker.scratch(rows * cols);
-  for (int64_t j = 0; j < cols; j += kStep) {
-    const int64_t count = std::min(kStep, cols - j);
+  for (int64_t j = 0; j < cols; j += step) {
+    const int64_t count = std::min(step, cols - j);
     const Block b = worker.read(op.b, first + j, 0, {count, depth}, widened);
     for (int64_t r = 0; r < rows; ++r) {
       worker.kernels.product.dot_rows(a.row(r), b, count, depth, sums + r * cols + j);

@@ -4,6 +4,8 @@
 #include <xmmintrin.h>
 #endif
 
+#include "backend/huge_pages.h"
+
 namespace bevatron::cpu {
 namespace {
 
@@ -34,14 +36,13 @@ float* Worker::scratch(int64_t count) {
   if (slabs_.empty() || used_ + count > slabs_.back().size) {
     // Doubling makes the last slab hold a whole task after a few tries.
     Slab slab{.size = 2 * std::max(count, slabs_.empty() ? kFirstSlabFloats : slabs_.back().size)};
-    slab.storage = std::make_unique_for_overwrite<float[]>(slab.size + kLineFloats);
-    const auto address = reinterpret_cast<uintptr_t>(slab.storage.get());
-    slab.start = slab.storage.get() + (-address / sizeof(float)) % kLineFloats;
+    // Packed panels fill most of the second-level cache, which scattered pages would use unevenly.
+    slab.storage = map_huge_pages(slab.size * int64_t{sizeof(float)});
     slabs_.push_back(std::move(slab));
     used_ = 0;
   }
   used_ += count;
-  return slabs_.back().start + used_ - count;
+  return reinterpret_cast<float*>(slabs_.back().storage.get()) + used_ - count;
 }
 
 void Worker::begin_task() {

@@ -61,8 +61,7 @@ class Worker {
   friend class Team;
 
   struct Slab {
-    std::unique_ptr<float[]> storage;
-    float* start = nullptr;
+    std::shared_ptr<std::byte> storage;
     int64_t size = 0;
   };
 

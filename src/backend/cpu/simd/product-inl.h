@@ -6,9 +6,6 @@ constexpr int kPanelVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2
 constexpr int64_t kPanelWidth = kPanelVectors * kLanes;
 constexpr int64_t kLineFloats = 16;
 
-HWY_INLINE void prefetch_to_l1(const float* address) { __builtin_prefetch(address, 0, 3); }
-HWY_INLINE void prefetch_to_l2(const float* address) { __builtin_prefetch(address, 0, 2); }
-
 template <int Rows, int Vectors>
 HWY_INLINE void accumulate(const float* a, int64_t row_stride, const float* b,
                            Vec (&sums)[Rows][Vectors]) {
@@ -23,20 +20,32 @@ HWY_INLINE void accumulate(const float* a, int64_t row_stride, const float* b,
   }
 }
 
-/// The epilogue for one vector's worth of columns of a tile's rows.
+/// The epilogue. `last` is the tile's last vector of columns, counted from the tile's first.
 template <int Rows, int Vectors, class Lanes>
-HWY_INLINE void store_column(const Product& p, int64_t row, Lanes lanes,
-                             const Vec (&sums)[Rows][Vectors], int v) {
+HWY_INLINE void store_tile(const Product& p, int64_t row, int64_t col, Lanes last,
+                           const Vec (&sums)[Rows][Vectors]) {
+  const auto load = [=](const float* from, int v) BEVATRON_LANES {
+    return v < Vectors - 1 ? Whole{v * kLanes}.load(from) : last.load(from);
+  };
   const Vec scale = splat(p.scale);
-  const Vec bias = p.bias != nullptr ? lanes.load(p.bias) : splat(0);
+  Vec bias[Vectors];
+#pragma GCC unroll 4
+  for (int v = 0; v < Vectors; ++v) bias[v] = p.bias != nullptr ? load(p.bias + col, v) : splat(0);
   const Block addend = p.addend;
   const int64_t out_stride = p.out_stride;
-  float* out = p.out + row * out_stride;
+  float* out = p.out + row * out_stride + col;
 #pragma GCC unroll 6
-  for (int r = 0; r < Rows; ++r) {
-    Vec value = hn::MulAdd(sums[r][v], scale, bias);
-    if (addend.data != nullptr) value = value + lanes.load(addend.row(row + r));
-    lanes.store(value, out + r * out_stride);
+  for (int r = 0; r < Rows; ++r, out += out_stride) {
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) {
+      Vec value = hn::MulAdd(sums[r][v], scale, bias[v]);
+      if (addend.data != nullptr) value = value + load(addend.row(row + r) + col, v);
+      if (v < Vectors - 1) {
+        Whole{v * kLanes}.store(value, out);
+      } else {
+        last.store(value, out);
+      }
+    }
   }
 }
 
@@ -69,14 +78,11 @@ HWY_NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t col, int6
     accumulate(a, row_stride, b, sums);
   }
 
-#pragma GCC unroll 4
-  for (int v = 0; v < Vectors; ++v) {
-    const int64_t at = col + v * kLanes;
-    if (v < Vectors - 1 || at + kLanes <= p.cols) {
-      store_column(p, row, Whole{at}, sums, v);
-    } else {
-      store_column(p, row, Tail{at, p.cols - at}, sums, v);
-    }
+  constexpr int64_t kLast = (Vectors - 1) * kLanes;
+  if (const int64_t left = p.cols - col - kLast; left >= kLanes) {
+    store_tile(p, row, col, Whole{kLast}, sums);
+  } else {
+    store_tile(p, row, col, Tail{kLast, left}, sums);
   }
 }
 
@@ -186,31 +192,42 @@ void pack_stripes(Block from, int64_t depth, int64_t rows, float* to, int64_t st
   }
 }
 
+/// out[r * out_stride] = x . rows[r], drawing in what lies `lookahead` floats past each row.
 template <int Count>
-HWY_INLINE void dot_some_rows(const float* x, Block rows, int64_t depth, float* out) {
+HWY_INLINE void dot_some_rows(const float* x, Block rows, int64_t depth, int64_t lookahead,
+                              float* out, int64_t out_stride) {
   Vec sums[Count];
+#pragma GCC unroll 8
   for (Vec& sum : sums) sum = splat(0);
   for_each_vector(depth, [&](auto lanes) BEVATRON_LANES {
     const Vec factor = lanes.load(x);
-#pragma GCC unroll 4
+#pragma GCC unroll 8
     for (int r = 0; r < Count; ++r) {
-      prefetch_to_l2(rows.row(r + Count) + lanes.at);
+      prefetch_to_l2(rows.row(r) + lanes.at + lookahead);
       sums[r] = hn::MulAdd(factor, lanes.load(rows.row(r)), sums[r]);
     }
   });
-#pragma GCC unroll 4
-  for (int r = 0; r < Count; ++r) out[r] = sum_of(sums[r]);
+#pragma GCC unroll 8
+  for (int r = 0; r < Count; ++r) out[r * out_stride] = sum_of(sums[r]);
 }
 
 void dot_rows(const float* x, Block rows, int64_t count, int64_t depth, float* out) {
-  int64_t j = 0;
-  for (; j + 4 <= count; j += 4) dot_some_rows<4>(x, {rows.row(j), rows.stride}, depth, out + j);
-  for (; j < count; ++j) dot_some_rows<1>(x, {rows.row(j), rows.stride}, depth, out + j);
+  // A core draws a quarter more from memory through several long runs than through one, so the rows
+  // that are read together lie far apart.
+  constexpr int64_t kLookahead = 16 * kLineFloats;
+  const int64_t run = count / kMemoryRuns;
+  for (int64_t j = 0; j < run; ++j) {
+    dot_some_rows<kMemoryRuns>(x, {rows.row(j), run * rows.stride}, depth, kLookahead, out + j,
+                               run);
+  }
+  for (int64_t j = run * kMemoryRuns; j < count; ++j) {
+    dot_some_rows<1>(x, {rows.row(j), 0}, depth, kLookahead, out + j, 0);
+  }
 }
 
 void dot_pairs(Block a, Block b, Shape shape, float* out) {
   for (int64_t r = 0; r < shape.rows; ++r) {
-    dot_some_rows<1>(a.row(r), {b.row(r), kPackLookahead * b.stride}, shape.cols, out + r);
+    dot_some_rows<1>(a.row(r), {b.row(r), 0}, shape.cols, kPackLookahead * b.stride, out + r, 0);
   }
 }
 

@@ -24,6 +24,7 @@ SoftmaxState softmax_stats(const float* x, int64_t n) {
   for (int64_t start = 0; start < n; start += kPiece) {
     Vec sum = splat(0);
     for_each_vector(std::min(kPiece, n - start), [&](auto lanes) BEVATRON_LANES {
+      prefetch_to_l2(x + n + start + lanes.at);  // The next row, while memory has nothing to do.
       sum = sum + lanes.inside_or(exp(lanes.load(x + start) - splat(max)), 0);
     });
     total += sum_of(sum);

@@ -18,6 +18,9 @@ HWY_INLINE Vec from_bits(WordVec bits) { return hn::BitCast(Floats(), bits); }
 HWY_INLINE float sum_of(Vec value) { return hn::GetLane(hn::SumOfLanes(Floats(), value)); }
 HWY_INLINE float max_of(Vec value) { return hn::GetLane(hn::MaxOfLanes(Floats(), value)); }
 
+HWY_INLINE void prefetch_to_l1(const float* address) { __builtin_prefetch(address, 0, 3); }
+HWY_INLINE void prefetch_to_l2(const float* address) { __builtin_prefetch(address, 0, 2); }
+
 /// A whole vector's worth of a row, from element `at` on.
 struct Whole {
   int64_t at;
