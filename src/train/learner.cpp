@@ -128,10 +128,8 @@ void Learner::handle_non_finite(const StepRecord& record) {
   if (scaler_.can_shrink() || ++hopeless_overflows_ < kMaxHopelessOverflows) return;
   fail(
       "fp16 has overflowed {} times in a row, up to iteration {}, at the smallest loss scale "
-      "({:g}): "
-      "the gradient of {} is not finite{}. Use --bf16, or lower --lr, --init-method-std or the "
-      "scale "
-      "(--loss-scale, --min-loss-scale)",
+      "({:g}): the gradient of {} is not finite{}. Use --bf16, or lower --lr, --init-method-std or "
+      "the scale (--loss-scale, --min-loss-scale)",
       kMaxHopelessOverflows, iteration, record.loss_scale, name_non_finite_gradient(),
       std::isfinite(record.loss) ? "" : ", nor is the loss");
 }

@@ -55,8 +55,7 @@ OptimizerProgress progress_to_restore(const TrainConfig& config, const Checkpoin
   if (!info.training->optimizer) {
     fail(
         "{} holds no optimizer state that can be resumed. Add --no-load-optim to go on with a "
-        "fresh "
-        "optimizer, or --finetune to start a new run from its weights",
+        "fresh optimizer, or --finetune to start a new run from its weights",
         info.folder.string());
   }
   OptimizerProgress progress = *info.training->optimizer;

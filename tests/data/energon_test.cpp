@@ -136,6 +136,7 @@ TEST(Catalog, NamesTheLineOfWhatItCannotFollow) {
   EXPECT_TRUE(mentions(error("{path: a, split_part: test}"), {"no `test` split"}));
   EXPECT_TRUE(mentions(error("{path: a, subflavors: {augmentation: True}}"), {"`augmentation`"}));
   EXPECT_TRUE(mentions(error("datasets: [}"), {"m.yaml, line 3", "not valid YAML"}));
+  EXPECT_TRUE(mentions(error("datasets:\n\t- path: a"), {"line 4 has a tab"}));
 }
 
 TEST(Catalog, RefusesAPythonLoaderUntilAFieldMapStandsBesideIt) {

@@ -110,10 +110,9 @@ TEST_F(Plan, ForecastsThePeakOfImages) {
     expect_forecast_of_the_peak(
         fmt::format("--data-path set --dataloader-type external --decoder-seq-length 512 "
                     "--max-position-embeddings 512 --vision-model-type clip --img-h 32 --img-w 32 "
-                    "--patch-dim 4 "
-                    "--use-tiling --max-num-tiles 2 --use-thumbnail --tokenizer-type ByteTokenizer "
-                    "--sft-template plain --vision-num-layers 2 --vision-hidden-size 64 "
-                    "--vision-ffn-hidden-size 256 --vision-num-attention-heads 2 {}",
+                    "--patch-dim 4 --use-tiling --max-num-tiles 2 --use-thumbnail --tokenizer-type "
+                    "ByteTokenizer --sft-template plain --vision-num-layers 2 --vision-hidden-size "
+                    "64 --vision-ffn-hidden-size 256 --vision-num-attention-heads 2 {}",
                     flags));
   }
 }

@@ -63,12 +63,10 @@ Workspace::Workspace() {
 std::string Workspace::command(std::string_view name, std::string_view flags) {
   return fmt::format(
       "bevatron train --data-path data_text_document --tokenizer-type ByteTokenizer --split "
-      "90,10,0 "
-      "--num-layers 4 --hidden-size 32 --ffn-hidden-size 48 --num-attention-heads 8 --seq-length "
-      "24 "
-      "--max-position-embeddings 24 --micro-batch-size 1 --global-batch-size 8 --train-iters 8 "
-      "--lr 0.003 --clip-grad 0.5 --eval-interval 3 --eval-iters 1 --log-interval 1 --threads 1 "
-      "--metrics-file {}.jsonl {}",
+      "90,10,0 --num-layers 4 --hidden-size 32 --ffn-hidden-size 48 --num-attention-heads 8 "
+      "--seq-length 24 --max-position-embeddings 24 --micro-batch-size 1 --global-batch-size 8 "
+      "--train-iters 8 --lr 0.003 --clip-grad 0.5 --eval-interval 3 --eval-iters 1 --log-interval "
+      "1 --threads 1 --metrics-file {}.jsonl {}",
       name, flags);
 }
 

@@ -13,6 +13,18 @@ namespace {
 
 constexpr int kMaxMerges = 64;
 
+/// Names a character that an editor shows as a space, but that YAML does not take for one.
+std::string false_space_in(std::string_view text) {
+  for (const auto& [bytes, name] :
+       {std::pair<const char*, const char*>{"\t", "tab"}, {"\xC2\xA0", "no-break space"}}) {
+    if (const size_t at = text.find(bytes); at != std::string_view::npos) {
+      return fmt::format("; line {} has a {}, where YAML may need a plain space",
+                         std::count(text.begin(), text.begin() + at, '\n') + 1, name);
+    }
+  }
+  return "";
+}
+
 }  // namespace
 
 YamlField::YamlField(const YAML::Node& node, std::shared_ptr<const Path> file, std::string key)
@@ -23,7 +35,8 @@ YamlField YamlField::read(const Path& file) {
   try {
     return {YAML::Load(text), std::make_shared<Path>(file), ""};
   } catch (const YAML::Exception& error) {
-    fail("{}, line {}: not valid YAML: {}", file.string(), error.mark.line + 1, error.msg);
+    fail("{}, line {}: not valid YAML: {}{}", file.string(), error.mark.line + 1, error.msg,
+         false_space_in(text));
   }
 }
 

@@ -98,6 +98,10 @@ void read_modules(const Path& folder, BertConfig& config) {
     const auto type = module["type"].as<std::string>();
     if (type.ends_with(".Pooling")) {
       const Path file = folder / module["path"].as<std::string>() / "config.json";
+      if (!std::filesystem::exists(file)) {
+        fail("modules.json names {}, which is missing; download it, or give --retro-bert-pooling",
+             file.string());
+      }
       config.pooling = read_pooling_mode(JsonField::read(file));
     } else if (type.ends_with(".Normalize")) {
       config.unit_length = true;
@@ -113,8 +117,7 @@ BertFolder::BertFolder(const Path& folder, Pooling pooling) : path_(folder) {
   if (!std::filesystem::exists(folder / "config.json")) {
     fail(
         "--retro-embedder {0}: there is no {0}/config.json; name the folder of a downloaded "
-        "Hugging "
-        "Face model, or lexical",
+        "Hugging Face model, or lexical",
         folder.string());
   }
   const JsonField file = JsonField::read(folder / "config.json");

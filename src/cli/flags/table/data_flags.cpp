@@ -26,8 +26,7 @@ constexpr FlagSpec kTokenizer[] = {
          "those tokens."),
     flag("--extra-vocab-size", integer(0, 1 << 24),
          "Give the embedding N rows more than the tokenizer has ids. Those that the checkpoint "
-         "lacks "
-         "start random.")
+         "lacks start random.")
         .used_by({train}),
 };
 
@@ -76,9 +75,9 @@ constexpr FlagSpec kInstructions[] = {
          "limit. Nothing is padded."),
     flag("--sft-template", path("FORMAT"),
          "How a conversation is written: instruction, chatml, llama2, llama3, retro, plain or a "
-         "JSON file. "
-         "auto takes the checkpoint's, else the tokenizer's, else instruction. Without the flag, "
-         "generate uses only the checkpoint's, and with none it continues the prompt as it is.")
+         "JSON file. auto takes the checkpoint's, else the tokenizer's, else instruction. Without "
+         "the flag, generate uses only the checkpoint's, and with none it continues the prompt as "
+         "it is.")
         .used_by({train, batches, eval, generate}),
 };
 
