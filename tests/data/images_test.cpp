@@ -43,8 +43,8 @@ TEST(Decoding, ShowsOnePictureWhateverItsEncoding) {
     for (int at = 0; at < 16 * 32 * 3; ++at) {
       const int y = at / 96;
       const int x = at / 3 % 32;
-      ASSERT_NEAR(image.at(y, x)[at % 3], kQuarters[y / 8][x / 16][at % 3],
-                  name.ends_with("jpg") ? 2 : 0)
+      const int expected = kQuarters[y / 8][x / 16][at % 3];
+      ASSERT_NEAR(image.at(y, x)[at % 3], expected, name.ends_with("jpg") ? 2 : 0)
           << name << " at " << x << ", " << y;
     }
   }

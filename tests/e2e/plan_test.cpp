@@ -49,6 +49,7 @@ TEST_F(Plan, ForecastsThePeakOfPretraining) {
       "max_difficulty": 128, "schedule_type": "fixed_linear", "curriculum_type": "seqlen",
       "schedule_config": {"total_curriculum_step": 10, "difficulty_step": 8}}})");
   const std::string llama = fmt::format("{} ", kLlama);
+  const std::string two_ranks = "--nproc 2 --global-batch-size 24 ";
   for (const std::string& flags : std::initializer_list<std::string>{
            "--train-iters 3 --eval-iters 1", "--fp16 --recompute-activations --micro-batch-size 8",
            llama + "--bf16 --fp8-format hybrid",
@@ -58,11 +59,9 @@ TEST_F(Plan, ForecastsThePeakOfPretraining) {
            "--skip-train --eval-iters 1", "--nproc 2 --tensor-model-parallel-size 2",
            llama + "--nproc 4 --tensor-model-parallel-size 4 --sequence-parallel",
            "--nproc 2 --bf16 --use-distributed-optimizer",
-           "--nproc 2 --deepspeed --deepspeed_config zero2.json --ddp-bucket-size 100000 "
-           "--global-batch-size 24",
+           two_ranks + "--deepspeed --deepspeed_config zero2.json --ddp-bucket-size 100000",
            "--nproc 4 --pipeline-model-parallel-size 4 --global-batch-size 36",
-           "--nproc 2 --pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1 "
-           "--global-batch-size 24",
+           two_ranks + "--pipeline-model-parallel-size 2 --num-layers-per-virtual-pipeline-stage 1",
            llama + "--nproc 8 --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 "
                    "--use-distributed-optimizer --global-batch-size 24"}) {
     expect_forecast_of_the_peak(std::string(kMock) + flags);

@@ -12,6 +12,8 @@
 namespace bevatron::test {
 namespace {
 
+using namespace std::string_literals;
+
 constexpr std::string_view kDeviceRun =
     "--make-vocab-size-divisible-by 1 --num-layers 4 --hidden-size 16 "
     "--ffn-hidden-size 24 --num-attention-heads 4 "
@@ -24,22 +26,22 @@ struct DeviceLayout {
   std::string data = "--mock-data --vocab-size 61 --seq-length 10 --split 90,10,0";
 };
 
-const std::string kTp = " --tensor-model-parallel-size 2";
-const std::string kPp = " --pipeline-model-parallel-size 2";
-const std::string kInterleaved = kPp + " --num-layers-per-virtual-pipeline-stage 1";
-const std::string kSharded = " --use-distributed-optimizer";
-const std::string kOverflowing = " --fp16 --initial-loss-scale 8388608 --hysteresis 1";
+constexpr const char* kTp = " --tensor-model-parallel-size 2";
+constexpr const char* kPp = " --pipeline-model-parallel-size 2";
+constexpr const char* kInterleaved = " --num-layers-per-virtual-pipeline-stage 1";
+constexpr const char* kSharded = " --use-distributed-optimizer";
+constexpr const char* kOverflowing = " --fp16 --initial-loss-scale 8388608 --hysteresis 1";
 
-const DeviceLayout kDeviceLayouts[] = {
-    {1, "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"},
-    {1, kOverflowing},
-    {2, "--bf16 --fp8-format hybrid --sequence-parallel" + kTp},
-    {3, "--global-batch-size 6"},
-    {4, "--pipeline-model-parallel-size 4"},
-    {4, kInterleaved + kSharded + kOverflowing},
-    {4,
-     "--pipeline-model-parallel-size 4 --num-layers 8 --num-layers-per-virtual-pipeline-stage 1"},
-    {8, std::string(kLlama) + " --bf16 --sequence-parallel" + kTp + kPp + kSharded}};
+std::vector<DeviceLayout> device_layouts() {
+  return {{1, "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"},
+          {1, kOverflowing},
+          {2, "--bf16 --fp8-format hybrid --sequence-parallel"s + kTp},
+          {3, "--global-batch-size 6"},
+          {4, "--pipeline-model-parallel-size 4"},
+          {4, std::string(kPp) + kInterleaved + kSharded + kOverflowing},
+          {4, "--pipeline-model-parallel-size 4 --num-layers 8"s + kInterleaved},
+          {8, std::string(kLlama) + " --bf16 --sequence-parallel" + kTp + kPp + kSharded}};
+}
 
 constexpr std::string_view kSimulate = "export BEVATRON_SIMULATED_DEVICE=7; ";
 
@@ -107,7 +109,7 @@ class SimulatedDevice : public ::testing::Test {
 };
 
 TEST_F(SimulatedDevice, EveryLayoutGivesTheBitsOfTheCpuOnEveryKindOfLink) {
-  for (const DeviceLayout& layout : kDeviceLayouts) {
+  for (const DeviceLayout& layout : device_layouts()) {
     const std::vector<double> skipped = expect_bits_of_the_cpu(layout).column("skipped");
     if (!layout.flags.ends_with(kOverflowing)) continue;
     EXPECT_EQ(std::pair(skipped.front(), skipped.back()), std::pair(1.0, 0.0)) << layout.flags;
@@ -115,12 +117,12 @@ TEST_F(SimulatedDevice, EveryLayoutGivesTheBitsOfTheCpuOnEveryKindOfLink) {
 }
 
 TEST_F(SimulatedDevice, TheHostWaitsOncePerStep) {
-  for (const DeviceLayout& layout : kDeviceLayouts) expect_one_wait_per_step(layout);
+  for (const DeviceLayout& layout : device_layouts()) expect_one_wait_per_step(layout);
 }
 
 TEST_F(SimulatedDevice, RetroKeepsTheRules) {
   const DeviceLayout layout{
-      4, "--num-layers 6 --retro-encoder-layers 1 --global-batch-size 4" + kTp + kSharded,
+      4, "--num-layers 6 --retro-encoder-layers 1 --global-batch-size 4"s + kTp + kSharded,
       fmt::format(
           "--data-path {0}/data_text_document --tokenizer-type ByteTokenizer --split 90,10,0 "
           "--seq-length 12 --retro-project-dir {0}/project --retro-add-retriever",
@@ -147,7 +149,7 @@ TEST_F(SimulatedDevice, ImageModelsKeepTheRules) {
            "bevatron preprocess --input records.jsonl --image-folder . "
            "--output-prefix set --split 2,1");
   const DeviceLayout layout{
-      4, "--bf16 --global-batch-size 4 --sequence-parallel" + kTp + kPp,
+      4, "--bf16 --global-batch-size 4 --sequence-parallel"s + kTp + kPp,
       fmt::format(
           "--data-path {}/set --dataloader-type external --decoder-seq-length 48 "
           "--vision-model-type clip --img-h 8 --img-w 8 --patch-dim 4 --use-tiling "
@@ -173,7 +175,7 @@ TEST_F(SimulatedDevice, EachKindOfWaitIsNeeded) {
       {"ops for links", [](int, int stream) { return stream > upload_stream; }},
       {"the host for ops", [](int waiter, int) { return waiter == host_thread; }}};
   // In fp16, a step that meets poison is skipped instead of ending the run.
-  const DeviceLayout layout{2, "--fp16 --initial-loss-scale 1024 --eval-iters 0" + kSharded};
+  const DeviceLayout layout{2, "--fp16 --initial-loss-scale 1024 --eval-iters 0"s + kSharded};
   const std::vector<double> expected = on_cpu(layout).column("loss");
   const auto survives_without = [&](bool (*is_lost)(int waiter, int stream)) {
     // Only after the first step, or the check of the links at start-up would find it.

@@ -44,7 +44,9 @@ int blocking_time(const Schedules& schedules) {
     const bool back = kind == send_gradients || kind == receive_gradients;
     if (kind == forward || kind == backward) return rank.clock += kind == forward ? 1 : 2, true;
     if (kind == receive_activations || kind == receive_gradients) {
-      return rank.expected[back] > 0 && rank.expected[back]-- > 0;
+      if (rank.expected[back] <= 0) return false;
+      --rank.expected[back];
+      return true;
     }
     if (kind != send_activations && kind != send_gradients) return false;
     Rank& peer = ranks[(index + (back ? count - 1 : 1)) % count];

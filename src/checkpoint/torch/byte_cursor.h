@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <bit>
 #include <cstdint>
 #include <string>
 #include <string_view>
@@ -32,9 +34,9 @@ class ByteCursor {
 
   template <class T>
   T read() {
-    T value{};
-    take(sizeof value).copy(reinterpret_cast<char*>(&value), sizeof value);
-    return value;
+    std::array<char, sizeof(T)> bytes{};
+    take(sizeof(T)).copy(bytes.data(), sizeof(T));
+    return std::bit_cast<T>(bytes);
   }
 
   /// Up to the next newline, which is consumed too.

@@ -45,7 +45,7 @@ std::string as_command_line(std::string_view input) {
     if (byte >= 0x80 && at + 1 < input.size()) {
       const size_t number = (byte - 0x80U) * 0x100U + static_cast<unsigned char>(input[++at]);
       line += fmt::format(" {} ", table[number % table.size()].name);
-    } else if (byte != '/' && byte != 0 && !(byte == '.' && line.ends_with('.'))) {
+    } else if (byte != '/' && byte != 0 && (byte != '.' || !line.ends_with('.'))) {
       line += input[at];
     }
   }
