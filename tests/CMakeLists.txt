@@ -3,6 +3,11 @@ find_package(GTest REQUIRED)
 # Tests spend their time in the library, so optimising them would only slow the build.
 set(CMAKE_CXX_FLAGS_RELEASE "-O0")
 
+set(seconds_allowed 1200)
+if(CMAKE_BUILD_TYPE STREQUAL Sanitize)
+  set(seconds_allowed 7200)
+endif()
+
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support STATIC ${support_sources})
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
@@ -30,7 +35,7 @@ foreach(folder IN LISTS BEVATRON_LAYERS ITEMS e2e)
     target_link_libraries(${folder}_tests PRIVATE bevatron_${folder})
   endif()
   add_test(NAME ${folder} COMMAND ${folder}_tests --gtest_brief=1)
-  set_tests_properties(${folder} PROPERTIES TIMEOUT 1200)
+  set_tests_properties(${folder} PROPERTIES TIMEOUT ${seconds_allowed})
 endforeach()
 
 # Our declarations of NCCL's interface are compared with NVIDIA's, where the toolkit has them.
