@@ -57,6 +57,8 @@ function(bevatron_layer name)
   target_link_libraries(bevatron_${name} PUBLIC ${ARG_USES} PRIVATE ${ARG_LINKS})
   # Sample order and schedules must round as Python's do, also where the base ISA has FMA.
   target_compile_options(bevatron_${name} PRIVATE -ffp-contract=off)
+  # For "omp simd" hints, which need no runtime. Clang wants it wherever a header is precompiled.
+  target_compile_options(bevatron_${name} PRIVATE -fopenmp-simd)
   bevatron_set_warnings(bevatron_${name})
   bevatron_join_files(bevatron_${name})
   # At the end of the folder, whose imported targets cannot be seen from above.
