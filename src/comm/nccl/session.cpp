@@ -13,6 +13,13 @@ std::string describe(const Label& label) {
   return fmt::format("{} ({} in the {} group)", label.what, label.function, label.group);
 }
 
+/// By the system's clock, since g++ 12's ThreadSanitizer does not see a lock timed by the steady
+/// one.
+std::unique_lock<std::timed_mutex> lock_within(std::timed_mutex& mutex,
+                                               std::chrono::milliseconds wait) {
+  return {mutex, std::chrono::system_clock::now() + wait};
+}
+
 }  // namespace
 
 Session::Session(Api api, Device& device, Watch watch)
@@ -86,12 +93,12 @@ void Session::watch(const std::stop_token& stop) {
     failure_ = error.what();
   }
   // A communicator must not be aborted during a call. If that never returns, the job ends us.
-  const std::unique_lock calling(calling_, 10 * kPollInterval);
+  const std::unique_lock calling = lock_within(calling_, 10 * kPollInterval);
   if (calling) abort_all();
 }
 
 void Session::check_errors() {
-  const std::unique_lock calling(calling_, kPollInterval);
+  const std::unique_lock calling = lock_within(calling_, kPollInterval);
   if (!calling) return;
   for (const Link& link : links_) {
     if (link.comm == nullptr) continue;
