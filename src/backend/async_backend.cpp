@@ -24,13 +24,22 @@ AsyncBackend::AsyncBackend(std::unique_ptr<Device> device, int64_t region_bytes)
       arena_([this](int64_t bytes) { return device_->device_region(bytes); }, region_bytes),
       pinned_([this](int64_t bytes) { return device_->pinned_region(bytes); },
               std::min(region_bytes, kTransferRegionBytes)),
-      uploads_([this](int64_t bytes) { return device_->device_region(bytes); },
+      uploads_([this](int64_t bytes) { return upload_region(bytes); },
                std::min(region_bytes, kTransferRegionBytes)) {}
 
 AsyncBackend::~AsyncBackend() {
   try {
     synchronize();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): a failed device runs nothing more.
+  }
+}
+
+std::shared_ptr<std::byte> AsyncBackend::upload_region(int64_t bytes) {
+  try {
+    return device_->device_region(bytes);
+  } catch (const OutOfMemory&) {
+    arena_.return_empty_regions();
+    return device_->device_region(bytes);
   }
 }
 

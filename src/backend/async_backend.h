@@ -49,6 +49,7 @@ class AsyncBackend : public Backend {
     std::vector<Tensor> tensors;
   };
 
+  std::shared_ptr<std::byte> upload_region(int64_t bytes);
   void reclaim();
 
   std::unique_ptr<Device> device_;

@@ -4,7 +4,7 @@
 
 #include <cerrno>
 
-#include "base/error.h"
+#include "backend/arena.h"
 #include "base/numbers.h"
 
 namespace bevatron {
@@ -14,7 +14,7 @@ std::shared_ptr<std::byte> map_huge_pages(int64_t bytes) {
   const int64_t mapped = bytes + kHugePageBytes;
   void* start = ::mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) {
-    fail(
+    fail<OutOfMemory>(
         "out of memory: the system refused another {} ({}). Lower --micro-batch-size or "
         "--seq-length, or use --recompute-granularity full or more ranks",
         format_bytes(static_cast<double>(bytes)), system_message(errno));

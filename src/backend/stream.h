@@ -46,7 +46,7 @@ class Device {
   /// Another stream, for transfers; its work goes before compute's where both are ready.
   virtual std::unique_ptr<Stream> make_stream() = 0;
   /// These two are an Arena's sources. Pinned memory is host memory that copies can use while the
-  /// host goes on.
+  /// host goes on. A device region may be dropped while ops that use it are still queued.
   virtual std::shared_ptr<std::byte> device_region(int64_t bytes) = 0;
   virtual std::shared_ptr<std::byte> pinned_region(int64_t bytes) = 0;
   /// Makes this the device of the calling thread, for libraries that ask which that is.

@@ -44,6 +44,44 @@ TEST(Arena, AViewKeepsItsStorage) {
   EXPECT_EQ(arena.use().peak, 2048);
 }
 
+/// Regions from a device that has only so much.
+struct ScarceMemory {
+  std::shared_ptr<std::byte> take(int64_t bytes) {
+    if (bytes > free) fail<OutOfMemory>("no room for {}", bytes);
+    free -= bytes;
+    return {new std::byte[bytes], [this, bytes](const std::byte* start) {
+              delete[] start;
+              free += bytes;
+            }};
+  }
+
+  int64_t free;
+};
+
+TEST(Arena, UsesTheLastOfTheMemoryThoughItIsLessThanARegion) {
+  ScarceMemory memory{4096 + 1024};
+  Arena arena([&](int64_t bytes) { return memory.take(bytes); }, 4096);
+  const Tensor most = arena.allocate(DType::u8, {4096});
+  const Tensor rest = arena.allocate(DType::u8, {1024});
+  EXPECT_EQ(memory.free, 0);
+  EXPECT_EQ(test::error_of([&] { arena.allocate(DType::u8, {256}); }), "no room for 256");
+}
+
+TEST(Arena, TradesEmptyRegionsForALargerOne) {
+  ScarceMemory memory{3 * 4096};
+  Arena arena([&](int64_t bytes) { return memory.take(bytes); }, 4096);
+  std::vector<Tensor> tensors(3);
+  for (Tensor& tensor : tensors) tensor = arena.allocate(DType::u8, {3000});
+  const Tensor kept = tensors[1];
+  std::fill_n(kept.data<uint8_t>(), kept.count(), 7);
+  tensors.clear();
+
+  const Tensor large = arena.allocate(DType::u8, {8192});
+  std::fill_n(large.data<uint8_t>(), large.count(), 9);
+  EXPECT_EQ(arena.use().reserved, 3 * 4096);
+  EXPECT_EQ(std::ranges::count(kept.values<uint8_t>(), 7), kept.count());
+}
+
 TEST(Arena, RefusedMemoryNamesTheSizeAndTheWayOut) {
   ReferenceBackend backend;
   EXPECT_TRUE(test::mentions(test::error_of([&] { backend.empty(DType::u8, {int64_t{1} << 60}); }),

@@ -5,6 +5,7 @@
 
 #include <cuda_runtime_api.h>
 
+#include "backend/arena.h"
 #include "backend/cuda/gpus.h"
 #include "backend/cuda/launch.h"
 #include "base/numbers.h"
@@ -141,14 +142,19 @@ class CudaGpu final : public Gpu {
     }
     check(status, index_, "allocate memory");
     taken_ += bytes;
-    return {static_cast<std::byte*>(region), cudaFree};
+    return {static_cast<std::byte*>(region), [this, bytes](std::byte* start) {
+              cudaStreamSynchronize(static_cast<cudaStream_t>(compute_.handle()));
+              cudaFree(start);
+              taken_ -= bytes;
+            }};
   }
 
   std::shared_ptr<std::byte> pinned_region(int64_t bytes) override {
     void* region = nullptr;
     const cudaError_t status = cudaMallocHost(&region, bytes);
     if (status == cudaErrorMemoryAllocation) {
-      fail(
+      cudaGetLastError();
+      fail<OutOfMemory>(
           "out of memory: the system refused another {} of pinned host memory for GPU {}. Lower "
           "--micro-batch-size, or run fewer ranks on this host",
           format_bytes(static_cast<double>(bytes)), index_);
@@ -176,7 +182,7 @@ std::unique_ptr<Gpu> open_gpu(int index) { return std::make_unique<CudaGpu>(inde
 
 void fail_out_of_memory(const Gpu& gpu, int64_t wanted, int64_t taken) {
   const auto size = [](int64_t bytes) { return format_bytes(static_cast<double>(bytes)); };
-  fail(
+  fail<OutOfMemory>(
       "out of memory on {}: this run holds {} of its {} and needs another {}, but {} is free. "
       "Lower --micro-batch-size or --seq-length, or use --recompute-granularity full, "
       "--use-distributed-optimizer, or a larger --tensor-model-parallel-size or "
