@@ -97,6 +97,9 @@ void check_fused_attention(Trial& t) {
       {2, 2, 24, {0, 30, 47}, {}, true},
       {2, 2, 32, {0, 64, 65, 90}, {0, 40, 170, 173}, false},
       {2, 1, 128, {0, 1}, {0, 150}, true},
+      // A batch is filled up with empty places; here they lie between and before the others too.
+      {4, 2, 16, {0, 0, 80, 80, 80, 211}, {}, true},
+      {2, 2, 32, {0, 0, 65, 65, 90}, {0, 9, 140, 170, 173}, false},
   };
   for (const AttentionCase& c : cases) {
     const auto [query, key, value] = attention_inputs(t, c, 2);

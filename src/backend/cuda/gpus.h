@@ -24,8 +24,8 @@ GpuSurvey survey_gpus();
 struct CudaOptions {
   /// Whether attention's backward pass must give the same bits each time, which is slower.
   bool deterministic = false;
-  /// Whether composed attention stands in for a fused plan that fails its probe, or that is an
-  /// error.
+  /// Whether attention that cuDNN should take is composed where cuDNN is missing, has no plan or
+  /// gives a wrong result. Otherwise each of those is an error.
   bool may_fall_back = true;
 };
 

@@ -53,9 +53,15 @@ std::vector<Result> compare_with_reference(std::span<Backend* const> backends,
                            (check.inner_rounding != nullptr ? check.inner_rounding(dtype) : 0);
       for (Backend* backend : backends) {
         Trial actual(*backend, dtype, check.aligned);
-        check.run(actual);
         Result& result = results.emplace_back(Result{backend->description(), check.op, dtype});
         if (check.aligned) result.backend += ", aligned";
+        try {
+          check.run(actual);
+        } catch (const Error& error) {
+          result.error = std::numeric_limits<double>::infinity();
+          result.detail = error.what();
+          continue;
+        }
         for (size_t i = 0; i < expected.frames().size(); ++i) {
           compare(backend->to_host(actual.frames()[i]).flatten(), expected.frames()[i].flatten(),
                   share, i, result);

@@ -15,7 +15,7 @@ struct Result {
   DType dtype = DType::f32;
   /// The worst difference from the reference, as a share of what rounding may explain.
   double error = 0;
-  std::string detail;  ///< Where that difference is.
+  std::string detail;  ///< Where that difference is, or why the op did not run.
 
   bool passed() const { return error <= 1; }
 };

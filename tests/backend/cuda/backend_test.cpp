@@ -20,7 +20,7 @@ void expect_reference_results(HostMachine& machine, const std::set<std::string_v
     return !ops.empty() && !(check.aligned && ops.contains(check.op));
   });
   ASSERT_GE(checks.size(), std::max<size_t>(ops.size(), 1));
-  const auto backend = make_host_backend(machine, {.may_fall_back = false});
+  const auto backend = make_host_backend(machine, {.may_fall_back = !machine.has_cudnn});
   for (const auto& result : selftest::compare_with_reference(std::array{backend.get()}, checks)) {
     EXPECT_TRUE(result.passed()) << result.backend << ", " << result.op << ", "
                                  << name_of(result.dtype) << ": " << result.detail;
@@ -49,6 +49,21 @@ TEST(CudaBackend, DoesWithoutTheKernelsThatALibraryLacks) {
   EXPECT_TRUE(mentions(only_fp32.log.warnings, {"run in fp32"}));
   HostMachine plain{.has_cudnn = false, .fault = Fault::blas_has_no_batches};
   expect_reference_results(plain, {"fused attention"});
+}
+
+TEST(CudaBackend, SelftestFailsWhereCudnnGoesUnused) {
+  std::vector<selftest::Check> checks = gpu_checks();
+  std::erase_if(checks, [](const selftest::Check& check) { return check.op != "fused attention"; });
+  const auto expect_failure = [&](HostMachine machine, std::string_view reason) {
+    const auto backend = make_host_backend(machine, {.may_fall_back = false});
+    for (const auto& result : selftest::compare_with_reference(std::array{backend.get()}, checks)) {
+      const bool is_composed_anyway = result.dtype == DType::f32;
+      EXPECT_EQ(result.passed(), is_composed_anyway);
+      EXPECT_TRUE(is_composed_anyway || mentions(result.detail, {reason}));
+    }
+  };
+  expect_failure({.has_cudnn = false}, "cuDNN is not in use");
+  expect_failure({.fault = Fault::cudnn_refuses}, "has no kernel for it");
 }
 
 Tensor random(Backend& backend, DType dtype, Shape shape, int64_t seed) {

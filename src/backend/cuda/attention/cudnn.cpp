@@ -15,8 +15,9 @@ namespace fe = cudnn_frontend;
 using Node = std::shared_ptr<fe::graph::Tensor_attributes>;
 using Handle = std::shared_ptr<cudnnContext>;
 
-/// Ragged, grouped attention with a bounded workspace needs 9.6, and planning with no GPU 9.8.
-constexpr size_t kOldestVersion = 90800;
+/// Before it, the ragged backward pass on Hopper may read parts of its workspace that nothing has
+/// written, and Ampere has no ragged kernels.
+constexpr size_t kOldestVersion = 91800;
 
 constexpr int64_t uid_of(int operand) { return operand + 1; }
 
@@ -195,7 +196,7 @@ class Cudnn final : public AttentionLibrary {
 
 void check_version() {
   if (cudnnGetVersion() >= kOldestVersion) return;
-  fail("cuDNN {} is older than 9.8", fe::detail::get_backend_version_string());
+  fail("cuDNN {} is older than 9.18; put a newer one on LD_LIBRARY_PATH", fe::detail::get_backend_version_string());
 }
 
 }  // namespace

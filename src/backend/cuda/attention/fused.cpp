@@ -1,8 +1,10 @@
 #include "backend/cuda/attention/fused.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "backend/cuda/kernels/kernel.h"
+#include "base/numbers.h"
 
 namespace bevatron::cuda {
 namespace {
@@ -91,12 +93,15 @@ void FusedAttention::run(AttentionPass& pass, const Attention& op,
                          AttentionOperands operands) const {
   const AttentionShape& s = shape_;
   const bool is_backward = &pass == plan_.backward.get();
-  const Tensor workspace = site_.backend.empty(DType::u8, {pass.workspace_bytes()});
+  const Tensor workspace = site_.backend.empty(DType::f32, {ceil_div(pass.workspace_bytes(), 4)});
   const Tensor stats = site_.backend.empty(
       DType::f32, {s.heads * (s.packed() ? s.total_queries : s.batch * s.queries)});
   const Tensor lengths = site_.aligned(DType::i32, {2, s.batch});
   const Tensor offsets = site_.aligned(DType::i64, {kernels::ragged_count, s.batch + 1});
   const Tensor seed = site_.aligned(DType::i64, {2, 1});
+  if (spoils_scratch_) {
+    for (const Tensor& scratch : {workspace, stats}) site_.backend.fill(scratch, NAN);
+  }
   operands[operand_stats] = stats.address();
   if (s.ragged) {
     for (const int row : {0, 1}) operands[operand_query_lengths + row] = lengths.address(row);

@@ -12,6 +12,13 @@ class FusedAttention {
                  std::span<const Segment> segments)
       : site_(site), shape_(shape), plan_(plan), segments_(segments) {}
 
+  /// The same, with NaN in all scratch before each pass, so that reading it unwritten shows.
+  FusedAttention spoiling_scratch() const {
+    FusedAttention spoiling = *this;
+    spoiling.spoils_scratch_ = true;
+    return spoiling;
+  }
+
   void forward(const Attention& op) const;
   void backward(const Attention& op, const AttentionGrads& grads) const;
 
@@ -23,6 +30,7 @@ class FusedAttention {
   const AttentionShape& shape_;
   const AttentionPlan& plan_;
   std::span<const Segment> segments_;
+  bool spoils_scratch_ = false;
 };
 
 }  // namespace bevatron::cuda

@@ -22,11 +22,15 @@ void AttentionRouter::backward(const Attention& op, const AttentionGrads& grads)
 
 std::optional<FusedAttention> AttentionRouter::fused_for(const Attention& op,
                                                          std::span<const Segment> segments) {
-  if (library_ == nullptr || segments.empty() || op.query.count() == 0) return std::nullopt;
+  if (segments.empty() || op.query.count() == 0) return std::nullopt;
   if (size_of(op.query.dtype()) != 2 || op.head_size % 8 != 0) {
     site_.warn_once(
         "attention is composed of separate products, which is slow: cuDNN fuses it only under "
         "--bf16 or --fp16, for a head size that is a multiple of 8");
+    return std::nullopt;
+  }
+  if (library_ == nullptr) {
+    if (!options_.may_fall_back) fail("cuDNN is not in use");
     return std::nullopt;
   }
   const AttentionShape shape =
@@ -40,6 +44,9 @@ std::optional<FusedAttention> AttentionRouter::fused_for(const Attention& op,
 AttentionPlan AttentionRouter::probed_plan(const AttentionShape& shape, const Attention& op,
                                            std::span<const Segment> segments) {
   const auto give_up = [&](const std::string& reason) {
+    if (!options_.may_fall_back) {
+      fail("attention with {}: {} {}", describe(shape), library_->description(), reason);
+    }
     site_.warn_once(
         fmt::format("attention with {} is composed of separate products, which is "
                     "slow: {} {}",
@@ -53,12 +60,8 @@ AttentionPlan AttentionRouter::probed_plan(const AttentionShape& shape, const At
     return give_up(fmt::format("has no kernel for it ({})", error.what()));
   }
   const std::string wrong =
-      probe(site_.backend, op, FusedAttention(site_, shape, plan, segments), composed_);
+      probe(site_.backend, op, FusedAttention(site_, shape, plan, segments).spoiling_scratch(), composed_);
   if (wrong.empty()) return plan;
-  if (!options_.may_fall_back) {
-    fail("{} gives a wrong {} for attention with {}", library_->description(), wrong,
-         describe(shape));
-  }
   return give_up(fmt::format("gives a wrong {}; please report it", wrong));
 }
 
