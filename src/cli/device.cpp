@@ -61,7 +61,7 @@ SelftestSubjects selftest_subjects(const RuntimeConfig& runtime, const Log& log)
   std::vector<std::unique_ptr<Backend>> backends;
   if (chosen_gpus(runtime.device, log) > 0) {
     backends.push_back(make_gpu_backend(0, {runtime.deterministic, false}, log));
-    return {std::move(backends), cuda::gpu_checks()};
+    return {std::move(backends), cuda::gpu_checks(), true};
   }
   const int threads = thread_count(runtime, {});
   for (const cpu::Kernels& kernels : cpu::supported_kernels()) {

@@ -18,6 +18,7 @@ struct SelftestSubjects {
   /// The same device once for each set of kernels that it can run.
   std::vector<std::unique_ptr<Backend>> backends;
   std::vector<selftest::Check> checks;
+  bool is_gpu = false;
 };
 
 SelftestSubjects selftest_subjects(const RuntimeConfig& runtime, const Log& log);

@@ -5,6 +5,7 @@
 #include "comm/collectives.h"
 #include "comm/device/probe.h"
 #include "comm/device/staged_mesh.h"
+#include "comm/launch.h"
 #include "comm/nccl/nccl_mesh.h"
 
 namespace bevatron {
@@ -25,11 +26,15 @@ std::vector<std::string> gather_devices(Communicator& world, const AsyncBackend*
   return devices;
 }
 
-bool uses_nccl(const std::vector<std::string>& devices, const DeviceJobOptions& options) {
+bool uses_nccl(Communicator& world, const std::vector<std::string>& devices,
+               const DeviceJobOptions& options) {
   if (options.links == DeviceLinks::gloo) return false;
-  std::map<std::string_view, size_t> users;
+  // NCCL takes ranks whose NCCL_HOSTID differs for those of two hosts, which may share a GPU.
+  const std::vector<std::string> hosts =
+      all_gather_text(world, process_environment()["NCCL_HOSTID"], "the roll call of devices");
+  std::map<std::pair<std::string_view, std::string_view>, size_t> users;
   for (size_t rank = 0; rank < devices.size(); ++rank) {
-    const size_t first = users.emplace(devices[rank], rank).first->second;
+    const size_t first = users.try_emplace({hosts[rank], devices[rank]}, rank).first->second;
     if (first == rank) continue;
     const std::string sharing =
         fmt::format("ranks {} and {} share a GPU, which NCCL refuses", first, rank);
@@ -48,7 +53,7 @@ bool uses_nccl(const std::vector<std::string>& devices, const DeviceJobOptions& 
 
 Mesh link_devices(Job& job, AsyncBackend& backend, const std::vector<std::string>& devices,
                   const DeviceJobOptions& options) {
-  if (!uses_nccl(devices, options)) {
+  if (!uses_nccl(*job.mesh().world, devices, options)) {
     options.log.info("links: Gloo, through host memory");
     return make_staged_mesh(job.mesh(), backend);
   }

@@ -82,6 +82,10 @@ class Probe {
 
 }  // namespace
 
+void probe_group(Communicator& group, const char* name, Backend& backend) {
+  Probe(group, name, backend).collectives();
+}
+
 void probe_mesh(Mesh& mesh, Backend& backend) {
   for (const auto& [group, name] : kMeshGroups) {
     if ((mesh.*group)->size() == 1) continue;

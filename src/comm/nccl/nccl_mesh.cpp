@@ -122,4 +122,9 @@ Mesh make_mesh(Mesh& host, Device& device, const Api& api, Watch watch) {
   });
 }
 
+std::unique_ptr<Communicator> make_group(Communicator& host, const char* name, Device& device,
+                                         const Api& api) {
+  return std::make_unique<NcclGroup>(host, name, std::make_shared<Session>(api, device, Watch{}));
+}
+
 }  // namespace bevatron::nccl

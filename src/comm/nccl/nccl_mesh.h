@@ -9,4 +9,8 @@ namespace bevatron::nccl {
 /// other through the groups of `host`. Collective.
 Mesh make_mesh(Mesh& host, Device& device, const Api& api, Watch watch);
 
+/// One such group, even for a lone rank.
+std::unique_ptr<Communicator> make_group(Communicator& host, const char* name, Device& device,
+                                         const Api& api);
+
 }  // namespace bevatron::nccl
