@@ -23,7 +23,10 @@ BEVATRON_ANYWHERE float any_element(const View& view, int64_t row, int64_t col) 
 /// negative order as their bits do, and an integer maximum does not depend on who comes first.
 BEVATRON_ANYWHERE void raise_to(float* largest, float magnitude) {
 #ifdef __CUDA_ARCH__
-  atomicMax(reinterpret_cast<int*>(largest), __float_as_int(magnitude));
+  // Atomics on one address take turns, and few teams have anything to add.
+  const int bits = __float_as_int(magnitude);
+  if (bits > __ldcg(reinterpret_cast<int*>(largest)))
+    atomicMax(reinterpret_cast<int*>(largest), bits);
 #else
   if (std::bit_cast<int>(magnitude) > std::bit_cast<int>(*largest)) *largest = magnitude;
 #endif
