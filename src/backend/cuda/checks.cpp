@@ -12,7 +12,8 @@ using selftest::Trial;
 
 /// Rows that take a team of several warps, and columns that take several strips for each lane.
 void check_long_sums(Trial& t) {
-  for (const Shape shape : {Shape{3, 4104}, Shape{2, 20'003}, Shape{2500, 16}}) {
+  for (const Shape shape :
+       {Shape{35, 776}, Shape{18, 4096}, Shape{19, 4104}, Shape{2, 20'003}, Shape{2500, 16}}) {
     const auto sink = [&] { return GradientSink{t.dense(DType::f32, {shape.cols}, -1, 1), true}; };
     const Tensor x = t.matrix(shape);
     const Tensor gain = t.vector(shape.cols);

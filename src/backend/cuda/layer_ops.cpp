@@ -101,13 +101,24 @@ void CudaBackend::norm(const NormOptions& options, const Tensor& x, const Tensor
 }
 
 void CudaBackend::norm_backward(const NormBackward& op) {
-  const kernels::NormSettings settings(op.options);
-  const Tensor sums = empty(DType::f32, {op.x.rows(), 4});
   const Tensor gain_strips = strips_for(op.x, op.gain_grad);
   const Tensor bias_strips = strips_for(op.x, op.bias_grad);
-  launch(kernels::NormBackwardRows{settings, op.x, as_row(op.gain), op.out_grad, sums});
-  launch(kernels::NormBackwardStrips{settings, op.x, as_row(op.gain), op.out_grad, op.addend, sums,
-                                     op.x_grad, gain_strips, bias_strips});
+  const kernels::NormGradients operands{kernels::NormSettings(op.options),
+                                        op.x,
+                                        as_row(op.gain),
+                                        op.out_grad,
+                                        op.addend,
+                                        op.x_grad,
+                                        gain_strips,
+                                        bias_strips};
+  if (op.x.cols() <= kernels::NormBackwardOnce::kWidest) {
+    launch(kernels::NormBackwardOnce{operands});
+  } else {
+    const Tensor scratch = empty(DType::u8, {op.x.rows(), sizeof(kernels::RowMoments)});
+    auto* moments = reinterpret_cast<kernels::RowMoments*>(scratch.address());
+    launch(kernels::NormBackwardRows{operands, moments});
+    launch(kernels::NormBackwardStrips{operands, moments});
+  }
   sum_strips(gain_strips, op.gain_grad);
   sum_strips(bias_strips, op.bias_grad);
 }

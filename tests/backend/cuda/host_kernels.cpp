@@ -19,6 +19,13 @@ struct HostTeam {
     action();
   }
 
+  template <class Make>
+  auto hold(int64_t count, const Make& make) const {
+    std::vector<decltype(make(0))> values(count);
+    each(count, [&](int64_t i) { values[i] = make(i); });
+    return values;
+  }
+
   /// In as many partial results as a warp has lanes, for rounding errors of the same size.
   template <class T, class Term, class Combine>
   T reduce(int64_t count, const T& none, const Term& term, const Combine& combine) const {

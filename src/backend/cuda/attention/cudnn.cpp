@@ -196,7 +196,8 @@ class Cudnn final : public AttentionLibrary {
 
 void check_version() {
   if (cudnnGetVersion() >= kOldestVersion) return;
-  fail("cuDNN {} is older than 9.18; put a newer one on LD_LIBRARY_PATH", fe::detail::get_backend_version_string());
+  fail("cuDNN {} is older than 9.18; put a newer one on LD_LIBRARY_PATH",
+       fe::detail::get_backend_version_string());
 }
 
 }  // namespace

@@ -60,7 +60,8 @@ AttentionPlan AttentionRouter::probed_plan(const AttentionShape& shape, const At
     return give_up(fmt::format("has no kernel for it ({})", error.what()));
   }
   const std::string wrong =
-      probe(site_.backend, op, FusedAttention(site_, shape, plan, segments).spoiling_scratch(), composed_);
+      probe(site_.backend, op, FusedAttention(site_, shape, plan, segments).spoiling_scratch(),
+            composed_);
   if (wrong.empty()) return plan;
   return give_up(fmt::format("gives a wrong {}; please report it", wrong));
 }

@@ -2,6 +2,7 @@
 
 #include <variant>
 
+#include "backend/cuda/kernels/channel_scale.h"
 #include "backend/cuda/kernels/elementwise.h"
 #include "backend/cuda/kernels/fp8.h"
 #include "backend/cuda/kernels/library_support.h"
@@ -13,13 +14,13 @@
 namespace bevatron::cuda {
 namespace kernels {
 
-using AnyBody =
-    std::variant<MoveBytes, Fill, FillNormal, DropoutAdd, Activate, ActivateBackward, Rotate,
-                 GatherRows, ScatterAddRows, Norm, NormBackwardRows, NormBackwardStrips, SumRows,
-                 SumStrips, DotRows, ScaleChannels, ScaleChannelsBackward, SoftmaxStats,
-                 CrossEntropy, AttentionWeights, AttentionWeightsBackward, MeasureSpans, AddToTotal,
-                 AdamW, Quantize, Widen, TransposeBytes, InvertScales, UpdateScales, SegmentTables,
-                 DropoutSeed, MoveLogSums, SampleProduct>;
+using AnyBody = std::variant<MoveBytes, Fill, FillNormal, DropoutAdd, Activate, ActivateBackward,
+                             Rotate, GatherRows, ScatterAddRows, Norm, NormBackwardOnce,
+                             NormBackwardRows, NormBackwardStrips, SumRows, SumStrips, DotRows,
+                             ScaleChannels, ScaleChannelsBackward, SoftmaxStats, CrossEntropy,
+                             AttentionWeights, AttentionWeightsBackward, MeasureSpans, AddToTotal,
+                             AdamW, Quantize, Widen, TransposeBytes, InvertScales, UpdateScales,
+                             SegmentTables, DropoutSeed, MoveLogSums, SampleProduct>;
 
 }  // namespace kernels
 

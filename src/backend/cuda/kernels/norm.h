@@ -1,10 +1,9 @@
 #pragma once
 
-#include "backend/cuda/kernels/access.h"
-#include "backend/cuda/kernels/team.h"
+#include "backend/cuda/kernels/strips.h"
 
-// Kernels over the rows and columns of activations. A team passes over its row several times; all
-// passes but the first find it in the cache.
+// LayerNorm and RMSNorm. Where a team passes over its row several times, all passes but the first
+// find it in the cache.
 
 namespace bevatron::cuda::kernels {
 
@@ -55,206 +54,136 @@ struct Norm {
   }
 };
 
-/// The first of the backward pass's two kernels: a row's moments, and the two means that its
-/// gradient needs.
-struct NormBackwardRows {
-  NormSettings settings;
-  View x;
-  View gain;
-  View out_grad;
-  View sums;  ///< fp32 [rows, 4]: mean, scale, mean of g, mean of g * normal; g = out_grad * gain.
+/// What a row's gradient needs to know of the whole row, with g = out_grad * gain.
+struct alignas(kAccessBytes) RowMoments {
+  float mean;
+  float scale;
+  float mean_grad;  ///< Of g.
+  float aligned;    ///< The mean of g * normal(x).
 
-  Extent extent() const { return x.extent(); }
-  DType packing() const { return packing_of({x, gain, out_grad}); }
-
-  template <class Access, class Team>
-  BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t row) const {
-    const int64_t chunks = chunks_in(x.cols);
-    const auto width = static_cast<float>(x.cols);
-    const auto grad = [&](int64_t col) {
-      return Access::load(out_grad, row, col) * (Access::load(gain, 0, col) + settings.gain_offset);
-    };
-    const auto plain_sums = [&](int64_t i) {
-      return SumPair{sum_of(Access::load(x, row, i * kChunk)), sum_of(grad(i * kChunk))};
-    };
+  /// `x(i)` and `g(i)` give chunks, with zeros past the end of the row.
+  template <class Access, class Team, class X, class G>
+  static BEVATRON_ANYWHERE RowMoments of(const Team& team, const NormSettings& settings,
+                                         const View& rows, const X& x, const G& g) {
+    const int64_t chunks = chunks_in(rows.cols);
+    const float share = 1 / static_cast<float>(rows.cols);
+    const auto plain_sums = [&](int64_t i) { return SumPair{sum_of(x(i)), sum_of(g(i))}; };
     const SumPair plain = settings.centered ? team_sum(team, chunks, plain_sums) : SumPair{};
-    const float mean = plain.first / width;
+    const float mean = plain.first / static_cast<float>(rows.cols);
     const SumPair products = team_sum(team, chunks, [&](int64_t i) {
-      const Chunk centered = load_centered<Access>(x, row, i * kChunk, mean);
-      return SumPair{sum_of(centered * centered), sum_of(centered * grad(i * kChunk))};
+      const Chunk centered = first_of(x(i) - mean, Access::left(rows, i * kChunk), 0);
+      return SumPair{sum_of(centered * centered), sum_of(centered * g(i))};
     });
-    const float scale = 1 / sqrtf(products.first / width + settings.epsilon);
-    team.once([&] {
-      *sums.at<float4>(row) = {mean, scale, plain.second / width, products.second * scale / width};
-    });
+    const float scale = 1 / sqrtf(products.first * share + settings.epsilon);
+    return {mean, scale, plain.second * share, products.second * scale * share};
   }
 };
 
-/// Sums over rows are taken in strips of this many, which SumStrips then adds up.
-inline constexpr int kStripRows = 16;
-
-BEVATRON_ANYWHERE int64_t strips_in(int64_t rows) { return (rows + kStripRows - 1) / kStripRows; }
-
-/// Calls visit(row) for the rows of a strip of `x`, in order.
-template <class Visit>
-BEVATRON_ANYWHERE void for_strip(const View& x, int64_t strip, const Visit& visit) {
-  const int64_t first = strip * kStripRows;
-  const auto count = static_cast<int>(smaller(x.rows - first, kStripRows));
-  for (int i = 0; i < count; ++i) visit(first + i);
-}
-
-/// The second: the gradient of x, and each strip's share of the parameters' gradients.
-struct NormBackwardStrips {
+/// The operands of the backward pass, and what its kernels do with a chunk of them.
+struct NormGradients {
   NormSettings settings;
   View x;
   View gain;
   View out_grad;
   View addend;
-  View sums;
   View x_grad;
   View gain_strips;  ///< fp32 [strips, cols]; either may be absent.
   View bias_strips;
 
-  Extent extent() const { return {strips_in(x.rows), chunks_in(x.cols)}; }
+  struct Inputs {
+    Chunk x;
+    Chunk out_grad;
+    Chunk addend;
+  };
+
+  /// One chunk of columns, on its way down a strip.
+  struct Columns {
+    Chunk gains;
+    Chunk gain_sum;
+    Chunk bias_sum;
+  };
+
   DType packing() const { return packing_of({x, gain, out_grad, addend, x_grad}); }
 
   template <class Access>
-  BEVATRON_ANYWHERE void at(Access, int64_t strip, int64_t chunk) const {
-    const int64_t col = chunk * kChunk;
-    const Chunk gains = Access::load(gain, 0, col) + settings.gain_offset;
-    Chunk gain_sum{};
-    Chunk bias_sum{};
-    for_strip(x, strip, [&](int64_t row) {
-      const auto [mean, scale, mean_grad, aligned] = *sums.at<float4>(row);
-      const Chunk grad = Access::load(out_grad, row, col);
-      const Chunk input = Access::load(x, row, col);
-      const Chunk earlier = load_or_zeros<Access>(addend, row, col);
-      const Chunk normal = (input - mean) * scale;
-      Access::store(x_grad, row, col,
-                    (grad * gains - mean_grad - normal * aligned) * scale + earlier);
-      gain_sum = gain_sum + grad * normal;
-      bias_sum = bias_sum + grad;
-    });
-    if (gain_strips) Floats::store(gain_strips, strip, col, gain_sum);
-    if (bias_strips) Floats::store(bias_strips, strip, col, bias_sum);
+  BEVATRON_ANYWHERE Columns start(int64_t col) const {
+    return {Access::load(gain, 0, col) + settings.gain_offset, {}, {}};
   }
-};
-
-struct SumRows {
-  View x;
-  View strips;
-
-  Extent extent() const { return strips.extent(); }
-  DType packing() const { return packing_of({x}); }
 
   template <class Access>
-  BEVATRON_ANYWHERE void at(Access, int64_t strip, int64_t chunk) const {
-    Chunk sum{};
-    for_strip(x, strip, [&](int64_t row) { sum = sum + Access::load(x, row, chunk * kChunk); });
-    Floats::store(strips, strip, chunk * kChunk, sum);
+  BEVATRON_ANYWHERE Inputs load(int64_t row, int64_t col) const {
+    return {Access::load(x, row, col), Access::load(out_grad, row, col),
+            load_or_zeros<Access>(addend, row, col)};
+  }
+
+  template <class Access>
+  BEVATRON_ANYWHERE void advance(Columns& columns, const Inputs& in, const RowMoments& moments,
+                                 int64_t row, int64_t col) const {
+    const Chunk normal = (in.x - moments.mean) * moments.scale;
+    const Chunk grad = in.out_grad * columns.gains - moments.mean_grad - normal * moments.aligned;
+    Access::store(x_grad, row, col, grad * moments.scale + in.addend);
+    columns.gain_sum = columns.gain_sum + in.out_grad * normal;
+    columns.bias_sum = columns.bias_sum + in.out_grad;
+  }
+
+  BEVATRON_ANYWHERE void finish(const Columns& columns, int64_t strip, int64_t col) const {
+    if (gain_strips) Floats::store(gain_strips, strip, col, columns.gain_sum);
+    if (bias_strips) Floats::store(bias_strips, strip, col, columns.bias_sum);
   }
 };
 
-/// A team for each chunk of columns, whose lanes share out the strips.
-struct SumStrips {
-  View strips;
-  View sum;
-  bool accumulate;
+/// The backward pass in one reading of its operands, for rows that a team can hold.
+struct NormBackwardOnce : NormGradients {
+  static constexpr int64_t kWidest = int64_t{kLargestTeam} * kChunk;
 
-  Extent extent() const { return {chunks_in(sum.cols), strips.rows}; }
+  Extent extent() const { return {strips_in(x.rows), lane_each(chunks_in(x.cols))}; }
 
   template <class Access, class Team>
-  BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t chunk) const {
-    const int64_t col = chunk * kChunk;
-    const Chunk total = team_sum(team, strips.rows,
-                                 [&](int64_t strip) { return Floats::load(strips, strip, col); });
-    team.once([&] {
-      Floats::store(sum, 0, col, accumulate ? Floats::load(sum, 0, col) + total : total);
+  BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t strip) const {
+    const int64_t chunks = chunks_in(x.cols);
+    auto columns = team.hold(chunks, [&](int64_t i) { return start<Access>(i * kChunk); });
+    for_strip(x, strip, [&](int64_t row) {
+      auto in = team.hold(chunks, [&](int64_t i) { return load<Access>(row, i * kChunk); });
+      const RowMoments moments = RowMoments::of<Access>(
+          team, settings, x, [&](int64_t i) { return in[i].x; },
+          [&](int64_t i) { return in[i].out_grad * columns[i].gains; });
+      team.each(chunks,
+                [&](int64_t i) { advance<Access>(columns[i], in[i], moments, row, i * kChunk); });
     });
+    team.each(chunks, [&](int64_t i) { finish(columns[i], strip, i * kChunk); });
   }
 };
 
-struct DotRows {
-  View a;
-  View b;
-  View gain;
-  View out;
+/// Wider rows take two kernels. The first finds their moments.
+struct NormBackwardRows : NormGradients {
+  RowMoments* moments;
 
-  Extent extent() const { return a.extent(); }
-  DType packing() const { return packing_of({a, b, gain}); }
+  Extent extent() const { return x.extent(); }
 
   template <class Access, class Team>
   BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t row) const {
-    const float dot = team_sum(team, chunks_in(a.cols), [&](int64_t i) {
-      const Chunk product = Access::load(a, row, i * kChunk) * Access::load(b, row, i * kChunk);
-      return sum_of(gain ? product * Access::load(gain, 0, i * kChunk) : product);
-    });
-    team.once([&] { *out.at<float>(row) = dot; });
+    const RowMoments found = RowMoments::of<Access>(
+        team, settings, x, [&](int64_t i) { return Access::load(x, row, i * kChunk); },
+        [&](int64_t i) {
+          return Access::load(out_grad, row, i * kChunk) * start<Access>(i * kChunk).gains;
+        });
+    team.once([&] { moments[row] = found; });
   }
 };
 
-/// A RowNorm as a kernel sees it.
-struct RowFactor {
-  explicit RowFactor(const RowNorm& norm)
-      : squares(norm.squares),
-        width(static_cast<float>(norm.width)),
-        epsilon(static_cast<float>(norm.epsilon)) {}
-
-  BEVATRON_ANYWHERE float of(int64_t row) const {
-    return squares ? 1 / sqrtf(*squares.at<float>(row) / width + epsilon) : 1;
-  }
-
-  View squares;
-  float width;
-  float epsilon;
-};
-
-/// The gain may be of another type than x.
-struct ScaleChannels {
-  View x;
-  View gain;
-  RowFactor factor;
-  View addend;
-  View out;
-
-  Extent extent() const { return x.extent(); }
-  DType packing() const { return packing_of({x, addend, out}); }
-
-  template <class Access>
-  BEVATRON_ANYWHERE void at(Access, int64_t row, int64_t chunk) const {
-    const int64_t col = chunk * kChunk;
-    const Chunk input = Access::load(x, row, col);
-    const Chunk earlier = load_or_zeros<Access>(addend, row, col);
-    Access::store(out, row, col, input * factor.of(row) * General::load(gain, 0, col) + earlier);
-  }
-};
-
-struct ScaleChannelsBackward {
-  View x;
-  View gain;
-  RowFactor factor;
-  View out_grad;
-  View dots;
-  View x_grad;
-  View gain_strips;
+struct NormBackwardStrips : NormGradients {
+  const RowMoments* moments;
 
   Extent extent() const { return {strips_in(x.rows), chunks_in(x.cols)}; }
-  DType packing() const { return packing_of({x, out_grad, x_grad}); }
 
   template <class Access>
   BEVATRON_ANYWHERE void at(Access, int64_t strip, int64_t chunk) const {
     const int64_t col = chunk * kChunk;
-    const Chunk gains = General::load(gain, 0, col);
-    Chunk gain_sum{};
+    Columns columns = start<Access>(col);
     for_strip(x, strip, [&](int64_t row) {
-      const Chunk input = Access::load(x, row, col);
-      const Chunk grad = Access::load(out_grad, row, col);
-      const float f = factor.of(row);
-      const float pull = dots ? f * f * *dots.at<float>(row) / factor.width : 0;
-      Access::store(x_grad, row, col, (gains * grad - input * pull) * f);
-      gain_sum = gain_sum + grad * input * f;
+      advance<Access>(columns, load<Access>(row, col), RowMoments(moments[row]), row, col);
     });
-    if (gain_strips) Floats::store(gain_strips, strip, col, gain_sum);
+    finish(columns, strip, col);
   }
 };
 

@@ -10,6 +10,8 @@
 //   team.each(count, visit)                   visit(i) for each i, in no order
 //   team.reduce(count, none, term, combine)   every lane gets the same combination of all term(i)
 //   team.once(action)
+//   team.hold(count, make)                    values[i] = make(i), in the registers of i's lane;
+//                                             only where the extent is from lane_each(count)
 //
 // A lane may not read what the same kernel writes for another i.
 
@@ -17,14 +19,18 @@ namespace bevatron::cuda {
 
 inline constexpr int kWarp = 32;
 inline constexpr int kLargestTeam = 512;
+inline constexpr int kChunksPerLane = 4;
 
-/// The lanes for a row of so many chunks: about four chunks each, in a power of two of warps. It
+/// The lanes for a row of so many chunks: a few chunks each, in a power of two of warps. It
 /// depends only on the shape, and so does the order of every sum.
 constexpr int team_size(int64_t chunks) {
   int lanes = kWarp;
-  while (lanes < kLargestTeam && 4 * lanes < chunks) lanes *= 2;
+  while (lanes < kLargestTeam && kChunksPerLane * lanes < chunks) lanes *= 2;
   return lanes;
 }
+
+/// The chunks of an extent whose teams have a lane for each of `count`, at most kLargestTeam.
+constexpr int64_t lane_each(int64_t count) { return kChunksPerLane * count; }
 
 template <class Team, class Term>
 BEVATRON_ANYWHERE auto team_sum(const Team& team, int64_t count, const Term& term) {
@@ -67,6 +73,21 @@ class WarpTeam {
   template <class Action>
   BEVATRON_ANYWHERE void once(const Action& action) const {
     if (lane_.index() == 0) action();
+  }
+
+  /// A lane visits at most one index, so one value stands for all.
+  template <class T>
+  struct Held {
+    BEVATRON_ANYWHERE T& operator[](int64_t /*i*/) { return value; }
+
+    T value{};
+  };
+
+  template <class Make>
+  BEVATRON_ANYWHERE auto hold(int64_t count, const Make& make) const {
+    Held<decltype(make(0))> held;
+    if (lane_.index() < count) held.value = make(int64_t{lane_.index()});
+    return held;
   }
 
   template <class T, class Term, class Combine>
