@@ -5,6 +5,11 @@
 #include "backend/step_guard.h"
 
 namespace bevatron {
+namespace {
+
+bool decays(const ParamRun& run) { return run.param->spec().cols > 1; }
+
+}  // namespace
 
 Optimizer::Optimizer(const OptimizerConfig& config, ParamStore& params, Backend& backend,
                      Mesh& mesh)
@@ -32,6 +37,24 @@ Optimizer::Optimizer(const OptimizerConfig& config, ParamStore& params, Backend&
       if (!replica) share_.push_back({index, run});
     }
   }
+  held_spans_ = joined(held_, /*by_decay=*/true);
+  share_spans_ = joined(share_, /*by_decay=*/false);
+}
+
+std::vector<Optimizer::Slice> Optimizer::joined(const std::vector<Slice>& slices, bool by_decay) {
+  std::vector<Slice> spans;
+  for (const Slice& slice : slices) {
+    const auto continues = [&](const Slice& span) {
+      return span.state == slice.state && span.run.first + span.run.count == slice.run.first &&
+             (!by_decay || decays(span.run) == decays(slice.run));
+    };
+    if (!spans.empty() && continues(spans.back())) {
+      spans.back().run.count += slice.run.count;
+    } else {
+      spans.push_back(slice);
+    }
+  }
+  return spans;
 }
 
 int64_t Optimizer::state_bytes(const OptimizerConfig& config, const ParamStore& params,
@@ -68,10 +91,10 @@ Pending Optimizer::share_weights(const BucketState& state) {
 void Optimizer::step(double lr, double weight_decay, double grad_scale, const Tensor& guard) {
   ++steps_;
   std::vector<Pending> gathers;
-  auto slice = held_.begin();
+  auto slice = held_spans_.begin();
   for (size_t index = 0; index < states_.size(); ++index) {
     const BucketState& state = states_[index];
-    for (; slice != held_.end() && slice->state == index; ++slice) {
+    for (; slice != held_spans_.end() && slice->state == index; ++slice) {
       const ParamRun& run = slice->run;
       backend_.adamw({.master = values_of(*slice, StateKind::master),
                       .grad = values_of(*slice, StateKind::gradient),
@@ -82,7 +105,7 @@ void Optimizer::step(double lr, double weight_decay, double grad_scale, const Te
                                     : Tensor(),
                       .grad_scale = grad_scale,
                       .lr = lr,
-                      .weight_decay = run.param->spec().cols > 1 ? weight_decay : 0,
+                      .weight_decay = decays(run) ? weight_decay : 0,
                       .beta1 = config_.beta1,
                       .beta2 = config_.beta2,
                       .epsilon = config_.epsilon,
@@ -102,11 +125,11 @@ bool Optimizer::settle_step(std::span<const double> guard, double grad_scale) {
 }
 
 void Optimizer::add_squares(StateKind kind, const Tensor& total) const {
-  for (const Slice& slice : share_) backend_.sum_squares(values_of(slice, kind), total);
+  for (const Slice& span : share_spans_) backend_.sum_squares(values_of(span, kind), total);
 }
 
 void Optimizer::add_zeros(StateKind kind, const Tensor& total) const {
-  for (const Slice& slice : share_) backend_.count_zeros(values_of(slice, kind), total);
+  for (const Slice& span : share_spans_) backend_.count_zeros(values_of(span, kind), total);
 }
 
 Tensor Optimizer::values_of(const Slice& slice, StateKind kind) const {

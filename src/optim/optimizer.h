@@ -58,6 +58,8 @@ class Optimizer {
     ParamRun run;
   };
 
+  /// Neighbours with no padding between them as one slice, under the first one's parameter.
+  static std::vector<Slice> joined(const std::vector<Slice>& slices, bool by_decay);
   Tensor values_of(const Slice& slice, StateKind kind) const;
   std::vector<TensorPiece> pieces_of(const Slice& slice, StateKind kind) const;
   std::vector<TensorPiece> pieces(const std::vector<Slice>& slices, StateKind kind) const;
@@ -70,6 +72,9 @@ class Optimizer {
   std::vector<BucketState> states_;
   std::vector<Slice> held_;
   std::vector<Slice> share_;
+  /// The same two joined, for ops, of which a GPU runs few large ones faster than many small.
+  std::vector<Slice> held_spans_;
+  std::vector<Slice> share_spans_;
   int64_t steps_ = 0;
 };
 
