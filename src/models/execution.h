@@ -37,6 +37,8 @@ struct ExecutionConfig {
   Recompute recompute;
   /// Each tensor-parallel rank keeps only its part of an input saved for full recomputation.
   bool partition_saved_inputs = false;
+  /// The outputs of norms and activations are kept for the backward pass, rather than replayed.
+  bool keep_cheap_values = false;
   FrozenParts frozen;
   bool recompute_tower = false;  ///< Every layer of a vision tower, whatever `recompute` says.
 };

@@ -16,6 +16,7 @@ struct LayerContext {
   TensorParallel tp;
   Fp8Scaling* fp8 = nullptr;  ///< Null unless products take 8-bit operands.
   RandomKey dropout_key;
+  bool keep_cheap_values = false;  ///< See ExecutionConfig.
 };
 
 /// Dropout at one place in a model. The place's name, not its rank, picks the random stream.

@@ -12,6 +12,7 @@ std::vector<Segment> up_outputs(const MlpConfig& config) {
 
 Mlp::Mlp(const LayerContext& context, const std::string& prefix, const MlpConfig& config)
     : backend_(context.backend),
+      replays_(!context.keep_cheap_values),
       activation_(config.activation),
       up_(context, {prefix, up_outputs(config), config.inputs > 0 ? config.inputs : config.hidden,
                     config.bias, config.init_std}),
@@ -27,7 +28,7 @@ Var Mlp::activate(const Pass& pass, const Var& x) const {
     return out;
   };
   Var y = pass.tape->track(apply());
-  y.replay = apply;
+  if (replays_) y.replay = apply;
   pass.tape->record([this, input = x.value, x_grad = x.grad, y_grad = y.grad] {
     const Tensor grad = backend_.empty_like(input);
     backend_.activation_backward(activation_, input, y_grad.take(), grad);

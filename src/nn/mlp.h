@@ -27,10 +27,11 @@ class Mlp {
   }
 
  private:
-  /// Its output is replayed rather than saved.
+  /// Its output is replayed rather than saved, unless cheap values are kept.
   Var activate(const Pass& pass, const Var& x) const;
 
   Backend& backend_;
+  bool replays_;
   Activation activation_;
   ColumnParallelLinear up_;
   RowParallelLinear down_;

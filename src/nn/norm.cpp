@@ -14,6 +14,7 @@ Param& declare(const LayerContext& context, const std::string& name, int64_t wid
 Norm::Norm(const LayerContext& context, const std::string& name, int64_t width,
            const NormOptions& options)
     : backend_(context.backend),
+      replays_(!context.keep_cheap_values),
       options_(options),
       gain_(declare(context, name + ".weight", width, options.zero_centered ? 0 : 1)),
       bias_(options.kind == NormKind::layer ? &declare(context, name + ".bias", width, 0)
@@ -27,7 +28,7 @@ Tensor Norm::apply(const Tensor& x) const {
 
 Var Norm::operator()(const Pass& pass, const Var& x) const {
   Var y = pass.tape->track(apply(x.value));
-  y.replay = [this, input = x.value] { return apply(input); };
+  if (replays_) y.replay = [this, input = x.value] { return apply(input); };
   pass.tape->record([this, input = x.value, x_grad = x.grad, y_grad = y.grad] {
     const Tensor grad = backend_.empty_like(input);
     backend_.norm_backward({.options = options_,

@@ -6,7 +6,7 @@
 
 namespace bevatron {
 
-/// LayerNorm or RMSNorm. Its output is replayed rather than saved.
+/// LayerNorm or RMSNorm. Its output is replayed rather than saved, unless cheap values are kept.
 class Norm {
  public:
   Norm(const LayerContext& context, const std::string& name, int64_t width,
@@ -18,6 +18,7 @@ class Norm {
   Tensor apply(const Tensor& x) const;
 
   Backend& backend_;
+  bool replays_;
   NormOptions options_;
   Param& gain_;
   Param* bias_;

@@ -16,19 +16,21 @@ std::string shortage(int64_t needed, int64_t available, int sharing_ranks) {
       as_bytes(available));
 }
 
+RankMemory rehearsed_memory(const TrainConfig& config, std::span<const Sample> samples,
+                            const Mesh& mesh) {
+  return Rehearsal(config, samples, {}).run_pipeline(mesh.world->rank())[mesh.pp->rank()].memory;
+}
+
 }  // namespace
 
 void check_training_memory(const TrainConfig& config, const Backend& backend, const Mesh& mesh,
                            int sharing_ranks, const Log& log) {
   const int64_t available = backend.memory_available() / sharing_ranks;
-  const auto memory_with = [&](std::span<const Sample> samples) {
-    return Rehearsal(config, samples, {}).run_pipeline(mesh.world->rank())[mesh.pp->rank()].memory;
-  };
-  RankMemory memory = memory_with({});
+  RankMemory memory = rehearsed_memory(config, {}, mesh);
   // Finding the fullest microbatch takes a pass over the run, which is seldom needed.
   if (memory.peak() > available) {
     const std::vector<Sample> fullest = fullest_microbatch(config);
-    if (!fullest.empty()) memory = memory_with(fullest);
+    if (!fullest.empty()) memory = rehearsed_memory(config, fullest, mesh);
   }
   if (memory.peak() <= available) return;
 
@@ -44,6 +46,21 @@ void check_training_memory(const TrainConfig& config, const Backend& backend, co
       "--use-distributed-optimizer. Activations take {}: lower --micro-batch-size or --seq-length, "
       "or use --bf16 or --recompute-granularity full. `bevatron plan` forecasts such changes",
       needs, as_bytes(memory.state()), as_bytes(memory.activations));
+}
+
+ExecutionConfig with_spare_memory_used(const TrainConfig& config, Backend& backend,
+                                       const Mesh& mesh, int sharing_ranks) {
+  // The rest is for what a rehearsal does not see: gaps, workspaces and NCCL's buffers.
+  constexpr double kUsableShare = 0.75;
+  const bool asks_for_little = config.execution.recompute.mode != RecomputeMode::none;
+  if (backend.async() == nullptr || asks_for_little || config.skip_training)
+    return config.execution;
+  TrainConfig keeping = config;
+  keeping.execution.keep_cheap_values = true;
+  const int64_t needed = rehearsed_memory(keeping, {}, mesh).peak();
+  const double room =
+      kUsableShare * static_cast<double>(backend.memory_available()) / sharing_ranks;
+  return static_cast<double>(needed) <= room ? keeping.execution : config.execution;
 }
 
 void check_inference_memory(GptModel& model, const Backend& backend, int sharing_ranks) {

@@ -16,6 +16,7 @@ GptModel::GptModel(const GptConfig& config, const ExecutionConfig& execution, Ba
     : params_(backend, {execution.dtype, mesh.tp->rank(), mesh.tp->size(), mesh.dp->size(),
                         bucket_elements, freezer(config, execution.frozen)}),
       context_{backend, params_, TensorParallel(backend, *mesh.tp, execution.sequence_parallel)} {
+  context_.keep_cheap_values = execution.keep_cheap_values;
   if (execution.fp8) context_.fp8 = &fp8_.emplace(*execution.fp8, backend, mesh);
   const int chunks = execution.pipeline.chunks_per_rank;
   for (int chunk = 0; chunk < chunks; ++chunk) {
