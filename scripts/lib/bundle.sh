@@ -1,15 +1,20 @@
 # shellcheck shell=bash
 # Sourced by the scripts that pack the program for another machine.
 
+# bundle_licence DEBIAN_PACKAGE FOLDER: copies it, if this machine has it.
+bundle_licence() {
+  if [[ -f /usr/share/doc/$1/copyright ]]; then
+    install -D -m 644 "/usr/share/doc/$1/copyright" "$2/licences/$1"
+  fi
+}
+
 # bundle_library NAME PATH FOLDER: copies it, and its licence where dpkg knows one.
 bundle_library() {
   local path package
   path=$(realpath "$2")
   install -D -m 644 "$path" "$3/$1"
   package=$(dpkg-query --search "*${path#/usr}" 2>/dev/null | head -n 1 | cut -d: -f1) || true
-  if [[ -f /usr/share/doc/$package/copyright ]]; then
-    install -D -m 644 "/usr/share/doc/$package/copyright" "$3/licences/$package"
-  fi
+  bundle_licence "$package" "$3"
 }
 
 # bundle_libraries PROGRAM FOLDER [NAME...]

@@ -1,0 +1,26 @@
+"""The checks, a file for each kind. A new feature of training is a line in training.CASES."""
+
+from gpu_check.machine import Machine
+from gpu_check.parts import dropout, inference, ranks, repeating, selftest, speed, text, training
+from gpu_check.trial import Check
+
+# Checks start in this order: the most telling first, and early whatever takes long. Those that run
+# alone follow all others.
+PARTS = (
+    "selftest", "speed", "precision", "text", "sanitizer", "resume", "ranks", "packed", "dropout",
+    "recompute", "eval", "generate", "retro", "images", "profile",
+)  # fmt: skip
+
+
+def all_checks(machine: Machine) -> list[Check]:
+    checks = [
+        *selftest.CHECKS,
+        *speed.checks(machine),
+        *training.CHECKS,
+        *text.CHECKS,
+        *repeating.CHECKS,
+        *ranks.CHECKS,
+        *dropout.CHECKS,
+        *inference.CHECKS,
+    ]
+    return sorted(checks, key=lambda check: (check.alone, PARTS.index(check.name.split("/")[0])))

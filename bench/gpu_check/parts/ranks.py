@@ -1,0 +1,50 @@
+"""Two ranks on the device against one on the CPU."""
+
+import uuid
+from functools import partial
+
+from gpu_check.comparison import Reference
+from gpu_check.errors import CannotRunError
+from gpu_check.models import BF16, GPT, LLAMA, Model
+from gpu_check.trial import Check, Trial, find
+
+LINKS = {"nccl": "NCCL", "gloo": "Gloo"}
+DATA = "--use-distributed-optimizer"
+TENSOR = "--tensor-model-parallel-size 2 --sequence-parallel"
+PIPELINE = "--pipeline-model-parallel-size 2"
+
+
+def variables_of_two_ranks(trial: Trial) -> list[dict[str, str]]:
+    """With a job id and no port, they meet at a local socket that no other job can take."""
+    job = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "BEVATRON_JOB_ID": uuid.uuid4().hex}
+    ranks = [job | {"RANK": rank, "LOCAL_RANK": rank, "NCCL_DEBUG": "INFO"} for rank in "01"]
+    if trial.machine.gpus > 1:
+        return ranks
+    # NCCL lets ranks share a GPU if they seem to be on different hosts, and links them by sockets.
+    return [own | {"NCCL_HOSTID": f"host{own['RANK']}", "NCCL_NET": "Socket"} for own in ranks]
+
+
+def two_ranks(links: str, model: Model, layout: str, trial: Trial) -> str:
+    if links == "nccl" and trial.machine.device == "cpu":
+        raise CannotRunError("NCCL needs a GPU")
+    flags = model.prepare(trial)
+    # Shorter than the check's limit, so that a rank which hangs says where.
+    timeout = f"--distributed-timeout-minutes {1.5 * trial.machine.patience:g}"
+    both = trial.train(
+        f"{flags} {layout} --distributed-backend {links} {timeout}",
+        ranks=variables_of_two_ranks(trial),
+    )
+    used = find(rf"^links: ({LINKS[links]}.*)", both.output)
+    return f"{used}: {Reference.train(trial, flags).require_close(both)}"
+
+
+CHECKS = [
+    Check(f"ranks/{links}/{name}", partial(two_ranks, links, model, layout))
+    for links in LINKS
+    for name, model, layout in (
+        ("data", GPT, DATA),
+        ("tensor", GPT, TENSOR),
+        ("pipeline", GPT, PIPELINE),
+        ("tensor-bf16", LLAMA.plus(BF16), TENSOR),
+    )
+]

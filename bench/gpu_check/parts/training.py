@@ -1,0 +1,45 @@
+"""A few steps on the device against the same steps on the CPU."""
+
+from dataclasses import dataclass
+
+from gpu_check.comparison import Reference
+from gpu_check.models import BF16, BOTH_DROPOUTS, FP8, FP16, FP32, GPT, LLAMA, RETRO, VISION, Model
+from gpu_check.trial import Check, Trial
+
+
+@dataclass(frozen=True)
+class Case:
+    model: Model
+    flags: str
+    # Given in place of `flags`, they imitate the fault that the case is for. The CPU runs that too,
+    # to show that the case would catch it.
+    wrong: str
+
+    def __call__(self, trial: Trial) -> str:
+        base = self.model.prepare(trial)
+        reference = Reference.train(trial, f"{base} {self.flags}")
+        verdict = reference.require_close(trial.train(f"{base} {self.flags}"))
+        control = trial.train(f"{base} {self.wrong}", on_cpu=True)
+        return f"{verdict}; {reference.require_far(control)}"
+
+
+NO_UPDATE = "--lr 1e-12"
+PACKED = "--reset-attention-mask --reset-position-ids --eod-mask-loss"
+UNMASKED = "--reset-position-ids --eod-mask-loss"
+
+CASES = {
+    "precision/bf16": Case(LLAMA.plus(BF16), "", wrong=NO_UPDATE),
+    "precision/fp32": Case(GPT.plus(FP32), "", wrong=NO_UPDATE),
+    "precision/fp16": Case(GPT.plus(FP16), "", wrong=NO_UPDATE),
+    "precision/fp8": Case(LLAMA.plus(FP8), "", wrong=NO_UPDATE),
+    "packed/bf16": Case(LLAMA.plus(f"{BF16} --seq-length 200"), PACKED, wrong=UNMASKED),
+    "packed/fp32": Case(GPT.plus("--seq-length 200"), PACKED, wrong=UNMASKED),
+    # Composed attention, which fp32 takes, draws the CPU's bits.
+    "dropout/fp32": Case(GPT, BOTH_DROPOUTS, wrong="--hidden-dropout 0.1"),
+    "dropout/hidden": Case(GPT.plus(BF16), "--hidden-dropout 0.1", wrong=""),
+    "retro/bf16": Case(RETRO.plus(BF16), "", wrong="--retro-shuffle-neighbors"),
+    "retro/fp32": Case(RETRO, "", wrong="--retro-shuffle-neighbors"),
+    "images/bf16": Case(VISION.plus(BF16), "", wrong="--data-path other"),
+    "images/fp32": Case(VISION, "", wrong="--data-path other"),
+}
+CHECKS = [Check(name, case) for name, case in CASES.items()]
