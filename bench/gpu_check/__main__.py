@@ -70,7 +70,9 @@ def main() -> int:
     for part in asked.only + asked.skip:
         if not any(is_among(check.name, [part]) for check in checks):
             parts = ", ".join(dict.fromkeys(check.name.split("/")[0] for check in checks))
-            parser.error(f"no check is named {part}; the parts are {parts}; --list has their checks")
+            parser.error(
+                f"no check is named {part}; the parts are {parts}; --list has their checks"
+            )
     checks = [
         check
         for check in checks

@@ -38,7 +38,9 @@ def steps(trial: Trial) -> int:
 def batches(trial: Trial) -> str:
     """Two microbatches a step, for one rank or two."""
     micro = 1 if trial.machine.rehearsal else 2
-    return f"--micro-batch-size {micro} --global-batch-size {2 * micro} --train-iters {steps(trial)}"
+    return (
+        f"--micro-batch-size {micro} --global-batch-size {2 * micro} --train-iters {steps(trial)}"
+    )
 
 
 def write_text(trial: Trial, text: str | None = None) -> None:

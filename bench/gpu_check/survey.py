@@ -14,7 +14,9 @@ def survey(trial: Trial) -> str:
     version = trial.bevatron("--version")
     trial.note(version)
     packages = (f"{each.name} {each.version}" for each in importlib.metadata.distributions())
-    trial.note(", ".join(sorted(filter(re.compile(r"torch |nvidia-(cublas|cudnn|nccl)").match, packages))))
+    trial.note(
+        ", ".join(sorted(filter(re.compile(r"torch |nvidia-(cublas|cudnn|nccl)").match, packages)))
+    )
     if not machine.rehearsal and (tool := shutil.which("nvidia-smi")):
         listing = trial.start("nvidia-smi", [tool], {})
         trial.wait([listing], lambda: listing.status is not None)

@@ -6,13 +6,13 @@ from gpu_check.errors import CheckError
 from gpu_check.models import BF16, GPT
 from gpu_check.trial import Check, Trial
 
-RATE = 0.6  # Not a half, at which keeping and dropping could be confused unseen.
-# Of the CPU's effect.
-LIMIT = 0.25
+RATE = 0.8
+# Of the CPU's effect. Another seed moves that by up to 15%, and a rate of 0.6 or 0.9 by 45%.
+LIMIT = 0.3
 
 
 def has_the_effect_of_the_cpus(trial: Trial) -> str:
-    """Dropout scales up what it keeps, which raises the gradient norm whatever the bits."""
+    """Whatever the bits, heavy dropout lowers the gradient norm of a new model by a fifth."""
     flags = GPT.plus(f"{BF16} --lr 1e-12").prepare(trial)
 
     def norm(rate: float, *, on_cpu: bool) -> float:

@@ -1,17 +1,26 @@
 """Evaluation and generation on the device against the CPU's, from the same weights."""
 
-import math
-from array import array
+from collections.abc import Sequence
 from functools import partial
 
-from gpu_check.comparison import FP32_LIMIT, distance, in_fp32, rounding_limit
+from gpu_check.comparison import (
+    FP32_LIMIT,
+    TENSOR_ROUNDINGS,
+    in_fp32,
+    number_distance,
+    rounding_limit,
+    tensor_distance,
+)
 from gpu_check.errors import CheckError
 from gpu_check.models import BF16, FP32, GPT, LLAMA, RETRO, TEXT, VISION, Model, write_text
+from gpu_check.tensors import read_safetensors
 from gpu_check.trial import Check, Trial
 
 # A mean over hundreds of tokens must be nearer than half of the last place of one bf16 number.
 BF16_LOSS_LIMIT = 2**-9
 VERSE = "Pack my box with five dozen liquor jugs, and then pack my box again. "
+
+Rows = Sequence[Sequence[float]]
 
 
 def save_model(model: Model, trial: Trial) -> None:
@@ -19,7 +28,7 @@ def save_model(model: Model, trial: Trial) -> None:
 
 
 def require_losses(found: list[float], expected: list[float], precision: str) -> str:
-    difference = distance(found, expected)
+    difference = number_distance(found, expected)
     limit = BF16_LOSS_LIMIT if precision == BF16 else FP32_LIMIT
     verdict = f"from the CPU's, losses differ by {difference:.1e} (limit {limit:.1e})"
     if difference > limit:
@@ -42,20 +51,17 @@ def validates_while_training(trial: Trial) -> str:
     return require_losses(found.series("valid_loss"), expected.series("valid_loss"), BF16)
 
 
-def generate(trial: Trial, flags: str, *, on_cpu: bool) -> tuple[list[int], list[list[float]]]:
+def generate(trial: Trial, flags: str, *, on_cpu: bool) -> tuple[list[int], Rows]:
     """The greedy tokens, and the logits behind each."""
     command = f"generate --load model --temperature 0 --logits-file logits {flags}"
     tokens = trial.ask(command, on_cpu=on_cpu)["token_ids"]
-    stored = (trial.folder / "logits").read_bytes()  # Safetensors, of one fp32 matrix.
-    logits = array("f", stored[8 + int.from_bytes(stored[:8], "little") :]).tolist()
+    logits = read_safetensors(trial.folder / "logits")["logits"]
     width = len(logits) // len(tokens)
     return tokens, [logits[first : first + width] for first in range(0, len(logits), width)]
 
 
-def logit_distance(found: list[list[float]], expected: list[list[float]]) -> float:
-    """That of the worst token, relative to the length of its logits."""
-    rows = [math.dist(a, b) / math.hypot(*b) for a, b in zip(found, expected, strict=True)]
-    return max(rows) if all(map(math.isfinite, rows)) else math.inf
+def logit_distance(found: Rows, expected: Rows) -> float:
+    return max(tensor_distance(*rows) for rows in zip(found, expected, strict=True))
 
 
 def generates(model: Model, flags: str, trial: Trial) -> str:
@@ -68,9 +74,11 @@ def generates(model: Model, flags: str, trial: Trial) -> str:
     if len(tokens) < 2:
         raise CheckError("the model stops at once, so the cache of keys goes unchecked")
     exact = generate(trial, in_fp32(flags), on_cpu=True)[1]
-    limit = rounding_limit(flags, logit_distance(expected, exact))
+    limit = rounding_limit(TENSOR_ROUNDINGS, logit_distance(expected, exact))
     difference = logit_distance(logits, expected)
-    verdict = f"the CPU's {len(tokens)} tokens; logits differ by {difference:.1e} (limit {limit:.1e})"
+    verdict = (
+        f"the CPU's {len(tokens)} tokens; logits differ by {difference:.1e} (limit {limit:.1e})"
+    )
     if difference > limit:
         raise CheckError(verdict)
     return verdict

@@ -3,7 +3,7 @@
 import uuid
 from functools import partial
 
-from gpu_check.comparison import Reference
+from gpu_check.comparison import Outcome, Reference
 from gpu_check.errors import CannotRunError
 from gpu_check.models import BF16, GPT, LLAMA, Model
 from gpu_check.trial import Check, Trial, find
@@ -30,11 +30,12 @@ def two_ranks(links: str, model: Model, layout: str, trial: Trial) -> str:
     flags = model.prepare(trial)
     # Shorter than the check's limit, so that a rank which hangs says where.
     timeout = f"--distributed-timeout-minutes {1.5 * trial.machine.patience:g}"
-    both = trial.train(
+    both = Outcome.train(
+        trial,
         f"{flags} {layout} --distributed-backend {links} {timeout}",
         ranks=variables_of_two_ranks(trial),
     )
-    used = find(rf"^links: ({LINKS[links]}.*)", both.output)
+    used = find(rf"^links: ({LINKS[links]}.*)", both.training.output)
     return f"{used}: {Reference.train(trial, flags).require_close(both)}"
 
 

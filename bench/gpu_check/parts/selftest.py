@@ -64,8 +64,12 @@ RACECHECK = "--tool racecheck"
 
 CHECKS = [
     Check("selftest", selftest, SECONDS),
-    Check("sanitizer/memory", partial(sanitize, f"{MEMCHECK} {OUR_KERNELS}", run_selftest), SECONDS),
-    Check("sanitizer/races", partial(sanitize, f"{RACECHECK} {OUR_KERNELS}", run_selftest), SECONDS),
+    Check(
+        "sanitizer/memory", partial(sanitize, f"{MEMCHECK} {OUR_KERNELS}", run_selftest), SECONDS
+    ),
+    Check(
+        "sanitizer/races", partial(sanitize, f"{RACECHECK} {OUR_KERNELS}", run_selftest), SECONDS
+    ),
     # This one also covers the libraries' kernels, on the operands that we give them.
     Check("sanitizer/training", partial(sanitize, MEMCHECK, run_training), SECONDS),
 ]

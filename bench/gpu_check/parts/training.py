@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from gpu_check.comparison import Reference
-from gpu_check.models import BF16, BOTH_DROPOUTS, FP8, FP16, FP32, GPT, LLAMA, RETRO, VISION, Model
+from gpu_check.comparison import Outcome, Reference
+from gpu_check.models import BF16, BOTH_DROPOUTS, FP8, FP16, GPT, LLAMA, RETRO, VISION, Model
 from gpu_check.trial import Check, Trial
 
 
@@ -18,8 +18,8 @@ class Case:
     def __call__(self, trial: Trial) -> str:
         base = self.model.prepare(trial)
         reference = Reference.train(trial, f"{base} {self.flags}")
-        verdict = reference.require_close(trial.train(f"{base} {self.flags}"))
-        control = trial.train(f"{base} {self.wrong}", on_cpu=True)
+        verdict = reference.require_close(Outcome.train(trial, f"{base} {self.flags}"))
+        control = Outcome.train(trial, f"{base} {self.wrong}", on_cpu=True)
         return f"{verdict}; {reference.require_far(control)}"
 
 
@@ -29,7 +29,7 @@ UNMASKED = "--reset-position-ids --eod-mask-loss"
 
 CASES = {
     "precision/bf16": Case(LLAMA.plus(BF16), "", wrong=NO_UPDATE),
-    "precision/fp32": Case(GPT.plus(FP32), "", wrong=NO_UPDATE),
+    "precision/fp32": Case(GPT, "", wrong=NO_UPDATE),
     "precision/fp16": Case(GPT.plus(FP16), "", wrong=NO_UPDATE),
     "precision/fp8": Case(LLAMA.plus(FP8), "", wrong=NO_UPDATE),
     "packed/bf16": Case(LLAMA.plus(f"{BF16} --seq-length 200"), PACKED, wrong=UNMASKED),
