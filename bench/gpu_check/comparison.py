@@ -11,8 +11,8 @@ from gpu_check.errors import CheckError
 from gpu_check.tensors import Tensors, read_mean_gradients
 from gpu_check.trial import Training, Trial
 
-# In fp32 only the order of sums and the last bits of exp differ. Between the CPU's own layouts, that
-# comes to a few millionths in these runs.
+# In fp32 only the order of sums and the last bits of exp differ. Between the CPU's own layouts,
+# that comes to under a millionth in these runs.
 FP32_LIMIT = 1e-4
 
 # In a narrow type, the CPU's own distance from fp32 shows what rounding does to a run, and a device

@@ -9,7 +9,7 @@ from gpu_check.errors import CannotRunError, CheckError
 from gpu_check.models import BF16, LLAMA
 from gpu_check.trial import COMPOSED_IN_FP32, NO_FP8_UNITS, Check, Trial, find
 
-# selftest includes shapes that the libraries do not take, in order to check what stands in for them.
+# selftest includes shapes that the libraries do not take, to check what runs in their place.
 FALLBACKS = (
     COMPOSED_IN_FP32,
     NO_FP8_UNITS,
