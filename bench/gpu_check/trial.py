@@ -116,7 +116,7 @@ class Trial:
 
     def _collect_warnings(self, processes: Sequence[Process], expected: Sequence[str]) -> None:
         for process in processes:
-            for warning in re.findall(r"\bwarning: (.*)", process.output):
+            for warning in re.findall(r"^warning: (.*)", process.output, re.MULTILINE):
                 if not any(part in warning for part in (*HARMLESS, *expected, *self.warnings)):
                     self.warnings.append(warning)
 

@@ -16,6 +16,8 @@ FALLBACKS = (
     "the fp8 units need widths that are multiples of 16",
     "cuBLASLt has no kernel for some products",
 )
+# On a busy machine the program may take more than the default of ten seconds to reach the driver.
+EVERY_TOOL = "--error-exitcode 9 --launch-timeout 120"
 OUR_KERNELS = "--kernel-name kns=bevatron"
 SECONDS = 210  # It compiles some thirty of cuDNN's plans.
 
@@ -49,7 +51,7 @@ def sanitize(options: str, run: Callable[[Trial, Sequence[str]], str], trial: Tr
     if tool is None:
         raise CannotRunError(f"{name} is not installed")
     try:
-        output = run(trial, [tool, "--error-exitcode", "9", *options.split()])
+        output = run(trial, [tool, *f"{EVERY_TOOL} {options}".split()])
     except CheckError:
         logs = (log.read_text("utf-8", errors="replace") for log in trial.logs.glob("*.log"))
         if any("Device not supported" in log for log in logs):
