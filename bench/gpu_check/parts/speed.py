@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 
 from runs import ratio
@@ -27,6 +27,7 @@ class Pace:
     rounds: int
     warm_up_steps: int
     timed_steps: int
+    least_fall: float  # Of bevatron's loss.
 
     @property
     def steps(self) -> int:
@@ -49,11 +50,12 @@ def require_first_loss(who: str, shape: Shape, losses: Sequence[float]) -> None:
         raise CheckError(f"{who}'s first loss is {losses[0]:.3f}, and should be {expected:.3f}")
 
 
-def require_learning(shape: Shape, losses: Sequence[float]) -> None:
+def require_learning(shape: Shape, losses: Sequence[float], least_fall: float) -> None:
     """Of bevatron, whose mock data has a pattern. The median forgives a spike."""
     require_first_loss("bevatron", shape, losses)
-    if not all(map(math.isfinite, losses)) or median(losses[len(losses) // 2 :]) >= losses[0]:
-        raise CheckError(f"bevatron's loss does not fall\n{losses}")
+    fall = losses[0] - median(losses[len(losses) // 2 :])
+    if not all(map(math.isfinite, losses)) or fall <= least_fall:
+        raise CheckError(f"bevatron's loss must stay finite and fall by {least_fall}\n{losses}")
 
 
 def require_no_learning(shape: Shape, losses: Sequence[float]) -> None:
@@ -141,7 +143,7 @@ class Race:
             verdict += f" PyTorch: {self.describe(trial.machine, theirs)}. Speed-up: {times}."
         trial.note(f"{self.shape_name} on {self.device}\n{verdict}")
         for lap in ours:
-            require_learning(self.shape, lap.losses)
+            require_learning(self.shape, lap.losses, self.pace.least_fall)
         for lap in theirs:
             require_no_learning(self.shape, lap.losses)
         if theirs and abs(ours[0].losses[0] - self.pytorch_first_loss) > FIRST_LOSS_LIMIT:
@@ -160,12 +162,13 @@ class Race:
 
 def checks(machine: Machine) -> list[Check]:
     if machine.rehearsal:
-        llama, gpt, pace = "tiny-llama", "tiny-gpt", Pace(2, 1, 3)
+        llama, gpt, pace = "tiny-llama", "tiny-gpt", Pace(2, 1, 3, least_fall=0)
     else:
-        llama, gpt, pace = "llama-1b", "gpt2-124m", Pace(3, 5, 20)
+        # Just to learn which tokens occur in mock data is worth five nats.
+        llama, gpt, pace = "llama-1b", "gpt2-124m", Pace(3, 5, 20, least_fall=1)
     races = {"llama": Race(llama, BF16, pace), "gpt2": Race(gpt, BF16, pace)}
     found = [Check(f"speed/{name}/compile", race.compile, 300) for name, race in races.items()]
-    races["llama-fp8"] = Race(llama, FP8, Pace(1, pace.warm_up_steps, pace.timed_steps))
+    races["llama-fp8"] = Race(llama, FP8, replace(pace, rounds=1))
     for name, race in races.items():
         found.append(Check(f"speed/{name}/run", race.run, 120, alone=True))
         found.append(Check(f"profile/{name}", race.profile, 60, alone=True))
