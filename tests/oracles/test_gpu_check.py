@@ -76,7 +76,7 @@ def test_the_rehearsal_over_stand_ins_passes(stand_ins, tmp_path):
     run = Rehearsal(stand_ins, tmp_path, "--rehearse").ends_with(0)
     assert {name.split("/")[0] for name in run.checks("not run")} == {"sanitizer", "profile"}
     passed = run.checks("passed")
-    assert "cuDNN" in passed["selftest"]
+    assert "0 failed, on cuda" in passed["selftest"]
     assert "NCCL" in passed["ranks/nccl/tensor"]
     assert re.search(r"Speed-up: [\d.]+x \([\d.]+ to [\d.]+\)", passed["speed/llama/run"])
     assert "device: cuda" in run.logs("speed/llama/run")

@@ -40,7 +40,7 @@ def selftest(trial: Trial) -> str:
     if not lines:
         raise CheckError(f"{verdict}, but no line is about NCCL")
     trial.note("\n".join(lines))
-    return f"{verdict}, with " + find(r"^(?!warning).*\b(cuDNN \d[\d.]*)", output)
+    return f"{verdict}, on " + find(r"^fused attention +bf16 +(cuda, .*), aligned +ok", output)
 
 
 def sanitize(options: str, run: Callable[[Trial, Sequence[str]], str], trial: Trial) -> str:
