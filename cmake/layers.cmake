@@ -26,6 +26,21 @@ function(bevatron_join_files target)
   endforeach()
 endfunction()
 
+# The options, warnings and precompiled header of the product's own C++.
+function(bevatron_compile_as_layer target)
+  # Sample order and schedules must round as Python's do, also where the base ISA has FMA.
+  target_compile_options(${target} PRIVATE -ffp-contract=off)
+  # For "omp simd" hints, which need no runtime. Clang wants it wherever a header is precompiled.
+  target_compile_options(${target} PRIVATE -fopenmp-simd)
+  bevatron_set_warnings(${target})
+  bevatron_join_files(${target})
+  if(target STREQUAL bevatron_base)
+    target_precompile_headers(bevatron_base PRIVATE ${BEVATRON_COMMON_HEADERS})
+  else()
+    target_precompile_headers(${target} REUSE_FROM bevatron_base)
+  endif()
+endfunction()
+
 # Adds what a target links from outside the project, as files and linker flags, to the list that the
 # installed CMake package passes on.
 function(bevatron_note_outside_libraries target)
@@ -55,18 +70,8 @@ function(bevatron_layer name)
   add_library(bevatron_${name} STATIC ${sources})
   target_include_directories(bevatron_${name} PUBLIC ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(bevatron_${name} PUBLIC ${ARG_USES} PRIVATE ${ARG_LINKS})
-  # Sample order and schedules must round as Python's do, also where the base ISA has FMA.
-  target_compile_options(bevatron_${name} PRIVATE -ffp-contract=off)
-  # For "omp simd" hints, which need no runtime. Clang wants it wherever a header is precompiled.
-  target_compile_options(bevatron_${name} PRIVATE -fopenmp-simd)
-  bevatron_set_warnings(bevatron_${name})
-  bevatron_join_files(bevatron_${name})
+  bevatron_compile_as_layer(bevatron_${name})
   # At the end of the folder, whose imported targets cannot be seen from above.
   cmake_language(EVAL CODE
     "cmake_language(DEFER CALL bevatron_note_outside_libraries bevatron_${name})")
-  if(name STREQUAL base)
-    target_precompile_headers(bevatron_base PRIVATE ${BEVATRON_COMMON_HEADERS})
-  else()
-    target_precompile_headers(bevatron_${name} REUSE_FROM bevatron_base)
-  endif()
 endfunction()
