@@ -82,6 +82,7 @@ inline void hold(const std::map<int, Arrival>& arrivals) {
   std::map<int, std::vector<std::byte>> results;
   for (const auto& [rank, own] : arrivals) {
     require(own.terms == terms, "the ranks of an NCCL operation disagree");
+    if (own.to == nullptr) continue;
     std::vector<std::byte>& result = results[rank];
     std::vector<const std::byte*> summands;
     for (const auto& [source, other] : arrivals) {

@@ -1,9 +1,8 @@
-// cublasLtMatmul as NVIDIA documents it, column-major, on descriptors that the real library holds.
+// cublasLtMatmul as NVIDIA documents it, column-major, on the descriptors of libcublasLt.
 
 #include <gtest/gtest.h>
 
-#include <numeric>
-
+#include "backend/cpu/cpu_backend.h"
 #include "backend/cuda/host_gpu.h"
 #include "base/shared_library.h"
 #include "tensor/host.h"
@@ -19,7 +18,7 @@ HostMachine*& current_machine() {
   return machine;
 }
 
-const SharedLibrary& real_library() {
+const SharedLibrary& descriptor_library() {
   static const SharedLibrary library({fmt::format("libcublasLt.so.{}", CUBLAS_VER_MAJOR)});
   return library;
 }
@@ -35,13 +34,14 @@ Value read(Getter getter, Descriptor descriptor, Attribute attribute) {
 
 template <class Value>
 Value get(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute) {
-  static const auto getter = BEVATRON_SYMBOL(real_library(), cublasLtMatmulDescGetAttribute);
+  static const auto getter = BEVATRON_SYMBOL(descriptor_library(), cublasLtMatmulDescGetAttribute);
   return read<Value>(getter, operation, attribute);
 }
 
 template <class Value>
 Value get(cublasLtMatrixLayout_t layout, cublasLtMatrixLayoutAttribute_t attribute) {
-  static const auto getter = BEVATRON_SYMBOL(real_library(), cublasLtMatrixLayoutGetAttribute);
+  static const auto getter =
+      BEVATRON_SYMBOL(descriptor_library(), cublasLtMatrixLayoutGetAttribute);
   return read<Value>(getter, layout, attribute);
 }
 
@@ -69,13 +69,15 @@ struct Matrix {
 
   /// Of op(matrix).
   Shape shape() const { return transposed ? Shape{cols, rows} : Shape{rows, cols}; }
-  /// Member `index` of the batch, as a vector, and the place in it of an element of op(matrix).
-  Tensor elements(const void* data, int64_t index) const {
+  /// Member `index` of the batch, with a row for each of its columns.
+  Tensor columns(const void* data, int64_t index) const {
     auto* start = static_cast<std::byte*>(const_cast<void*>(data));
-    return {
-        nullptr, start + index * batch_offset * size_of(dtype), dtype, {(cols - 1) * ld + rows}};
+    return Tensor(nullptr, start + index * batch_offset * size_of(dtype), dtype, {cols, ld})
+        .slice_cols(0, rows);
   }
-  int64_t place(int64_t i, int64_t j) const { return transposed ? j + i * ld : i + j * ld; }
+  int64_t byte_count() const {
+    return ((batch - 1) * batch_offset + (cols - 1) * ld + rows) * size_of(dtype);
+  }
   bool in_16_byte_pieces() const {
     return rows * size_of(dtype) % 16 == 0 && ld * size_of(dtype) % 16 == 0;
   }
@@ -146,7 +148,7 @@ cublasStatus_t choose(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t operatio
   if (machine.fault == Fault::blas_has_no_batches && problem.d.batch > 1) {
     return CUBLAS_STATUS_SUCCESS;
   }
-  const auto getter = BEVATRON_SYMBOL(real_library(), cublasLtMatmulPreferenceGetAttribute);
+  const auto getter = BEVATRON_SYMBOL(descriptor_library(), cublasLtMatmulPreferenceGetAttribute);
   for (const int i : {0, 1, 2, 3}) {
     results->algo.data[i] = read<uint32_t>(getter, preference,
                                            static_cast<cublasLtMatmulPreferenceAttributes_t>(
@@ -157,16 +159,32 @@ cublasStatus_t choose(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t operatio
   return CUBLAS_STATUS_SUCCESS;
 }
 
-/// The rows of op(matrix), or its columns, one after another.
-std::vector<double> lines_of(const Matrix& matrix, const Tensor& elements, bool rows) {
-  const Shape shape = matrix.shape();
-  std::vector<double> lines(shape.count());
-  for (int64_t i = 0; i < shape.rows; ++i) {
-    for (int64_t j = 0; j < shape.cols; ++j) {
-      lines[rows ? i * shape.cols + j : j * shape.rows + i] = element(elements, matrix.place(i, j));
+Tensor widened(const Tensor& tensor) {
+  Tensor wide = Tensor::on_host(DType::f32, tensor.shape());
+  copy_on_host(tensor, wide);
+  return wide;
+}
+
+/// D = alpha op(A) op(B) + beta C + bias, for matrices given by their columns.
+void multiply(const Problem& p, float alpha, float beta, const std::array<Tensor, 4>& matrices) {
+  const auto& [a, b, c, d] = matrices;
+  const Tensor sums = Tensor::on_host(DType::f32, d.shape());
+  static auto& cpu = *new cpu::CpuBackend(1);  // Queued work may outlive main().
+  cpu.matmul({widened(b), widened(a), sums, p.b.transposed, p.a.transposed});
+  const double scale = double{alpha} * (p.a_scale != nullptr ? *p.a_scale : 1) *
+                       (p.b_scale != nullptr ? *p.b_scale : 1);
+  const Tensor addend = beta != 0 ? widened(c) : Tensor();
+  const Tensor bias = p.bias ? widened(p.bias) : Tensor();
+  for (int64_t j = 0; j < p.d.cols; ++j) {
+    auto* column = sums.data<float>(j);
+    const float* kept = addend ? addend.data<float>(j) : nullptr;
+    const float* offsets = bias ? bias.data<float>() : nullptr;
+    for (int64_t i = 0; i < p.d.rows; ++i) {
+      column[i] = static_cast<float>(scale * column[i] + (kept != nullptr ? beta * kept[i] : 0) +
+                                     (offsets != nullptr ? offsets[i] : 0));
     }
   }
-  return lines;
+  copy_on_host(sums, d);
 }
 
 cublasStatus_t matmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t operation,
@@ -174,37 +192,32 @@ cublasStatus_t matmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t operatio
                       const void* b, cublasLtMatrixLayout_t b_layout, const void* beta,
                       const void* c, cublasLtMatrixLayout_t c_layout, void* d,
                       cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t* algorithm,
-                      void* workspace, size_t /*workspace_bytes*/, cudaStream_t stream) {
+                      void* workspace, size_t workspace_bytes, cudaStream_t stream) {
   HostMachine& machine = *current_machine();
   const Problem p(operation, {a_layout, b_layout, c_layout, d_layout});
   machine.fp8_products += p.is_8_bit() ? 1 : 0;
   EXPECT_TRUE(stream != nullptr && is_multiple(workspace, 256) && (c != d || p.c.ld == p.d.ld));
   EXPECT_TRUE(is_multiple(p.a_scale, 16) && is_multiple(p.b_scale, 16));
-  const double scale = *static_cast<const float*>(alpha) *
-                       double{p.a_scale != nullptr ? *p.a_scale : 1} *
-                       (p.b_scale != nullptr ? *p.b_scale : 1);
+  const float scale = *static_cast<const float*>(alpha);
   const float keep =
       machine.fault == Fault::blas_ignores_beta ? 0 : *static_cast<const float*>(beta);
-  const int64_t depth = p.a.shape().cols;
+  std::vector<std::array<Tensor, 4>> batch;
   for (int64_t index = 0; index < p.d.batch; ++index) {
-    const Tensor operands[] = {p.a.elements(a, index), p.b.elements(b, index),
-                               p.c.elements(c, index), p.d.elements(d, index)};
+    batch.push_back({p.a.columns(a, index), p.b.columns(b, index), p.c.columns(c, index),
+                     p.d.columns(d, index)});
     for (const int i : {0, 1, 2, 3}) {
-      EXPECT_TRUE(is_multiple(operands[i].address(), algorithm->data[i]));
+      EXPECT_TRUE(is_multiple(batch.back()[i].address(), algorithm->data[i]));
       EXPECT_TRUE(!p.is_8_bit() || algorithm->data[i] >= 16);
     }
-    const std::vector<double> rows = lines_of(p.a, operands[0], true);
-    const std::vector<double> columns = lines_of(p.b, operands[1], false);
-    for (int64_t i = 0; i < p.d.rows; ++i) {
-      for (int64_t j = 0; j < p.d.cols; ++j) {
-        const double* row = rows.data() + i * depth;
-        double sum = scale * std::inner_product(row, row + depth, columns.data() + j * depth, 0.0);
-        if (keep != 0) sum += keep * element(operands[2], p.c.place(i, j));
-        if (p.bias) sum += element(p.bias, i);
-        set_element(operands[3], p.d.place(i, j), 0, sum);
-      }
-    }
   }
+  const HostMachine::Operand operands[] = {
+      {a, p.a.byte_count()},        {b, p.b.byte_count()},
+      {c, p.c.byte_count()},        {d, p.d.byte_count()},
+      {p.a_scale, sizeof(float)},   {p.b_scale, sizeof(float)},
+      {workspace, workspace_bytes}, {p.bias.address(), p.bias.byte_count()}};
+  machine.queue("cublasLtMatmul", stream, operands, [=] {
+    for (const auto& matrices : batch) multiply(p, scale, keep, matrices);
+  });
   return CUBLAS_STATUS_SUCCESS;
 }
 

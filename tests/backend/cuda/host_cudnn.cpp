@@ -61,17 +61,17 @@ struct Sequence {
   int64_t index;
 };
 
-class HostPass final : public AttentionPass {
+constexpr int64_t kWorkspaceBytes = 100;
+
+/// What a pass does on the GPU.
+class PassKernel {
  public:
-  HostPass(HostMachine& machine, const AttentionShape& shape, bool backward)
+  PassKernel(HostMachine& machine, const AttentionShape& shape, bool backward)
       : machine_(machine), shape_(shape), backward_(backward) {}
 
-  int64_t workspace_bytes() const override { return 100; }
-
-  void run(const AttentionOperands& operands, void* workspace) override {
+  void run(const AttentionOperands& operands, void* workspace) {
     ++machine_.fused_calls;
-    std::fill_n(static_cast<char*>(workspace), workspace_bytes(), 1);
-    for (const void* address : operands) EXPECT_EQ(reinterpret_cast<uintptr_t>(address) % 16, 0);
+    std::fill_n(static_cast<char*>(workspace), kWorkspaceBytes, 1);
     for (int64_t index = 0; index < shape_.batch; ++index) {
       const Sequence sequence{shape_, operands, index};
       if (sequence.length(false) > 0) run_one(sequence);
@@ -128,27 +128,53 @@ class HostPass final : public AttentionPass {
   cpu::CpuBackend cpu_{1};
 };
 
+class HostPass final : public AttentionPass {
+ public:
+  HostPass(HostMachine& machine, void* stream, const AttentionShape& shape, bool backward)
+      : machine_(machine),
+        stream_(stream),
+        kernel_(std::make_shared<PassKernel>(machine, shape, backward)) {}
+
+  int64_t workspace_bytes() const override { return kWorkspaceBytes; }
+
+  void run(const AttentionOperands& operands, void* workspace) override {
+    std::vector<HostMachine::Operand> starts{{workspace, kWorkspaceBytes}};
+    for (const void* address : operands) {
+      EXPECT_EQ(reinterpret_cast<uintptr_t>(address) % 16, 0);
+      starts.emplace_back(address, 1);
+    }
+    machine_.queue("cudnnBackendExecute", stream_, starts,
+                   [kernel = kernel_, operands, workspace] { kernel->run(operands, workspace); });
+  }
+
+ private:
+  HostMachine& machine_;
+  void* stream_;
+  std::shared_ptr<PassKernel> kernel_;
+};
+
 class HostCudnn final : public AttentionLibrary {
  public:
-  explicit HostCudnn(HostMachine& machine) : machine_(machine) {}
+  HostCudnn(HostMachine& machine, void* stream) : machine_(machine), stream_(stream) {}
 
   std::string description() const override { return "the stand-in"; }
 
   AttentionPlan plan(const AttentionShape& shape) override {
     machine_.plans.push_back(shape);
     if (machine_.fault == Fault::cudnn_refuses) fail("no engine");
-    return {std::make_unique<HostPass>(machine_, shape, false),
-            std::make_unique<HostPass>(machine_, shape, true)};
+    return {std::make_unique<HostPass>(machine_, stream_, shape, false),
+            std::make_unique<HostPass>(machine_, stream_, shape, true)};
   }
 
  private:
   HostMachine& machine_;
+  void* stream_;
 };
 
 }  // namespace
 
-std::unique_ptr<AttentionLibrary> host_cudnn(HostMachine& machine) {
-  return std::make_unique<HostCudnn>(machine);
+std::unique_ptr<AttentionLibrary> host_cudnn(HostMachine& machine, void* stream) {
+  return std::make_unique<HostCudnn>(machine, stream);
 }
 
 }  // namespace bevatron::cuda

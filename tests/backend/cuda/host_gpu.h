@@ -2,6 +2,7 @@
 
 #include <functional>
 #include <set>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -35,6 +36,13 @@ struct HostMachine {
   std::vector<AttentionShape> plans;
   int fused_calls = 0;
   test::RecordedLog log;
+
+  /// So many bytes of device memory; null if absent.
+  using Operand = std::pair<const void*, int64_t>;
+  /// How a library's `call` puts its work onto a stream. By default the work runs at once.
+  std::function<void(const char* call, void* stream, std::span<const Operand>,
+                     const std::function<void()>& work)>
+      queue = [](const char*, void*, std::span<const Operand>, const auto& work) { work(); };
 };
 
 /// Every tensor is its own allocation, so that AddressSanitizer sees its ends, and starts as NaN.
@@ -47,6 +55,6 @@ std::set<std::string> all_kernel_names();
 
 /// The real library's descriptors, with products on the host. One machine at a time can have it.
 BlasLibrary host_blas(HostMachine& machine);
-std::unique_ptr<AttentionLibrary> host_cudnn(HostMachine& machine);
+std::unique_ptr<AttentionLibrary> host_cudnn(HostMachine& machine, void* stream = nullptr);
 
 }  // namespace bevatron::cuda
