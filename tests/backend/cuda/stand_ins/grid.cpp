@@ -49,10 +49,13 @@ class Multiprocessor {
 
   const Place& place() const { return place_; }
 
+  /// Hands over to the next lower lane, and from a warp's first back to run_warp().
   [[gnu::noinline]] void stop(Stop where) {
     Fiber& fiber = fibers_[current_];
     fiber.stop = where;
-    if (_setjmp(fiber.state) == 0) _longjmp(scheduler_, 1);
+    if (_setjmp(fiber.state) != 0) return;
+    if (current_ % kWarpSize == 0) _longjmp(scheduler_, 1);
+    resume(current_ - 1);
   }
 
   uint32_t shuffle_xor(uint32_t word, int distance) {
@@ -88,7 +91,7 @@ class Multiprocessor {
   /// Until its next barrier or its end.
   Stop run_warp(int first, int lanes) {
     for (;;) {
-      for (int lane = lanes - 1; lane >= 0; --lane) resume(first + lane);
+      run_lanes_from(first + lanes - 1);
       const Stop all = fibers_[first].stop;
       for (int lane = 0; lane < lanes; ++lane) {
         insist(fibers_[first + lane].stop == all, "a kernel",
@@ -100,10 +103,13 @@ class Multiprocessor {
     }
   }
 
-  [[gnu::noinline]] void resume(int thread) {
+  [[gnu::noinline]] void run_lanes_from(int thread) {
+    if (_setjmp(scheduler_) == 0) resume(thread);
+  }
+
+  void resume(int thread) {
     Fiber& fiber = fibers_[current_ = thread];
     place_.thread = fiber.index;
-    if (_setjmp(scheduler_) != 0) return;
     if (fiber.stack) _longjmp(fiber.state, 1);
     start(fiber);
   }
