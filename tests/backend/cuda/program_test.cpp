@@ -9,13 +9,14 @@ namespace {
 
 using namespace std::string_literals;
 
-/// The data, model and optimizer of scripts/demo, for 12 steps.
+/// The data, model and optimizer of scripts/demo, for 12 steps. Half of them warm up: with none,
+/// step 11 is so unstable that the CPU's own gradient norm differs by a third from fp32 to bf16.
 constexpr const char* kDemo =
-    "--data-path demo_text_document --tokenizer-type ByteTokenizer --split 990,8,2 "
+    "--data-path demo_text_document --tokenizer-type ByteTokenizer --split 998,2,0 "
     "--num-layers 4 --hidden-size 128 --num-attention-heads 4 --swiglu --normalization RMSNorm "
     "--position-embedding-type rope --disable-bias-linear --hidden-dropout 0 --attention-dropout 0 "
     "--seq-length 64 --max-position-embeddings 64 --micro-batch-size 3 --global-batch-size 12 "
-    "--lr 2e-3 --min-lr 5e-5 --lr-warmup-fraction 0.05 --adam-beta2 0.99 --weight-decay 0.1 "
+    "--lr 2e-3 --min-lr 5e-5 --lr-warmup-fraction 0.5 --adam-beta2 0.99 --weight-decay 0.1 "
     "--bf16 --train-iters 12 --eval-interval 4 --eval-iters 1 --save-interval 100";
 
 constexpr const char* kEightRanks =
@@ -65,9 +66,8 @@ class ProgramOnStandIns : public ::testing::Test {
         "--append-eod",
         source_path("scripts/lib/sample_text.sh").string())));
     const auto train = [&](const char* name) {
-      return fmt::format(
-          "bevatron train {1}{2}{3} --threads 1 --metrics-file {0}.jsonl --save {0} --load {0}",
-          name, kDemo, layout, training);
+      return fmt::format("bevatron train {1}{2}{3} --threads 1 --metrics-file {0}.jsonl --save {0}",
+                         name, kDemo, layout, training);
     };
     on_cpu(train("cpu"));
     const Outcome first = on_gpus(train("gpu") + " --exit-interval 7");
@@ -76,12 +76,12 @@ class ProgramOnStandIns : public ::testing::Test {
     EXPECT_TRUE(layout.empty() || mentions(first.out, {"links: NCCL 2.26.0"}));
     EXPECT_TRUE(!BEVATRON_WITH_CUDNN || first.err.empty()) << first.err;
     EXPECT_EQ(workspace_.metrics("gpu").steps.size(), 7);
-    on_gpus(train("gpu"));
+    on_gpus(train("gpu") + " --load gpu");
     const Metrics expected = workspace_.metrics("cpu");
     expect_to_follow(workspace_.metrics("gpu"), expected);
     EXPECT_LT(expected.column("loss").back(), 0.7 * expected.column("loss").front());
 
-    const std::string eval = "bevatron eval --data-path demo_text_document --split 990,8,2 --json";
+    const std::string eval = "bevatron eval --data-path demo_text_document --split 998,2,0 --json";
     const auto loss_of = [](const Outcome& outcome) {
       return std::stod(outcome.out.substr(outcome.out.find(':') + 1));
     };
