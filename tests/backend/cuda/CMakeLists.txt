@@ -38,7 +38,8 @@ set_source_files_properties(stand_ins/launch_on_host.cpp PROPERTIES COMPILE_OPTI
 add_executable(bevatron_on_stand_ins ${PROJECT_SOURCE_DIR}/src/main.cpp)
 target_link_libraries(bevatron_on_stand_ins PRIVATE stand_ins bevatron::bevatron)
 
-add_executable(stand_in_tests program_test.cpp stand_ins_test.cpp ../../e2e/workspace.cpp)
+add_executable(stand_in_tests
+  gpu_test.cpp program_test.cpp stand_ins_test.cpp ../../e2e/workspace.cpp)
 target_link_libraries(stand_in_tests PRIVATE stand_ins)
 target_precompile_headers(stand_in_tests REUSE_FROM test_support)
 add_dependencies(stand_in_tests bevatron bevatron_on_stand_ins)

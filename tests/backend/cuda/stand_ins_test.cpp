@@ -4,8 +4,8 @@
 
 #include <future>
 
+#include "backend/cuda/stand_ins/driver.h"
 #include "backend/cuda/stand_ins/grid.h"
-#include "backend/cuda/stand_ins/refusal.h"
 #include "comm/nccl/api.h"
 
 namespace bevatron::stand_in {
@@ -79,7 +79,10 @@ struct Pair {
 
 class StandIns : public ::testing::Test {
  protected:
-  StandIns() { GTEST_FLAG_SET(death_test_style, "threadsafe"); }
+  StandIns() {
+    GTEST_FLAG_SET(death_test_style, "threadsafe");
+    Call("a test").allow_several_gpus(true);
+  }
 
   static void expect_refusal(const char* text, const std::function<void(const Rig&)>& misuse) {
     EXPECT_EXIT(misuse(Rig(1)), ::testing::ExitedWithCode(kRefusalStatus), text);
@@ -156,6 +159,10 @@ TEST_F(StandIns, StaleHandlesAndMemoryAreRefused) {
 }
 
 TEST_F(StandIns, TheWrongGpuIsRefused) {
+  expect_refusal("a context on a second GPU", [](const Rig&) {
+    Call("a test").allow_several_gpus(false);
+    cudaSetDevice(2);
+  });
   expect_refusal("the stream is on GPU 1, but the current one is 2", [](const Rig& rig) {
     cudaSetDevice(2);
     rig.run(store_one, rig.memory);

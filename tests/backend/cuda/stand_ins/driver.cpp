@@ -33,6 +33,7 @@ struct Call::Driver {
   Settings settings = Settings::from_environment();
   Memory memory;
   std::set<int> used_gpus;
+  bool allows_several_gpus = false;
 
   deferred::Scheduler scheduler{1};
   std::shared_ptr<Queue> host_queue = scheduler.add_queue(nullptr);
@@ -59,8 +60,12 @@ cudaError_t& Call::last_error() const { return this_thread().last_error; }
 
 void Call::choose_gpu(int gpu) const {
   this_thread().gpu = gpu;
-  driver_.used_gpus.insert(gpu);
+  if (!driver_.used_gpus.insert(gpu).second) return;
+  insist(driver_.allows_several_gpus || driver_.used_gpus.size() == 1,
+         "this process opens a context on a second GPU");
 }
+
+void Call::allow_several_gpus(bool allowed) const { driver_.allows_several_gpus = allowed; }
 
 int Call::gpu() const {
   if (this_thread().gpu) return *this_thread().gpu;

@@ -44,7 +44,9 @@ class Call {
   const Settings& settings() const;
   Memory& memory() const;
 
+  /// Refuses a second GPU: a rank has one, and its context would take another rank's memory.
   void choose_gpu(int gpu) const;
+  void allow_several_gpus(bool allowed) const;
   /// The calling thread's. Refuses a thread that chose none if the process works on another than
   /// the first, where CUDA would silently take memory for a context.
   int gpu() const;
