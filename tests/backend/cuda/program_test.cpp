@@ -81,7 +81,8 @@ class ProgramOnStandIns : public ::testing::Test {
     expect_to_follow(workspace_.metrics("gpu"), expected);
     EXPECT_LT(expected.column("loss").back(), 0.7 * expected.column("loss").front());
 
-    const std::string eval = "bevatron eval --data-path demo_text_document --split 998,2,0 --json";
+    const std::string eval =
+        "bevatron eval --data-path demo_text_document --split 998,2,0 --json --bf16";
     const auto loss_of = [](const Outcome& outcome) {
       return std::stod(outcome.out.substr(outcome.out.find(':') + 1));
     };
@@ -89,11 +90,14 @@ class ProgramOnStandIns : public ::testing::Test {
         loss_of(on_gpus(eval + " --load gpu" + layout)) / loss_of(on_cpu(eval + " --load cpu")), 1,
         kLossTolerance);
 
-    // In fp32, since a rounding of bf16 that changes one draw would change all later ones.
-    const std::string generate = "bevatron generate --load gpu --prompt The --tokens 40 --seed 1";
-    const std::string text = on_cpu(generate).out;
-    EXPECT_GT(text.size(), 20);
-    EXPECT_EQ(on_gpus(generate).out, text);
+    // Only fp32 draws, since a rounding of bf16 that changes one draw would change all later ones.
+    for (const char* sampling : {"--seed 1", "--bf16 --temperature 0"}) {
+      const std::string generate =
+          "bevatron generate --load gpu --prompt The --tokens 40 "s + sampling;
+      const std::string text = on_cpu(generate).out;
+      EXPECT_GT(text.size(), 20);
+      EXPECT_EQ(on_gpus(generate).out, text);
+    }
   }
 
   /// For the workspace's small model, with dropout. Returns what the run on the GPUs wrote.

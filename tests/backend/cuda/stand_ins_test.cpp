@@ -11,7 +11,8 @@
 namespace bevatron::stand_in {
 namespace {
 
-constexpr size_t kBytes = 4096;
+constexpr size_t kFloats = 1024;
+constexpr size_t kBytes = kFloats * sizeof(float);
 
 /// A stream and some memory on a GPU, which becomes the current one.
 struct Rig {
@@ -178,7 +179,7 @@ TEST_F(StandIns, TheWrongGpuIsRefused) {
 
 TEST_F(StandIns, BadCopiesAreRefused) {
   expect_refusal("pass the end of an allocation by 4",
-                 [](const Rig& rig) { rig.read(rig.memory + kBytes / sizeof(float)); });
+                 [](const Rig& rig) { rig.read(rig.memory + kFloats); });
   std::array<float, 64> host{};
   expect_refusal("the direction", [&](const Rig& rig) {
     cudaMemcpyAsync(host.data(), rig.memory, 4, cudaMemcpyHostToDevice, rig.stream);

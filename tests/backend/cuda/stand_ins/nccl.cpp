@@ -90,8 +90,8 @@ void check_buffers(const Call& call, const Member& member, const Operation& op) 
   const size_t to_bytes = op.to_bytes(member.ranks);
   const bool is_message = op.terms.kind == Kind::message;
   const bool is_root = op.terms.root == member.rank;
-  const bool gives = is_root || !(is_message || op.terms.kind == Kind::broadcast);
-  const bool gets = !(is_message && is_root);
+  const bool gives = is_root || (!is_message && op.terms.kind != Kind::broadcast);
+  const bool gets = !is_message || !is_root;
   if (gives) call.memory().check_reach(from, from_bytes, member.gpu, call.name());
   if (gets) call.memory().check_reach(to, to_bytes, member.gpu, call.name());
   if (!gives || !gets || from + from_bytes <= to || to + to_bytes <= from) return;
@@ -125,7 +125,7 @@ void write_result(const Member& member, const Operation& op) {
   for (const auto& [rank, peer] : member.peers) {
     if (!op.involves(rank)) continue;
     const std::string& message = messages[rank] = peer.wire->take_message();
-    Terms terms{};
+    Terms terms = op.terms;
     std::memcpy(&terms, message.data(), sizeof(Terms));
     if (terms != op.terms) {
       fail("rank {}'s {} meets rank {}'s {}", member.rank, describe(op.terms), rank,
