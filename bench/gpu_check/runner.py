@@ -13,7 +13,7 @@ from gpu_check.errors import CannotRunError, CheckError
 from gpu_check.machine import Machine
 from gpu_check.processes import Processes
 from gpu_check.report import FAILED, NOT_RUN, PASSED, Report
-from gpu_check.trial import Check, Trial
+from gpu_check.trial import Check, Trial, Turn
 
 
 def judge(check: Check, trial: Trial) -> tuple[str, str]:
@@ -68,9 +68,9 @@ class Runner:
             try:
                 if not pool.submit(self.attempt, survey).result():
                     return
-                list(pool.map(self.attempt, [check for check in checks if not check.alone]))
-                for check in checks:
-                    if check.alone:
-                        pool.submit(self.attempt, check).result()
+                for turn in Turn:
+                    due = [check for check in checks if check.turn == turn]
+                    for batch in [[check] for check in due] if turn == Turn.ALONE else [due]:
+                        list(pool.map(self.attempt, batch))
             finally:
                 self.processes.close()

@@ -6,6 +6,7 @@ import shlex
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from pathlib import Path
 from typing import Any
 
@@ -20,12 +21,18 @@ NO_FP8_UNITS = "this GPU has no fp8 units"
 COMPOSED_IN_FP32 = "cuDNN fuses it only under --bf16 or --fp16"
 
 
+class Turn(IntEnum):
+    FIRST = 0  # Side by side.
+    ALONE = 1  # With the machine to itself.
+    LAST = 2  # Side by side: slow checks, which must not cost the others their time.
+
+
 @dataclass(frozen=True)
 class Check:
     name: str  # PART/CASE, as --only takes it.
     run: Callable[["Trial"], str]  # Gives a line for the report, or raises.
     seconds: float = 150
-    alone: bool = False  # After the others, with the machine to itself.
+    turn: Turn = Turn.FIRST
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ from gpu_check.machine import Machine
 from gpu_check.parts import dropout, inference, ranks, repeating, selftest, speed, text, training
 from gpu_check.trial import Check
 
-# Checks start in this order: the most telling first, and early whatever takes long. Those that run
-# alone follow all others.
+# Within their turn, checks start in this order: the most telling first, and early whatever takes
+# long.
 PARTS = (
-    "selftest", "speed", "precision", "text", "sanitizer", "resume", "ranks", "packed", "dropout",
-    "recompute", "eval", "generate", "retro", "images", "profile",
+    "selftest", "speed", "precision", "text", "resume", "ranks", "packed", "dropout",
+    "recompute", "eval", "generate", "retro", "images", "profile", "sanitizer",
 )  # fmt: skip
 
 
@@ -23,4 +23,4 @@ def all_checks(machine: Machine) -> list[Check]:
         *dropout.CHECKS,
         *inference.CHECKS,
     ]
-    return sorted(checks, key=lambda check: (check.alone, PARTS.index(check.name.split("/")[0])))
+    return sorted(checks, key=lambda check: (check.turn, PARTS.index(check.name.split("/")[0])))

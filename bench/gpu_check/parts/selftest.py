@@ -7,7 +7,7 @@ from functools import partial
 
 from gpu_check.errors import CannotRunError, CheckError
 from gpu_check.models import BF16, LLAMA
-from gpu_check.trial import COMPOSED_IN_FP32, NO_FP8_UNITS, Check, Trial, find
+from gpu_check.trial import COMPOSED_IN_FP32, NO_FP8_UNITS, Check, Trial, Turn, find
 
 # selftest includes shapes that the libraries do not take, to check what runs in their place.
 FALLBACKS = (
@@ -64,14 +64,14 @@ def sanitize(options: str, run: Callable[[Trial, Sequence[str]], str], trial: Tr
 MEMCHECK = "--tool memcheck --report-api-errors no"
 RACECHECK = "--tool racecheck"
 
+SANITIZED = {
+    "memory": partial(sanitize, f"{MEMCHECK} {OUR_KERNELS}", run_selftest),
+    "races": partial(sanitize, f"{RACECHECK} {OUR_KERNELS}", run_selftest),
+    # This one also covers the libraries' kernels, on the operands that we give them.
+    "training": partial(sanitize, MEMCHECK, run_training),
+}
+
 CHECKS = [
     Check("selftest", selftest, SECONDS),
-    Check(
-        "sanitizer/memory", partial(sanitize, f"{MEMCHECK} {OUR_KERNELS}", run_selftest), SECONDS
-    ),
-    Check(
-        "sanitizer/races", partial(sanitize, f"{RACECHECK} {OUR_KERNELS}", run_selftest), SECONDS
-    ),
-    # This one also covers the libraries' kernels, on the operands that we give them.
-    Check("sanitizer/training", partial(sanitize, MEMCHECK, run_training), SECONDS),
+    *(Check(f"sanitizer/{name}", run, SECONDS, Turn.LAST) for name, run in SANITIZED.items()),
 ]

@@ -12,7 +12,7 @@ from gpu_check.baseline import ALL_SHAPES, Baseline
 from gpu_check.errors import CannotRunError, CheckError
 from gpu_check.machine import Machine
 from gpu_check.models import BF16, FP8
-from gpu_check.trial import Check, Trial, find
+from gpu_check.trial import Check, Trial, Turn, find
 
 # Dense bf16 TFLOP/s from NVIDIA's data sheets. The first that is part of a GPU's name counts.
 PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
@@ -141,6 +141,8 @@ class Race:
         if theirs:
             times = ratio([lap.seconds for lap in theirs], [lap.seconds for lap in ours])
             verdict += f" PyTorch: {self.describe(trial.machine, theirs)}. Speed-up: {times}."
+        else:
+            verdict += " PyTorch did not run."
         trial.note(f"{self.shape_name} on {self.device}\n{verdict}")
         for lap in ours:
             require_learning(self.shape, lap.losses, self.pace.least_fall)
@@ -170,6 +172,6 @@ def checks(machine: Machine) -> list[Check]:
     found = [Check(f"speed/{name}/compile", race.compile, 300) for name, race in races.items()]
     races["llama-fp8"] = Race(llama, FP8, replace(pace, rounds=1))
     for name, race in races.items():
-        found.append(Check(f"speed/{name}/run", race.run, 120, alone=True))
-        found.append(Check(f"profile/{name}", race.profile, 60, alone=True))
+        found.append(Check(f"speed/{name}/run", race.run, 120, Turn.ALONE))
+        found.append(Check(f"profile/{name}", race.profile, 60, Turn.ALONE))
     return found
