@@ -49,7 +49,7 @@ void check_training_memory(const TrainConfig& config, const Backend& backend, co
 }
 
 ExecutionConfig with_spare_memory_used(const TrainConfig& config, Backend& backend,
-                                       const Mesh& mesh, int sharing_ranks) {
+                                       const Mesh& mesh, int sharing_ranks, const Log& log) {
   // The rest is for what a rehearsal does not see: gaps, workspaces and NCCL's buffers.
   constexpr double kUsableShare = 0.75;
   const bool asks_for_little = config.execution.recompute.mode != RecomputeMode::none;
@@ -60,7 +60,10 @@ ExecutionConfig with_spare_memory_used(const TrainConfig& config, Backend& backe
   const int64_t needed = rehearsed_memory(keeping, {}, mesh).peak();
   const double room =
       kUsableShare * static_cast<double>(backend.memory_available()) / sharing_ranks;
-  return static_cast<double>(needed) <= room ? keeping.execution : config.execution;
+  if (static_cast<double>(needed) > room) return config.execution;
+  log.info("memory: the GPU has room to keep the outputs of norms and activations ({} in all)",
+           as_bytes(needed));
+  return keeping.execution;
 }
 
 void check_inference_memory(GptModel& model, const Backend& backend, int sharing_ranks) {

@@ -14,7 +14,7 @@ void check_training_memory(const TrainConfig& config, const Backend& backend, co
 /// The run's way of execution, made quicker if it leaves much of this rank's share of a GPU unused.
 /// The results are the same to the bit, so ranks need not agree.
 ExecutionConfig with_spare_memory_used(const TrainConfig& config, Backend& backend,
-                                       const Mesh& mesh, int sharing_ranks);
+                                       const Mesh& mesh, int sharing_ranks, const Log& log);
 
 /// The same check for a model that is only run.
 void check_inference_memory(GptModel& model, const Backend& backend, int sharing_ranks);

@@ -29,7 +29,7 @@ class Trainer {
         world_(*site.mesh.world),
         log_(world_.rank() == 0 ? site.log : Log()),
         model_(config.model,
-               with_spare_memory_used(config, site.backend, site.mesh, site.sharing_ranks),
+               with_spare_memory_used(config, site.backend, site.mesh, site.sharing_ranks, log_),
                site.backend, site.mesh, config.optimizer.bucket_elements) {
     // Whatever can fail cheaply does so before the model takes memory.
     check_training_memory(config, site.backend, site.mesh, site.sharing_ranks, log_);

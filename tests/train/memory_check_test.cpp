@@ -33,7 +33,7 @@ TEST(SpareMemory, IsUsedOnlyOnADeviceWithRoomAndWithoutRecomputation) {
                                              {std::make_shared<deferred::Scheduler>(0)});
   TrainConfig config = small_llama();
   const auto keeps = [&](Backend& backend, int sharing_ranks) {
-    return with_spare_memory_used(config, backend, Mesh(), sharing_ranks).keep_cheap_values;
+    return with_spare_memory_used(config, backend, Mesh(), sharing_ranks, Log()).keep_cheap_values;
   };
   EXPECT_TRUE(keeps(*device, 1));
   EXPECT_FALSE(keeps(*device, 1 << 30));
