@@ -90,18 +90,7 @@ std::array<Tensor, 3> attention_inputs(Trial& t, const AttentionCase& c, double 
           both.slice_cols(key_width, key_width)};
 }
 
-void check_fused_attention(Trial& t) {
-  const AttentionCase cases[] = {
-      {2, 1, 32, {0, 128, 256}, {}, true},
-      {1, 1, 48, {0, 128}, {}, false},
-      {4, 2, 16, {0, 80, 81, 211}, {}, true},
-      {2, 2, 24, {0, 30, 47}, {}, true},
-      {2, 2, 32, {0, 64, 65, 90}, {0, 40, 170, 173}, false},
-      {2, 1, 128, {0, 1}, {0, 150}, true},
-      // A batch is filled up with empty places; here they lie between and before the others too.
-      {4, 2, 16, {0, 0, 80, 80, 80, 211}, {}, true},
-      {2, 2, 32, {0, 0, 65, 65, 90}, {0, 9, 140, 170, 173}, false},
-  };
+void check_attention_cases(Trial& t, std::initializer_list<AttentionCase> cases) {
   for (const AttentionCase& c : cases) {
     const auto [query, key, value] = attention_inputs(t, c, 2);
     const auto [query_grad, key_grad, value_grad] = attention_inputs(t, c, 0.01);
@@ -127,6 +116,26 @@ void check_fused_attention(Trial& t) {
   }
 }
 
+void check_fused_attention(Trial& t) {
+  check_attention_cases(t, {
+                               {2, 1, 32, {0, 128, 256}, {}, true},
+                               {1, 1, 48, {0, 128}, {}, false},
+                               {4, 2, 16, {0, 80, 81, 211}, {}, true},
+                               {2, 2, 24, {0, 30, 47}, {}, true},
+                               {2, 2, 32, {0, 64, 65, 90}, {0, 40, 170, 173}, false},
+                               {2, 1, 128, {0, 1}, {0, 150}, true},
+                           });
+}
+
+/// Every ragged batch ends in empty places. Here they lie before and between the others too, and
+/// some have keys.
+void check_empty_segments(Trial& t) {
+  check_attention_cases(t, {
+                               {4, 2, 16, {0, 0, 80, 80, 80, 211}, {}, true},
+                               {2, 2, 32, {0, 0, 65, 65, 90}, {0, 9, 140, 170, 173}, false},
+                           });
+}
+
 /// Tensor cores take the softmax's weights and their gradients in the model's type, and cuDNN also
 /// rounds each head's share of a group's gradient. Composed attention comes to almost one last
 /// place here, and cuDNN's roundings fall differently.
@@ -146,12 +155,12 @@ std::vector<selftest::Check> gpu_checks() {
       checks.push_back(check);
     }
   }
-  checks.insert(checks.end(),
-                {{"long sums", check_long_sums, true},
-                 {"step guard", check_step_guard, true},
-                 {"linear layer", check_layer_products, true},
-                 {"fp8 units", check_fp8_units, true, fp8_rounding},
-                 {"fused attention", check_fused_attention, true, attention_rounding}});
+  checks.insert(checks.end(), {{"long sums", check_long_sums, true},
+                               {"step guard", check_step_guard, true},
+                               {"linear layer", check_layer_products, true},
+                               {"fp8 units", check_fp8_units, true, fp8_rounding},
+                               {"fused attention", check_fused_attention, true, attention_rounding},
+                               {"empty segments", check_empty_segments, true, attention_rounding}});
   return checks;
 }
 

@@ -38,7 +38,7 @@ CudaBackend::CudaBackend(std::unique_ptr<Gpu> gpu, const BlasLibrary& blas,
                          const Log& log)
     : AsyncBackend(std::move(gpu), kRegionBytes),
       site_{*this, dynamic_cast<Gpu&>(device()), log},
-      products_(blas, site_),
+      products_(blas, site_, options),
       attention_(std::move(attention), site_, products_, options) {}
 
 CudaBackend::~CudaBackend() {

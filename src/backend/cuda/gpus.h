@@ -24,8 +24,8 @@ GpuSurvey survey_gpus();
 struct CudaOptions {
   /// Whether attention's backward pass must give the same bits each time, which is slower.
   bool deterministic = false;
-  /// Whether attention that cuDNN should take is composed where cuDNN is missing, has no plan or
-  /// gives a wrong result. Otherwise each of those is an error.
+  /// Whether a slower way is taken where cuDNN or cuBLASLt is missing, gives a wrong result or
+  /// declines what it should take. Otherwise each of those is an error.
   bool may_fall_back = true;
 };
 

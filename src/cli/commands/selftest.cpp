@@ -12,8 +12,8 @@
 namespace bevatron {
 namespace {
 
-/// Sends known values through a communicator of one rank. One GPU trains without NCCL, so its
-/// absence is no failure.
+/// Whether NCCL loads, starts and accepts our calls; with one rank, it has no data to move. One GPU
+/// trains without NCCL, so its absence is no failure.
 std::optional<selftest::Result> check_nccl(AsyncBackend& gpu, const Log& log) {
   nccl::Api api;
   try {

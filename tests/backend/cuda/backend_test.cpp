@@ -20,7 +20,8 @@ void expect_reference_results(HostMachine& machine, const std::set<std::string_v
     return !ops.empty() && !(check.aligned && ops.contains(check.op));
   });
   ASSERT_GE(checks.size(), std::max<size_t>(ops.size(), 1));
-  const auto backend = make_host_backend(machine, {.may_fall_back = !machine.has_cudnn});
+  const bool lacks_kernels = !machine.has_cudnn || machine.fault != Fault::none;
+  const auto backend = make_host_backend(machine, {.may_fall_back = lacks_kernels});
   for (const auto& result : selftest::compare_with_reference(std::array{backend.get()}, checks)) {
     EXPECT_TRUE(result.passed()) << result.backend << ", " << result.op << ", "
                                  << name_of(result.dtype) << ": " << result.detail;
@@ -51,19 +52,23 @@ TEST(CudaBackend, DoesWithoutTheKernelsThatALibraryLacks) {
   expect_reference_results(plain, {"fused attention"});
 }
 
-TEST(CudaBackend, SelftestFailsWhereCudnnGoesUnused) {
-  std::vector<selftest::Check> checks = gpu_checks();
-  std::erase_if(checks, [](const selftest::Check& check) { return check.op != "fused attention"; });
-  const auto expect_failure = [&](HostMachine machine, std::string_view reason) {
+TEST(CudaBackend, SelftestFailsWhereALibraryGoesUnused) {
+  const auto expect_failure = [](HostMachine machine, std::string_view op,
+                                 std::string_view reason) {
+    std::vector<selftest::Check> checks = gpu_checks();
+    std::erase_if(checks, [&](const selftest::Check& check) { return check.op != op; });
+    ASSERT_EQ(checks.size(), 1);
     const auto backend = make_host_backend(machine, {.may_fall_back = false});
     for (const auto& result : selftest::compare_with_reference(std::array{backend.get()}, checks)) {
-      const bool is_composed_anyway = result.dtype == DType::f32;
-      EXPECT_EQ(result.passed(), is_composed_anyway);
-      EXPECT_TRUE(is_composed_anyway || mentions(result.detail, {reason}));
+      if (result.dtype == DType::f32) continue;
+      EXPECT_FALSE(result.passed()) << op;
+      EXPECT_TRUE(mentions(result.detail, {reason}));
     }
   };
-  expect_failure({.has_cudnn = false}, "cuDNN is not in use");
-  expect_failure({.fault = Fault::cudnn_refuses}, "has no kernel for it");
+  expect_failure({.has_cudnn = false}, "fused attention", "cuDNN is not in use");
+  expect_failure({.fault = Fault::cudnn_refuses}, "fused attention", "has no kernel for it");
+  expect_failure({.fault = Fault::blas_has_only_fp32}, "linear layer", "cuBLASLt has no kernel");
+  expect_failure({.fault = Fault::blas_has_only_fp32}, "fp8 units", "e4m3");
 }
 
 Tensor random(Backend& backend, DType dtype, Shape shape, int64_t seed) {

@@ -155,7 +155,9 @@ bool Products::try_8_bit_units(const Matmul& op) {
     arranged.a_scale = inverses.slice_rows(0, 1);
     arranged.b_scale = inverses.slice_rows(1, 1);
   }
-  return blas_.multiply(arranged);
+  if (blas_.multiply(arranged)) return true;
+  require_leave_to_fall_back(op);
+  return false;
 }
 
 Tensor Products::depth_along_rows(const Tensor& matrix, bool transpose, int64_t depth) {
@@ -191,12 +193,17 @@ void Products::multiply_in_steps(const Matmul& op) {
 void Products::multiply_plainly(const Matmul& op) {
   if (op.a.dtype() == op.b.dtype()) {
     if (blas_.multiply(op)) return;
+    if (packing_of({op.a, op.b}) != DType::f32) require_leave_to_fall_back(op);
     site_.warn_once("cuBLASLt has no kernel for some products, which run in fp32 instead");
   }
   Matmul wide = op;
   wide.a = site_.converted(op.a, DType::f32);
   wide.b = site_.converted(op.b, DType::f32);
   if (!blas_.multiply(wide)) fail("cuBLASLt has no kernel for a product of {}", describe(op));
+}
+
+void Products::require_leave_to_fall_back(const Matmul& op) const {
+  if (!options_.may_fall_back) fail("cuBLASLt has no kernel for a product of {}", describe(op));
 }
 
 void Products::checked(const Matmul& op, std::vector<int64_t> kind,

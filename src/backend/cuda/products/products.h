@@ -4,6 +4,7 @@
 #include <set>
 #include <vector>
 
+#include "backend/cuda/gpus.h"
 #include "backend/cuda/products/blas.h"
 
 namespace bevatron::cuda {
@@ -15,7 +16,8 @@ namespace bevatron::cuda {
 /// the GPU.
 class Products {
  public:
-  Products(const BlasLibrary& library, Site& site) : site_(site), blas_(library, site) {}
+  Products(const BlasLibrary& library, Site& site, const CudaOptions& options)
+      : site_(site), options_(options), blas_(library, site) {}
 
   void multiply(const Matmul& op);
   /// Products of one shape, without bias or scales, whose operands are evenly spaced.
@@ -28,11 +30,14 @@ class Products {
   Tensor depth_along_rows(const Tensor& matrix, bool transpose, int64_t depth);
   void multiply_in_steps(const Matmul& op);
   void multiply_plainly(const Matmul& op);
+  /// For a product that meets all of the library's rules.
+  void require_leave_to_fall_back(const Matmul& op) const;
 
   /// Calls `queue`, and checks its result for `op` unless `kind` has been checked before.
   void checked(const Matmul& op, std::vector<int64_t> kind, const std::function<void()>& queue);
 
   Site& site_;
+  CudaOptions options_;
   Blas blas_;
   std::set<std::vector<int64_t>> checked_;
 };
