@@ -33,22 +33,22 @@ class ImageWorkspace : public Workspace {
           at, static_cast<char>('a' + at));
     }
     write("records.jsonl", records);
-    succeed("preprocess --input records.jsonl --image-folder . --output-prefix set --split 2,1");
+    invoke("preprocess --input records.jsonl --image-folder . --output-prefix set --split 2,1");
   }
 
-  Outcome succeed(const std::string& arguments) const {
+  Outcome invoke(const std::string& arguments) const {
     Outcome outcome = run("bevatron " + arguments);
     EXPECT_EQ(outcome.status, 0) << arguments << "\n" << outcome.err;
     return outcome;
   }
 
   Outcome train_images(std::string_view name, std::string_view flags) const {
-    return succeed(fmt::format("train {} --metrics-file {}.jsonl {}", kData, name, flags));
+    return invoke(fmt::format("train {} --metrics-file {}.jsonl {}", kData, name, flags));
   }
 
   /// The answer of each sample, in the order of training.
   std::string answers(std::string_view flags) const {
-    std::istringstream lines(succeed(fmt::format("batches {} --json {}", kData, flags)).out);
+    std::istringstream lines(invoke(fmt::format("batches {} --json {}", kData, flags)).out);
     std::string letters;
     for (std::string line; std::getline(lines, line);) {
       const Json batch = Json::parse(line);
@@ -106,14 +106,14 @@ TEST(ImageData, AllStagesSkipTheSameBrokenImagesAndEachReplicaNamesItsOwn) {
   EXPECT_TRUE(all_named(inspected.out));
   // Seven good samples, each an answer and its end.
   EXPECT_TRUE(
-      mentions(space.succeed("eval --load saved --data-path set --json").out, {R"("tokens": 14)"}));
+      mentions(space.invoke("eval --load saved --data-path set --json").out, {R"("tokens": 14)"}));
 }
 
 TEST(ImageData, InspectsAnImageAndRefusesFlagsThatCannotWork) {
   const ImageWorkspace space;
   EXPECT_TRUE(mentions(space
-                           .succeed("inspect 3.png --json --img-h 8 --img-w 8 --use-tiling "
-                                    "--max-num-tiles 6 --use-thumbnail")
+                           .invoke("inspect 3.png --json --img-h 8 --img-w 8 --use-tiling "
+                                   "--max-num-tiles 6 --use-thumbnail")
                            .out,
                        {R"("cols":2,"rows":1)", R"("num_tiles":3)"}));
   const auto refusal = [&](std::string_view flags) {

@@ -70,6 +70,12 @@ std::string Workspace::command(std::string_view name, std::string_view flags) {
       name, flags);
 }
 
+Outcome Workspace::succeed(const std::string& command) const {
+  Outcome outcome = run(command);
+  EXPECT_EQ(outcome.status, 0) << command << "\n" << outcome.out << outcome.err;
+  return outcome;
+}
+
 Metrics Workspace::train(std::string_view name, std::string_view flags) const {
   const Outcome outcome = run(command(name, flags));
   EXPECT_EQ(outcome.status, 0) << flags << "\n" << outcome.out << outcome.err;

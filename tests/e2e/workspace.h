@@ -35,6 +35,8 @@ class Workspace : public TempFolder {
   /// The command of the run called `name`, which appends to the metrics file NAME.jsonl.
   static std::string command(std::string_view name, std::string_view flags);
   Outcome run(const std::string& command) const { return test::run(command, path()); }
+  /// Fails the test unless the command succeeds.
+  Outcome succeed(const std::string& command) const;
   /// Fails the test unless the run succeeds. Returns all metrics under that name so far.
   Metrics train(std::string_view name, std::string_view flags) const;
   /// Fails the test unless the run ends with `status`. Returns its standard error.

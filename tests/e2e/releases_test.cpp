@@ -1,0 +1,55 @@
+// What earlier releases stored opens, and their runs go on as they would have there.
+// tests/fixtures/releases/make describes the archives.
+
+#include "e2e/workspace.h"
+
+namespace bevatron::test {
+namespace {
+
+class FirstRelease : public ::testing::Test, protected Workspace {
+ protected:
+  FirstRelease() {
+    succeed(
+        fmt::format("tar xzf '{}'", source_path("tests/fixtures/releases/0.1.0.tar.gz").string()));
+  }
+
+  /// The stored run `name`, with the flags that it had.
+  static std::string stored_run(std::string_view name, std::string_view more) {
+    return fmt::format("bevatron train $(cat {0}.flags) --metrics-file now.jsonl {1}", name, more);
+  }
+
+  void expect_continues(const std::string& name, std::string_view more = "") const {
+    EXPECT_TRUE(mentions(succeed("bevatron inspect " + name).out, {"iteration 3"}));
+    const Outcome outcome = succeed(stored_run(name, fmt::format("--load {} {}", name, more)));
+    EXPECT_FALSE(mentions(outcome.err, {"warning"})) << outcome.err;
+    expect_same_training(metrics("now"), metrics(name), 1e-4);
+    EXPECT_TRUE(mentions(succeed("bevatron inspect " + name).out, {"iteration 6"}));
+  }
+};
+
+TEST_F(FirstRelease, ADecoderOfVersion1Continues) { expect_continues("decoder"); }
+
+TEST_F(FirstRelease, InstructionTuningContinues) { expect_continues("records"); }
+
+TEST_F(FirstRelease, RetroOfVersion2ContinuesWithItsStoredNeighbours) { expect_continues("retro"); }
+
+TEST_F(FirstRelease, AnImageModelOfVersion2ContinuesWithItsSetAndLoaderRecord) {
+  EXPECT_TRUE(mentions(succeed("bevatron inspect images").out, {" 3 ", "no fault"}));
+  expect_continues("vision");
+}
+
+TEST_F(FirstRelease, ARetroProjectIsSearchedAndKeepsItsWork) {
+  const Path index = path() / "project/retrieval/index/Flat.faiss";
+  const auto written = std::filesystem::last_write_time(index);
+  succeed("bevatron retro build --retro-project-dir project");
+  succeed("bevatron retro query --retro-project-dir project");
+  EXPECT_EQ(std::filesystem::last_write_time(index), written);
+  EXPECT_TRUE(mentions(
+      succeed("bevatron generate --load retro --retro-project-dir project --prompt 'cedar ce' "
+              "--tokens 2")
+          .out,
+      {"retrieved for the chunk \"cedar ce\"", ": \"cedar ce"}));
+}
+
+}  // namespace
+}  // namespace bevatron::test
