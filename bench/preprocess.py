@@ -87,7 +87,7 @@ def main() -> None:
         corpus = Path(folder, "corpus.jsonl")
         command = [str(arguments.bevatron), "preprocess", "--input", str(corpus)]
         command += ["--output-prefix", f"{folder}/out", "--workers", str(arguments.workers)]
-        command += ["--tokenizer-type", "GPT2BPETokenizer"]
+        command += ["--tokenizer-type", "GPT2BPETokenizer", "--overwrite"]
         command += ["--vocab-file", hf_hub_download(MODEL, "vocab.json")]
         command += ["--merge-file", hf_hub_download(MODEL, "merges.txt")]
         write_corpus(corpus, documents, copies)

@@ -34,7 +34,7 @@ def measure(text: Path, embedder: str, threads: int, work: Path) -> None:
         )
         chunks, size = re.findall(r"index: (\S+) chunks in .*, (.*)", log)[0]
         for effort in efforts:
-            log = bevatron(f"retro query {run} {effort}", *project)
+            log = bevatron(f"retro query --overwrite {run} {effort}", *project)
             recall = re.findall(r"([\d.]+) at 1, ([\d.]+) at 20", log) or [("exact", "exact")]
             rows.append(f"| `{index}` | {size} | {effort} | {' | '.join(recall[0])} |")
     print(f"{chunks} chunks\n| Index | Size | Search | Recall at 1 | At 20 |", *rows, sep="\n")

@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <random>
@@ -108,7 +109,9 @@ void File::sync() {
 }
 
 AtomicFile::AtomicFile(Path path)
-    : path_(std::move(path)), file_(File::create(temporary_name(path_))) {}
+    : path_(std::move(path)), file_(File::create(temporary_name(path_))) {
+  copy_access(path_, file_.path());
+}
 
 AtomicFile::~AtomicFile() {
   if (!committed_) ::unlink(file_.path().c_str());
@@ -162,6 +165,22 @@ void write_file_atomically(const Path& path, std::string_view contents) {
   AtomicFile output(path);
   output.file().write(contents);
   output.commit();
+}
+
+std::string read_start(const Path& path, int64_t bytes) {
+  const File file = File::open_for_reading(path);
+  std::string start(std::min(bytes, file.size()), '\0');
+  file.read_at(0, std::as_writable_bytes(std::span(start)));
+  return start;
+}
+
+void copy_access(const Path& from, const Path& to) {
+  struct stat status{};
+  if (::stat(from.c_str(), &status) != 0) return;
+  // Rights that were meant for one group must not pass to another.
+  const bool same_group = ::chown(to.c_str(), static_cast<uid_t>(-1), status.st_gid) == 0;
+  const mode_t kept = S_ISGID | S_IRWXU | S_IRWXO | (same_group ? S_IRWXG : 0);
+  ::chmod(to.c_str(), status.st_mode & kept);  // Some file systems have no modes.
 }
 
 void create_folder(const Path& folder) {

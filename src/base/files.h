@@ -44,6 +44,7 @@ class File {
 };
 
 /// A file that appears under its name only when complete. Without commit() nothing is left behind.
+/// It takes over the mode and group of a file that it replaces.
 class AtomicFile {
  public:
   explicit AtomicFile(Path path);
@@ -76,7 +77,11 @@ class MappedFile {
 
 /// The file's bytes; refuses a file of more than `max_bytes`.
 std::string read_file(const Path& path, int64_t max_bytes);
+/// The first `bytes` of the file, or all of a shorter one.
+std::string read_start(const Path& path, int64_t bytes);
 void write_file_atomically(const Path& path, std::string_view contents);
+/// Gives `to` the mode and group of `from`, if that exists.
+void copy_access(const Path& from, const Path& to);
 /// Creates the folder and its parents where missing. An empty path means the current folder.
 void create_folder(const Path& folder);
 /// Makes the creations and renames inside `folder` durable.

@@ -3,9 +3,11 @@
 #include <algorithm>
 #include <charconv>
 
+#include "base/random.h"
 #include "checkpoint/folders.h"
 #include "checkpoint/hugging_face/reader.h"
 #include "checkpoint/megatron/reader.h"
+#include "checkpoint/native/checksum.h"
 #include "checkpoint/native/reader.h"
 
 namespace bevatron {
@@ -30,6 +32,23 @@ std::optional<int64_t> read_tracker(const Path& tracker) {
 }
 
 }  // namespace
+
+uint64_t Checkpoint::fingerprint() const {
+  constexpr int64_t kSampledElements = 4096;
+  RandomKey key;
+  for (const std::string& name : tensor_names()) {
+    const auto [shape, dtype] = find(name).value();
+    if (shape.count() == 0) continue;
+    const int64_t rows = std::clamp<int64_t>(kSampledElements / shape.cols, 1, shape.rows);
+    const Tensor values = Tensor::on_host(dtype, {rows, shape.cols});
+    for (const int64_t first : {int64_t{0}, (shape.rows - rows) / 2, shape.rows - rows}) {
+      const TensorPiece piece{name, shape, first, 0, values};
+      read({&piece, 1});
+      key = key.with(checksum_of(values.bytes()));
+    }
+  }
+  return key.value;
+}
 
 std::vector<Path> find_checkpoints(const Path& folder, const Log& log) {
   if (!is_present(folder)) return {};

@@ -65,6 +65,10 @@ class Checkpoint {
   /// A tensor that is absent or has another logical shape is an error that names it.
   virtual void read(std::span<const TensorPiece> pieces) const = 0;
 
+  /// The same for copies of a checkpoint, and another for other weights. It reads little: the
+  /// checksums of a native checkpoint, and a few rows of each tensor of any other.
+  virtual uint64_t fingerprint() const;
+
   /// Checks what reading every tensor would not. See verify_checkpoint.
   virtual void verify_files() const {}
 };

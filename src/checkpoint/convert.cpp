@@ -1,6 +1,7 @@
 #include "checkpoint/convert.h"
 
 #include <algorithm>
+#include <array>
 #include <utility>
 
 #include "base/numbers.h"
@@ -38,7 +39,53 @@ void expect_vacant(const Path& target) {
       })) {
     return;
   }
-  fail("--save {} already exists and is not an empty folder; name a new one", target.string());
+  fail(
+      "--save {} already exists and is not an empty folder; name a new one, or add --overwrite to "
+      "replace the checkpoint in it",
+      target.string());
+}
+
+void expect_apart(const Path& source, const Path& target) {
+  if (!lies_in(source, target)) return;
+  fail<UsageError>("--save {} holds the checkpoint that is being converted; name another folder",
+                   target.string());
+}
+
+/// Whether a checkpoint of some format has an entry of this name, which would mislead the readers
+/// of a new one beside it.
+bool belongs_to_checkpoint(const std::string& name) {
+  constexpr std::array<std::string_view, 16> kNames{kTrackerName,
+                                                    kReleaseName,
+                                                    "config.json",
+                                                    "generation_config.json",
+                                                    "processor_config.json",
+                                                    "preprocessor_config.json",
+                                                    "tokenizer.json",
+                                                    "tokenizer.model",
+                                                    "tokenizer_config.json",
+                                                    "special_tokens_map.json",
+                                                    "added_tokens.json",
+                                                    "vocab.json",
+                                                    "merges.txt",
+                                                    "chat_template.jinja",
+                                                    "sft_template.json",
+                                                    "image_format.json"};
+  const bool is_weights = (name.starts_with("model") && name.find(".safetensors") != name.npos) ||
+                          (name.starts_with("pytorch_model") && name.find(".bin") != name.npos);
+  return is_weights || std::ranges::count(kNames, name) > 0;
+}
+
+/// Moves the checkpoint in `folder` into `bin`, first the files that make it one.
+void move_checkpoint(const Path& folder, const Path& bin) {
+  std::vector<Path> entries = list_folder(folder);
+  std::erase_if(entries,
+                [](const Path& entry) { return !belongs_to_checkpoint(entry.filename()); });
+  std::ranges::stable_partition(entries, [](const Path& entry) {
+    return entry.filename() == kTrackerName || entry.filename() == hugging_face::kConfigName;
+  });
+  for (const IterationFolder& saved : list_iterations(folder)) entries.push_back(saved.path);
+  create_folder(bin);
+  for (const Path& entry : entries) rename_path(entry, bin / entry.filename());
 }
 
 /// transformers has no Retro, but a model that reads no neighbours is exactly its decoder.
@@ -111,14 +158,17 @@ void write_native(const Checkpoint& source, const CheckpointInfo& info, const Pa
 void convert_checkpoint(const Checkpoint& source, const Path& target, const ConvertOptions& options,
                         const Log& log) {
   check_options(options);
-  expect_vacant(target);
+  const auto check_target = [&] {
+    options.overwrite ? expect_apart(source.info().folder, target) : expect_vacant(target);
+  };
+  check_target();
   expect_complete(source);
   CheckpointInfo info = target_info(source, options, log);
   // The files of other formats are not checked as they are read.
   source.verify_files();
 
   FolderClaim claim(target, log);
-  expect_vacant(target);  // Again, now that no other job can fill it.
+  check_target();  // Again, now that no other job can fill it.
   info.folder = claim.folder();
   const Path scratch = claim.make_scratch();
   Path keystone = kTrackerName;
@@ -133,8 +183,11 @@ void convert_checkpoint(const Checkpoint& source, const Path& target, const Conv
 
   // In a folder that existed, the file that makes it a checkpoint arrives last.
   const Path home = claim.home();
-  expect_vacant(target);
-  for (const Path& entry : list_folder(scratch)) {
+  check_target();
+  const std::vector<Path> written = list_folder(scratch);
+  for (const Path& entry : written) copy_access(home / entry.filename(), entry);
+  if (options.overwrite) move_checkpoint(home, scratch / "replaced");
+  for (const Path& entry : written) {
     if (entry.filename() != keystone) rename_path(entry, home / entry.filename());
   }
   sync_folder(home);

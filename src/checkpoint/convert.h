@@ -17,11 +17,13 @@ struct ConvertOptions {
   std::optional<TokenizerSpec> tokenizer;      ///< Takes the place of the source's.
   std::optional<ImageFormat> image_format;     ///< So does this.
   int64_t max_shard_bytes = int64_t{5} << 30;  ///< Hugging Face only.
+  bool overwrite = false;  ///< A checkpoint in the target is replaced, and other files stay.
 };
 
 /// Writes `source` to `target` in another format, one tensor at a time at most, with as much of the
-/// training state as that format can hold. `target` must be absent or empty, and appears complete
-/// or not at all. Options that do not suit the format or the model are a UsageError.
+/// training state as that format can hold. Without `overwrite`, `target` must be absent or empty,
+/// and appears complete or not at all. Options that do not suit the format or the model are a
+/// UsageError.
 void convert_checkpoint(const Checkpoint& source, const Path& target, const ConvertOptions& options,
                         const Log& log);
 

@@ -92,6 +92,12 @@ Path resolve_folder(const Path& folder) {
   return resolve_folder(path.parent_path() / fs::read_symlink(path));
 }
 
+bool lies_in(const Path& path, const Path& place) {
+  const Path inner = resolve_folder(path);
+  const Path outer = resolve_folder(place);
+  return std::mismatch(outer.begin(), outer.end(), inner.begin(), inner.end()).first == outer.end();
+}
+
 std::string unique_name(std::string_view prefix) {
   return fmt::format("{}{:08x}", prefix, std::random_device()());
 }

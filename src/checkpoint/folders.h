@@ -42,6 +42,8 @@ bool is_present(const Path& path);
 std::vector<Path> list_folder(const Path& folder);
 /// Absolute, with symbolic links followed, also those that point at nothing yet.
 Path resolve_folder(const Path& folder);
+/// Whether `path` is `place` or lies below it, with links followed. Neither need exist.
+bool lies_in(const Path& path, const Path& place);
 /// `prefix` and eight random digits.
 std::string unique_name(std::string_view prefix);
 void rename_path(const Path& from, const Path& to);

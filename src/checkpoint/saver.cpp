@@ -65,7 +65,7 @@ class CheckpointSaver::State {
   State(SaveConfig config, Communicator& world, Log log)
       : config_(std::move(config)), world_(world), log_(std::move(log)) {
     on_root("claiming the checkpoint folder", [&] {
-      folder_.emplace(config_.folder, config_.keep_last, log_);
+      folder_.emplace(config_, log_);
       return std::string();
     });
   }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "base/log.h"
@@ -10,9 +11,13 @@
 namespace bevatron {
 
 struct SaveConfig {
-  Path folder;            ///< --save
-  bool async = false;     ///< Write from a snapshot in the background.
-  int64_t keep_last = 0;  ///< Older checkpoints are deleted; 0 keeps all.
+  Path folder;                  ///< --save
+  bool async = false;           ///< Write from a snapshot in the background.
+  int64_t keep_last = 0;        ///< Older checkpoints are deleted; 0 keeps all.
+  bool expects_vacant = false;  ///< Refuse the folder if it holds a checkpoint once it is claimed.
+  /// The checkpoints from this iteration on are another run's, and go once the first new one is
+  /// committed. Weights alone count as iteration 0.
+  std::optional<int64_t> replaces_from;
 };
 
 /// Writes a run's native checkpoints. Every method is collective over `world`.

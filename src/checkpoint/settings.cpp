@@ -198,6 +198,7 @@ void fields(auto& visit, TrainingState& state) {
   visit("seq_length", state.seq_length);
   visit("flags", state.flags);
   visit("epochs", state.epochs);
+  visit("origin", state.origin);
 }
 
 template <class T>

@@ -44,8 +44,9 @@ struct TrainingState {
   uint64_t seed = 0;
   std::optional<LoaderOrder> order;
   int64_t seq_length = 0;
-  std::vector<std::string> flags;     ///< The run's command line, for people to read.
+  std::vector<std::string> flags;     ///< The command line, by which a rerun knows its run.
   std::optional<EpochLayout> epochs;  ///< In instruction tuning.
+  std::optional<uint64_t> origin;  ///< The fingerprint of the checkpoint that the run began from.
 };
 
 }  // namespace bevatron

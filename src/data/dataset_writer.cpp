@@ -37,10 +37,35 @@ void read_back(const File& written, int64_t offset, int64_t count, const Visit& 
   }
 }
 
+std::optional<File> file_to_keep(const Path& path, bool overwrite) {
+  if (std::error_code ignored; overwrite || !exists(path, ignored)) return std::nullopt;
+  return File::open_for_reading(path);
+}
+
+bool holds_at(const File& file, int64_t offset, std::span<const std::byte> bytes) {
+  if (offset + std::ssize(bytes) > file.size()) return false;
+  std::vector<std::byte> held(bytes.size());
+  file.read_at(offset, held);
+  return std::ranges::equal(held, bytes);
+}
+
+bool is_copy_of(const File& file, const File& written) {
+  bool same = file.size() == written.size();
+  int64_t offset = 0;
+  read_back<std::byte>(written, 0, written.size(), [&](const auto& block) {
+    same = same && holds_at(file, offset, block);
+    offset += std::ssize(block);
+  });
+  return same;
+}
+
 }  // namespace
 
-DatasetWriter::DatasetWriter(const Path& prefix, int64_t vocab_size)
-    : token_type_(vocab_size < kMegatronUint16Limit ? TokenType::uint16 : TokenType::int32),
+DatasetWriter::DatasetWriter(const Path& prefix, int64_t vocab_size, bool overwrite)
+    : prefix_(prefix),
+      earlier_tokens_(file_to_keep(prefix.string() + ".bin", overwrite)),
+      earlier_index_(file_to_keep(prefix.string() + ".idx", overwrite)),
+      token_type_(vocab_size < kMegatronUint16Limit ? TokenType::uint16 : TokenType::int32),
       tokens_(prefix.string() + ".bin"),
       index_(prefix.string() + ".idx"),
       document_starts_(prefix.string() + ".documents") {
@@ -60,11 +85,28 @@ void DatasetWriter::write_header() {
   write_one(file, document_count_ + 1);
 }
 
+void DatasetWriter::refuse_to_replace() const {
+  fail<UsageError>(
+      "{} is a data set of other tokens; give another --output-prefix, or add --overwrite to "
+      "replace it",
+      prefix_.string());
+}
+
+void DatasetWriter::add_tokens(std::span<const std::byte> bytes) {
+  if (!earlier_tokens_) {
+    tokens_.file().write(bytes);
+  } else if (!holds_at(*earlier_tokens_, token_bytes_, bytes)) {
+    refuse_to_replace();
+  }
+  token_bytes_ += std::ssize(bytes);
+}
+
 void DatasetWriter::append(const TokenizedDocuments& documents) {
   if (token_type_ == TokenType::uint16) {
-    write_all(tokens_.file(), std::vector<uint16_t>(documents.ids.begin(), documents.ids.end()));
+    const std::vector<uint16_t> ids(documents.ids.begin(), documents.ids.end());
+    add_tokens(std::as_bytes(std::span(ids)));
   } else {
-    write_all(tokens_.file(), documents.ids);
+    add_tokens(std::as_bytes(std::span(documents.ids)));
   }
   write_all(index_.file(), documents.sequence_lengths);
   std::vector<int64_t> ends = documents.document_ends;
@@ -89,13 +131,15 @@ void DatasetWriter::finish() {
   read_back<int64_t>(document_starts_.file(), 0, document_count_ + 1,
                      [&](const auto& starts) { write_all(index, starts); });
   write_header();
+  if (earlier_tokens_ && earlier_tokens_->size() != token_bytes_) refuse_to_replace();
+  if (earlier_index_ && !is_copy_of(*earlier_index_, index)) refuse_to_replace();
   index.sync();
   tokens_.file().sync();
 }
 
 void DatasetWriter::commit() {
-  tokens_.commit();
-  index_.commit();
+  if (!earlier_tokens_) tokens_.commit();
+  if (!earlier_index_) index_.commit();
 }
 
 }  // namespace bevatron

@@ -76,7 +76,7 @@ class Preprocessor {
     for (const std::string& key : config.json_keys) {
       results_.push_back({fmt::format("{}_{}_document", config.output_prefix.string(), key)});
       remove_leftovers(results_.back().prefix);
-      writers_.emplace_back(results_.back().prefix, tokenizer.vocab_size());
+      writers_.emplace_back(results_.back().prefix, tokenizer.vocab_size(), config.overwrite);
     }
   }
 

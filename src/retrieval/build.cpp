@@ -36,16 +36,30 @@ Database describe(const BuildConfig& config, const Tokenizer& tokenizer, const B
   return database;
 }
 
-/// Makes `database` the project's, if that has none or the same.
-void adopt(const Project& project, Database& database) {
+/// The description goes last, so that what a kill leaves is never taken for the new database's.
+void delete_database(const Project& project) {
+  for (const Path& part :
+       {project.neighbours(), project.index("").parent_path(), project.embeddings(),
+        project.term_weights(), project.chunks(), project.description()}) {
+    std::filesystem::remove_all(part);
+  }
+}
+
+/// Makes `database` the project's, if that has none or the same, or is to be overwritten.
+void adopt(const Project& project, Database& database, bool overwrite) {
   if (std::filesystem::exists(project.description())) {
     const Database earlier = Database::read(project);
-    if (const std::string flag = earlier.difference(database); !flag.empty()) {
-      fail("{} holds a database with different {}; name another --retro-project-dir, or delete {}",
-           project.root.string(), flag, project.folder().string());
+    if (const std::string flag = earlier.difference(database); flag.empty()) {
+      database.chunks_per_block = earlier.chunks_per_block;
+      database.sequences_per_block = earlier.sequences_per_block;
+    } else if (overwrite) {
+      delete_database(project);
+    } else {
+      fail(
+          "{} holds a database with different {}; name another --retro-project-dir, or add "
+          "--overwrite to delete it with its neighbours",
+          project.root.string(), flag);
     }
-    database.chunks_per_block = earlier.chunks_per_block;
-    database.sequences_per_block = earlier.sequences_per_block;
   }
   database.write(project);
 }
@@ -99,7 +113,7 @@ void build_database(const BuildConfig& config, const Tokenizer& tokenizer, Backe
   VectorIndex index(config.index, vector_size, config.threads);
 
   const FileLock lock = project.lock();
-  adopt(project, database);
+  adopt(project, database, config.overwrite);
   build_chunk_table(project, database, tokenizer, config.data.vocab_size, log);
   const ChunkTable table(project, database, config.data.vocab_size);
   log.info("database: {} chunks of up to {} tokens", format_count(table.size()),
@@ -116,6 +130,12 @@ void build_database(const BuildConfig& config, const Tokenizer& tokenizer, Backe
                            share_of(table.size(), config.indexed_share)};
   const Path path = project.index(config.index);
   if (std::filesystem::exists(path) && index.load(path) != source) {
+    if (!config.overwrite) {
+      fail<UsageError>(
+          "{} was trained on or holds other chunks; give the --retro-index-ntrain and load "
+          "fractions that it had, or add --overwrite to make it again",
+          path.string());
+    }
     log.info("{} was trained on or holds other chunks, and is made again", path.string());
     index = VectorIndex(config.index, vector_size, config.threads);
   }

@@ -25,6 +25,7 @@ struct BuildConfig {
   double indexed_share = 1;   ///< Of all chunks.
   int threads = 0;
   BuildStage last_stage = BuildStage::full_index;
+  bool overwrite = false;  ///< Whether another database or index in the project may be replaced.
 };
 
 /// Makes whatever is missing of the chunk table, the embeddings and the index, so that it can be

@@ -68,6 +68,12 @@ class PartQuery {
         if (earlier.samples > samples_) set.order = earlier.order;
         return set;
       }
+      if (!config.overwrite) {
+        fail<UsageError>(
+            "the neighbours in {} come from another search; give its index and search flags, or "
+            "add --overwrite to replace them",
+            set.folder.string());
+      }
       log_.info("the neighbours in {} come from another search, and are replaced",
                 set.folder.string());
     }

@@ -15,6 +15,7 @@ struct QueryConfig {
   int64_t chunks_per_block = 100'000;
   int64_t recall_queries = 256;
   std::optional<int64_t> chunk_length;  ///< If given, it must be the database's.
+  bool overwrite = false;  ///< Whether the neighbours of another search may be replaced.
 };
 
 /// Stores the neighbours of every chunk of the samples that a run will read. It keeps the blocks

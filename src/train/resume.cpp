@@ -54,8 +54,8 @@ std::string schedule_differences(const LrScheduleConfig& saved, const LrSchedule
 OptimizerProgress progress_to_restore(const TrainConfig& config, const CheckpointInfo& info) {
   if (!info.training->optimizer) {
     fail(
-        "{} holds no optimizer state that can be resumed. Add --no-load-optim to go on with a "
-        "fresh optimizer, or --finetune to start a new run from its weights",
+        "{} holds no optimizer state that can be resumed. --load it with --no-load-optim to go on "
+        "with a fresh optimizer, or with --finetune to start a new run from its weights",
         info.folder.string());
   }
   OptimizerProgress progress = *info.training->optimizer;
@@ -76,6 +76,7 @@ OptimizerProgress progress_to_restore(const TrainConfig& config, const Checkpoin
 void continue_run(const TrainConfig& config, const TrainingState& saved, TrainingState& state,
                   const Log& log) {
   state.progress = saved.progress;
+  if (config.load.own) state.origin = saved.origin;
   if (!state.epochs && saved.seq_length != 0 && saved.seq_length != state.seq_length) {
     log.warn(
         "--seq-length is {} but was {}, so the samples differ and some text will repeat or be "
@@ -154,12 +155,14 @@ TrainingState start_or_resume(const TrainConfig& config, Learner& learner, Backe
   load_first_intact(config.load.candidates, *mesh.world, log, [&](const Checkpoint& checkpoint) {
     const CheckpointInfo& info = checkpoint.info();
     state = fresh;
+    if (!config.load.own && config.save) state.origin = checkpoint.fingerprint();
     std::vector<TensorPiece> pieces = optimizer.held_pieces(StateKind::master);
     std::ranges::move(learner.model().params().frozen_pieces(), std::back_inserter(pieces));
     if (info.training && !config.load.weights_only) {
       continue_run(config, *info.training, state, log);
       read_fp8_scales(checkpoint, backend, learner.model(), log);
-      if (config.load.optimizer && !config.skip_training) {
+      const bool has_ended = !info.training->optimizer && config.schedule.finished(state.progress);
+      if (config.load.optimizer && !config.skip_training && !has_ended) {
         learner.restore(progress_to_restore(config, info));
         for (const auto& [kind, prefix] : kMoments) {
           const auto moments = with_prefix(prefix, optimizer.held_pieces(kind));

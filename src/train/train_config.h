@@ -27,6 +27,7 @@ struct LoadConfig {
   /// From find_checkpoints, best first; a damaged one gives way to the next. None: a fresh start.
   std::vector<Path> candidates;
   bool weights_only = false;  ///< --finetune, or --pretrained-checkpoint in use.
+  bool own = false;           ///< The candidates are in the folder that the run saves to.
   bool optimizer = true;      ///< False under --no-load-optim.
   bool random_state = true;   ///< False under --no-load-rng.
   ScheduleConflict schedule_conflict = ScheduleConflict::refuse;

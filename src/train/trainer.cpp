@@ -97,7 +97,10 @@ class Trainer {
   /// False if the run was stopped before its end.
   bool train_to_the_end() {
     Progress& progress = state_.progress;
-    if (schedule_.finished(progress)) return true;
+    if (schedule_.finished(progress)) {
+      log_.info("the run is complete at iteration {}, so no step is left", progress.iteration);
+      return true;
+    }
     if (source(Part::train) == nullptr) {
       fail<UsageError>(
           "there is no training data: give it a share of --split, or a --train-data-path");

@@ -282,5 +282,13 @@ TEST(Saver, AnAsynchronousSaveIsASnapshotThatCountsOnceFinished) {
   EXPECT_EQ(resumable_iteration(folder / "run"), 2);
 }
 
+TEST(Saver, AFolderThatFilledBeforeItWasClaimedIsRefused) {
+  const TempFolder folder;
+  LoneSaver({.folder = folder.path(), .expects_vacant = true}).save(run_at(1));
+  EXPECT_TRUE(
+      mentions(error_of([&] { LoneSaver({.folder = folder.path(), .expects_vacant = true}); }),
+               {"another job has saved"}));
+}
+
 }  // namespace
 }  // namespace bevatron::test

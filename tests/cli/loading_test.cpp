@@ -97,10 +97,13 @@ TEST_F(Loading, PassesOverDamageButNeverStartsFreshOverIt) {
                        {"no checkpoint in", "iter_0000006"}));
 }
 
-TEST_F(Loading, AnEmptyFolderStartsFreshUnlessACheckpointIsDemanded) {
-  const std::string nothing = "--load " + (folder / "nothing").string();
+TEST_F(Loading, AnEmptyFolderStartsFreshOnlyWhereTheRunSavesAndNoCheckpointIsDemanded) {
+  const std::string absent = folder / "nothing";
+  EXPECT_TRUE(mentions(test::error_of([&] { test::small_run("--load " + absent); }),
+                       {"nothing does not exist", "--save"}));
+  const std::string nothing = fmt::format("--load {0} --save {0}/ --save-interval 1", absent);
   EXPECT_TRUE(test::small_run(nothing, 1, recorded.log()).load.candidates.empty());
-  EXPECT_TRUE(mentions(recorded.warnings, {"starts from random weights"}));
+  EXPECT_TRUE(mentions(recorded.info, {"starts from random weights"}));
   for (const char* demand : {" --finetune", " --exit-on-missing-checkpoint"}) {
     EXPECT_TRUE(mentions(test::error_of([&] { test::small_run(nothing + demand); }),
                          {"nothing does not exist", demand}));
@@ -109,7 +112,9 @@ TEST_F(Loading, AnEmptyFolderStartsFreshUnlessACheckpointIsDemanded) {
 
 TEST_F(Loading, ThePretrainedCheckpointServesOnlyUntilTheRunHasItsOwn) {
   const Path own = folder / "own";
-  const std::string line = "--pretrained-checkpoint " + run.string() + " --load " + own.string();
+  const std::string line =
+      fmt::format("--pretrained-checkpoint {0} --load {1} --save {1} --save-interval 1",
+                  run.string(), own.string());
   EXPECT_TRUE(resume(line).load.weights_only);
   test::save_run(saved, own, 1);
   const LoadConfig later = resume(line).load;

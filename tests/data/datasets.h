@@ -13,7 +13,7 @@ using Ids = std::vector<int32_t>;
 /// Writes a document per sequence, and returns `prefix`.
 inline Path write_dataset(const Path& prefix, const std::vector<Ids>& sequences,
                           int64_t vocab_size = 60000) {
-  DatasetWriter writer(prefix, vocab_size);
+  DatasetWriter writer(prefix, vocab_size, true);
   for (const Ids& ids : sequences) writer.append({ids, {static_cast<int32_t>(ids.size())}, {1}});
   writer.finish();
   writer.commit();

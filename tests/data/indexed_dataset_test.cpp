@@ -85,7 +85,7 @@ TEST_F(IndexedData, RewritesMegatronsFilesByteForByte) {
     for (int64_t document = 1; document <= dataset.index().document_count(); ++document) {
       all.document_ends.push_back(dataset.index().document_start(document));
     }
-    DatasetWriter writer(prefix, name == "b_i32" ? 70000 : 257);
+    DatasetWriter writer(prefix, name == "b_i32" ? 70000 : 257, true);
     writer.append(all);
     writer.finish();
     writer.commit();

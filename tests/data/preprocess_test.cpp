@@ -40,7 +40,7 @@ class Preprocess : public ::testing::Test {
 
   const TempFolder folder;
   const std::unique_ptr<Tokenizer> tokenizer = make_tokenizer({});
-  PreprocessConfig config{.output_prefix = folder / "out/set", .workers = 2};
+  PreprocessConfig config{.output_prefix = folder / "out/set", .workers = 2, .overwrite = true};
   RecordedLog recorded;
 };
 

@@ -80,7 +80,7 @@ TEST(Ranks, FewerDocumentsThanRanksStillTrain) {
   workspace.write("text.txt", "one short document, a little longer than a sample");
   ASSERT_EQ(workspace
                 .run("bevatron preprocess --input text.txt --output-prefix data --append-eod "
-                     "--tokenizer-type ByteTokenizer --workers 4")
+                     "--tokenizer-type ByteTokenizer --workers 4 --overwrite")
                 .status,
             0);
   expect_same_training(workspace.train("four", "--split 1 --nproc 4"),

@@ -140,9 +140,7 @@ TEST_F(RealScripts, LlamaFineTuning) {
   succeed("bevatron convert --load base --save llama --to hf");
   const std::string command =
       fmt::format("bevatron run --world-size 2 --set '{} --ffn-hidden-size 64' ", kSmall);
-  expect_trains_and_continues(command + arguments("2 1"),
-                              command + "--unset '--finetune --no-load-optim --no-load-rng' " +
-                                  "--set \"--load $(echo out/checkpoint/*)\" " + arguments("2 1"));
+  expect_trains_and_continues(command + arguments("2 1"), command + arguments("2 1"));
 }
 
 TEST_F(RealScripts, RetroFineTuning) {
@@ -214,7 +212,7 @@ TEST_F(RealScripts, ImageModelUnderSrun) {
       "--lr-warmup-samples 4' ",
       kSmall);
   // A step of the stage before, and then the script on top of that, as its own comment asks.
-  succeed(command + "--unset --pretrained-checkpoint --set '--metrics-file first.jsonl " +
+  succeed(command + "--unset '--pretrained-checkpoint --load' --set '--metrics-file first.jsonl " +
           "--exit-interval 1 --save output/mcore-qwen20-72b-internvit-pp4/checkpoints " +
           "--dataloader-save first' job.sh");
   expect_trains_and_continues(command + "job.sh", command + "job.sh");

@@ -51,5 +51,10 @@ TEST_F(FirstRelease, ARetroProjectIsSearchedAndKeepsItsWork) {
       {"retrieved for the chunk \"cedar ce\"", ": \"cedar ce"}));
 }
 
+TEST_F(FirstRelease, ItsOwnCommandContinuesARun) {
+  succeed(stored_run("decoder", ""));
+  expect_same_training(metrics("now"), metrics("decoder"), 1e-4);
+}
+
 }  // namespace
 }  // namespace bevatron::test

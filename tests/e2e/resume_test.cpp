@@ -99,7 +99,9 @@ TEST_F(Resume, FlagsChooseWhatIsLoaded) {
   EXPECT_EQ(finetuned.at("iteration"), 1);
   EXPECT_LT(finetuned.at("loss"), whole.steps.front().at("loss") - 0.3);
   EXPECT_EQ(
-      train("pretrained", "--load nothing --pretrained-checkpoint run").steps.front().at("loss"),
+      train("pretrained", "--load new --save new --save-interval 8 --pretrained-checkpoint run")
+          .steps.front()
+          .at("loss"),
       finetuned.at("loss"));
 
   const MetricsLine fresh_optimizer = train("no_optim", "--load run --no-load-optim").steps.front();

@@ -229,8 +229,9 @@ TEST_F(RunTest, ErrorsAndStatusReachTheUserWhateverTheScriptDoes) {
     EXPECT_TRUE(mentions(outcome.err, {"error: --lr x"})) << ending;
     EXPECT_TRUE(mentions(contents_of(work_ / "log"), {"error: --lr x"})) << ending;
   }
-  const Outcome outcome = expect_trains("python pretrain_gpt.py $FLAGS --load no &> log; exit 3");
-  EXPECT_TRUE(mentions(outcome.err, {"warning: --load no", "sends the log to", "status 3"}));
+  const Outcome outcome =
+      expect_trains("python pretrain_gpt.py $FLAGS --async-save &> log; exit 3");
+  EXPECT_TRUE(mentions(outcome.err, {"warning: --async-save", "sends the log to", "status 3"}));
 }
 
 TEST_F(RunTest, AScriptThatTrainsNothingFails) {
@@ -301,13 +302,12 @@ TEST_F(RunTest, ASignalSavesAndAKillLeavesNoTrainer) {
   EXPECT_EQ(work_.run("flock --wait 60 saved/.bevatron-lock true").status, 0);
 }
 
-TEST_F(RunTest, TrainWarnsOfRestartsThatWouldNotResume) {
+TEST_F(RunTest, TrainWarnsOfAPlaceholderInAPath) {
   const std::string saving = "--train-iters 1 --save-interval 1 ";
   const auto warnings = [&](const std::string& flags) {
     return work_.run(Workspace::command("traps", saving + flags)).err;
   };
   EXPECT_EQ(warnings("--save first"), "");
-  EXPECT_TRUE(mentions(warnings("--load first --save first --finetune"), {"from iteration 0"}));
   EXPECT_TRUE(mentions(warnings("--tensorboard-dir '<some dir>/x'"), {"placeholder <some dir>"}));
 }
 

@@ -88,6 +88,14 @@ std::string Workspace::failure(std::string_view flags, int status) const {
   return outcome.err;
 }
 
+std::map<Path, std::string> Workspace::snapshot(const Path& folder) const {
+  std::map<Path, std::string> files;
+  for (const auto& entry : std::filesystem::recursive_directory_iterator(path() / folder)) {
+    if (entry.is_regular_file()) files[entry] = contents_of(entry);
+  }
+  return files;
+}
+
 Metrics Workspace::metrics(std::string_view name) const {
   Metrics found;
   std::istringstream lines(contents_of(path() / fmt::format("{}.jsonl", name)));

@@ -41,6 +41,8 @@ class Workspace : public TempFolder {
   Metrics train(std::string_view name, std::string_view flags) const;
   /// Fails the test unless the run ends with `status`. Returns its standard error.
   std::string failure(std::string_view flags, int status = 1) const;
+  /// Every file below `folder` with its contents, to show that nothing has changed.
+  std::map<Path, std::string> snapshot(const Path& folder) const;
   Metrics metrics(std::string_view name) const;
 };
 

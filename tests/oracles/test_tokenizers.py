@@ -48,7 +48,7 @@ def check(bevatron, tmp_path):
     def run(texts, encode, eod, *flags):
         corpus = tmp_path / "corpus.jsonl"
         corpus.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-        output = ["--output-prefix", tmp_path / "out", "--append-eod"]
+        output = ["--output-prefix", tmp_path / "out", "--append-eod --overwrite"]
         bevatron("preprocess --input", corpus, *output, *flags)
         expected = [(text, [*ids, eod]) for text in texts if (ids := encode(text))]
         found = read_sequences(tmp_path / "out_text_document")

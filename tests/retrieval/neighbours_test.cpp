@@ -182,7 +182,8 @@ TEST_F(NeighbourSearch, KeepsItsBlocksUnlessTheSearchChanges) {
   EXPECT_EQ(open()->sample(12).neighbours.tokens, expected);
 
   search.hits = 3;
-  query();
+  EXPECT_TRUE(mentions(error_of([&] { query(); }), {"another search", "--overwrite"}));
+  query(true);
   EXPECT_TRUE(mentions(recorded.info, {"are replaced", "train neighbours: 120 chunks"}));
   EXPECT_TRUE(mentions(recorded.warnings, {"fewer than 3 neighbours"}));
 }

@@ -44,7 +44,7 @@ class ProjectTest : public ::testing::Test {
       all.sequence_lengths.push_back(halved ? length - length / 2 : length);
       all.document_ends.push_back(std::ssize(all.sequence_lengths));
     }
-    DatasetWriter writer(folder / name, kEod + 1);
+    DatasetWriter writer(folder / name, kEod + 1, true);
     writer.append(all);
     writer.finish();
     writer.commit();
@@ -62,8 +62,9 @@ class ProjectTest : public ::testing::Test {
     build_database(build_config, *tokenizer, backend, recorded.log());
   }
 
-  void query() {
-    query_neighbours({search, data, requested, 3, 30, 200}, *tokenizer, backend, recorded.log());
+  void query(bool overwrite = false) {
+    query_neighbours({search, data, requested, 3, 30, 200, {}, overwrite}, *tokenizer, backend,
+                     recorded.log());
   }
 
   std::unique_ptr<BatchSource> open(Part part = Part::train) {

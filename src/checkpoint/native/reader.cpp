@@ -9,6 +9,7 @@
 #include <tuple>
 #include <utility>
 
+#include "base/random.h"
 #include "checkpoint/native/shard.h"
 
 namespace bevatron {
@@ -91,6 +92,16 @@ class NativeCheckpoint final : public Checkpoint {
       return std::tuple(transfer.from.shard, transfer.from.piece->offset, transfer.to->row);
     });
     run_transfers(index_.info.folder, transfers, threads_for(bytes));
+  }
+
+  uint64_t fingerprint() const override {
+    RandomKey key;
+    for (const ShardRecord& shard : index_.shards) {
+      for (const StoredPiece& piece : shard.pieces) {
+        for (const uint64_t checksum : piece.checksums) key = key.with(checksum);
+      }
+    }
+    return key.value;
   }
 
   void verify_files() const override {

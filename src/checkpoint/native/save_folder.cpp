@@ -1,8 +1,21 @@
 #include "checkpoint/native/save_folder.h"
 
+#include <utility>
+
 #include "checkpoint/folders.h"
 
 namespace bevatron {
+
+SaveFolder::SaveFolder(const SaveConfig& config, const Log& log)
+    : claim_(config.folder, log),
+      keep_last_(config.keep_last),
+      replaces_from_(config.replaces_from),
+      log_(log) {
+  if (config.expects_vacant && is_present(claim_.folder() / kTrackerName)) {
+    fail("another job has saved to --save {} since this one started; give each a folder of its own",
+         config.folder.string());
+  }
+}
 
 Path SaveFolder::begin(int64_t iteration) {
   iteration_ = iteration;
@@ -31,6 +44,7 @@ void SaveFolder::commit() {
     for (const IterationFolder& entry : list_iterations(claim_.folder())) {
       if (entry.replaced) settle_replaced(entry.path);
     }
+    if (const auto first = std::exchange(replaces_from_, std::nullopt)) retire_other_run(*first);
     if (keep_last_ > 0) delete_old_checkpoints();
   } catch (const Error& error) {
     log_.warn("the checkpoint is saved, but older ones were not cleared away: {}", error.what());
@@ -40,13 +54,30 @@ void SaveFolder::commit() {
 void SaveFolder::settle_replaced(const Path& replaced) {
   const Path successor = Path(replaced).replace_extension();
   if (!is_present(successor)) return rename_path(replaced, successor);
-  if (format_of(replaced).value_or(CheckpointFormat::native) == CheckpointFormat::native) {
-    return remove(replaced);
+  retire(replaced, successor);
+}
+
+// Only native checkpoints are ever deleted. Any other gets a name that --load does not find.
+void SaveFolder::retire(const Path& checkpoint, const Path& name) {
+  if (format_of(checkpoint).value_or(CheckpointFormat::native) == CheckpointFormat::native) {
+    return remove(checkpoint);
   }
-  const Path kept = unique_name(successor.string() + ".kept-");
-  rename_path(replaced, kept);
-  log_.warn("{} held a checkpoint of another format, which is now {}", successor.string(),
+  const Path kept = unique_name(name.string() + ".kept-");
+  rename_path(checkpoint, kept);
+  log_.warn("{} held a checkpoint of another format, which is now {}", name.string(),
             kept.string());
+}
+
+// Left in place, they would stand in for a damaged checkpoint of this run.
+void SaveFolder::retire_other_run(int64_t first_iteration) {
+  std::vector<IterationFolder> saved = list_iterations(claim_.folder());
+  if (const Path release = claim_.folder() / kReleaseName; format_of(release)) {
+    saved.push_back({release});
+  }
+  for (const IterationFolder& entry : saved) {
+    if (entry.iteration < first_iteration || entry.iteration == iteration_) continue;
+    retire(entry.path, entry.path);
+  }
 }
 
 // Later iterations, which an earlier run left, neither count as kept nor are deleted.

@@ -3,6 +3,7 @@
 #include <cstdint>
 
 #include "checkpoint/folder_claim.h"
+#include "checkpoint/saver.h"
 
 namespace bevatron {
 
@@ -11,8 +12,7 @@ namespace bevatron {
 /// the new one, or the one that was best before.
 class SaveFolder {
  public:
-  SaveFolder(const Path& folder, int64_t keep_last, const Log& log)
-      : claim_(folder, log), keep_last_(keep_last), log_(log) {}
+  SaveFolder(const SaveConfig& config, const Log& log);
 
   /// A new, hidden folder for the files of `iteration`.
   Path begin(int64_t iteration);
@@ -22,11 +22,14 @@ class SaveFolder {
 
  private:
   void settle_replaced(const Path& replaced);
+  void retire(const Path& checkpoint, const Path& name);
+  void retire_other_run(int64_t first_iteration);
   void delete_old_checkpoints();
   void remove(const Path& checkpoint);
 
   FolderClaim claim_;
   int64_t keep_last_;
+  std::optional<int64_t> replaces_from_;
   Log log_;
   int64_t iteration_ = 0;
   Path scratch_;

@@ -22,6 +22,7 @@ ConvertOptions read_options(const Flags& flags, Findings& findings) {
   if (flags.has("--bf16")) options.dtype = DType::bf16;
   if (flags.has("--fp16")) options.dtype = DType::f16;
   options.max_shard_bytes = flags.integer("--max-shard-bytes").value_or(options.max_shard_bytes);
+  options.overwrite = flags.has("--overwrite");
   return options;
 }
 

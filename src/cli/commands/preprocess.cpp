@@ -19,7 +19,8 @@ void pack_images(const Flags& flags, Findings& findings, const Log& log) {
   const LlavaImport config{.inputs = {inputs.begin(), inputs.end()},
                            .image_folder = flags.text("--image-folder"),
                            .output = flags.text("--output-prefix"),
-                           .split = read_split(flags, findings)};
+                           .split = read_split(flags, findings),
+                           .overwrite = flags.has("--overwrite")};
   findings.finish(log);
   import_llava(config, log);
 }
@@ -46,7 +47,8 @@ int run_preprocess(const Flags& flags) {
               .output_prefix = flags.text("--output-prefix"),
               .json_keys = flags.list("--json-keys"),
               .append_eod = flags.has("--append-eod"),
-              .workers = static_cast<int>(flags.integer("--workers").value_or(0))},
+              .workers = static_cast<int>(flags.integer("--workers").value_or(0)),
+              .overwrite = flags.has("--overwrite")},
              *vocabulary.tokenizer, log);
   return 0;
 }

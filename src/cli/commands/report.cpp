@@ -1,7 +1,7 @@
 #include <algorithm>
 
 #include "cli/commands/commands.h"
-#include "cli/config/findings.h"
+#include "cli/config/output_files.h"
 #include "cli/report/page.h"
 
 namespace bevatron {
@@ -14,12 +14,9 @@ std::string default_name(const Path& file, const std::vector<std::string>& files
   return namesakes > 1 ? Path(file).replace_extension() : file.stem();
 }
 
-/// Guards against `--output *.jsonl`, which would put the page in place of the first run.
-bool may_be_replaced(const Path& output) {
-  std::error_code ignored;
-  return output.extension() == ".html" || output.extension() == ".htm" ||
-         !std::filesystem::exists(output, ignored);
-}
+/// The page's content policy, which its first lines state.
+constexpr std::string_view kPageMarker =
+    "default-src 'none'; style-src 'unsafe-inline'; script-src 'unsafe-inline'";
 
 }  // namespace
 
@@ -35,9 +32,7 @@ int run_report(const Flags& flags) {
     findings.problem("--names has {} names for {} files; give one each", names.size(),
                      files.size());
   }
-  if (!may_be_replaced(output)) {
-    findings.problem("--output {} exists and is no .html file; name another", output.string());
-  }
+  check_replaced_file({"--output", output, "a report", kPageMarker}, flags, findings);
   findings.finish(log);
 
   std::vector<RunHistory> runs;

@@ -3,11 +3,11 @@
 #include "cli/commands/commands.h"
 #include "cli/config/data_settings.h"
 #include "cli/config/execution_settings.h"
-#include "cli/config/loading.h"
 #include "cli/config/model_settings.h"
 #include "cli/config/retrieval_settings.h"
 #include "cli/config/retro_project.h"
 #include "cli/config/schedule_settings.h"
+#include "cli/config/training_source.h"
 #include "cli/device.h"
 #include "cli/flags/words.h"
 #include "retrieval/build.h"
@@ -101,7 +101,8 @@ retrieval::BuildConfig read_build(const Flags& flags, const PretrainingDataConfi
           .training_share = *flags.real("--retro-index-train-load-fraction"),
           .indexed_share = *flags.real("--retro-index-add-load-fraction"),
           .threads = search.threads,
-          .last_stage = last_stage};
+          .last_stage = last_stage,
+          .overwrite = flags.has("--overwrite")};
 }
 
 retrieval::QueryConfig read_query(const Flags& flags, PretrainingDataConfig data,
@@ -125,7 +126,8 @@ retrieval::QueryConfig read_query(const Flags& flags, PretrainingDataConfig data
           .width = *flags.integer("--retro-query-num-neighbors-save"),
           .chunks_per_block = *flags.integer("--retro-block-size"),
           .recall_queries = *flags.integer("--retro-recall-queries"),
-          .chunk_length = flags.integer("--retro-gpt-chunk-length")};
+          .chunk_length = flags.integer("--retro-gpt-chunk-length"),
+          .overwrite = flags.has("--overwrite")};
 }
 
 }  // namespace

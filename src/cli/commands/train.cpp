@@ -13,13 +13,12 @@ namespace {
 void train_with_profile_if_asked(const Flags& flags, const TrainConfig& config,
                                  const TrainSite& site) {
   const int64_t level = *flags.integer("--timing-log-level");
-  const std::string trace_file = flags.text("--trace-file");
-  if (level == 0 && trace_file.empty()) return train(config, site);
+  const bool traces = !flags.text("--trace-file").empty();
+  if (level == 0 && !traces) return train(config, site);
 
   const int rank = site.mesh.world->rank();
   std::optional<AtomicFile> trace;
-  if (!trace_file.empty())
-    trace.emplace(rank == 0 ? trace_file : fmt::format("{}.{}", trace_file, rank));
+  if (traces) trace.emplace(trace_file_of(flags, rank));
   Profile profile(trace.has_value());
   const auto backend = make_profiled_backend(site.backend, profile);
   train(config, {*backend, site.mesh, site.sharing_ranks, site.log, site.stop, site.since_start,

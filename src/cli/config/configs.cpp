@@ -6,14 +6,15 @@
 #include "cli/config/execution_settings.h"
 #include "cli/config/image_settings.h"
 #include "cli/config/instruction_settings.h"
-#include "cli/config/loading.h"
 #include "cli/config/model_settings.h"
 #include "cli/config/optimizer_settings.h"
+#include "cli/config/output_files.h"
 #include "cli/config/question_settings.h"
 #include "cli/config/retrieval_settings.h"
 #include "cli/config/retro_settings.h"
 #include "cli/config/schedule_settings.h"
 #include "cli/config/template_settings.h"
+#include "cli/config/training_source.h"
 #include "cli/config/traps.h"
 #include "cli/config/vision_settings.h"
 
@@ -58,10 +59,9 @@ PretrainingDataConfig read_ordered_data(const Flags& flags, const Vocabulary& vo
 }
 
 /// Takes over the place and the order of the run that `train` would resume with these flags.
-void read_resumed_position(BatchesConfig& config, const Flags& flags, const Source& source,
-                           Findings& findings) {
+void read_resumed_position(BatchesConfig& config, const Source& source, Findings& findings) {
   const CheckpointInfo* saved = source.info();
-  if (saved == nullptr || !saved->training || source.pretrained || flags.has("--finetune")) {
+  if (source.resumed() == nullptr) {
     findings.note("--resumed: these flags resume no run, so it starts at iteration 1");
     return;
   }
@@ -74,7 +74,8 @@ void read_resumed_position(BatchesConfig& config, const Flags& flags, const Sour
                 saved->folder.string());
 }
 
-void read_saving(TrainConfig& config, const Flags& flags, Findings& findings) {
+void read_saving(TrainConfig& config, const Flags& flags, const Source& source,
+                 Findings& findings) {
   config.exit_interval = flags.integer("--exit-interval").value_or(0);
   config.exit_after_seconds = 60 * flags.real("--exit-duration-in-mins").value_or(0);
   if (!flags.has("--save")) {
@@ -87,9 +88,24 @@ void read_saving(TrainConfig& config, const Flags& flags, Findings& findings) {
   }
   config.save = SaveConfig{.folder = flags.text("--save"),
                            .async = flags.has("--async-save"),
-                           .keep_last = flags.integer("--keep-last-checkpoints").value_or(0)};
+                           .keep_last = flags.integer("--keep-last-checkpoints").value_or(0),
+                           .expects_vacant = source.save_is_vacant,
+                           .replaces_from = source.replaces_from};
   config.save_interval = flags.integer("--save-interval").value_or(0);
   config.save_optimizer = !flags.has("--no-save-optim");
+}
+
+void check_log_files(const Flags& flags, int world_size, Findings& findings) {
+  check_appended_file(
+      {"--metrics-file", flags.text("--metrics-file"), "a file of metrics", R"({"iteration": )"},
+      findings);
+  if (!flags.has("--trace-file")) return;
+  for (int rank = 0; rank < world_size; ++rank) {
+    if (rank > 0 && !std::filesystem::exists(trace_file_of(flags, rank))) continue;
+    check_replaced_file({"--trace-file", trace_file_of(flags, rank), "a trace",
+                         R"({"traceEvents": [{"name": "process_name")"},
+                        flags, findings);
+  }
 }
 
 ReportConfig read_report(const Flags& flags) {
@@ -169,8 +185,9 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
   config.seed = config.data.seed;
   config.skip_training = flags.has("--skip-train");
   config.load = read_load_config(flags, source, findings);
-  read_saving(config, flags, findings);
+  read_saving(config, flags, source, findings);
   config.report = read_report(flags);
+  if (flags.command() == Command::train) check_log_files(flags, world_size, findings);
   config.flags = flags.words();
   config.neighbours = read_neighbours(flags, config.model.retro, config.data, findings);
   warn_of_traps(flags, process_environment(), findings);
@@ -181,6 +198,11 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
   }
   findings.finish(log);
   return config;
+}
+
+Path trace_file_of(const Flags& flags, int rank) {
+  const std::string file = flags.text("--trace-file");
+  return rank == 0 ? file : fmt::format("{}.{}", file, rank);
 }
 
 BatchesConfig batches_config(const Flags& flags, const Log& log) {
@@ -203,7 +225,7 @@ BatchesConfig batches_config(const Flags& flags, const Log& log) {
   require_part(config.data, config.part, findings);
   read_run_instructions(config, flags, vocabulary, source, findings);
   config.layout = config.data.order;
-  if (flags.has("--resumed")) read_resumed_position(config, flags, source, findings);
+  if (flags.has("--resumed")) read_resumed_position(config, source, findings);
   const std::optional<RetroConfig> retro = read_retro(flags, source.info(), findings);
   read_question_data(config.data, flags, vocabulary, source.info(), retro, only(config.part),
                      findings);
@@ -276,6 +298,11 @@ GenerateConfig generate_config(const Flags& flags, const Log& log) {
       findings.problem("--image needs an image model, but {} has no vision tower",
                        flags.text("--load"));
     }
+  }
+  // The logits are written in place, so they may also go to a pipe.
+  if (const Path logits = flags.text("--logits-file"); !std::filesystem::is_other(logits)) {
+    check_replaced_file({"--logits-file", logits, "a file of logits", R"("logits": {"dtype")"},
+                        flags, findings);
   }
   config.conversation =
       read_conversation(flags, config.chat_template || config.image_format, findings);

@@ -18,6 +18,9 @@ namespace bevatron {
 
 TrainConfig train_config(const Flags& flags, int world_size, const Log& log);
 
+/// Where a rank writes under --trace-file.
+Path trace_file_of(const Flags& flags, int rank);
+
 /// The part of a training run that decides what it is fed.
 struct BatchesConfig {
   TokenizerSpec tokenizer;

@@ -95,7 +95,7 @@ std::string resume_obstacle(const std::optional<EpochLayout>& saved, const Epoch
 void resume_epochs(const EpochLayout& layout, LoaderOrder& order, const Flags& flags,
                    const Source& source, Findings& findings) {
   const CheckpointInfo* saved = source.info();
-  if (saved == nullptr || !saved->training || source.pretrained || flags.has("--finetune")) return;
+  if (source.resumed() == nullptr) return;
   const TrainingState& state = *saved->training;
   const std::string obstacle = resume_obstacle(state.epochs, layout);
   if (obstacle.empty()) {

@@ -4,17 +4,30 @@
 
 #include "checkpoint/checkpoint.h"
 #include "cli/config/findings.h"
-#include "train/train_config.h"
 
 namespace bevatron {
+
+inline constexpr std::string_view kWhatLoads =
+    "name a folder that training saved to, a Megatron checkpoint or a Hugging Face model";
+
+/// "--load FOLDER does not exist", or "holds no checkpoint".
+std::string nothing_in(std::string_view flag, const Path& folder);
 
 /// What a command starts from.
 struct Source {
   std::vector<Path> candidates;            ///< Best first; the first one is `checkpoint`.
   std::unique_ptr<Checkpoint> checkpoint;  ///< Null on a fresh start.
-  bool pretrained = false;                 ///< Whether it came from --pretrained-checkpoint.
+  bool weights_only = false;               ///< A new run begins from it.
+  bool own = false;                        ///< It is the run's own, in --save.
+  bool rerun = false;                      ///< The same command saved it there.
+  bool save_is_vacant = false;
+  std::optional<int64_t> replaces_from;  ///< As SaveConfig's.
 
   const CheckpointInfo* info() const { return checkpoint ? &checkpoint->info() : nullptr; }
+  /// The state of the run that goes on, if one does.
+  const TrainingState* resumed() const {
+    return checkpoint && !weights_only && info()->training ? &*info()->training : nullptr;
+  }
 };
 
 /// The best checkpoint in `folder` that opens, or none if it holds none. Damaged ones are passed
@@ -23,10 +36,5 @@ Source open_source(const Path& folder, Findings& findings, const Log& log);
 
 /// --load, for a command that cannot do without a checkpoint.
 Source read_required_source(const Flags& flags, Findings& findings, const Log& log);
-
-/// --load, or else --pretrained-checkpoint, or else a fresh start.
-Source read_training_source(const Flags& flags, Findings& findings, const Log& log);
-
-LoadConfig read_load_config(const Flags& flags, const Source& source, Findings& findings);
 
 }  // namespace bevatron

@@ -65,12 +65,6 @@ void warn_of_lost_restarts(const Flags& flags, Findings& findings) {
   std::error_code ignored;
   const bool has_saved =
       std::filesystem::exists(save / "latest_checkpointed_iteration.txt", ignored);
-  if (has_saved && flags.has("--finetune")) {
-    findings.warn(
-        "--save {0} holds a checkpoint, but --finetune starts again from iteration 0. To continue "
-        "from it, give --load {0} and remove --finetune, --no-load-optim and --no-load-rng",
-        save.string());
-  }
   if (!has_saved && save == flags.text("--load") && has_time_stamp(save.string())) {
     findings.warn(
         "--load {} has the present time in its name, so a restart would look elsewhere and not "

@@ -1,5 +1,7 @@
 #include "data/energon/dataset_builder.h"
 
+#include <random>
+
 #include "base/error.h"
 #include "data/energon/catalog.h"
 
@@ -42,17 +44,40 @@ Path without_last_slash(const Path& folder) {
   return whole.has_filename() ? whole : whole.parent_path();
 }
 
+bool holds_only_a_data_set(const Path& folder) {
+  std::error_code error;
+  for (const auto& entry : std::filesystem::directory_iterator(folder, error)) {
+    const std::string name = entry.path().filename();
+    if (name != kMetaFolder && !name.ends_with(".tar") && !name.ends_with(".tar.idx")) return false;
+  }
+  return !error;
+}
+
+void move_folder(const Path& from, const Path& to) {
+  std::error_code error;
+  rename(from, to, error);
+  if (error) fail("cannot rename {} to {}: {}", from.string(), to.string(), error.message());
+}
+
 }  // namespace
 
-DatasetBuilder::DatasetBuilder(const Path& folder)
+DatasetBuilder::DatasetBuilder(const Path& folder, bool overwrite)
     : folder_(without_last_slash(folder)), staging_(folder_.string() + ".partial") {
   std::error_code ignored;
   if (exists(folder_, ignored) && !(is_directory(folder_, ignored) && is_empty(folder_, ignored))) {
-    fail("{} exists and is not an empty folder; remove it, or give another --output-prefix",
-         folder.string());
+    const bool is_set = exists(folder_ / kMetaFolder, ignored) && holds_only_a_data_set(folder_);
+    replaces_ = overwrite && is_set;
+    if (!replaces_) {
+      fail("{} exists and is not an empty folder; {}, or give another --output-prefix",
+           folder.string(), is_set ? "add --overwrite to replace its data set" : "remove it");
+    }
+  }
+  if (exists(staging_, ignored) && !holds_only_a_data_set(staging_)) {
+    fail("{} is in the way; move it, or give another --output-prefix", staging_.string());
   }
   remove_all(staging_, ignored);  // What a killed run left.
   create_folder(staging_ / kMetaFolder);
+  copy_access(folder_, staging_);
 }
 
 DatasetBuilder::~DatasetBuilder() {
@@ -97,11 +122,11 @@ void DatasetBuilder::finish() {
       meta / kOwnDescription,
       fmt::format("format_version: {}\n{}{}", kOwnDescriptionVersion, kSampleType, kFieldMap));
   sync_folder(staging_);
-  std::error_code error;
-  rename(staging_, folder_, error);
-  if (error)
-    fail("cannot rename {} to {}: {}", staging_.string(), folder_.string(), error.message());
+  const Path replaced = fmt::format("{}.replaced-{:08x}", folder_.string(), std::random_device()());
+  if (replaces_) move_folder(folder_, replaced);
+  move_folder(staging_, folder_);
   sync_folder(folder_.parent_path());
+  if (std::error_code ignored; replaces_) remove_all(replaced, ignored);
 }
 
 }  // namespace bevatron

@@ -12,8 +12,8 @@ namespace bevatron {
 /// appears only when it is complete.
 class DatasetBuilder {
  public:
-  /// Refuses a folder that holds anything.
-  explicit DatasetBuilder(const Path& folder);
+  /// Refuses a folder that holds anything; with `overwrite`, anything but a data set.
+  explicit DatasetBuilder(const Path& folder, bool overwrite = false);
   DatasetBuilder(const DatasetBuilder&) = delete;
   DatasetBuilder& operator=(const DatasetBuilder&) = delete;
   ~DatasetBuilder();
@@ -32,6 +32,7 @@ class DatasetBuilder {
 
   Path folder_;
   Path staging_;
+  bool replaces_ = false;
   std::array<Split, 3> splits_;
 };
 

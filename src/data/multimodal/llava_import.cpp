@@ -47,7 +47,7 @@ Record parse_record(std::string_view text) {
 class Importer {
  public:
   Importer(const LlavaImport& config, const Log& log)
-      : config_(config), log_(log), builder_(config.output) {}
+      : config_(config), log_(log), builder_(config.output, config.overwrite) {}
 
   void read(const Path& file) {
     CorpusReader reader(file);

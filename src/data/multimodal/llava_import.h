@@ -10,6 +10,7 @@ struct LlavaImport {
   Path image_folder;  ///< What the records' file names are relative to.
   Path output;
   PerPart<double> split{1, 0, 0};  ///< Shares, dealt out evenly along the records.
+  bool overwrite = false;          ///< Whether a data set at `output` may be replaced.
 };
 
 /// Packs the records and their image files, unchanged, into an Energon data set. A record whose

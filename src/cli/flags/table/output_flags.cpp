@@ -9,7 +9,7 @@ using enum Command;
 constexpr FlagSpec kLoading[] = {
     flag("--load", path("DIR"),
          "Continue from this native, Megatron or Hugging Face checkpoint, which supplies what "
-         "flags leave out. If it holds none yet, the run starts fresh.")
+         "flags leave out. Only a folder that is also --save may hold none yet.")
         .used_by({train, batches, retro}),
     toggle("--finetune", "Take only the weights of --load, and start all counters at zero.")
         .used_by({train, batches}),
@@ -27,11 +27,17 @@ constexpr FlagSpec kLoading[] = {
 
 constexpr FlagSpec kSaving[] = {
     flag("--save", path("DIR"),
-         "Write checkpoints here: at each interval, at the end, and on a request to stop."),
+         "Write checkpoints here: at each interval, at the end, and on a request to stop. A run "
+         "that the same command saved here is continued."),
     flag("--save-interval", integer(1, kMaxCount), "Steps between checkpoints."),
     flag("--keep-last-checkpoints", integer(1, kMaxCount), "Delete all but the newest N."),
     toggle("--async-save", "Write in the background, from a copy in memory."),
     toggle("--no-save-optim", "Leave the optimizer's state out."),
+};
+
+constexpr FlagSpec kReplacing[] = {
+    toggle("--overwrite",
+           "Replace a checkpoint, data set or other output that the command is not continuing."),
 };
 
 constexpr FlagSpec kLogging[] = {
@@ -57,6 +63,7 @@ constexpr FlagSpec kLogging[] = {
 constexpr FlagGroup kOutputGroups[] = {
     {"Loading", {train}, kLoading},
     {"Saving", {train}, kSaving},
+    {"Replacing outputs", {train, preprocess, convert, generate, retro, report}, kReplacing},
     {"Logging", {train}, kLogging},
 };
 

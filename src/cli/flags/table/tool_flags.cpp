@@ -53,7 +53,8 @@ constexpr FlagSpec kGenerate[] = {
 };
 
 constexpr FlagSpec kConvert[] = {
-    flag("--save", path("DIR"), "Where to write; the folder must be absent or empty."),
+    flag("--save", path("DIR"),
+         "Where to write; without --overwrite, the folder must be absent or empty."),
     flag("--to", choice("native|hf|megatron"), "The format to write."),
     flag("--dtype", choice("fp32|bf16|fp16"),
          "The type of the written weights; by default the one that they are stored in."),

@@ -1,0 +1,55 @@
+#include "cli/config/same_run.h"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <array>
+
+#include "base/files.h"
+#include "cli/flags/flag_table.h"
+#include "cli/flags/words.h"
+
+namespace bevatron {
+namespace {
+
+constexpr std::array<std::string_view, 8> kIncidentalGroups{
+    "Parallelism", "Recomputation", "Machine",    "Launching ranks",
+    "Saving",      "Logging",       "Overriding", "Replacing outputs"};
+constexpr std::array<std::string_view, 8> kIncidentalFlags{"--exit-interval",
+                                                           "--exit-duration-in-mins",
+                                                           "--exit-on-missing-checkpoint",
+                                                           "--eval-interval",
+                                                           "--eval-iters",
+                                                           "--num-workers",
+                                                           "--dataloader-save",
+                                                           "--data-cache-path"};
+
+bool defines_run(const FlagSpec& spec) {
+  return spec.treatment == Treatment::honoured && spec.commands.contains(Command::train) &&
+         std::ranges::count(kIncidentalGroups, spec.group) == 0 &&
+         std::ranges::count(kIncidentalFlags, spec.name) == 0;
+}
+
+std::string setting_of(const Flags& flags, const FlagSpec& spec) {
+  if (!flags.has(spec.name)) return fmt::format("no {}", spec.name);
+  std::vector<std::string> words{std::string(spec.name)};
+  for (const std::string& value : flags.list(spec.name)) {
+    const bool is_path = spec.type.kind == ValueKind::path;
+    words.push_back(is_path ? (Path(value) / "").lexically_normal().parent_path().string() : value);
+  }
+  return join_words(words);
+}
+
+}  // namespace
+
+std::string run_difference(const Flags& saved, const Flags& given) {
+  for (const FlagSpec& spec : flag_table()) {
+    if (!defines_run(spec)) continue;
+    const std::string before = setting_of(saved, spec);
+    const std::string now = setting_of(given, spec);
+    if (before != now) return fmt::format("{}, and this one has {}", before, now);
+  }
+  return {};
+}
+
+}  // namespace bevatron

@@ -1,0 +1,14 @@
+#pragma once
+
+#include <string>
+
+#include "cli/flags/flags.h"
+
+namespace bevatron {
+
+/// The first setting that tells the runs of two `train` commands apart, as in "--seed 5, and
+/// this one has no --seed"; empty if there is none. Where and how a run computes, logs, saves and
+/// pauses is not such a setting.
+std::string run_difference(const Flags& saved, const Flags& given);
+
+}  // namespace bevatron
