@@ -182,6 +182,33 @@ void fields(auto& visit, EpochLayout& epochs) {
   visit("digest", epochs.digest);
   visit("global_batch", epochs.global_batch);
   visit("keep_last", epochs.keep_last);
+  visit("first_iteration", epochs.first_iteration);
+}
+
+void fields(auto& visit, DataFact& fact) {
+  visit("name", fact.name);
+  visit("value", fact.value);
+  visit("files", fact.files);
+}
+
+void fields(auto& visit, SetPlace& set) {
+  visit("digest", set.digest);
+  visit("source", set.source);
+  visit("weight", set.weight);
+  visit("begin", set.begin);
+  visit("end", set.end);
+  visit("tokens", set.tokens);
+  visit("seed", set.seed);
+  visit("planned_rows", set.planned_rows);
+  visit("first_row", set.first_row);
+  visit("cyclic", set.cyclic);
+}
+
+void fields(auto& visit, DataHistory& history) {
+  visit("facts", history.facts);
+  visit("planned_samples", history.planned_samples);
+  visit("changed_at", history.changed_at);
+  visit("sets", history.sets);
 }
 
 void fields(auto& visit, ChatTemplate& format) { visit_fields(format, visit); }
@@ -199,10 +226,13 @@ void fields(auto& visit, TrainingState& state) {
   visit("flags", state.flags);
   visit("epochs", state.epochs);
   visit("origin", state.origin);
+  visit("data", state.data);
 }
 
 template <class T>
 concept Optional = std::is_same_v<T, std::optional<typename T::value_type>>;
+template <class T>
+concept List = std::is_same_v<T, std::vector<typename T::value_type>>;
 using Words = std::vector<std::string>;
 
 JsonText encode(const std::string& text, JsonText::Spacing /*spacing*/) { return text; }
@@ -215,6 +245,11 @@ JsonText encode(T value, JsonText::Spacing spacing) {
     return names(value).at(static_cast<size_t>(value));
   } else if constexpr (std::is_same_v<T, Words> || std::is_same_v<T, PerChannel>) {
     return JsonText::array(std::vector<JsonText>(value.begin(), value.end()));
+  } else if constexpr (List<T>) {
+    std::vector<JsonText> items;
+    items.reserve(value.size());
+    for (auto& item : value) items.push_back(encode(std::move(item), JsonText::Spacing::compact));
+    return JsonText::array(items, spacing);
   } else if constexpr (Optional<T>) {
     return value ? encode(*value, spacing) : JsonText();
   } else {
@@ -237,8 +272,9 @@ T decode(const JsonField& json) {
     const auto name = std::find(known.begin(), known.end(), json.as<std::string>());
     if (name == known.end()) json.refuse("this version of bevatron has no such choice");
     value = static_cast<T>(name - known.begin());
-  } else if constexpr (std::is_same_v<T, Words>) {
-    for (const JsonField& word : json.items()) value.push_back(word.as<std::string>());
+  } else if constexpr (List<T>) {
+    for (const JsonField& item : json.items())
+      value.push_back(decode<typename T::value_type>(item));
   } else if constexpr (std::is_same_v<T, PerChannel>) {
     value = parse_per_channel(json);
   } else {

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "data/data_history.h"
 #include "data/epoch_layout.h"
 #include "data/pretraining_data.h"
 #include "optim/loss_scaler.h"
@@ -47,6 +48,8 @@ struct TrainingState {
   std::vector<std::string> flags;     ///< The command line, by which a rerun knows its run.
   std::optional<EpochLayout> epochs;  ///< In instruction tuning.
   std::optional<uint64_t> origin;  ///< The fingerprint of the checkpoint that the run began from.
+  std::optional<DataHistory>
+      data;  ///< Absent from other trainers' and from format versions 1 and 2.
 };
 
 }  // namespace bevatron

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "base/numbers.h"
 
@@ -12,6 +13,7 @@ struct EpochLayout {
   uint64_t digest = 0;  ///< Of their tokens and masks.
   int64_t global_batch = 1;
   bool keep_last = false;  ///< Whether an epoch ends with a short batch, or leaves those out.
+  std::optional<int64_t> first_iteration;  ///< The steps before these records came, if others were.
 
   /// Steps per epoch. The records are first filled up to the same number for each rank.
   constexpr int64_t iterations(int dp_size) const {

@@ -32,8 +32,10 @@ struct LoaderOrder {
   int dp_size = 1;
 };
 
+struct DataHistory;
 struct ImageData;
 struct QuestionData;
+struct SetPlace;
 
 struct PretrainingDataConfig {
   Blend blend;                        ///< --data-path, divided by `split`.
@@ -47,6 +49,8 @@ struct PretrainingDataConfig {
   int64_t seq_length = 0;
   uint32_t seed = 1234;
   LoaderOrder order;
+  /// Of a resumed run, from continue_history. The training part then goes on in that order.
+  std::shared_ptr<const DataHistory> history;
 
   int64_t vocab_size = 0;  ///< An id from here on is an error.
   int32_t eod = 0;
@@ -67,6 +71,9 @@ struct PretrainingDataConfig {
 PerPart<std::unique_ptr<BatchSource>> open_pretraining_data(const PretrainingDataConfig& config,
                                                             const PerPart<int64_t>& requested,
                                                             const Log& log);
+
+/// The preprocessed sets from which that takes `samples` for training, without their digests.
+std::vector<SetPlace> plan_training_sets(const PretrainingDataConfig& config, int64_t samples);
 
 /// One pass over a part in file order, in which every token but each file's first is a label
 /// exactly once. The last sample of a file may be short, and samples from `count` on have no

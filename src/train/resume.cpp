@@ -5,6 +5,7 @@
 #include <iterator>
 
 #include "checkpoint/rectangles.h"
+#include "data/multimodal/loader_record.h"
 #include "train/loading.h"
 
 namespace bevatron {
@@ -73,30 +74,24 @@ OptimizerProgress progress_to_restore(const TrainConfig& config, const Checkpoin
 }
 
 /// Takes over the saved run's place in the data and its randomness.
-void continue_run(const TrainConfig& config, const TrainingState& saved, TrainingState& state,
+void continue_run(const TrainConfig& config, const CheckpointInfo& info, TrainingState& state,
                   const Log& log) {
+  const TrainingState& saved = *info.training;
   state.progress = saved.progress;
   if (config.load.own) state.origin = saved.origin;
-  if (!state.epochs && saved.seq_length != 0 && saved.seq_length != state.seq_length) {
-    log.warn(
-        "--seq-length is {} but was {}, so the samples differ and some text will repeat or be "
-        "skipped",
-        state.seq_length, saved.seq_length);
-  }
-  if (config.load.random_state && saved.seed != state.seed) {
-    log.warn(
-        "--seed is {} but was {}. The data is shuffled by the new seed; dropout keeps the old one "
-        "unless --no-load-rng is given",
-        state.seed, saved.seed);
-    state.seed = saved.seed;
-  }
-  if (!saved.order) return;
-  if (saved.order->cyclic == state.order->cyclic && saved.order->sharded == state.order->sharded) {
+  if (config.load.random_state) state.seed = saved.seed;
+  if (saved.order && saved.order->cyclic == state.order->cyclic &&
+      (saved.order->sharded == state.order->sharded || !saved.order->cyclic)) {
     state.order = saved.order;
-  } else {
-    log.warn(
-        "--dataloader-type or --no-data-sharding differs from the saved run's, so some samples "
-        "will repeat or be skipped");
+  }
+  if (config.skip_training) return;
+  state.data = resume_history(info, config.load, state.data.value());
+  if (state.epochs && state.epochs->first_iteration > saved.progress.iteration) {
+    fail("{} is from before the records changed; name it with --load to go on from there",
+         info.folder.string());
+  }
+  if (config.data.images && !saved.data && !config.load.new_data) {
+    check_loader_record(*config.data.images, saved.progress.iteration, log);
   }
 }
 
@@ -139,12 +134,28 @@ void expect_moments(const Checkpoint& checkpoint, const GptConfig& model,
 
 }  // namespace
 
-TrainingState start_or_resume(const TrainConfig& config, Learner& learner, Backend& backend,
-                              Mesh& mesh, const Log& log) {
+DataHistory resume_history(const CheckpointInfo& saved, const LoadConfig& load,
+                           DataHistory survey) {
+  const TrainingState& state = saved.training.value();
+  const std::optional<DataHistory>& history = state.data ? state.data : load.assumed_history;
+  if (!history || state.progress.samples == 0) return survey;
+  const std::string differences = fact_differences(history->facts, "saved", survey.facts, "given");
+  if (!differences.empty() && !load.new_data) {
+    fail<UsageError>(
+        "the run in {} had other data:{}\nGive it the data that it had, or add --new-data to go on "
+        "with this. --finetune with another --save starts a new run from its weights",
+        saved.folder.string(), differences);
+  }
+  return continue_history(*history, std::move(survey), state.progress.samples);
+}
+
+TrainingState start_or_resume(const TrainConfig& config, const std::optional<DataHistory>& survey,
+                              Learner& learner, Backend& backend, Mesh& mesh, const Log& log) {
   TrainingState fresh{.seed = config.seed,
                       .order = config.data.order,
                       .seq_length = config.schedule.seq_length,
-                      .flags = config.flags};
+                      .flags = config.flags,
+                      .data = survey};
   if (config.instructions) fresh.epochs = config.instructions->layout;
   Optimizer& optimizer = learner.optimizer();
   if (config.load.candidates.empty()) {
@@ -159,7 +170,7 @@ TrainingState start_or_resume(const TrainConfig& config, Learner& learner, Backe
     std::vector<TensorPiece> pieces = optimizer.held_pieces(StateKind::master);
     std::ranges::move(learner.model().params().frozen_pieces(), std::back_inserter(pieces));
     if (info.training && !config.load.weights_only) {
-      continue_run(config, *info.training, state, log);
+      continue_run(config, info, state, log);
       read_fp8_scales(checkpoint, backend, learner.model(), log);
       const bool has_ended = !info.training->optimizer && config.schedule.finished(state.progress);
       if (config.load.optimizer && !config.skip_training && !has_ended) {

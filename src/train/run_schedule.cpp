@@ -76,11 +76,12 @@ StepSize RunSchedule::next_step(const Progress& done) const {
 
 int64_t RunSchedule::first_sample(const Progress& done) const {
   // The unused places of an epoch's last batch have numbers, but are not consumed.
-  return epochs ? done.iteration * global_batch : done.samples;
+  return epochs ? (done.iteration - epochs->first_iteration) * global_batch : done.samples;
 }
 
 bool RunSchedule::ends_epoch(const Progress& done) const {
-  return epochs && epochs->counted && done.iteration % epochs->iterations == 0;
+  return epochs && epochs->counted &&
+         (done.iteration - epochs->first_iteration) % epochs->iterations == 0;
 }
 
 bool RunSchedule::finished(const Progress& done) const {

@@ -53,6 +53,7 @@ struct Epochs {
   int64_t iterations = 1;  ///< Of each.
   /// Whether they are the run's unit, so that each ends with a validation and a checkpoint.
   bool counted = false;
+  int64_t first_iteration = 0;  ///< The steps that were taken on other data.
 };
 
 /// `done`, and then one step of `size`.

@@ -30,6 +30,9 @@ struct LoadConfig {
   bool own = false;           ///< The candidates are in the folder that the run saves to.
   bool optimizer = true;      ///< False under --no-load-optim.
   bool random_state = true;   ///< False under --no-load-rng.
+  bool new_data = false;      ///< --new-data
+  /// What can be told of the data of a checkpoint that has no history.
+  std::optional<DataHistory> assumed_history;
   ScheduleConflict schedule_conflict = ScheduleConflict::refuse;
 };
 

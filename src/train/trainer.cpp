@@ -4,6 +4,7 @@
 
 #include "base/numbers.h"
 #include "comm/collectives.h"
+#include "data/data_survey.h"
 #include "data/multimodal/loader_record.h"
 #include "data/prefetcher.h"
 #include "data/questions/question_data.h"
@@ -36,6 +37,9 @@ class Trainer {
     barrier(world_, "the memory check");
     if (config.save && !config.skip_training) saver_.emplace(*config.save, world_, log_);
     const bool resuming = !config.load.candidates.empty() && !config.load.weights_only;
+    std::optional<DataHistory> survey;
+    if (saver_ || resuming)
+      survey = survey_data(config.data, config.instructions, requested_samples());
     if (!resuming) open_data(config.data.order);
     if (world_.rank() == world_.size() - 1) {
       reporter_ = make_reporter(config.report, schedule_, site.log);
@@ -43,13 +47,10 @@ class Trainer {
     describe();
 
     learner_.emplace(config, model_, site.backend, site.mesh);
-    state_ = start_or_resume(config, *learner_, site.backend, site.mesh, log_);
+    state_ = start_or_resume(config, survey, *learner_, site.backend, site.mesh, log_);
     saved_iteration_ = state_.progress.iteration;
     model_.seed_dropout(state_.seed);
     if (resuming) open_data(*state_.order);
-    if (resuming && config.data.images && world_.rank() == 0) {
-      check_loader_record(*config.data.images, saved_iteration_, log_);
-    }
   }
 
   void run() {
@@ -64,12 +65,18 @@ class Trainer {
   }
 
  private:
+  PerPart<int64_t> requested_samples() const {
+    PerPart<int64_t> requested = schedule_.requested_samples();
+    if (config_.skip_training) requested[static_cast<int>(Part::train)] = 0;
+    return requested;
+  }
+
   void open_data(const LoaderOrder& order) {
     PretrainingDataConfig data = config_.data;
     data.order = order;
+    if (state_.data) data.history = std::make_shared<DataHistory>(*state_.data);
     data.with_pixels = site_.mesh.pp->rank() == 0;
-    PerPart<int64_t> requested = schedule_.requested_samples();
-    if (config_.skip_training) requested[static_cast<int>(Part::train)] = 0;
+    const PerPart<int64_t> requested = requested_samples();
     sources_ = open_run_data(data, config_.instructions, requested,
                              data.images ? data_log(site_.log, site_.mesh) : log_);
     if (config_.neighbours) {

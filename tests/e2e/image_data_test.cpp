@@ -77,8 +77,9 @@ TEST(ImageData, ResumesOnOtherLayoutsAndWorkersWithNothingSkippedOrRepeated) {
     expect_same_training(space.metrics(name), space.metrics("whole"), 1e-5);
   }
   space.write("set/.nv-meta/split.yaml", "split_parts: {train: [val-000000.tar]}\n");
-  EXPECT_TRUE(mentions(space.train_images("changed", "--load dp1 --dataloader-save dp1/loader").err,
-                       {"differ from those in dp1/loader/iter_0000004"}));
+  EXPECT_TRUE(mentions(
+      space.train_images("changed", "--load dp1 --dataloader-save dp1/loader --new-data").out,
+      {"no step is left"}));
 }
 
 TEST(ImageData, ValidatesOnTheSameSamplesEachTime) {

@@ -124,6 +124,15 @@ TEST_F(Outputs, OverwriteStartsTheSameRunAgain) {
   expect_same_training(train("second", saving("--overwrite")), metrics("first"), 0);
 }
 
+TEST_F(Outputs, ACommandThatAlwaysOverwritesStartsAgainOnOtherData) {
+  train("first", saving("--overwrite --exit-interval 2"));
+  succeed(
+      "bevatron preprocess --input text.txt --output-prefix data --tokenizer-type ByteTokenizer "
+      "--overwrite");
+  EXPECT_EQ(train("second", saving("--overwrite --exit-interval 2")).column("iteration"),
+            (std::vector<double>{1, 2}));
+}
+
 TEST_F(Outputs, AMissingLoadIsAnErrorUnlessItIsTheFolderToSaveTo) {
   train("first", saving("--load ./a --exit-interval 2"));
   create_folder(path() / "empty");

@@ -56,5 +56,35 @@ TEST_F(FirstRelease, ItsOwnCommandContinuesARun) {
   expect_same_training(metrics("now"), metrics("decoder"), 1e-4);
 }
 
+TEST_F(FirstRelease, ARunWithoutFingerprintsKeepsItsOrderAndRefusesWhatItsFlagsShowToDiffer) {
+  for (const char* change : {"--seed 5", "--split 1,1", "--data-path data_text_document"}) {
+    const Outcome outcome = run(stored_run("decoder", fmt::format("--load decoder {}", change)));
+    EXPECT_TRUE(mentions(outcome.err, {"had other data", "--new-data"})) << change;
+  }
+  succeed(
+      "cp -r images more && echo '{splits: {train: {datasets: [{path: images}, {path: more}]}}}' "
+      ">two.yaml");
+  EXPECT_TRUE(mentions(run(stored_run("vision", "--load vision --data-path two.yaml")).err,
+                       {"train_dataloader.json", "--new-data"}));
+  expect_continues("decoder",
+                   "--train-iters 60 --exit-interval 6 --use-checkpoint-opt_param-scheduler");
+}
+
+TEST_F(FirstRelease, ARunWithoutFingerprintsResumesAfterItsDataHasMoved) {
+  succeed("mv project moved");
+  expect_continues("decoder", "--data-path moved/data_text_document");
+}
+
+TEST_F(FirstRelease, ALengthenedRetroRunGetsTheNeighboursOfItsOwnOrder) {
+  const std::string longer = "--load retro --train-iters 40 --use-checkpoint-opt_param-scheduler";
+  EXPECT_TRUE(mentions(run(stored_run("retro", longer)).err, {"retro query"}));
+  succeed("bevatron retro query $(cat retro.flags) " + longer);
+  succeed(stored_run("retro", longer));
+  Metrics start = metrics("now");
+  ASSERT_EQ(start.steps.size(), 37U);
+  start.steps.resize(3);
+  expect_same_training(start, metrics("retro"), 1e-4);
+}
+
 }  // namespace
 }  // namespace bevatron::test

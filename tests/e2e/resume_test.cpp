@@ -117,8 +117,8 @@ TEST_F(Resume, FlagsChooseWhatIsLoaded) {
                 .steps[0]
                 .at("lr"),
             0.0015);
-  EXPECT_NE(train("seed", "--load run --seed 5").steps[0].at("loss"),
-            train("no_rng", "--load run --seed 5 --no-load-rng").steps[0].at("loss"));
+  EXPECT_NE(train("seed", "--load run --seed 5 --new-data").steps[0].at("loss"),
+            train("no_rng", "--load run --seed 5 --new-data --no-load-rng").steps[0].at("loss"));
 
   train("light", "--save light --save-interval 4 --exit-interval 4 --no-save-optim");
   EXPECT_TRUE(mentions(failure("--load light"), {"no optimizer state", "--no-load-optim"}));

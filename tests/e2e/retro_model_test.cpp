@@ -133,5 +133,13 @@ TEST_F(RetroFinetune, GenerationShowsThePassagesThatItUsed) {
                {R"("passages": [{"query": "lazy", "used_in": "prompt", "text": "lazy)"}));
 }
 
+TEST_F(RetroFinetune, OtherQuestionsAreRefusedOnResuming) {
+  train("run", "--save out --exit-interval 2");
+  work.write("qa/nq/nq_QA_train.json", R"([{"question": "Why?", "answers": ["So."]}])");
+  EXPECT_TRUE(mentions(expect(2, fmt::format("train {} {} --save out", kDecoder, kRetro)).err,
+                       {"the training data", "--new-data"}));
+  EXPECT_EQ(train("run", "--save out --new-data").steps.at(3).at("iteration"), 4);
+}
+
 }  // namespace
 }  // namespace bevatron::test

@@ -117,6 +117,11 @@ TokenizerSpec read_tokenizer(const JsonField& fields, const Path& folder) {
   return tokenizer.spec_in(folder / kTokenizerFolder);
 }
 
+int64_t version_for(const CheckpointInfo& info) {
+  if (info.training && info.training->data) return kFormatVersion;
+  return info.model.vision || info.model.retro ? 2 : 1;
+}
+
 std::string seal_of(std::string_view text) {
   return hex(checksum_of(text.substr(kOpening.size() + kDigits)));
 }
@@ -192,7 +197,7 @@ void write_index(const Path& folder, const CheckpointInfo& info,
   std::string text =
       JsonText::object(
           {{"checksum", hex(0)},
-           {"format_version", info.model.vision || info.model.retro ? kFormatVersion : 1},
+           {"format_version", version_for(info)},
            {"model", settings_json(info.model, kLines)},
            {"vocab_may_be_padded", info.vocab_may_be_padded},
            {"training", info.training ? settings_json(*info.training, kLines) : JsonText()},

@@ -14,8 +14,9 @@
 
 namespace bevatron {
 
-/// Version 2 added towers and retrievers. A plain decoder is still written as version 1.
-inline constexpr int64_t kFormatVersion = 2;
+/// Version 2 added towers and retrievers, and 3 the history of a run's data. A checkpoint is
+/// written in the lowest version that holds it.
+inline constexpr int64_t kFormatVersion = 3;
 inline constexpr std::string_view kIndexName = "checkpoint.json";
 
 /// A rectangle of a logical tensor, stored row after row in a shard.

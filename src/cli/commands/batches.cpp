@@ -156,7 +156,7 @@ RunSchedule schedule_of_part(const RunSchedule& run, Part part) {
   return {.micro_batch = run.micro_batch,
           .global_batch = run.global_batch,
           .seq_length = run.seq_length,
-          .epochs = run.epochs,
+          .epochs = run.epochs ? std::optional(Epochs{}) : std::nullopt,
           .train_iters = run.requested_samples()[static_cast<size_t>(part)] / run.global_batch};
 }
 

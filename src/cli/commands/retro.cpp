@@ -6,6 +6,7 @@
 #include "cli/config/model_settings.h"
 #include "cli/config/retrieval_settings.h"
 #include "cli/config/retro_project.h"
+#include "cli/config/saved_data.h"
 #include "cli/config/schedule_settings.h"
 #include "cli/config/training_source.h"
 #include "cli/device.h"
@@ -151,6 +152,10 @@ int run_retro(const Flags& flags) {
   if (tasks.build) build = read_build(flags, data, *tasks.build, findings);
   if (tasks.query) query = read_query(flags, data, source.info(), findings);
   findings.finish(log);
+  // Any other checkpoint only supplies a tokenizer and a length.
+  if (query && source.checkpoint && source.info()->model.retro) {
+    query->data.history = history_to_resume(flags, source, query->data, {}, query->requested[0]);
+  }
 
   const std::unique_ptr<Backend> backend = make_backend(runtime_config(flags), DType::f32, log);
   if (build) {

@@ -12,11 +12,13 @@
 #include "cli/config/question_settings.h"
 #include "cli/config/retrieval_settings.h"
 #include "cli/config/retro_settings.h"
+#include "cli/config/saved_data.h"
 #include "cli/config/schedule_settings.h"
 #include "cli/config/template_settings.h"
 #include "cli/config/training_source.h"
 #include "cli/config/traps.h"
 #include "cli/config/vision_settings.h"
+#include "data/data_survey.h"
 
 namespace bevatron {
 namespace {
@@ -153,14 +155,13 @@ Conversation read_conversation(const Flags& flags, bool has_template, Findings& 
   return conversation;
 }
 
-}  // namespace
-
-TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
+TrainConfig read_training(const Flags& flags, int world_size, bool may_continue, const Log& log) {
   Findings findings(flags);
   if (flags.command() != Command::plan) check_machine(flags, findings);
   const DeepSpeedFile deepspeed = read_deepspeed_file(flags, findings);
-  const Source source = read_training_source(flags, findings, log);
+  const Source source = read_training_source(flags, findings, log, may_continue);
   const Vocabulary vocabulary = read_vocabulary(flags, source.info(), findings);
+  check_same_tokens(flags, source, vocabulary, findings);
   const int64_t seq_length = read_sample_length(flags, source.info(), findings);
 
   TrainConfig config;
@@ -200,6 +201,28 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
   return config;
 }
 
+/// Whether the run in --save had other data than a new one with these flags would.
+bool saved_run_had_other_data(const Flags& flags, int world_size) {
+  try {
+    const auto checkpoint = open_best_checkpoint(flags.text("--save"), Log());
+    const std::optional<TrainingState>& saved = checkpoint->info().training;
+    if (!saved || !saved->data) return false;
+    const TrainConfig run = read_training(flags, world_size, false, Log());
+    const auto facts = describe_data(run.data, run.instructions, run.schedule.requested_samples());
+    return !fact_differences(saved->data->facts, "", facts, "").empty();
+  } catch (const Error&) {
+    return false;  // Either there is no such run, or the checks that follow will name the fault.
+  }
+}
+
+}  // namespace
+
+TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
+  const bool starts_again = flags.has("--overwrite") && !flags.has("--new-data") &&
+                            saved_run_had_other_data(flags, world_size);
+  return read_training(flags, world_size, !starts_again, log);
+}
+
 Path trace_file_of(const Flags& flags, int rank) {
   const std::string file = flags.text("--trace-file");
   return rank == 0 ? file : fmt::format("{}.{}", file, rank);
@@ -235,6 +258,10 @@ BatchesConfig batches_config(const Flags& flags, const Log& log) {
     findings.problem("--eval-iters 0 leaves --part {} without batches", flags.text("--part"));
   }
   findings.finish(log);
+  if (flags.has("--resumed") && config.part == Part::train) {
+    config.data.history = history_to_resume(flags, source, config.data, config.instructions,
+                                            config.schedule.requested_samples()[0]);
+  }
   return config;
 }
 

@@ -4,7 +4,8 @@
 // every invalid setting, and then writes its notes and warnings to `log`: give the ranks that
 // should stay quiet a silent Log. They read checkpoint descriptions and the tokenizer (for the
 // vocabulary's size and the end token), and the records of instruction tuning (whose number is the
-// length of the run), but neither weights nor preprocessed data, and they write nothing.
+// length of the run), and they write nothing. Weights and preprocessed data are only sampled, and
+// only to tell whether a saved run is the one to go on with.
 
 #include <cstdint>
 #include <string>

@@ -85,25 +85,28 @@ std::string resume_obstacle(const std::optional<EpochLayout>& saved, const Epoch
   if (saved->keep_last != layout.keep_last) {
     return saved->keep_last ? "it had --keep-last; add that" : "it had no --keep-last; remove that";
   }
-  if (*saved == layout) return {};
+  if (saved->records == layout.records && saved->digest == layout.digest) return {};
   return fmt::format(
       "its {} training records are not these {}; give it the files, template and "
       "--max-padding-length that it had",
       format_count(saved->records), format_count(layout.records));
 }
 
-void resume_epochs(const EpochLayout& layout, LoaderOrder& order, const Flags& flags,
+void resume_epochs(EpochLayout& layout, LoaderOrder& order, const Flags& flags,
                    const Source& source, Findings& findings) {
   const CheckpointInfo* saved = source.info();
   if (source.resumed() == nullptr) return;
   const TrainingState& state = *saved->training;
   const std::string obstacle = resume_obstacle(state.epochs, layout);
-  if (obstacle.empty()) {
+  if (obstacle.empty() || flags.has("--new-data")) {
     order = state.order.value_or(order);
+    layout.first_iteration =
+        obstacle.empty() ? state.epochs->first_iteration : state.progress.iteration;
   } else if (flags.command() == Command::train && !flags.has("--skip-train") &&
              state.progress.iteration > 0) {
     findings.problem(
-        "the run in {} cannot be resumed: {}. --finetune starts a new run from its weights",
+        "the run in {} cannot be resumed: {}. --new-data goes on with a first epoch of these "
+        "records, and --finetune starts a new run from its weights",
         saved->folder.string(), obstacle);
   }
 }
@@ -181,7 +184,12 @@ void plan_epochs(InstructionData& data, RunSchedule& schedule, LoaderOrder& orde
     return;
   }
   schedule.epochs->iterations = iterations;
-  if (const auto epochs = flags.integer("--epochs")) schedule.train_iters = *epochs * iterations;
+  if (flags.command() != Command::batches || flags.has("--resumed")) {
+    schedule.epochs->first_iteration = layout.first_iteration.value_or(0);
+  }
+  if (const auto epochs = flags.integer("--epochs")) {
+    schedule.train_iters = schedule.epochs->first_iteration + *epochs * iterations;
+  }
   const int64_t left_out = layout.records - iterations * layout.global_batch;
   findings.note(
       "iterations per epoch: {}{}", format_count(iterations),

@@ -15,7 +15,8 @@ namespace {
 constexpr std::array<std::string_view, 8> kIncidentalGroups{
     "Parallelism", "Recomputation", "Machine",    "Launching ranks",
     "Saving",      "Logging",       "Overriding", "Replacing outputs"};
-constexpr std::array<std::string_view, 8> kIncidentalFlags{"--exit-interval",
+constexpr std::array<std::string_view, 9> kIncidentalFlags{"--new-data",
+                                                           "--exit-interval",
                                                            "--exit-duration-in-mins",
                                                            "--exit-on-missing-checkpoint",
                                                            "--eval-interval",

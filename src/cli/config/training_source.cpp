@@ -4,6 +4,7 @@
 
 #include "checkpoint/folders.h"
 #include "cli/config/same_run.h"
+#include "cli/config/saved_data.h"
 
 namespace bevatron {
 namespace {
@@ -225,6 +226,7 @@ LoadConfig read_load_config(const Flags& flags, const Source& source, Findings& 
                   .random_state = source.rerun || !flags.has("--no-load-rng")};
   if (flags.has(kUseGiven)) load.schedule_conflict = ScheduleConflict::use_given;
   if (flags.has(kUseSaved)) load.schedule_conflict = ScheduleConflict::use_saved;
+  read_data_change(load, flags, source);
   return load;
 }
 

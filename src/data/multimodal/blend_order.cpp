@@ -27,13 +27,15 @@ int64_t shuffled_index(int64_t index, int64_t count, RandomKey key) {
 }
 
 BlendOrder::BlendOrder(const std::vector<double>& weights, std::vector<int64_t> sizes,
-                       RandomKey key)
+                       RandomKey key, std::vector<SourceStart> starts)
     : bounds_(weights.size()),
       sizes_(std::move(sizes)),
+      starts_(std::move(starts)),
       key_(key),
       source_key_(key.with("source")),
       draws_before_(sizes_.size()) {
   std::partial_sum(weights.begin(), weights.end(), bounds_.begin());
+  while (starts_.size() < sizes_.size()) starts_.push_back({starts_.size()});
 }
 
 size_t BlendOrder::source_for(RandomKey draw) const {
@@ -65,9 +67,9 @@ int64_t BlendOrder::earlier_draws(size_t source, int64_t place) const {
 
 BlendPick BlendOrder::at(int64_t place) const {
   const size_t source = source_for(source_key_.with(place));
-  const int64_t turn = earlier_draws(source, place);
+  const int64_t turn = starts_[source].turns + earlier_draws(source, place);
   const int64_t size = sizes_[source];
-  const RandomKey pass = key_.with("pass").with(source).with(turn / size);
+  const RandomKey pass = key_.with("pass").with(starts_[source].shuffle).with(turn / size);
   return {source, shuffled_index(turn % size, size, pass)};
 }
 

@@ -1,6 +1,7 @@
 #include "data/multimodal/image_data.h"
 
 #include "base/numbers.h"
+#include "data/data_history.h"
 #include "data/multimodal/dialogue_sets.h"
 #include "data/multimodal/sample_encoder.h"
 #include "data/multimodal/skip_ledger.h"
@@ -10,6 +11,8 @@ namespace {
 
 std::string_view split_name(Part part) { return kSplitNames[static_cast<size_t>(part)]; }
 
+RandomKey key_of(uint32_t seed, Part part) { return RandomKey{seed}.with(split_name(part)); }
+
 /// What both orders of reading a part share.
 class ImageSource : public BatchSource {
  public:
@@ -18,7 +21,7 @@ class ImageSource : public BatchSource {
       : config_(config),
         sets_(std::move(entries), PromptBook(config.images->prompt_file)),
         encoder_(std::move(encoder)),
-        key_(RandomKey{config.seed}.with(split_name(part))),
+        key_(key_of(config.seed, part)),
         ledger_(fmt::format("{} ({})", config.images->path.string(), split_name(part)),
                 sets_.size(), log) {}
 
@@ -51,14 +54,19 @@ class ImageSource : public BatchSource {
   mutable SkipLedger ledger_;
 };
 
-BlendOrder blend_order(const DialogueSets& sets, RandomKey key) {
+BlendOrder blend_order(const DialogueSets& sets, RandomKey key, const DataHistory* history) {
   std::vector<double> weights;
   std::vector<int64_t> sizes;
   for (const WebDataset& set : sets.sets()) {
     weights.push_back(set.entry().weight);
     sizes.push_back(set.size());
   }
-  return {weights, std::move(sizes), key};
+  std::vector<SourceStart> starts;
+  for (size_t k = 0; history != nullptr && k < sizes.size(); ++k) {
+    weights[k] = history->sets.at(k).weight;
+    starts.push_back({history->sets[k].seed, history->sets[k].first_row});
+  }
+  return {weights, std::move(sizes), key, std::move(starts)};
 }
 
 class EndlessSource final : public ImageSource {
@@ -66,10 +74,12 @@ class EndlessSource final : public ImageSource {
   EndlessSource(const PretrainingDataConfig& config, Part part, std::vector<DatasetEntry> entries,
                 std::shared_ptr<const SampleEncoder> encoder, const Log& log)
       : ImageSource(config, part, std::move(entries), std::move(encoder), log),
-        order_(blend_order(sets(), key())),
+        history_(part == Part::train ? config.history : nullptr),
+        order_(blend_order(sets(), key(), history_.get())),
         period_(part == Part::valid ? config.images->validation_samples : 0) {}
 
   Sample sample(int64_t number) const override {
+    if (history_) number = history_->since_change(number);
     const int64_t place = period_ > 0 ? number % period_ : number;
     Sample sample = load(order_.at(place), place);
     // The ledger ends this if good samples are too few.
@@ -80,6 +90,7 @@ class EndlessSource final : public ImageSource {
   }
 
  private:
+  std::shared_ptr<const DataHistory> history_;
   BlendOrder order_;
   int64_t period_;
 };
@@ -129,6 +140,14 @@ WholePart open_whole_image_part(const PretrainingDataConfig& config, Part part, 
       std::make_shared<const SampleEncoder>(data.format, data.tokenizer), log);
   const int64_t count = source->sets().size();
   return {std::move(source), count};
+}
+
+std::vector<int64_t> count_image_draws(const std::vector<double>& weights, uint32_t seed,
+                                       int64_t count) {
+  std::vector<int64_t> draws(weights.size(), 1);
+  const BlendOrder order(weights, draws, key_of(seed, Part::train));
+  for (size_t k = 0; k < draws.size(); ++k) draws[k] = order.earlier_draws(k, count);
+  return draws;
 }
 
 }  // namespace bevatron

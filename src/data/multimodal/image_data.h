@@ -28,4 +28,8 @@ PerPart<std::unique_ptr<BatchSource>> open_image_data(const PretrainingDataConfi
                                                       const Log& log);
 WholePart open_whole_image_part(const PretrainingDataConfig& config, Part part, const Log& log);
 
+/// How many of its first `count` training samples a run draws from each set of a blend.
+std::vector<int64_t> count_image_draws(const std::vector<double>& weights, uint32_t seed,
+                                       int64_t count);
+
 }  // namespace bevatron

@@ -52,13 +52,14 @@ void check_loader_record(const ImageData& data, int64_t iteration, const Log& lo
       fail("{} is not a record of format_version {}", path.string(), kFormatVersion);
     }
     if (record["blend"] == blend) return;
-    log.warn(
-        "the data sets or weights of {} differ from those in {}, so some samples will repeat or be "
-        "skipped",
-        data.path.string(), path.string());
   } catch (const Error& error) {
-    log.warn("{}; the run resumes, but cannot tell whether its data has changed", error.what());
+    return log.warn("{}; the run resumes, but cannot tell whether its data has changed",
+                    error.what());
   }
+  fail<UsageError>(
+      "the data sets or weights of {} differ from those in {}; give the run its own data, or add "
+      "--new-data to go on with these",
+      data.path.string(), path.string());
 }
 
 }  // namespace bevatron

@@ -7,6 +7,19 @@
 namespace bevatron {
 namespace {
 
+uint32_t most_lagging(const std::vector<double>& weights, const std::vector<double>& taken,
+                      int64_t slot) {
+  const auto elapsed = static_cast<double>(std::max<int64_t>(slot, 1));
+  uint32_t choice = 0;
+  double largest_lag = weights[0] * elapsed - taken[0];
+  for (uint32_t source = 1; source < weights.size(); ++source) {
+    const double lag = weights[source] * elapsed - taken[source];
+    choice = lag > largest_lag ? source : choice;
+    largest_lag = std::max(largest_lag, lag);
+  }
+  return choice;
+}
+
 // Number the rows that are taken, source after source. The table holds the number at which each
 // source starts, then the number that each slot gets: one word for both source and row.
 void build_table(const std::vector<double>& weights, std::span<uint32_t> table) {
@@ -14,14 +27,7 @@ void build_table(const std::vector<double>& weights, std::span<uint32_t> table) 
   const auto slots = table.subspan(weights.size());
   std::vector<double> taken(weights.size());
   for (int64_t slot = 0; slot < std::ssize(slots); ++slot) {
-    const auto elapsed = static_cast<double>(std::max<int64_t>(slot, 1));
-    uint32_t choice = 0;
-    double largest_lag = weights[0] * elapsed - taken[0];
-    for (uint32_t source = 1; source < weights.size(); ++source) {
-      const double lag = weights[source] * elapsed - taken[source];
-      choice = lag > largest_lag ? source : choice;
-      largest_lag = std::max(largest_lag, lag);
-    }
+    const uint32_t choice = most_lagging(weights, taken, slot);
     slots[slot] = choice;
     taken[choice] += 1;
   }
@@ -79,6 +85,13 @@ BlendedRows blend_rows(std::vector<std::unique_ptr<Rows>> sources,
     taken[source] = blender->taken(source);
   }
   return {std::move(blender), std::move(taken)};
+}
+
+std::vector<int64_t> count_blended(const std::vector<double>& weights, int64_t count) {
+  if (weights.size() == 1) return {count};
+  std::vector<double> taken(weights.size());
+  for (int64_t slot = 0; slot < count; ++slot) taken[most_lagging(weights, taken, slot)] += 1;
+  return {taken.begin(), taken.end()};
 }
 
 }  // namespace bevatron

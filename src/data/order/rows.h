@@ -46,6 +46,22 @@ struct BlendedRows {
 BlendedRows blend_rows(std::vector<std::unique_ptr<Rows>> sources,
                        const std::vector<double>& weights, int64_t size, IndexCache& cache);
 
+/// How many of its first `count` rows such a blend takes from each source.
+std::vector<int64_t> count_blended(const std::vector<double>& weights, int64_t count);
+
+/// The rows of pack_rows for `planned`, and after them epoch upon epoch, each in a new order.
+std::unique_ptr<Rows> lengthen_rows(const SequenceRange& range, int64_t planned, int64_t seq_length,
+                                    uint32_t seed, IndexCache& cache);
+
+/// Those of `first`, and then those of `rest` from its row `skipped` on.
+std::unique_ptr<Rows> chain_rows(std::unique_ptr<Rows> first, std::unique_ptr<Rows> rest,
+                                 int64_t skipped);
+
+/// The `size` training rows of a run whose data has changed. `ranges` are those of its flags.
+std::unique_ptr<Rows> changed_rows(const DataHistory& history,
+                                   const std::vector<SequenceRange>& ranges, int64_t size,
+                                   int64_t seq_length, IndexCache& cache);
+
 /// The cyclic loader: a new permutation for each pass over `source`, which must have a microbatch
 /// for every rank.
 std::unique_ptr<Rows> cycle_rows(std::unique_ptr<Rows> source, const LoaderOrder& order);

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/numbers.h"
+#include "data/data_history.h"
 #include "data/order/part_files.h"
 #include "data/order/shares.h"
 #include "data/row_source.h"
@@ -45,6 +46,7 @@ class QuestionSource final : public BatchSource {
       : data_(config.questions),
         sets_(data_->of(part)),
         order_(std::move(order)),
+        history_(part == Part::train ? config.history : nullptr),
         rules_(config),
         seq_length_(config.seq_length),
         eod_(config.eod),
@@ -53,7 +55,7 @@ class QuestionSource final : public BatchSource {
   Sample sample(int64_t number) const override {
     if (order_) {
       std::array<int32_t, 2> place{};
-      order_->read(number, place);
+      order_->read(history_ ? history_->since_change(number) : number, place);
       return sample_of(sets_[place[0]].records[place[1]]);
     }
     for (const auto& set : sets_) {
@@ -77,6 +79,7 @@ class QuestionSource final : public BatchSource {
   std::shared_ptr<const QuestionData> data_;
   const Members& sets_;
   std::unique_ptr<Rows> order_;
+  std::shared_ptr<const DataHistory> history_;
   EodRules rules_;
   int64_t seq_length_;
   int32_t eod_;

@@ -80,7 +80,8 @@ class LogReporter final : public Reporter {
     Fields fields;
     fields.add("[{}] iteration {:8}/{:8}", local_time(), done.iteration, total_iterations_);
     if (schedule_.epochs) {
-      fields.add("epoch: {}", ceil_div(done.iteration, schedule_.epochs->iterations));
+      fields.add("epoch: {}", ceil_div(done.iteration - schedule_.epochs->first_iteration,
+                                       schedule_.epochs->iterations));
     }
     fields.add("consumed samples: {:12}", done.samples);
     if (config_.consumed_tokens) fields.add("consumed tokens: {:12}", done.tokens);

@@ -53,7 +53,7 @@ constexpr FlagSpec kData[] = {
         .by_default("single")
         .used_by({train, batches, retro}),
     toggle("--no-data-sharding", "With the cyclic loader, shuffle across ranks, not within each.")
-        .used_by({train, batches}),
+        .used_by({train, batches, retro}),
     flag("--data-cache-path", path("DIR"), "Where to keep the sample order between runs.").local(),
     toggle("--eod-mask-loss", "Leave out of the loss each position whose input is the end token."),
     toggle("--reset-position-ids", "Restart positions after each end token."),

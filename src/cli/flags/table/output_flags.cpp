@@ -16,6 +16,10 @@ constexpr FlagSpec kLoading[] = {
     flag("--pretrained-checkpoint", path("DIR"), "Fine-tune this one while --load holds none.")
         .used_by({train, batches}),
     toggle("--exit-on-missing-checkpoint", "Fail if --load holds no checkpoint."),
+    toggle("--new-data",
+           "Let a resumed run change its data, blend, split, seed or sample length. Each set that "
+           "it had goes on from where it was.")
+        .used_by({train, batches, retro}),
     toggle("--no-load-optim", "Restart the optimizer, the loss scale and the learning rate."),
     toggle("--no-load-rng", "Key dropout by --seed, not by the saved seed."),
     toggle("--override-opt_param-scheduler",

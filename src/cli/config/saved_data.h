@@ -1,0 +1,24 @@
+#pragma once
+
+#include "cli/config/loading.h"
+#include "cli/config/vocabulary.h"
+#include "train/train_config.h"
+
+// What the command line knows about the data of the run that it resumes.
+
+namespace bevatron {
+
+/// Sets the fields of `load` that are about data. For a checkpoint without a history, that reads
+/// the data sets that its command named, if they are still there.
+void read_data_change(LoadConfig& load, const Flags& flags, const Source& source);
+
+/// A problem if a resumed run is given a tokenizer with other tokens, without --new-data.
+void check_same_tokens(const Flags& flags, const Source& source, const Vocabulary& vocabulary,
+                       Findings& findings);
+
+/// The history with which `train` would go on over this data; null if it would resume no run.
+std::shared_ptr<const DataHistory> history_to_resume(
+    const Flags& flags, const Source& source, const PretrainingDataConfig& data,
+    const std::optional<InstructionData>& instructions, int64_t samples);
+
+}  // namespace bevatron
