@@ -4,6 +4,8 @@
 
 #include "base/stopwatch.h"
 #include "comm/collectives.h"
+#include "data/data_survey.h"
+#include "train/same_inputs.h"
 
 namespace bevatron {
 
@@ -26,10 +28,12 @@ void load_first_intact(const std::vector<Path>& candidates, Communicator& world,
     const Stopwatch stopwatch;
     std::string damage;
     int64_t iteration = 0;
+    uint64_t fingerprint = 0;
     try {
       // Whoever chose the candidates has already shown what opening has to say.
       const auto checkpoint = open_checkpoint(folder, Log());
       load(*checkpoint);
+      if (world.size() > 1) fingerprint = checkpoint->fingerprint();
       if (const auto& training = checkpoint->info().training)
         iteration = training->progress.iteration;
     } catch (const DamagedCheckpoint& error) {
@@ -39,6 +43,8 @@ void load_first_intact(const std::vector<Path>& candidates, Communicator& world,
     const auto report = std::find_if(reports.begin(), reports.end(),
                                      [](const std::string& text) { return !text.empty(); });
     if (report == reports.end()) {
+      expect_same_inputs(world, {digest_fact("the checkpoint", fingerprint, folder),
+                                 {"its iteration", std::to_string(iteration)}});
       log.info("loaded checkpoint of iteration {} from {} in {:.3f} s", iteration, folder.string(),
                stopwatch.seconds());
       return;

@@ -16,7 +16,7 @@ void read_pieces(const Checkpoint& checkpoint, Backend& backend,
                  const std::vector<TensorPiece>& pieces);
 
 /// Calls `load` on the first candidate, and again on the next whenever any rank finds it damaged.
-/// Collective.
+/// Ranks that have loaded different checkpoints fail. Collective.
 void load_first_intact(const std::vector<Path>& candidates, Communicator& world, const Log& log,
                        const std::function<void(const Checkpoint&)>& load);
 

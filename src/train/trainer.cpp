@@ -3,9 +3,11 @@
 #include <array>
 
 #include "base/numbers.h"
+#include "base/random.h"
 #include "comm/collectives.h"
 #include "data/data_survey.h"
 #include "data/multimodal/loader_record.h"
+#include "data/order/index_cache.h"
 #include "data/prefetcher.h"
 #include "data/questions/question_data.h"
 #include "models/vision/tensors.h"
@@ -13,6 +15,7 @@
 #include "train/memory_check.h"
 #include "train/resume.h"
 #include "train/run_data.h"
+#include "train/same_inputs.h"
 
 namespace bevatron {
 namespace {
@@ -38,8 +41,9 @@ class Trainer {
     if (config.save && !config.skip_training) saver_.emplace(*config.save, world_, log_);
     const bool resuming = !config.load.candidates.empty() && !config.load.weights_only;
     std::optional<DataHistory> survey;
-    if (saver_ || resuming)
+    if (saver_ || resuming || world_.size() > 1)
       survey = survey_data(config.data, config.instructions, requested_samples());
+    if (world_.size() > 1) compare_inputs(survey->facts);
     if (!resuming) open_data(config.data.order);
     if (world_.rank() == world_.size() - 1) {
       reporter_ = make_reporter(config.report, schedule_, site.log);
@@ -65,6 +69,25 @@ class Trainer {
   }
 
  private:
+  void compare_inputs(const std::vector<DataFact>& data_facts) const {
+    std::vector<DataFact> facts = model_facts(config_.model, config_.tokenizer,
+                                              config_.image_format, config_.load.candidates);
+    facts.insert(facts.end(), data_facts.begin(), data_facts.end());
+    expect_same_inputs(world_, facts);
+  }
+
+  /// Each set of stored neighbours comes from one search, so its first sample tells it from others.
+  void compare_neighbours() const {
+    RandomKey digest;
+    for (const auto& part : sources_) {
+      if (!part) continue;
+      const std::vector<int32_t> tokens = part->sample(0).neighbours.tokens;
+      digest = digest.with(fingerprint(std::as_bytes(std::span(tokens))));
+    }
+    expect_same_inputs(world_, {digest_fact("the neighbours", digest.value,
+                                            config_.neighbours->search.project.root)});
+  }
+
   PerPart<int64_t> requested_samples() const {
     PerPart<int64_t> requested = schedule_.requested_samples();
     if (config_.skip_training) requested[static_cast<int>(Part::train)] = 0;
@@ -81,6 +104,7 @@ class Trainer {
                              data.images ? data_log(site_.log, site_.mesh) : log_);
     if (config_.neighbours) {
       attach_stored_neighbours(sources_, *config_.neighbours, data, requested, log_);
+      if (world_.size() > 1) compare_neighbours();
     }
   }
 

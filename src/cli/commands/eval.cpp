@@ -6,11 +6,13 @@
 #include "cli/config/configs.h"
 #include "cli/ranks.h"
 #include "cli/standard_output.h"
+#include "data/data_survey.h"
 #include "data/multimodal/image_data.h"
 #include "train/data_log.h"
 #include "train/evaluation.h"
 #include "train/loading.h"
 #include "train/memory_check.h"
+#include "train/same_inputs.h"
 
 namespace bevatron {
 namespace {
@@ -23,9 +25,21 @@ WholePart open_measured_part(const EvalConfig& config, const Mesh& mesh, const L
   return open_whole_image_part(data, config.part, data_log(log, mesh));
 }
 
+void compare_inputs(const EvalConfig& config, Communicator& world) {
+  PerPart<int64_t> measured{};
+  measured[static_cast<size_t>(config.part)] = 1;
+  std::vector<DataFact> facts = describe_data(config.data, config.instructions, measured);
+  for (DataFact& fact :
+       model_facts(config.model, config.tokenizer, std::nullopt, config.candidates)) {
+    facts.push_back(std::move(fact));
+  }
+  expect_same_inputs(world, facts);
+}
+
 LossSum measure(const EvalConfig& config, Job& job, Backend& backend, const Log& notes) {
   Mesh& mesh = job.mesh();
   WholePart part = open_measured_part(config, mesh, notes);
+  if (mesh.world->size() > 1) compare_inputs(config, *mesh.world);
   if (config.neighbours) {
     attach_live_neighbours(part, *config.neighbours, config.data, make_tokenizer(config.tokenizer),
                            backend);
