@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "comm/control/membership.h"
+#include "comm/stop_signals.h"
 
 namespace bevatron {
 namespace {
@@ -40,9 +41,8 @@ void become(const Program& program) {
   fail("cannot run {}: {}", program.file.string(), system_message(errno));
 }
 
-ChildProcesses::ChildProcesses() {
-  sigemptyset(&awaited_);
-  for (const int signal : {SIGCHLD, SIGTERM, SIGINT, SIGUSR1}) sigaddset(&awaited_, signal);
+ChildProcesses::ChildProcesses() : awaited_(stop_signals()) {
+  sigaddset(&awaited_, SIGCHLD);
   std::signal(SIGCHLD, SIG_DFL);  // Where it is ignored, exit statuses are thrown away.
   pthread_sigmask(SIG_BLOCK, &awaited_, &original_mask_);
 }
@@ -80,7 +80,8 @@ ChildProcesses::Request ChildProcesses::await(std::chrono::milliseconds patience
   siginfo_t details{};
   const int signal = ::sigtimedwait(&awaited_, &details, &limit);
   if (signal <= 0 || signal == SIGCHLD) return {};
-  return {signal, details.si_code == SI_KERNEL};
+  // The kernel sends Ctrl-C to the whole group, but a hang-up to the session's leader alone.
+  return {signal, signal == SIGINT && details.si_code == SI_KERNEL};
 }
 
 std::vector<ChildProcesses::Ending> ChildProcesses::reap() {

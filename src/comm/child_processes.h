@@ -32,8 +32,8 @@ Path own_executable();
 /// Turns this process into `program`. It returns only by throwing.
 [[noreturn]] void become(const Program& program);
 
-/// Processes that do not outlive this one, however it ends. While the object lives, SIGTERM, SIGINT
-/// and SIGUSR1 wait to be taken in turn. Make it before starting any thread.
+/// Processes that do not outlive this one, however it ends. While the object lives, the
+/// stop_signals() wait to be taken in turn. Make it before starting any thread.
 class ChildProcesses {
  public:
   struct Ending {

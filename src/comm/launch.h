@@ -62,7 +62,7 @@ struct Placement {
 Placement find_placement(const LaunchFlags& flags, const Environment& environment);
 
 /// Runs `count` copies of this executable with `arguments` (all of argv, the program's name first)
-/// and returns the job's exit status. SIGTERM, SIGINT and SIGUSR1 are passed on to them. They do
+/// and returns the job's exit status. The stop_signals() are passed on to them. They do
 /// not outlive this process, however it ends. Call it before starting any thread.
 int run_local_ranks(int count, std::span<const std::string> arguments);
 

@@ -6,11 +6,11 @@
 #include <cstdlib>
 #include <utility>
 
+#include "comm/stop_signals.h"
+
 namespace bevatron {
 
-StopRequest::StopRequest(Log log) : log_(std::move(log)) {
-  sigemptyset(&signals_);
-  for (const int signal : {SIGTERM, SIGINT, SIGUSR1}) sigaddset(&signals_, signal);
+StopRequest::StopRequest(Log log) : log_(std::move(log)), signals_(stop_signals()) {
   // They stay blocked afterwards: a late signal must not turn a finished run into a failed one.
   pthread_sigmask(SIG_BLOCK, &signals_, nullptr);
   listener_ = std::thread([this] { listen(); });

@@ -9,7 +9,7 @@
 
 namespace bevatron {
 
-/// Once armed, SIGTERM, SIGINT and SIGUSR1 ask the run to save and exit rather than end it.
+/// Once armed, the stop_signals() ask the run to save and exit rather than end it.
 /// A later second SIGINT ends it at once. Create it before any other thread.
 class StopRequest {
  public:

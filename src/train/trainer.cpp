@@ -232,12 +232,19 @@ class Trainer {
     saver_->save(info,
                  pieces_to_save(*learner_, config_.save_optimizer, site_.backend, site_.mesh));
     saved_iteration_ = state_.progress.iteration;
-    if (config_.data.images && world_.rank() == 0) {
-      save_loader_record(*config_.data.images, saved_iteration_, state_.progress.samples);
-    }
+    if (config_.data.images && world_.rank() == 0) record_loader();
     log_.info("{} checkpoint of iteration {} to {} in {:.3f} s",
               config_.save->async ? "began to save" : "saved", saved_iteration_,
               config_.save->folder.string(), stopwatch.seconds());
+  }
+
+  /// The checkpoint has all that a resume needs, so the run can do without this file.
+  void record_loader() const {
+    try {
+      save_loader_record(*config_.data.images, saved_iteration_, state_.progress.samples);
+    } catch (const Error& error) {
+      log_.warn("--dataloader-save: {}; training goes on", error.what());
+    }
   }
 
   bool stop_requested() const { return site_.stop != nullptr && site_.stop->requested(); }

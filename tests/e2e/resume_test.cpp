@@ -149,8 +149,14 @@ TEST_F(Resume, AFlippedByteIsNamedAndTheOlderCheckpointServes) {
 TEST_F(Resume, ASignalToTheLauncherOrToOneRankSavesOneStepAndExits) {
   const std::string flags =
       fmt::format("{} {} --save-interval 100000 --nproc 2", kSaving, kEndless);
-  for (const auto [signal, to_rank] :
-       {std::pair{SIGTERM, false}, {SIGINT, false}, {SIGUSR1, false}, {SIGTERM, true}}) {
+  for (const auto [signal, to_rank] : {std::pair{SIGTERM, false},
+                                       {SIGINT, false},
+                                       {SIGUSR1, false},
+                                       {SIGHUP, false},
+                                       {SIGUSR2, false},
+                                       {SIGTERM, true},
+                                       {SIGHUP, true},
+                                       {SIGXCPU, true}}) {
     Process job("exec " + command("run", flags), path());
     ASSERT_TRUE(job.wait_for_output("lm loss"));
     ASSERT_EQ(::kill(to_rank ? some_rank(job) : job.id(), signal), 0);
@@ -158,6 +164,32 @@ TEST_F(Resume, ASignalToTheLauncherOrToOneRankSavesOneStepAndExits) {
     EXPECT_EQ(outcome.status, 0) << outcome.err;
     EXPECT_EQ(tracked_iteration(), std::ssize(metrics("run").steps));
   }
+}
+
+TEST_F(Resume, UnderNohupAHangUpStopsNothing) {
+  Process job(
+      "exec nohup " + command("run", fmt::format("{} {} --exit-interval 60", kSaving, kEndless)),
+      path());
+  ASSERT_TRUE(job.wait_for_output("lm loss"));
+  ::kill(job.id(), SIGHUP);
+  EXPECT_EQ(job.finish().status, 0);
+  EXPECT_EQ(tracked_iteration(), 60);
+}
+
+TEST_F(Resume, ALogThatCannotBeWrittenDoesNotEndTheRun) {
+  const Outcome outcome =
+      succeed(command("run", fmt::format("{} --metrics-file /dev/full", kSaving)));
+  EXPECT_TRUE(mentions(outcome.err, {"--metrics-file", "No space left", "goes on"}));
+  EXPECT_EQ(tracked_iteration(), 8);
+
+  // The events outgrow the limit on a file's size, and the next try begins a new file.
+  succeed(
+      "ulimit -f 8; " +
+      command(
+          "run",
+          "--num-layers 1 --global-batch-size 1 --train-iters 130 "
+          "--log-interval 130 --eval-iters 0 --metrics-file /dev/null --tensorboard-dir board"));
+  EXPECT_EQ(snapshot("board").size(), 2U);
 }
 
 TEST_F(Resume, ASignalEndsARankThatStillWaitsForItsPeers) {

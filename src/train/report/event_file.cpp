@@ -6,6 +6,7 @@
 #include <array>
 #include <bit>
 #include <chrono>
+#include <utility>
 
 namespace bevatron {
 namespace {
@@ -81,14 +82,14 @@ uint32_t crc32c(std::string_view bytes) {
   return ~crc;
 }
 
-EventFile::EventFile(const Path& folder) : file_(create_event_file(folder)) {
-  file_.write(record(double_field(kEventWallTime, wall_time()) +
-                     bytes_field(kEventFileVersion, "brain.Event:2")));
-}
+EventFile::EventFile(const Path& folder)
+    : file_(create_event_file(folder)),
+      opening_(record(double_field(kEventWallTime, wall_time()) +
+                      bytes_field(kEventFileVersion, "brain.Event:2"))) {}
 
 void EventFile::write(std::span<const Scalar> scalars) {
   const std::string time = double_field(kEventWallTime, wall_time());
-  std::string records;
+  std::string records = std::exchange(opening_, {});
   for (const Scalar& scalar : scalars) {
     const std::string value = bytes_field(kValueTag, scalar.tag) +
                               float_field(kValueNumber, static_cast<float>(scalar.value));

@@ -26,6 +26,8 @@ class EventFile {
 
  private:
   File file_;
+  std::string
+      opening_;  ///< Goes out with the first scalars, so that only write() meets a full disk.
 };
 
 /// CRC-32 with Castagnoli's polynomial.
