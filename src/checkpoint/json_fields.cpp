@@ -1,5 +1,6 @@
 #include "checkpoint/json_fields.h"
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
@@ -57,6 +58,13 @@ std::vector<std::pair<std::string, JsonField>> JsonField::members() const {
     members.emplace_back(key, child(value, key));
   }
   return members;
+}
+
+void JsonField::expect_only(const std::vector<std::string_view>& known) const {
+  for (const auto& [key, member] : members()) {
+    if (member.value_->is_null() || std::ranges::count(known, key) > 0) continue;
+    member.refuse("this version of bevatron has no such field; use the version that wrote it");
+  }
 }
 
 bool JsonField::is_list() const { return value_->is_array(); }

@@ -41,6 +41,9 @@ class JsonField {
   }
   int64_t integer_in(int64_t least, int64_t most) const;
 
+  /// Refuses any member but those, unless it is null. What it asks for would be silently left out.
+  void expect_only(const std::vector<std::string_view>& known) const;
+
   /// Fails with "FILE: PATH is VALUE, but `requirement`".
   [[noreturn]] void refuse(std::string_view requirement) const;
 

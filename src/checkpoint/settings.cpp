@@ -278,7 +278,9 @@ T decode(const JsonField& json) {
   } else if constexpr (std::is_same_v<T, PerChannel>) {
     value = parse_per_channel(json);
   } else {
+    std::vector<std::string_view> known;
     auto read = [&]<class Field>(const char* key, Field& field) {
+      known.emplace_back(key);
       if constexpr (Optional<Field>) {
         if (const auto member = json.find(key)) field = decode<typename Field::value_type>(*member);
       } else {
@@ -286,6 +288,7 @@ T decode(const JsonField& json) {
       }
     };
     fields(read, value);
+    json.expect_only(known);
   }
   return value;
 }

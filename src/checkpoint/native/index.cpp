@@ -55,6 +55,8 @@ std::string parse_file_name(const JsonField& field) {
 }
 
 StoredPiece parse_piece(const JsonField& fields) {
+  fields.expect_only(
+      {"tensor", "logical_shape", "dtype", "origin", "shape", "offset", "block_rows", "checksums"});
   const Shape origin = parse_pair(fields["origin"]);
   StoredPiece piece{.name = fields["tensor"].as<std::string>(),
                     .logical_shape = parse_pair(fields["logical_shape"]),
@@ -174,6 +176,7 @@ JsonText shard_json(const ShardRecord& shard) {
 }
 
 ShardRecord parse_shard(const JsonField& fields) {
+  fields.expect_only({"file", "bytes", "header_bytes", "header_checksum", "pieces"});
   ShardRecord shard{.file = parse_file_name(fields["file"]),
                     .bytes = fields["bytes"].integer_in(0, kMaxElements),
                     .header_checksum = parse_checksums(fields["header_checksum"], 1)[0]};
@@ -217,6 +220,8 @@ void write_index(const Path& folder, const CheckpointInfo& info,
 
 NativeIndex read_index(const Path& folder) {
   const JsonField fields = unseal(folder / kIndexName);
+  fields.expect_only({"checksum", "format_version", "model", "vocab_may_be_padded", "training",
+                      "tokenizer", "chat_template", "image_format", "shards"});
   NativeIndex index;
   index.info.folder = folder;
   index.info.model = parse_model(fields["model"]);
@@ -226,6 +231,7 @@ NativeIndex read_index(const Path& folder) {
     index.info.training = parse_training_state(*training);
   }
   if (const auto tokenizer = fields.find("tokenizer")) {
+    tokenizer->expect_only({"kind", "null_vocab_size", "files"});
     index.info.tokenizer =
         treating_errors_as_damage([&] { return read_tokenizer(*tokenizer, folder); });
   }

@@ -1,0 +1,46 @@
+// What a checkpoint from elsewhere holds is followed or refused, and what goes out holds no more
+// than the model.
+
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/native/checksum.h"
+#include "e2e/workspace.h"
+
+namespace bevatron::test {
+namespace {
+
+class SharedCheckpoint : public ::testing::Test, protected Workspace {
+ protected:
+  void train_base(std::string_view more = "") const {
+    train("base",
+          fmt::format("--num-layers 1 --save base --save-interval 1 --exit-interval 2 {}", more));
+  }
+};
+
+TEST_F(SharedCheckpoint, AnUnknownFieldIsRefusedByNameAndNoOlderCheckpointStandsIn) {
+  train_base();
+  const Path file = "base/iter_0000002/checkpoint.json";
+  const std::string original = contents_of(path() / file);
+  const auto generate_with = [&](const std::string& neighbour, const std::string& value) {
+    std::string text = original;
+    text.insert(text.find('"' + neighbour + '"'), "\"novelty\": " + value + ", ");
+    const size_t digits = text.find(": \"") + 3;
+    text.replace(digits, 16, fmt::format("{:016x}", checksum_of(text.substr(digits + 16))));
+    write(file, text);
+    return run("bevatron generate --load base --prompt x --tokens 1");
+  };
+  for (const auto& [neighbour, name] :
+       std::map<std::string, std::string>{{"layers", "model.novelty"},
+                                          {"zero_centered", "model.norm.novelty"},
+                                          {"max_lr", "schedule.novelty"},
+                                          {"null_vocab_size", "tokenizer.novelty"},
+                                          {"block_rows", "pieces.0.novelty"},
+                                          {"shards", ": novelty"}}) {
+    const Outcome outcome = generate_with(neighbour, "true");
+    EXPECT_EQ(outcome.status, 1) << name;
+    EXPECT_TRUE(mentions(outcome.err, {name, "no such field"}));
+  }
+  EXPECT_EQ(generate_with("layers", "null").status, 0);
+}
+
+}  // namespace
+}  // namespace bevatron::test
