@@ -153,16 +153,16 @@ TEST_F(Loading, GenerateReadsItsSamplingFlags) {
       {"--top-p 0", "--prompt is missing", "--load is missing"}));
 }
 
-TEST_F(Loading, AnImportedModelGetsTheDefaultDropoutAndAWarning) {
+TEST_F(Loading, AnImportedModelKeepsItsDropoutUnlessAFlagGivesAnother) {
   const CheckpointInfo imported{.format = CheckpointFormat::hugging_face, .model = saved.model};
   const Flags flags = flags_of("--attention-dropout 0");
   Findings findings(flags);
   const GptConfig model = read_model(flags, &imported, 257, 16, findings);
   findings.finish(recorded.log());
-  EXPECT_EQ(model.hidden_dropout, 0.1);
+  EXPECT_EQ(model.hidden_dropout, 0.2);
   EXPECT_EQ(model.attention_dropout, 0);
-  EXPECT_TRUE(mentions(recorded.warnings, {"--hidden-dropout is not given", "0.1"}));
-  EXPECT_EQ(recorded.warnings.find("--attention-dropout"), std::string::npos);
+  EXPECT_TRUE(mentions(recorded.info, {"--hidden-dropout is 0.2"}));
+  EXPECT_EQ(recorded.warnings, "");
 }
 
 TEST_F(Loading, ASlidingWindowLimitsTheLength) {

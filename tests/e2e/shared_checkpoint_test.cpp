@@ -42,5 +42,20 @@ TEST_F(SharedCheckpoint, AnUnknownFieldIsRefusedByNameAndNoOlderCheckpointStands
   EXPECT_EQ(generate_with("layers", "null").status, 0);
 }
 
+TEST_F(SharedCheckpoint, AnImportedModelTrainsAndIsExportedWithItsOwnDropout) {
+  train_base(fmt::format("{} --hidden-dropout 0 --attention-dropout 0", kLlama));
+  const Metrics expected = train("own", "--load base --finetune --num-layers 1 --train-iters 2");
+  for (const std::string format : {"hf", "megatron"}) {
+    succeed(fmt::format("bevatron convert --load base --save {0} --to {0}", format));
+    const std::string flags = fmt::format(
+        "--load {0} --finetune --num-layers 1 --train-iters 2 --save {0}.tuned --save-interval 2",
+        format);
+    expect_same_training(train(format, flags), expected, 1e-5);
+    succeed(fmt::format("bevatron convert --load {0}.tuned --save {0}.out --to hf", format));
+    EXPECT_EQ(open_best_checkpoint(path() / (format + ".out"), {})->info().model.attention_dropout,
+              0);
+  }
+}
+
 }  // namespace
 }  // namespace bevatron::test

@@ -266,8 +266,8 @@ def test_extra_rows_survive_the_export(bevatron, tmp_path):
     model = with_sentencepiece(tmp_path / "model")
     flags = [ONE_BATCH, "--load", model, "--train-data", write_conversations(tmp_path)]
     flags += ["--patch-tokenizer-type LLamaTokenizer --extra-vocab-size 30 --init-method-std 0.5"]
-    exported, result = tune_and_export(bevatron, tmp_path, *flags)
-    assert "default dropout of 0.1" in result.stderr
+    exported, _ = tune_and_export(bevatron, tmp_path, *flags)
+    assert AutoConfig.from_pretrained(exported).attention_dropout == 0
     grown = AutoModelForCausalLM.from_pretrained(exported).state_dict()
     for name, before in load_file(model / "model.safetensors").items():
         assert torch.equal(grown[name][: len(before)], before), name

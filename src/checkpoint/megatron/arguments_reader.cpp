@@ -79,14 +79,16 @@ Activation read_activation(const PickleFields& args, bool gated, bool linear_bia
 
 /// What `args` may lack: converters such as Pai's save few, but copy the model's config.json.
 GptConfig read_fallbacks(const PickleFields& args, const Path& root, const Log& log) {
-  if (args.has("max_position_embeddings")) return {};
+  GptConfig unrecorded{.hidden_dropout = 0, .attention_dropout = 0};
+  if (args.has("max_position_embeddings")) return unrecorded;
   const Path config = root / hugging_face::kConfigName;
   if (is_present(config)) return hugging_face::read_config(config).model;
   log.warn(
       "{} records few settings and has no {} beside it, so Megatron's defaults stand in; "
       "check --rotary-base, --norm-epsilon and --max-position-embeddings",
       args.origin(), hugging_face::kConfigName);
-  return {.max_positions = size(args, "seq_length", 2048)};
+  unrecorded.max_positions = size(args, "seq_length", 2048);
+  return unrecorded;
 }
 
 GptConfig read_model(const PickleFields& args, const TensorEvidence& tensors, GptConfig model) {

@@ -112,26 +112,21 @@ class ModelReader {
 
   void read_dropout() {
     if (flags_.command() != Command::train && flags_.command() != Command::plan) return;
-    const bool use_saved = flags_.has("--use-checkpoint-args");
-    const bool imported =
-        saved_ != nullptr && (saved_->format != CheckpointFormat::native || !saved_->training);
-    // A Hugging Face model's rates say nothing about how it is to be trained here.
-    const bool has_saved_rates =
-        saved_ != nullptr &&
-        (!imported || (use_saved && saved_->format == CheckpointFormat::megatron));
-    saved_wins_ = use_saved;
+    saved_wins_ = flags_.has("--use-checkpoint-args");
+    // A flag contradicts the rates of a run, but it is free to choose others than a model came
+    // with.
+    const bool rates_of_run =
+        saved_ != nullptr && (saved_->format == CheckpointFormat::native
+                                  ? saved_->training.has_value()
+                                  : saved_->format == CheckpointFormat::megatron && saved_wins_);
     for (const auto& [flag, rate] : {std::pair{"--hidden-dropout", &model_.hidden_dropout},
                                      std::pair{"--attention-dropout", &model_.attention_dropout}}) {
-      if (has_saved_rates) {
+      if (rates_of_run) {
         take(flag, *rate);
-        continue;
-      }
-      *rate = *flags_.real(flag);
-      if (imported && !flags_.has(flag)) {
-        findings_.warn(
-            "{0} is not given, so the imported model trains with the default dropout of "
-            "{1}; most recent models expect {0} 0",
-            flag, *rate);
+      } else if (saved_ == nullptr || flags_.has(flag)) {
+        *rate = *flags_.real(flag);
+      } else if (*rate > 0) {
+        findings_.note("{} is {}, as in {}", flag, *rate, saved_->folder.string());
       }
     }
   }
