@@ -129,7 +129,8 @@ TEST_F(Finetune, ThePerTokenGradientDoesNotDependOnTheMicroBatch) {
   const std::string per_token = common + "--calculate-per-token-loss ";
   const Metrics together = train("together", per_token + "--micro-batch-size 2");
   expect_same_training(train("apart", per_token), together, 1e-5);
-  const double means = train("means", common).steps.at(0).at("grad_norm");
+  const double means =
+      train("means", common + "--no-calculate-per-token-loss").steps.at(0).at("grad_norm");
   EXPECT_GT(std::abs(means / together.steps.at(0).at("grad_norm") - 1), 0.05);
 }
 

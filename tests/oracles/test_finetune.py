@@ -289,6 +289,7 @@ def padded_loop(folder, steps, micro_batch, lr):
     losses = []
     for rows in steps:
         parts = [rows[at : at + micro_batch] for at in range(0, len(rows), micro_batch)]
+        learned = sum(sum(mask) for _, mask in rows)
         total = 0.0
         for part in parts:
             ids, mask = (
@@ -299,7 +300,7 @@ def padded_loop(folder, steps, micro_batch, lr):
             logits = model(ids[:, :-1], use_cache=False).logits.double()
             labels = ids.masked_fill(mask == 0, -100)[:, 1:]
             loss = torch.nn.functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
-            (loss / len(parts)).backward()
+            (loss * mask.sum() / learned).backward()
             total += loss.item() * mask.sum().item()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()

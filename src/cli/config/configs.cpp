@@ -97,6 +97,14 @@ void read_saving(TrainConfig& config, const Flags& flags, const Source& source,
   config.save_optimizer = !flags.has("--no-save-optim");
 }
 
+/// Records differ in length, so a mean of microbatch means would depend on the micro batch size.
+bool averages_over_tokens(const Flags& flags, const GptConfig& model, Findings& findings) {
+  findings.at_most_one_of({"--calculate-per-token-loss", "--no-calculate-per-token-loss"});
+  if (flags.has("--no-calculate-per-token-loss")) return false;
+  return flags.has("--calculate-per-token-loss") || reads_instructions(flags) ||
+         flags.has("--data-folder") || model.vision;
+}
+
 void check_log_files(const Flags& flags, int world_size, Findings& findings) {
   check_appended_file(
       {"--metrics-file", flags.text("--metrics-file"), "a file of metrics", R"({"iteration": )"},
@@ -182,7 +190,7 @@ TrainConfig read_training(const Flags& flags, int world_size, bool may_continue,
   config.learning_rate = read_learning_rate(flags, deepspeed, config.schedule, findings);
   read_cyclic_length(config.schedule, flags, config.model.retro.has_value(), findings);
   config.loss_scale = read_loss_scale(flags, deepspeed, config.execution.dtype, findings);
-  config.per_token_loss = flags.has("--calculate-per-token-loss") || config.model.vision;
+  config.per_token_loss = averages_over_tokens(flags, config.model, findings);
   config.seed = config.data.seed;
   config.skip_training = flags.has("--skip-train");
   config.load = read_load_config(flags, source, findings);

@@ -66,7 +66,10 @@ constexpr FlagSpec kOptimizer[] = {
     flag("--clip-grad", kNotNegative, "The largest norm of the whole gradient; 0 for no limit.")
         .by_default("1"),
     toggle("--calculate-per-token-loss",
-           "Average the gradient over all tokens of the step, not over microbatch means."),
+           "Average the gradient over all tokens of the step, not over microbatch means. "
+           "This is the default for records, questions and images."),
+    toggle("--no-calculate-per-token-loss",
+           "Average it over microbatch means, as Megatron does. This is the default for text."),
 };
 
 constexpr FlagSpec kDeepSpeed[] = {
