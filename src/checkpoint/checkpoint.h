@@ -71,6 +71,8 @@ class Checkpoint {
 
   /// Checks what reading every tensor would not. See verify_checkpoint.
   virtual void verify_files() const {}
+  /// Checks the bytes behind `pieces` against the checksums that read() does not look at.
+  virtual void verify(std::span<const TensorPiece> /*pieces*/) const {}
 };
 
 /// The checkpoints that `--load folder` can mean, best first: the one that the tracker names and

@@ -16,6 +16,7 @@ std::vector<TensorPiece> with_prefix(std::string_view prefix, std::vector<Tensor
 
 void read_pieces(const Checkpoint& checkpoint, Backend& backend,
                  const std::vector<TensorPiece>& pieces) {
+  checkpoint.verify(pieces);
   std::vector<TensorPiece> staged = pieces;
   for (TensorPiece& piece : staged) piece.values = backend.staging_for(piece.values);
   checkpoint.read(staged);

@@ -57,5 +57,21 @@ TEST_F(SharedCheckpoint, AnImportedModelTrainsAndIsExportedWithItsOwnDropout) {
   }
 }
 
+TEST_F(SharedCheckpoint, DamagedMegatronWeightsAreRefusedByEveryCommandThatLoadsThem) {
+  train_base("--no-save-optim");
+  succeed("bevatron convert --load base --save theirs --to megatron");
+  const Path file = "theirs/iter_0000002/mp_rank_00/model_optim_rng.pt";
+  std::string bytes = contents_of(path() / file);
+  write(file, bytes.replace(bytes.size() / 4, 64, 64, '\1'));
+  const std::string tuning = command("tuned", "--num-layers 1 --finetune");
+  for (const std::string& line :
+       {std::string("bevatron eval --data-path data_text_document"),
+        std::string("bevatron generate --prompt x"), tuning, tuning + " --nproc 2"}) {
+    const Outcome outcome = run(line + " --load theirs");
+    EXPECT_EQ(outcome.status, 1) << line;
+    EXPECT_TRUE(mentions(outcome.err, {"model_optim_rng.pt is damaged"})) << line;
+  }
+}
+
 }  // namespace
 }  // namespace bevatron::test

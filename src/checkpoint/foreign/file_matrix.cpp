@@ -139,6 +139,13 @@ TiledMatrix TiledMatrix::transposed() const {
   return view;
 }
 
+std::vector<FileMatrix> TiledMatrix::parts() const {
+  std::vector<FileMatrix> matrices;
+  matrices.reserve(tiles_.size());
+  for (const Tile& tile : tiles_) matrices.push_back(tile.matrix);
+  return matrices;
+}
+
 void TiledMatrix::read(int64_t row, int64_t col, const Tensor& into) const {
   const TiledMatrix wanted = slice({row, col, into.shape()});
   for (const Tile& tile : wanted.tiles_) {

@@ -38,6 +38,8 @@ class TiledMatrix {
   void place(int64_t row, int64_t col, const TiledMatrix& part);
   TiledMatrix slice(const Rectangle& part) const;
   TiledMatrix transposed() const;
+  /// Where its tiles lie.
+  std::vector<FileMatrix> parts() const;
 
   /// Fills `into` from the rectangle of its shape at (row, col), converting the element type.
   void read(int64_t row, int64_t col, const Tensor& into) const;

@@ -1,6 +1,7 @@
 #include "checkpoint/foreign/importer.h"
 
 #include <algorithm>
+#include <set>
 #include <utility>
 
 #include "checkpoint/folders.h"
@@ -38,6 +39,23 @@ class ImportedCheckpoint final : public Checkpoint {
 
   void verify_files() const override {
     for (const ZipRecord& record : records_) treating_errors_as_damage([&] { record.verify(); });
+  }
+
+  void verify(std::span<const TensorPiece> pieces) const override {
+    if (records_.empty()) return;
+    std::map<Path, std::set<int64_t>> starts;
+    for (const TensorPiece& piece : pieces) {
+      check_request(*this, piece);
+      for (const FileMatrix& part : tensors_.at(piece.name).slice(area_of(piece)).parts()) {
+        starts[*part.file].insert(part.offset);
+      }
+    }
+    for (const ZipRecord& record : records_) {
+      const std::set<int64_t>& in_file = starts[*record.file];
+      const auto start = in_file.lower_bound(record.offset);
+      if (start == in_file.end() || *start >= record.offset + record.size) continue;
+      treating_errors_as_damage([&] { record.verify(); });
+    }
   }
 
  private:
