@@ -100,10 +100,18 @@ void keep_decoder_only(CheckpointInfo& info, const Log& log) {
   log.info("Leaving out Retro's encoder and cross-attention, which this model does not use.");
 }
 
+/// An export is made to be shared, and the paths of a run are nobody else's concern.
+void forget_paths(TrainingState& state) {
+  state.flags.clear();
+  if (!state.data) return;
+  for (DataFact& fact : state.data->facts) fact.files.clear();
+}
+
 /// The source's settings, with the chosen tokenizer and without the padding that it reveals.
 CheckpointInfo target_info(const Checkpoint& source, const ConvertOptions& options,
                            const Log& log) {
   CheckpointInfo info = source.info();
+  if (info.training) forget_paths(*info.training);
   if (options.image_format) info.image_format = options.image_format;
   if (info.model.retro && options.format == CheckpointFormat::hugging_face) {
     keep_decoder_only(info, log);

@@ -73,5 +73,26 @@ TEST_F(SharedCheckpoint, DamagedMegatronWeightsAreRefusedByEveryCommandThatLoads
   }
 }
 
+TEST_F(SharedCheckpoint, AnExportHoldsNoPathsAndStillOpensAndResumes) {
+  train("bytes", "--num-layers 1 --save bytes --save-interval 1 --exit-interval 1");
+  succeed(
+      "mkdir private && cp data_text_document.* private && "
+      "bevatron convert --load bytes --save private/words --to hf");
+  const std::string data =
+      "--num-layers 1 --data-path private/data_text_document "
+      "--tokenizer-type HuggingFaceTokenizer --tokenizer-model private/words";
+  train_base(data);
+  const Metrics expected = train("whole", data + " --load base");
+  for (const std::string format : {"native", "megatron", "hf"}) {
+    succeed(fmt::format(
+        "bevatron convert --load base --save private/{0} --to {0} && mv private/{0} .", format));
+    for (const auto& [file, contents] : snapshot(format)) {
+      EXPECT_EQ(contents.find("private/"), std::string::npos) << file;
+    }
+    succeed("bevatron generate --prompt x --tokens 1 --load " + format);
+  }
+  expect_same_training(train("resumed", data + " --load native"), expected, 0);
+}
+
 }  // namespace
 }  // namespace bevatron::test

@@ -86,7 +86,9 @@ Entries layer_arguments(const GptConfig& model) {
           {"init_method_std", model.init_std}};
 }
 
-Entries tokenizer_arguments(const TokenizerSpec& source, const Path& folder) {
+/// The files are named from the checkpoint's own folder, which may be moved or shared.
+Entries tokenizer_arguments(const TokenizerSpec& source) {
+  const Path folder = ".";
   const TokenizerSpec spec = TokenizerCopy{source.kind}.spec_in(folder);
   switch (spec.kind) {
     case TokenizerKind::byte: return {{"tokenizer_type", "ByteTokenizer"}};
@@ -132,7 +134,7 @@ Pickled pickle_arguments(const CheckpointInfo& info, const ExportLayout& layout)
   add(layer_arguments(info.model));
   if (info.model.vision) add(vision_arguments(*info.model.vision));
   if (info.model.retro) add(retro_arguments(*info.model.retro));
-  if (info.tokenizer) add(tokenizer_arguments(*info.tokenizer, layout.tokenizer_folder));
+  if (info.tokenizer) add(tokenizer_arguments(*info.tokenizer));
   if (info.training) {
     add(training_arguments(*info.training));
     if (info.training->optimizer) add(optimizer_arguments(*info.training->optimizer));

@@ -10,7 +10,6 @@ struct ExportLayout {
   int64_t pp = 1;
   int64_t padded_vocab = 0;
   DType dtype = DType::f32;
-  Path tokenizer_folder;  ///< Where the tokenizer's files will lie.
 };
 
 /// The `args` of a checkpoint with `info`. What Megatron's flags cannot say is a UsageError.

@@ -107,9 +107,9 @@ void write(const Checkpoint& source, CheckpointInfo info, const Path& folder,
     }
   }
   const DType stored = source.find("embedding.words.weight").value().dtype;
-  const ExportLayout layout{
-      options.tp, options.pp, round_up(model.vocab_size, model.vocab_multiple * options.tp),
-      options.dtype.value_or(stored == DType::f64 ? DType::f32 : stored), info.folder};
+  const ExportLayout layout{options.tp, options.pp,
+                            round_up(model.vocab_size, model.vocab_multiple * options.tp),
+                            options.dtype.value_or(stored == DType::f64 ? DType::f32 : stored)};
 
   const Path iteration = folder / tracked_folder_name(info);
   const int64_t layers = model.layers / layout.pp;
