@@ -103,6 +103,7 @@ void keep_decoder_only(CheckpointInfo& info, const Log& log) {
 /// An export is made to be shared, and the paths of a run are nobody else's concern.
 void forget_paths(TrainingState& state) {
   state.flags.clear();
+  state.implied.reset();
   if (!state.data) return;
   for (DataFact& fact : state.data->facts) fact.files.clear();
 }
@@ -111,7 +112,10 @@ void forget_paths(TrainingState& state) {
 CheckpointInfo target_info(const Checkpoint& source, const ConvertOptions& options,
                            const Log& log) {
   CheckpointInfo info = source.info();
-  if (info.training) forget_paths(*info.training);
+  if (info.training) {
+    forget_paths(*info.training);
+    if (options.planned_samples) info.training->planned_samples = options.planned_samples;
+  }
   if (options.image_format) info.image_format = options.image_format;
   if (info.model.retro && options.format == CheckpointFormat::hugging_face) {
     keep_decoder_only(info, log);

@@ -16,6 +16,7 @@ struct ConvertOptions {
   int pp = 1;
   std::optional<TokenizerSpec> tokenizer;      ///< Takes the place of the source's.
   std::optional<ImageFormat> image_format;     ///< So does this.
+  std::optional<int64_t> planned_samples;      ///< See TrainingState.
   int64_t max_shard_bytes = int64_t{5} << 30;  ///< Hugging Face only.
   bool overwrite = false;  ///< A checkpoint in the target is replaced, and other files stay.
 };

@@ -227,6 +227,9 @@ void fields(auto& visit, TrainingState& state) {
   visit("epochs", state.epochs);
   visit("origin", state.origin);
   visit("data", state.data);
+  visit("planned_samples", state.planned_samples);
+  visit("per_token_loss", state.per_token_loss);
+  visit("implied", state.implied);
 }
 
 template <class T>

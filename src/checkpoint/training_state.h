@@ -48,8 +48,13 @@ struct TrainingState {
   std::vector<std::string> flags;     ///< The command line, by which a rerun knows its run.
   std::optional<EpochLayout> epochs;  ///< In instruction tuning.
   std::optional<uint64_t> origin;  ///< The fingerprint of the checkpoint that the run began from.
-  std::optional<DataHistory>
-      data;  ///< Absent from other trainers' and from format versions 1 and 2.
+  /// Absent from other trainers' and from format versions 1 and 2.
+  std::optional<DataHistory> data;
+  /// Where `data` is absent: the run's length in samples, for which its order was made.
+  std::optional<int64_t> planned_samples;
+  std::optional<bool> per_token_loss;
+  /// What defines the run although `flags` do not show it.
+  std::optional<std::vector<DataFact>> implied;
 };
 
 }  // namespace bevatron

@@ -15,12 +15,6 @@ const DataFact* find_fact(const std::vector<DataFact>& facts, std::string_view n
   return fact == facts.end() ? nullptr : &*fact;
 }
 
-bool differ_in(const DataHistory& one, const DataHistory& other, std::string_view name) {
-  const DataFact* first = find_fact(one.facts, name);
-  const DataFact* second = find_fact(other.facts, name);
-  return first != nullptr && second != nullptr && first->value != second->value;
-}
-
 bool is_of_images(const DataHistory& history) {
   const DataFact* kind = find_fact(history.facts, kKindFact);
   return kind != nullptr && kind->value == kImageKind;
@@ -110,6 +104,12 @@ std::vector<SetPlace> carry_images(std::vector<SetPlace> earlier, std::vector<Se
 }
 
 }  // namespace
+
+bool differ_in(const DataHistory& one, const DataHistory& other, std::string_view name) {
+  const DataFact* first = find_fact(one.facts, name);
+  const DataFact* second = find_fact(other.facts, name);
+  return first != nullptr && second != nullptr && first->value != second->value;
+}
 
 std::string fact_differences(const std::vector<DataFact>& first, std::string_view one,
                              const std::vector<DataFact>& second, std::string_view other) {

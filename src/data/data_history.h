@@ -55,6 +55,9 @@ inline constexpr PerPart<std::string_view> kPartFacts{"the training data", "the 
                                                       "the test data"};
 inline constexpr std::string_view kImageKind = "images";
 
+/// Whether both know the fact, and disagree.
+bool differ_in(const DataHistory& one, const DataHistory& other, std::string_view name);
+
 /// An indented line for each fact that both lists have and that differs. `one` and `other` say
 /// whose the lists are: "saved" and "given".
 std::string fact_differences(const std::vector<DataFact>& first, std::string_view one,

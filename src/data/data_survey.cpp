@@ -219,7 +219,7 @@ std::vector<DataFact> order_facts(uint64_t seed, int64_t seq_length,
 }
 
 uint64_t file_digest(const Path& path) {
-  constexpr int64_t kWholeBytes = int64_t{16} << 20;
+  constexpr int64_t kWholeBytes = int64_t{4} << 20;
   constexpr int64_t kBlocks = 64;
   constexpr int64_t kBlockBytes = 16384;
   const File file = File::open_for_reading(path);

@@ -21,7 +21,7 @@ DataHistory survey_data(const PretrainingDataConfig& data,
 std::vector<DataFact> order_facts(uint64_t seed, int64_t seq_length,
                                   const std::optional<LoaderOrder>& order);
 
-/// Of a file's size and bytes: all of up to 16 MiB, and otherwise 64 blocks from all over it.
+/// Of a file's size and bytes: all of up to 4 MiB, and otherwise 64 blocks from all over it.
 uint64_t file_digest(const Path& path);
 
 /// Of the text of each id, and of the end token.

@@ -140,10 +140,16 @@ DataHistory resume_history(const CheckpointInfo& saved, const LoadConfig& load,
   const std::optional<DataHistory>& history = state.data ? state.data : load.assumed_history;
   if (!history || state.progress.samples == 0) return survey;
   const std::string differences = fact_differences(history->facts, "saved", survey.facts, "given");
+  if (differ_in(*history, survey, kLoaderFact)) {
+    fail<UsageError>(
+        "the run in {} had other data:{}\nGive it the loader that it had, which even --new-data "
+        "cannot change. --finetune with another --save starts a new run from its weights",
+        saved.folder.string(), differences);
+  }
   if (!differences.empty() && !load.new_data) {
     fail<UsageError>(
         "the run in {} had other data:{}\nGive it the data that it had, or add --new-data to go on "
-        "with this. --finetune with another --save starts a new run from its weights",
+        "with this. A new run needs another --save, and with --finetune starts from these weights",
         saved.folder.string(), differences);
   }
   return continue_history(*history, std::move(survey), state.progress.samples);
@@ -155,7 +161,9 @@ TrainingState start_or_resume(const TrainConfig& config, const std::optional<Dat
                       .order = config.data.order,
                       .seq_length = config.schedule.seq_length,
                       .flags = config.flags,
-                      .data = survey};
+                      .data = survey,
+                      .per_token_loss = config.per_token_loss,
+                      .implied = config.implied};
   if (config.instructions) fresh.epochs = config.instructions->layout;
   Optimizer& optimizer = learner.optimizer();
   if (config.load.candidates.empty()) {

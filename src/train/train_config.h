@@ -7,6 +7,7 @@
 
 #include "checkpoint/saver.h"
 #include "comm/mesh.h"
+#include "data/data_history.h"
 #include "data/instruction_data.h"
 #include "data/tokenizer.h"
 #include "models/execution.h"
@@ -33,6 +34,7 @@ struct LoadConfig {
   bool new_data = false;      ///< --new-data
   /// What can be told of the data of a checkpoint that has no history.
   std::optional<DataHistory> assumed_history;
+  std::optional<int64_t> planned_samples;  ///< The length that such a run was ordered for.
   ScheduleConflict schedule_conflict = ScheduleConflict::refuse;
 };
 
@@ -51,6 +53,7 @@ struct TrainConfig {
   LrScheduleConfig learning_rate;
   LossScaleConfig loss_scale;
   bool per_token_loss = false;
+  std::vector<DataFact> implied;  ///< See TrainingState.
   uint64_t seed = 1234;
   bool skip_training = false;  ///< Only run the final evaluations.
 

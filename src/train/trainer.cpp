@@ -41,8 +41,12 @@ class Trainer {
     if (config.save && !config.skip_training) saver_.emplace(*config.save, world_, log_);
     const bool resuming = !config.load.candidates.empty() && !config.load.weights_only;
     std::optional<DataHistory> survey;
-    if (saver_ || resuming || world_.size() > 1)
-      survey = survey_data(config.data, config.instructions, requested_samples());
+    if (saver_ || resuming || world_.size() > 1) {
+      PerPart<int64_t> planned = requested_samples();
+      int64_t& length = planned[static_cast<int>(Part::train)];
+      if (length > 0) length = config.load.planned_samples.value_or(length);
+      survey = survey_data(config.data, config.instructions, planned);
+    }
     if (world_.size() > 1) compare_inputs(survey->facts);
     if (!resuming) open_data(config.data.order);
     if (world_.rank() == world_.size() - 1) {

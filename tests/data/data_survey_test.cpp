@@ -13,7 +13,7 @@ TEST(FileDigest, SeesEveryByteOfASmallFileAndEveryLongStretchOfALargeOne) {
     return file_digest(
         folder.write("file", std::string(size, 'a').replace(first, changed, changed, 'b')));
   };
-  constexpr size_t kSmall = 16 << 20;
+  constexpr size_t kSmall = 4 << 20;
   EXPECT_NE(digest_with(kSmall, 1'234'567, 1), digest_with(kSmall, 0, 0));
 
   constexpr size_t kLarge = kSmall + 1;

@@ -113,6 +113,19 @@ TEST_F(NewData, EveryChangeIsRefusedByName) {
   EXPECT_TRUE(snapshot("r") == before);
 }
 
+TEST_F(NewData, TheLoaderCannotChange) {
+  advance(0, 4, "");
+  expect_refusal("bevatron train " + flags("--dataloader-type cyclic --new-data"),
+                 "the loader that it had");
+}
+
+TEST_F(NewData, AnExportToMegatronKeepsItsOrderWhenLengthened) {
+  const Rows planned = shown(19, "");
+  const Rows first = advance(0, 4, "");
+  succeed("mv r made && bevatron convert --load made --save r --to megatron");
+  EXPECT_EQ(joined(first, shown(15, "--train-iters 190")), planned);
+}
+
 TEST_F(NewData, AVocabularyOfTheSameSizeIsRefused) {
   const std::string bytes = "--num-layers 1 --save r --load r --save-interval 1 --exit-interval 1 ";
   train("run", bytes);
@@ -160,8 +173,7 @@ TEST_F(NewData, TrainingReadsWhatIsShown) {
   succeed("bevatron train " +
           flags("--train-iters 190 --exit-interval 12 --metrics-file parts.jsonl"));
   // A change after which the one set just goes on.
-  succeed("bevatron train " +
-          flags("--dataloader-type cyclic --new-data --metrics-file parts.jsonl"));
+  succeed("bevatron train " + flags("--data-path 1 s 1 s --new-data --metrics-file parts.jsonl"));
   expect_same_training(metrics("parts"), metrics("whole"), 0);
 }
 
@@ -227,6 +239,8 @@ TEST_F(NewData, OtherRecordsBeginTheirFirstEpoch) {
   write_records(10);
   succeed(tuning);
   expect_refusal(tuning + " --seed 5", "--seed");
+  EXPECT_TRUE(mentions(run(tuning + " --micro-batch-size 5 --new-data").err,
+                       {"--global-batch-size 2, not 5"}));
   write_records(5);
   expect_refusal(tuning, "10 training records");
   succeed(tuning + " --new-data");

@@ -124,13 +124,49 @@ TEST_F(Outputs, OverwriteStartsTheSameRunAgain) {
   expect_same_training(train("second", saving("--overwrite")), metrics("first"), 0);
 }
 
-TEST_F(Outputs, ACommandThatAlwaysOverwritesStartsAgainOnOtherData) {
-  train("first", saving("--overwrite --exit-interval 2"));
+TEST_F(Outputs, ACommandThatAlwaysOverwritesNeverDeletesItsOwnRun) {
+  const std::string flags = saving("--overwrite --exit-interval 2");
+  train("first", flags);
+  succeed("mkdir moved && cp data_text_document.* moved");
+  expect_refusal(command("second", flags + " --data-path moved/data_text_document"),
+                 {"--data-path moved", "even --overwrite keeps it", "--load a"});
   succeed(
       "bevatron preprocess --input text.txt --output-prefix data --tokenizer-type ByteTokenizer "
       "--overwrite");
-  EXPECT_EQ(train("second", saving("--overwrite --exit-interval 2")).column("iteration"),
-            (std::vector<double>{1, 2}));
+  expect_refusal(command("second", flags), {"had other data"});
+  EXPECT_EQ(train("third", flags + " --lr 0.5").column("iteration"), (std::vector<double>{1, 2}));
+  write("a/iter_0000002/checkpoint.json", "{");
+  expect_refusal(command("second", flags + " --lr 0.5"), {"cannot be opened", "remove this one"});
+}
+
+TEST_F(Outputs, ARunThatLoadedItsOwnFolderContinuesWithoutSayingSo) {
+  train("run", saving("--load a --exit-interval 2"));
+  EXPECT_EQ(train("run", saving("--exit-interval 2")).column("iteration"),
+            (std::vector<double>{1, 2, 3, 4}));
+}
+
+TEST_F(Outputs, ARerunNeverRestartsTheOptimizerUnasked) {
+  const std::string flags = saving("--no-load-optim --no-save-optim --exit-interval 2");
+  train("run", flags);
+  EXPECT_TRUE(mentions(failure(flags), {"no optimizer state"}));
+  EXPECT_EQ(train("run", flags + " --load a").steps.size(), 4U);
+}
+
+TEST_F(Outputs, TheSameWordsWithOtherSettingsAreAnotherRun) {
+  const std::string line =
+      "bevatron train --mock-data --vocab-size 32 --num-layers 1 --hidden-size 8 --seq-length 8 "
+      "--num-attention-heads 1 --micro-batch-size 2 --lr 0.01 --lr-decay-style constant "
+      "--train-iters 4 --eval-iters 0 --save-interval 2 --exit-interval 2 ";
+  succeed(line + "--save a");
+  expect_refusal(line + "--save a --nproc 2",
+                 {"the global batch size: saved 2, given 4", "--load a"});
+
+  const std::string configured = line + "--save b --deepspeed --deepspeed_config ds.json";
+  write("ds.json", R"({"gradient_clipping": 1.0})");
+  succeed(configured);
+  write("ds.json", R"({"gradient_clipping": 0.5})");
+  expect_refusal(configured, {"ds.json has other contents"});
+  succeed(configured + " --load b");
 }
 
 TEST_F(Outputs, AMissingLoadIsAnErrorUnlessItIsTheFolderToSaveTo) {

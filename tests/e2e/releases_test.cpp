@@ -31,6 +31,18 @@ TEST_F(FirstRelease, ADecoderOfVersion1Continues) { expect_continues("decoder");
 
 TEST_F(FirstRelease, InstructionTuningContinues) { expect_continues("records"); }
 
+TEST_F(FirstRelease, ARunOfEpochsContinuesAndKeepsItsAveraging) {
+  succeed("cp -r epochs other");
+  succeed(stored_run("epochs", "--exit-interval 4"));
+  succeed(stored_run("epochs", ""));
+  expect_same_training(metrics("now"), metrics("epochs"), 1e-4);
+
+  succeed(stored_run(
+      "epochs", "--load other --save other --calculate-per-token-loss --metrics-file other.jsonl"));
+  const double kept = metrics("epochs").steps.at(0).at("grad_norm");
+  EXPECT_GT(std::abs(metrics("other").steps.at(0).at("grad_norm") / kept - 1), 1e-2);
+}
+
 TEST_F(FirstRelease, RetroOfVersion2ContinuesWithItsStoredNeighbours) { expect_continues("retro"); }
 
 TEST_F(FirstRelease, AnImageModelOfVersion2ContinuesWithItsSetAndLoaderRecord) {
@@ -73,6 +85,19 @@ TEST_F(FirstRelease, ARunWithoutFingerprintsKeepsItsOrderAndRefusesWhatItsFlagsS
 TEST_F(FirstRelease, ARunWithoutFingerprintsResumesAfterItsDataHasMoved) {
   succeed("mv project moved");
   expect_continues("decoder", "--data-path moved/data_text_document");
+}
+
+TEST_F(FirstRelease, ARunWithoutFingerprintsKeepsItsOrderThoughItsCommandFindsNoData) {
+  succeed("mv project moved && bevatron convert --load decoder --save copy --to native");
+  for (const char* folder : {"decoder", "copy"}) {
+    succeed("rm -f now.jsonl");
+    succeed(stored_run(
+        "decoder",
+        fmt::format("--load {0} --save {0} --data-path moved/data_text_document --train-iters 60 "
+                    "--exit-interval 6 --use-checkpoint-opt_param-scheduler",
+                    folder)));
+    expect_same_training(metrics("now"), metrics("decoder"), 1e-4);
+  }
 }
 
 TEST_F(FirstRelease, ALengthenedRetroRunGetsTheNeighboursOfItsOwnOrder) {

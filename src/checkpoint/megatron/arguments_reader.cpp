@@ -216,6 +216,9 @@ TrainingState read_training(const PickleFields& root) {
                     count(args, "consumed_train_tokens",
                           element_count(std::array{samples, state.seq_length}).value_or(0)),
                     count(args, "consumed_valid_samples", 0)};
+  const std::array length{count(args, "train_iters", 0), count(args, "global_batch_size", 0)};
+  const int64_t planned = count(args, "train_samples", element_count(length).value_or(0));
+  if (planned > 0) state.planned_samples = planned;
   if (args.has("dataloader_type")) {
     state.order = {args.get<std::string>("dataloader_type") == "cyclic",
                    args.get("data_sharding", true), size(args, "micro_batch_size", 1),

@@ -114,6 +114,9 @@ Entries training_arguments(const TrainingState& state) {
                   {"consumed_valid_samples", state.progress.valid_samples},
                   {"seed", static_cast<int64_t>(state.seed)},
                   {"seq_length", state.seq_length}};
+  const int64_t planned =
+      state.data ? state.data->planned_samples : state.planned_samples.value_or(0);
+  if (planned > 0) entries.emplace_back("train_samples", planned);
   if (const auto& order = state.order) {
     entries.insert(entries.end(), {{"dataloader_type", order->cyclic ? "cyclic" : "single"},
                                    {"data_sharding", order->sharded},

@@ -228,7 +228,11 @@ NativeIndex read_index(const Path& folder) {
   check_model_sizes(index.info.model, folder / kIndexName);
   index.info.vocab_may_be_padded = fields["vocab_may_be_padded"].as<bool>();
   if (const auto training = fields.find("training")) {
-    index.info.training = parse_training_state(*training);
+    TrainingState& state = index.info.training.emplace(parse_training_state(*training));
+    if (!state.per_token_loss && !state.flags.empty()) {  // As versions 1 and 2 decided it.
+      state.per_token_loss = index.info.model.vision ||
+                             std::ranges::count(state.flags, "--calculate-per-token-loss") > 0;
+    }
   }
   if (const auto tokenizer = fields.find("tokenizer")) {
     tokenizer->expect_only({"kind", "null_vocab_size", "files"});

@@ -4,6 +4,7 @@
 #include "cli/commands/commands.h"
 #include "cli/config/image_settings.h"
 #include "cli/config/loading.h"
+#include "cli/config/saved_data.h"
 #include "cli/config/vocabulary.h"
 
 namespace bevatron {
@@ -47,6 +48,8 @@ int run_convert(const Flags& flags) {
                           {"--use-tiling", "--max-num-tiles", "--use-thumbnail", "--use-tile-tags",
                            "--image-tag-type", "--tokenizer-prompt-format"});
   }
+  if (const TrainingState* state = source.resumed())
+    options.planned_samples = planned_length(*state);
   findings.finish(log);
   convert_checkpoint(*source.checkpoint, flags.text("--save"), options, log);
   return 0;

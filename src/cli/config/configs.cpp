@@ -97,12 +97,15 @@ void read_saving(TrainConfig& config, const Flags& flags, const Source& source,
   config.save_optimizer = !flags.has("--no-save-optim");
 }
 
-/// Records differ in length, so a mean of microbatch means would depend on the micro batch size.
-bool averages_over_tokens(const Flags& flags, const GptConfig& model, Findings& findings) {
+/// Records differ in length, so a mean of microbatch means would depend on the micro batch size. A
+/// run that has begun keeps its way.
+bool averages_over_tokens(const Flags& flags, const GptConfig& model, const Source& source,
+                          Findings& findings) {
   findings.at_most_one_of({"--calculate-per-token-loss", "--no-calculate-per-token-loss"});
   if (flags.has("--no-calculate-per-token-loss")) return false;
-  return flags.has("--calculate-per-token-loss") || reads_instructions(flags) ||
-         flags.has("--data-folder") || model.vision;
+  if (flags.has("--calculate-per-token-loss")) return true;
+  if (!reads_instructions(flags) && !flags.has("--data-folder") && !model.vision) return false;
+  return source.resumed() == nullptr || source.resumed()->per_token_loss.value_or(true);
 }
 
 void check_log_files(const Flags& flags, int world_size, Findings& findings) {
@@ -163,11 +166,33 @@ Conversation read_conversation(const Flags& flags, bool has_template, Findings& 
   return conversation;
 }
 
-TrainConfig read_training(const Flags& flags, int world_size, bool may_continue, const Log& log) {
+/// The same words are another run if the DeepSpeed file has been edited, or if the global batch
+/// follows the number of ranks.
+void read_implied_settings(TrainConfig& config, const Flags& flags, const Source& source,
+                           Findings& findings) {
+  if (flags.command() != Command::train || !config.save || !findings.clean()) return;
+  config.implied = {{"the global batch size", std::to_string(config.schedule.global_batch)}};
+  if (const std::string file = flags.text("--deepspeed_config");
+      !file.empty() && flags.has("--deepspeed")) {
+    config.implied.push_back(digest_fact("--deepspeed_config", file_digest(file), file));
+  }
+  if (!source.unasked || !source.resumed()->implied) return;
+  const std::string differences =
+      fact_differences(*source.resumed()->implied, "saved", config.implied, "given");
+  if (differences.empty()) return;
+  findings.problem(
+      "--save {0} holds a run of this command with other settings:{1}\nRestore them, name another "
+      "folder, or resume with the new ones by --load {0} and no --finetune",
+      flags.text("--save"), differences);
+}
+
+}  // namespace
+
+TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
   Findings findings(flags);
   if (flags.command() != Command::plan) check_machine(flags, findings);
   const DeepSpeedFile deepspeed = read_deepspeed_file(flags, findings);
-  const Source source = read_training_source(flags, findings, log, may_continue);
+  const Source source = read_training_source(flags, findings, log);
   const Vocabulary vocabulary = read_vocabulary(flags, source.info(), findings);
   check_same_tokens(flags, source, vocabulary, findings);
   const int64_t seq_length = read_sample_length(flags, source.info(), findings);
@@ -190,11 +215,12 @@ TrainConfig read_training(const Flags& flags, int world_size, bool may_continue,
   config.learning_rate = read_learning_rate(flags, deepspeed, config.schedule, findings);
   read_cyclic_length(config.schedule, flags, config.model.retro.has_value(), findings);
   config.loss_scale = read_loss_scale(flags, deepspeed, config.execution.dtype, findings);
-  config.per_token_loss = averages_over_tokens(flags, config.model, findings);
+  config.per_token_loss = averages_over_tokens(flags, config.model, source, findings);
   config.seed = config.data.seed;
   config.skip_training = flags.has("--skip-train");
   config.load = read_load_config(flags, source, findings);
   read_saving(config, flags, source, findings);
+  read_implied_settings(config, flags, source, findings);
   config.report = read_report(flags);
   if (flags.command() == Command::train) check_log_files(flags, world_size, findings);
   config.flags = flags.words();
@@ -207,28 +233,6 @@ TrainConfig read_training(const Flags& flags, int world_size, bool may_continue,
   }
   findings.finish(log);
   return config;
-}
-
-/// Whether the run in --save had other data than a new one with these flags would.
-bool saved_run_had_other_data(const Flags& flags, int world_size) {
-  try {
-    const auto checkpoint = open_best_checkpoint(flags.text("--save"), Log());
-    const std::optional<TrainingState>& saved = checkpoint->info().training;
-    if (!saved || !saved->data) return false;
-    const TrainConfig run = read_training(flags, world_size, false, Log());
-    const auto facts = describe_data(run.data, run.instructions, run.schedule.requested_samples());
-    return !fact_differences(saved->data->facts, "", facts, "").empty();
-  } catch (const Error&) {
-    return false;  // Either there is no such run, or the checks that follow will name the fault.
-  }
-}
-
-}  // namespace
-
-TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
-  const bool starts_again = flags.has("--overwrite") && !flags.has("--new-data") &&
-                            saved_run_had_other_data(flags, world_size);
-  return read_training(flags, world_size, !starts_again, log);
 }
 
 Path trace_file_of(const Flags& flags, int rank) {

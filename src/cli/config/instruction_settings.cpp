@@ -98,16 +98,17 @@ void resume_epochs(EpochLayout& layout, LoaderOrder& order, const Flags& flags,
   if (source.resumed() == nullptr) return;
   const TrainingState& state = *saved->training;
   const std::string obstacle = resume_obstacle(state.epochs, layout);
-  if (obstacle.empty() || flags.has("--new-data")) {
+  const bool has_other_records = !state.epochs || state.epochs->digest != layout.digest;
+  if (obstacle.empty() || (has_other_records && flags.has("--new-data"))) {
     order = state.order.value_or(order);
     layout.first_iteration =
         obstacle.empty() ? state.epochs->first_iteration : state.progress.iteration;
   } else if (flags.command() == Command::train && !flags.has("--skip-train") &&
              state.progress.iteration > 0) {
     findings.problem(
-        "the run in {} cannot be resumed: {}. --new-data goes on with a first epoch of these "
-        "records, and --finetune starts a new run from its weights",
-        saved->folder.string(), obstacle);
+        "the run in {} cannot be resumed: {}. {}--finetune starts a new run from its weights",
+        saved->folder.string(), obstacle,
+        has_other_records ? "--new-data goes on with a first epoch of these records, and " : "");
   }
 }
 

@@ -20,6 +20,7 @@ struct Source {
   bool weights_only = false;               ///< A new run begins from it.
   bool own = false;                        ///< It is the run's own, in --save.
   bool rerun = false;                      ///< The same command saved it there.
+  bool unasked = false;                    ///< It is such a rerun, and no --load named it.
   bool save_is_vacant = false;
   std::optional<int64_t> replaces_from;  ///< As SaveConfig's.
 

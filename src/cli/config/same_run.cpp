@@ -6,6 +6,7 @@
 #include <array>
 
 #include "base/files.h"
+#include "checkpoint/folders.h"
 #include "cli/flags/flag_table.h"
 #include "cli/flags/words.h"
 
@@ -31,8 +32,20 @@ bool defines_run(const FlagSpec& spec) {
          std::ranges::count(kIncidentalFlags, spec.name) == 0;
 }
 
+bool names_files(const FlagSpec& spec) {
+  return spec.type.kind == ValueKind::path || spec.name.ends_with("data-path") ||
+         spec.name == "--train-data" || spec.name == "--valid-data";
+}
+
+/// Without --finetune, a --load of the folder to save to only asks for what happens anyway.
+bool is_set(const Flags& flags, const FlagSpec& spec) {
+  if (!flags.has(spec.name)) return false;
+  return spec.name != "--load" || flags.has("--finetune") || !flags.has("--save") ||
+         resolve_folder(flags.text("--load")) != resolve_folder(flags.text("--save"));
+}
+
 std::string setting_of(const Flags& flags, const FlagSpec& spec) {
-  if (!flags.has(spec.name)) return fmt::format("no {}", spec.name);
+  if (!is_set(flags, spec)) return fmt::format("no {}", spec.name);
   std::vector<std::string> words{std::string(spec.name)};
   for (const std::string& value : flags.list(spec.name)) {
     const bool is_path = spec.type.kind == ValueKind::path;
@@ -51,6 +64,14 @@ std::string run_difference(const Flags& saved, const Flags& given) {
     if (before != now) return fmt::format("{}, and this one has {}", before, now);
   }
   return {};
+}
+
+bool differ_beyond_paths(const Flags& saved, const Flags& given) {
+  return std::ranges::any_of(flag_table(), [&](const FlagSpec& spec) {
+    if (!defines_run(spec)) return false;
+    return names_files(spec) ? is_set(saved, spec) != is_set(given, spec)
+                             : setting_of(saved, spec) != setting_of(given, spec);
+  });
 }
 
 }  // namespace bevatron

@@ -11,4 +11,7 @@ namespace bevatron {
 /// pauses is not such a setting.
 std::string run_difference(const Flags& saved, const Flags& given);
 
+/// Whether there is such a setting apart from where files lie.
+bool differ_beyond_paths(const Flags& saved, const Flags& given);
+
 }  // namespace bevatron

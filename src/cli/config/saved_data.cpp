@@ -10,14 +10,14 @@ namespace {
 
 /// Null unless the saved command trained on text that can still be read.
 std::optional<DataHistory> survey_saved_command(const Flags& saved, const TrainingState& state) {
+  const std::optional<int64_t> planned = planned_length(state);
+  if (!planned) return std::nullopt;
   try {
     Findings findings(saved);
     PretrainingDataConfig data = read_data(saved, {}, state.seq_length, findings);
     data.order = state.order.value_or(data.order);
-    const RunSchedule schedule = read_run_schedule(saved, read_deepspeed_file(saved, findings),
-                                                   state.seq_length, data.order.dp_size, findings);
     if (!findings.clean()) return std::nullopt;
-    return survey_data(data, std::nullopt, {schedule.requested_samples()[0]});
+    return survey_data(data, std::nullopt, {*planned});
   } catch (const Error&) {
     return std::nullopt;
   }
@@ -32,11 +32,28 @@ DataHistory assume_history(const TrainingState& state) {
 
 }  // namespace
 
+std::optional<int64_t> planned_length(const TrainingState& state) {
+  if (state.data || state.epochs) return std::nullopt;
+  if (state.flags.empty()) return state.planned_samples;
+  try {
+    const Flags saved(Command::train, state.flags);
+    Findings findings(saved);
+    const RunSchedule schedule =
+        read_run_schedule(saved, read_deepspeed_file(saved, findings), state.seq_length,
+                          state.order.value_or(LoaderOrder{}).dp_size, findings);
+    if (!findings.clean()) return std::nullopt;
+    return schedule.requested_samples()[static_cast<size_t>(Part::train)];
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
 void read_data_change(LoadConfig& load, const Flags& flags, const Source& source) {
   load.new_data = flags.has("--new-data");
   const TrainingState* state = source.resumed();
   if (state != nullptr && !state->data && flags.command() != Command::plan) {
     load.assumed_history = assume_history(*state);
+    load.planned_samples = planned_length(*state);
   }
 }
 
@@ -66,7 +83,8 @@ std::shared_ptr<const DataHistory> history_to_resume(
   LoadConfig load;
   read_data_change(load, flags, source);
   return std::make_shared<const DataHistory>(
-      resume_history(*source.info(), load, survey_data(data, instructions, {samples})));
+      resume_history(*source.info(), load,
+                     survey_data(data, instructions, {load.planned_samples.value_or(samples)})));
 }
 
 }  // namespace bevatron

@@ -8,6 +8,10 @@
 
 namespace bevatron {
 
+/// For a run on text that has no history: the length in samples that its order was made for, where
+/// the checkpoint tells.
+std::optional<int64_t> planned_length(const TrainingState& state);
+
 /// Sets the fields of `load` that are about data. For a checkpoint without a history, that reads
 /// the data sets that its command named, if they are still there.
 void read_data_change(LoadConfig& load, const Flags& flags, const Source& source);

@@ -45,7 +45,7 @@ class SourceChooser {
         save_(flags_.has("--skip-train") ? "" : flags_.text("--save")),
         loads_own_(same_folder(load_, save_)) {}
 
-  Source choose(bool may_continue) {
+  Source choose() {
     if (save_.empty() || !holds_checkpoint(save_)) {
       Source source = named_source();
       source.save_is_vacant = true;
@@ -59,10 +59,10 @@ class SourceChooser {
       return source;
     }
 
-    const std::string obstacle = obstacle_to_rerun();
-    if (obstacle.empty() && may_continue) {
+    const Obstacle obstacle = obstacle_to_rerun();
+    if (obstacle.reason.empty()) {
       Source source = open_source(save_, findings_, log_);
-      source.own = source.rerun = true;
+      source.own = source.rerun = source.unasked = true;
       findings_.note("continuing the run that this command saved in {}", save_.string());
       return source;
     }
@@ -72,14 +72,20 @@ class SourceChooser {
                            is_present(save_ / tracked_folder_name(*source.info()));
     if (goes_back) return with_later_ones_replaced(std::move(source));
     source.replaces_from = 0;
-    if (flags_.has("--overwrite")) {
+    if (!obstacle.yields_to_overwrite) {
+      refuse(fmt::format(
+          "--save {0} holds a checkpoint that this command does not continue: {1}. It may be this "
+          "run's own, so even --overwrite keeps it. Resume it with --load {0}{2}, name another "
+          "folder, or remove this one",
+          save_.string(), obstacle.reason, flags_.has("--finetune") ? " and no --finetune" : ""));
+    } else if (flags_.has("--overwrite")) {
       findings_.note("--overwrite: the checkpoints in {} go once this run has saved",
                      save_.string());
     } else {
       refuse(fmt::format(
           "--save {0} holds a checkpoint that this command does not continue: {1}. Name another "
           "folder, resume it with --load {0}{2}, or add --overwrite to replace it",
-          save_.string(), obstacle, flags_.has("--finetune") ? " and no --finetune" : ""));
+          save_.string(), obstacle.reason, flags_.has("--finetune") ? " and no --finetune" : ""));
     }
     return source;
   }
@@ -91,22 +97,30 @@ class SourceChooser {
     if (command_ == Command::plan) findings_.warn("training will refuse: {}", reason);
   }
 
-  /// Why the checkpoint in --save is not this command's; empty if it is.
-  std::string obstacle_to_rerun() const {
+  /// Why the checkpoint in --save is not this command's.
+  struct Obstacle {
+    std::string reason;  ///< Empty if it is.
+    bool yields_to_overwrite = true;
+  };
+
+  // A script that always has --overwrite must still survive a restart, whatever became of its
+  // files.
+  Obstacle obstacle_to_rerun() const {
     const auto checkpoint = open_if_possible(save_);
-    if (!checkpoint) return "it cannot be opened, and `bevatron inspect` says why";
+    if (!checkpoint) return {"it cannot be opened, and `bevatron inspect` says why", false};
     const std::optional<TrainingState>& state = checkpoint->info().training;
-    if (!state || state->flags.empty()) return "`bevatron train` did not save it";
+    if (!state || state->flags.empty()) return {"`bevatron train` did not save it"};
     const Flags saved(Command::train, state->flags);
+    const bool is_another_command = !saved.has("--overwrite") || differ_beyond_paths(saved, flags_);
     if (const std::string difference = run_difference(saved, flags_); !difference.empty()) {
-      return "its command had " + difference;
+      return {"its command had " + difference, is_another_command};
     }
-    // A script that always has the flag must still survive a restart.
-    if (flags_.has("--overwrite") && !saved.has("--overwrite")) return "--overwrite is new";
+    if (flags_.has("--overwrite") && !saved.has("--overwrite")) return {"--overwrite is new"};
     const Path& start = load_.empty() || loads_own_ ? pretrained_ : load_;
     const auto base = start.empty() || !state->origin ? nullptr : open_if_possible(start);
     if (base && base->fingerprint() != state->origin) {
-      return fmt::format("it began from other weights than {} has now", start.string());
+      return {fmt::format("it began from other weights than {} has now", start.string()),
+              is_another_command};
     }
     return {};
   }
@@ -208,9 +222,8 @@ class SourceChooser {
 
 }  // namespace
 
-Source read_training_source(const Flags& flags, Findings& findings, const Log& log,
-                            bool may_continue) {
-  return SourceChooser(flags, findings, log).choose(may_continue);
+Source read_training_source(const Flags& flags, Findings& findings, const Log& log) {
+  return SourceChooser(flags, findings, log).choose();
 }
 
 LoadConfig read_load_config(const Flags& flags, const Source& source, Findings& findings) {
@@ -222,7 +235,7 @@ LoadConfig read_load_config(const Flags& flags, const Source& source, Findings& 
   LoadConfig load{.candidates = source.candidates,
                   .weights_only = source.weights_only,
                   .own = source.own,
-                  .optimizer = has_own_optimizer || !flags.has("--no-load-optim"),
+                  .optimizer = has_own_optimizer || source.unasked || !flags.has("--no-load-optim"),
                   .random_state = source.rerun || !flags.has("--no-load-rng")};
   if (flags.has(kUseGiven)) load.schedule_conflict = ScheduleConflict::use_given;
   if (flags.has(kUseSaved)) load.schedule_conflict = ScheduleConflict::use_saved;

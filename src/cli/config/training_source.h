@@ -5,11 +5,10 @@
 
 namespace bevatron {
 
-/// The run that the same command saved in --save, unless `may_continue` is false; or else --load,
-/// --pretrained-checkpoint or a fresh start. Any other checkpoint in --save needs --overwrite.
-/// The commands that take a run's flags get the source that `train` would.
-Source read_training_source(const Flags& flags, Findings& findings, const Log& log,
-                            bool may_continue = true);
+/// The run that the same command saved in --save; or else --load, --pretrained-checkpoint or a
+/// fresh start. Any other checkpoint in --save needs --overwrite. The commands that take a run's
+/// flags get the source that `train` would.
+Source read_training_source(const Flags& flags, Findings& findings, const Log& log);
 
 LoadConfig read_load_config(const Flags& flags, const Source& source, Findings& findings);
 

@@ -17,8 +17,8 @@ constexpr FlagSpec kLoading[] = {
         .used_by({train, batches}),
     toggle("--exit-on-missing-checkpoint", "Fail if --load holds no checkpoint."),
     toggle("--new-data",
-           "Let a resumed run change its data, blend, split, seed or sample length. Each set that "
-           "it had goes on from where it was.")
+           "Let a resumed run change its data, blend or split; each set that it had goes on from "
+           "where it was. With another seed or sample length, each begins again.")
         .used_by({train, batches, retro}),
     toggle("--no-load-optim", "Restart the optimizer, the loss scale and the learning rate."),
     toggle("--no-load-rng", "Key dropout by --seed, not by the saved seed."),
