@@ -133,7 +133,9 @@ TEST_F(Outputs, ACommandThatAlwaysOverwritesNeverDeletesItsOwnRun) {
   succeed(
       "bevatron preprocess --input text.txt --output-prefix data --tokenizer-type ByteTokenizer "
       "--overwrite");
-  expect_refusal(command("second", flags), {"had other data"});
+  const auto before = snapshot("a");
+  EXPECT_TRUE(mentions(failure(flags, 2), {"had other data"}));
+  EXPECT_TRUE(snapshot("a") == before);
   EXPECT_EQ(train("third", flags + " --lr 0.5").column("iteration"), (std::vector<double>{1, 2}));
   write("a/iter_0000002/checkpoint.json", "{");
   expect_refusal(command("second", flags + " --lr 0.5"), {"cannot be opened", "remove this one"});
