@@ -13,7 +13,7 @@ class Shakespeare : public ::testing::Test, protected Workspace {
   void SetUp() override {
     SKIP_WITHOUT_SHARED();
     ASSERT_EQ(run(fmt::format("bevatron preprocess --input '{}' --output-prefix data --append-eod "
-                              "--tokenizer-type ByteTokenizer",
+                              "--tokenizer-type ByteTokenizer --overwrite",
                               shared_path("data/tinyshakespeare.txt").string()))
                   .status,
               0);
