@@ -177,17 +177,25 @@ TEST_F(SimulatedDevice, EachKindOfWaitIsNeeded) {
   // In fp16, a step that meets poison is skipped instead of ending the run.
   const DeviceLayout layout{2, "--fp16 --initial-loss-scale 1024 --eval-iters 0"s + kSharded};
   const std::vector<double> expected = on_cpu(layout).column("loss");
-  const auto survives_without = [&](bool (*is_lost)(int waiter, int stream)) {
+  const auto survives_once = [&](bool (*is_lost)(int waiter, int stream), uint64_t seed) {
     // Only after the first step, or the check of the links at start-up would find it.
     std::atomic<bool> losing = false;
-    const SimulatedCluster cluster{
-        .loses_wait = [&](int waiter, int stream) { return losing && is_lost(waiter, stream); }};
+    const SimulatedCluster cluster{.seed = seed, .loses_wait = [&](int waiter, int stream) {
+                                     return losing && is_lost(waiter, stream);
+                                   }};
     try {
       return on(cluster, layout, [&](int, AsyncBackend&) { losing = true; }).column("loss") ==
              expected;
     } catch (const Error&) {
       return false;
     }
+  };
+  // A lost wait is a race, which one order of work may happen to hide.
+  const auto survives_without = [&](bool (*is_lost)(int waiter, int stream)) {
+    for (uint64_t seed = 0; seed < 8; ++seed) {
+      if (!survives_once(is_lost, seed)) return false;
+    }
+    return true;
   };
   EXPECT_TRUE(survives_without([](int, int) { return false; }));
   for (const auto& [name, wait] : kWaits) EXPECT_FALSE(survives_without(wait)) << name;
