@@ -4,7 +4,7 @@ import shutil
 import time
 import traceback
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -62,15 +62,22 @@ class Runner:
         self.report.end(check.name, outcome, summary, time.monotonic() - start)
         return outcome == PASSED
 
+    def attempt_all(self, pool: ThreadPoolExecutor, checks: Sequence[Check]) -> bool:
+        """Waits in short spells, since Python may not notice a signal during a wait without end."""
+        attempts = [pool.submit(self.attempt, check) for check in checks]
+        while wait(attempts, timeout=0.1).not_done:
+            pass
+        return all(attempt.result() for attempt in attempts)
+
     def run(self, survey: Check, checks: Sequence[Check], jobs: int) -> None:
         """Leaves no process behind, even if it is interrupted."""
         with ThreadPoolExecutor(jobs) as pool:
             try:
-                if not pool.submit(self.attempt, survey).result():
+                if not self.attempt_all(pool, [survey]):
                     return
                 for turn in Turn:
                     due = [check for check in checks if check.turn == turn]
                     for batch in [[check] for check in due] if turn == Turn.ALONE else [due]:
-                        list(pool.map(self.attempt, batch))
+                        self.attempt_all(pool, batch)
             finally:
                 self.processes.close()
