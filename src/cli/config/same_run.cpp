@@ -5,7 +5,6 @@
 #include <algorithm>
 #include <array>
 
-#include "base/files.h"
 #include "checkpoint/folders.h"
 #include "cli/flags/flag_table.h"
 #include "cli/flags/words.h"
@@ -40,8 +39,8 @@ bool names_files(const FlagSpec& spec) {
 /// Without --finetune, a --load of the folder to save to only asks for what happens anyway.
 bool is_set(const Flags& flags, const FlagSpec& spec) {
   if (!flags.has(spec.name)) return false;
-  return spec.name != "--load" || flags.has("--finetune") || !flags.has("--save") ||
-         resolve_folder(flags.text("--load")) != resolve_folder(flags.text("--save"));
+  return spec.name != "--load" || flags.has("--finetune") ||
+         !same_folder(flags.text("--load"), flags.text("--save"));
 }
 
 std::string setting_of(const Flags& flags, const FlagSpec& spec) {
@@ -55,6 +54,10 @@ std::string setting_of(const Flags& flags, const FlagSpec& spec) {
 }
 
 }  // namespace
+
+bool same_folder(const Path& one, const Path& other) {
+  return !one.empty() && !other.empty() && resolve_folder(one) == resolve_folder(other);
+}
 
 std::string run_difference(const Flags& saved, const Flags& given) {
   for (const FlagSpec& spec : flag_table()) {

@@ -2,9 +2,13 @@
 
 #include <string>
 
+#include "base/files.h"
 #include "cli/flags/flags.h"
 
 namespace bevatron {
+
+/// With links followed. An empty path is no folder.
+bool same_folder(const Path& one, const Path& other);
 
 /// The first setting that tells the runs of two `train` commands apart, as in "--seed 5, and
 /// this one has no --seed"; empty if there is none. Where and how a run computes, logs, saves and

@@ -9,8 +9,8 @@ namespace bevatron {
 namespace {
 
 /// Null unless the saved command trained on text that can still be read.
-std::optional<DataHistory> survey_saved_command(const Flags& saved, const TrainingState& state) {
-  const std::optional<int64_t> planned = planned_length(state);
+std::optional<DataHistory> survey_saved_command(const Flags& saved, const TrainingState& state,
+                                                std::optional<int64_t> planned) {
   if (!planned) return std::nullopt;
   try {
     Findings findings(saved);
@@ -23,10 +23,10 @@ std::optional<DataHistory> survey_saved_command(const Flags& saved, const Traini
   }
 }
 
-DataHistory assume_history(const TrainingState& state) {
+DataHistory assume_history(const TrainingState& state, std::optional<int64_t> planned) {
   if (state.flags.empty()) return {.facts = order_facts(state.seed, state.seq_length, state.order)};
   const Flags saved(Command::train, state.flags);
-  if (auto history = survey_saved_command(saved, state)) return *std::move(history);
+  if (auto history = survey_saved_command(saved, state, planned)) return *std::move(history);
   return {.facts = order_facts(*saved.integer("--seed"), state.seq_length, state.order)};
 }
 
@@ -52,8 +52,8 @@ void read_data_change(LoadConfig& load, const Flags& flags, const Source& source
   load.new_data = flags.has("--new-data");
   const TrainingState* state = source.resumed();
   if (state != nullptr && !state->data && flags.command() != Command::plan) {
-    load.assumed_history = assume_history(*state);
     load.planned_samples = planned_length(*state);
+    load.assumed_history = assume_history(*state, load.planned_samples);
   }
 }
 

@@ -9,10 +9,6 @@
 namespace bevatron {
 namespace {
 
-bool same_folder(const Path& one, const Path& other) {
-  return !one.empty() && !other.empty() && resolve_folder(one) == resolve_folder(other);
-}
-
 /// Null where nothing can be opened, for whatever reason.
 std::unique_ptr<Checkpoint> open_if_possible(const Path& folder) {
   try {
