@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "checkpoint/megatron/optimizer.h"
+#include "checkpoint/megatron/optimizer_writer.h"
 #include "checkpoint/megatron/retro.h"
 #include "checkpoint/megatron/vision.h"
 #include "checkpoint/tokenizer_copy.h"

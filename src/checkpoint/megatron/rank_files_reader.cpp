@@ -3,7 +3,7 @@
 
 #include "checkpoint/folders.h"
 #include "checkpoint/megatron/arguments_reader.h"
-#include "checkpoint/megatron/optimizer.h"
+#include "checkpoint/megatron/optimizer_reader.h"
 #include "checkpoint/megatron/reader.h"
 #include "checkpoint/megatron/retro.h"
 #include "checkpoint/megatron/tensors.h"

@@ -4,7 +4,7 @@
 #include "checkpoint/folders.h"
 #include "checkpoint/image_format_copy.h"
 #include "checkpoint/megatron/arguments_writer.h"
-#include "checkpoint/megatron/optimizer.h"
+#include "checkpoint/megatron/optimizer_writer.h"
 #include "checkpoint/megatron/retro.h"
 #include "checkpoint/megatron/tensors.h"
 #include "checkpoint/megatron/vision.h"

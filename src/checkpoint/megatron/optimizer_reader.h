@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "checkpoint/torch/torch_reader.h"
-#include "checkpoint/torch/torch_writer.h"
 #include "checkpoint/training_state.h"
 
 // The state of Megatron's plain Adam, in fp32 or mixed precision. It holds no names: parameters are
@@ -24,19 +23,5 @@ struct AdamTensors {
 std::vector<AdamTensors> read_adam_tensors(const TorchFile& file,
                                            std::span<const TorchTensor> parameters);
 OptimizerProgress read_optimizer_progress(const TorchFile& file);
-
-struct PickledAdamTensors {
-  bool vector = false;
-  Pickled mean;
-  Pickled variance;
-  std::optional<Pickled> master;
-};
-
-/// The checkpoint's entries for the optimizer and its schedule. `progress` must have `adam`.
-Pickled::Entries optimizer_entries(const OptimizerProgress& progress,
-                                   std::span<const PickledAdamTensors> parameters,
-                                   TorchWriter& writer);
-/// The `args` that go with them.
-Pickled::Entries optimizer_arguments(const OptimizerProgress& progress);
 
 }  // namespace bevatron::megatron

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "checkpoint/torch/torch_writer.h"
+#include "checkpoint/training_state.h"
+
+namespace bevatron::megatron {
+
+struct PickledAdamTensors {
+  bool vector = false;
+  Pickled mean;
+  Pickled variance;
+  std::optional<Pickled> master;
+};
+
+/// The checkpoint's entries for the optimizer and its schedule. `progress` must have `adam`.
+Pickled::Entries optimizer_entries(const OptimizerProgress& progress,
+                                   std::span<const PickledAdamTensors> parameters,
+                                   TorchWriter& writer);
+/// The `args` that go with them.
+Pickled::Entries optimizer_arguments(const OptimizerProgress& progress);
+
+}  // namespace bevatron::megatron
