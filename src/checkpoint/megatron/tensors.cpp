@@ -69,10 +69,13 @@ class SliceBuilder {
 
   void add_layer(const std::string& theirs, const std::string& ours, bool cross_attention) {
     const int64_t head = model_.head_size;
+    const bool local = slice_.layer_kind == LayerKind::local;
 
+    if (local) add_norm(theirs + "input_layernorm.", ours + "attention_norm.");
     add_split_by_columns(theirs + "self_attention.linear_proj.", ours + "attention.output.",
                          model_.heads * head);
-    add_norm(theirs + "self_attention.linear_qkv.layer_norm_", ours + "attention_norm.");
+    if (!local)
+      add_norm(theirs + "self_attention.linear_qkv.layer_norm_", ours + "attention_norm.");
     add_split_by_rows(theirs + "self_attention.linear_qkv.", model_.kv_groups / slice_.tp,
                       {{ours + "attention.query.", model_.heads / model_.kv_groups * head},
                        {ours + "attention.key.", head},
@@ -80,7 +83,8 @@ class SliceBuilder {
                       model_.qkv_bias);
     if (cross_attention) add_cross_attention(theirs, ours);
 
-    add_norm(theirs + "mlp.linear_fc1.layer_norm_", ours + "mlp_norm.");
+    add_norm(theirs + (local ? "pre_mlp_layernorm." : "mlp.linear_fc1.layer_norm_"),
+             ours + "mlp_norm.");
     const int64_t width = model_.ffn_hidden / slice_.tp;
     std::vector<Part> inputs{{ours + "mlp.up.", width}};
     if (is_gated(model_.activation)) inputs.insert(inputs.begin(), {ours + "mlp.gate.", width});

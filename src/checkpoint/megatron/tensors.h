@@ -7,7 +7,7 @@
 #include "checkpoint/foreign/foreign_tensor.h"
 #include "models/gpt/config.h"
 
-// Megatron's tensors, under the names of Megatron Core with Transformer Engine layers.
+// Megatron's tensors, under the names of Megatron Core.
 
 namespace bevatron::megatron {
 
@@ -20,6 +20,10 @@ inline constexpr std::string_view kOutputName = "output_layer.weight";
 /// "mp_rank_01", or "mp_rank_01_002" where there are several pipeline stages.
 std::string rank_folder_name(int64_t tp_rank, int64_t stage, bool staged);
 
+/// Megatron's --transformer-impl. Transformer Engine's linear layers hold the norm before them,
+/// where a local layer has a module for it, so the norms differ in name and in place.
+enum class LayerKind { transformer_engine, local };
+
 /// What one tensor-parallel rank holds of one run of layers.
 struct ModelSlice {
   int64_t tp = 1;
@@ -29,6 +33,7 @@ struct ModelSlice {
   bool has_embedding = true;
   bool has_head = true;
   int64_t padded_vocab = 0;
+  LayerKind layer_kind = LayerKind::transformer_engine;
 };
 
 struct Parameter {
@@ -40,8 +45,8 @@ struct Parameter {
 /// In the order of Megatron's named_parameters(), by which its optimizer numbers them.
 std::vector<Parameter> slice_parameters(const GptConfig& model, const ModelSlice& slice);
 
-/// The name above for a key of a legacy, Transformer Engine or local model, with nested dicts
-/// joined by dots. Keys that are not known stay as they are.
+/// Transformer Engine's name for a key of a legacy, Transformer Engine or local model, with nested
+/// dicts joined by dots. Keys that are not known stay as they are.
 std::string core_name(std::string_view key);
 
 /// Whether the key is that of something other than a parameter, which nothing is lost without.
