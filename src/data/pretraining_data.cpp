@@ -1,6 +1,7 @@
 #include "data/pretraining_data.h"
 
 #include <algorithm>
+#include <cmath>
 #include <numeric>
 
 #include "base/error.h"
@@ -106,12 +107,10 @@ class PartBuilder {
       report(ranges_[0], requested_, log);
       return std::move(sources[0]);
     }
-    BlendedRows blended = blend_rows(std::move(sources), shares.weights, shares.size, cache_);
-    const double passes = static_cast<double>(requested_) / std::min(samples, shares.size);
     for (size_t k = 0; k < ranges_.size(); ++k) {
-      report(ranges_[k], static_cast<int64_t>(blended.taken[k] * passes), log);
+      report(ranges_[k], std::llround(shares.weights[k] * static_cast<double>(requested_)), log);
     }
-    return std::move(blended.rows);
+    return blend_rows(std::move(sources), shares.weights, shares.size);
   }
 
   std::unique_ptr<Rows> after_change() const {

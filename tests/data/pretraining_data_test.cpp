@@ -183,7 +183,7 @@ TEST_F(Pretraining, TheCacheIsReusedAndNeverChangesTheOrder) {
     files[entry] = contents_of(entry);
     std::filesystem::last_write_time(entry, {});
   }
-  EXPECT_EQ(files.size(), 3);
+  EXPECT_EQ(files.size(), 2);
   EXPECT_EQ(train_tokens(200), expected);
   EXPECT_EQ(recorded.warnings, "");
 

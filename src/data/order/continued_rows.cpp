@@ -128,9 +128,8 @@ std::unique_ptr<Rows> changed_rows(const DataHistory& history,
         std::make_unique<RowsFromPlace>(set, ranges.at(set.source), seq_length, cache));
     weights.push_back(set.weight);
   }
-  std::unique_ptr<Rows> rows = sources.size() == 1
-                                   ? std::move(sources.front())
-                                   : blend_rows(std::move(sources), weights, size, cache).rows;
+  std::unique_ptr<Rows> rows = sources.size() == 1 ? std::move(sources.front())
+                                                   : blend_rows(std::move(sources), weights, size);
   return std::make_unique<RowsSinceChange>(std::move(rows), history.changed_at.value(), size);
 }
 

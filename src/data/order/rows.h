@@ -13,7 +13,7 @@
 
 namespace bevatron {
 
-/// Indices are 32-bit, which bounds the rows of a part and the sequences of all its epochs.
+/// Indices are 32-bit, which bounds the rows of a set and the sequences of all its epochs.
 inline constexpr int64_t kMaxRows = UINT32_MAX;
 
 /// Rows of seq_length + 1 tokens: a sample's inputs, and its last label. Thread-safe.
@@ -38,13 +38,9 @@ class Rows {
 std::unique_ptr<Rows> pack_rows(const SequenceRange& range, int64_t wanted, int64_t seq_length,
                                 uint32_t seed, IndexCache& cache);
 
-struct BlendedRows {
-  std::unique_ptr<Rows> rows;
-  std::vector<int64_t> taken;  ///< From each source.
-};
 /// `size` rows, each from the source that lags most behind its weight. The weights sum to 1.
-BlendedRows blend_rows(std::vector<std::unique_ptr<Rows>> sources,
-                       const std::vector<double>& weights, int64_t size, IndexCache& cache);
+std::unique_ptr<Rows> blend_rows(std::vector<std::unique_ptr<Rows>> sources,
+                                 const std::vector<double>& weights, int64_t size);
 
 /// How many of its first `count` rows such a blend takes from each source.
 std::vector<int64_t> count_blended(const std::vector<double>& weights, int64_t count);

@@ -87,7 +87,7 @@ class QuestionSource final : public BatchSource {
 };
 
 std::unique_ptr<Rows> blend_sets(const Members& sets, Part part, int64_t requested,
-                                 IndexCache& cache, const Log& log) {
+                                 const Log& log) {
   std::vector<std::unique_ptr<Rows>> sources;
   std::vector<double> weights;
   for (const auto& [records, weight] : sets) {
@@ -95,19 +95,20 @@ std::unique_ptr<Rows> blend_sets(const Members& sets, Part part, int64_t request
     weights.push_back(weight);
   }
   const int64_t size = record_count(sets);
-  BlendedRows blend = blend_rows(std::move(sources), normalized(normalized(weights)), size, cache);
+  weights = normalized(normalized(weights));
+  const std::vector<int64_t> taken = count_blended(weights, size);
   for (size_t set = 0; set < sets.size(); ++set) {
     const QuestionSet& records = sets[set].records;
-    const double samples = static_cast<double>(blend.taken[set]) * requested / size;
+    const double samples = static_cast<double>(taken[set]) * requested / size;
     log.info("{} data: {} samples from {}, {:.2f} epochs of its {} records", part_name(part),
              format_count(std::llround(samples)), records.name(), samples / records.size(),
              format_count(records.size()));
-    if (blend.taken[set] == 0) {
+    if (taken[set] == 0) {
       log.warn("{} has no sample among the {} of the {} blend; raise its weight in --data-path",
                records.name(), format_count(size), part_name(part));
     }
   }
-  return std::move(blend.rows);
+  return blend_rows(std::move(sources), weights, size);
 }
 
 }  // namespace
@@ -115,13 +116,12 @@ std::unique_ptr<Rows> blend_sets(const Members& sets, Part part, int64_t request
 PerPart<std::unique_ptr<BatchSource>> open_questions(const PretrainingDataConfig& config,
                                                      const PerPart<int64_t>& requested,
                                                      const Log& log) {
-  IndexCache cache(config.cache_folder, log);
   PerPart<std::unique_ptr<BatchSource>> sources;
   for (const Part part : {Part::train, Part::valid, Part::test}) {
     const Members& sets = config.questions->of(part);
     const int64_t count = requested[static_cast<size_t>(part)];
     if (count <= 0 || sets.empty()) continue;
-    std::unique_ptr<Rows> order = blend_sets(sets, part, count, cache, log);
+    std::unique_ptr<Rows> order = blend_sets(sets, part, count, log);
     // Fewer records than one microbatch for each rank are all read at once, so need no shuffle.
     if (config.order.cyclic && order->size() >= config.order.micro_batch * config.order.dp_size) {
       order = cycle_rows(std::move(order), config.order);
