@@ -29,7 +29,7 @@ Database describe(const BuildConfig& config, const Tokenizer& tokenizer, const B
   }
   for (const SequenceRange& range : PartFiles(config.data).ranges(Part::train)) {
     const uint64_t fingerprint = fingerprint_of(*range.dataset);
-    // A second copy of a set would get around the exclusion of a sample's own documents.
+    // A second copy of a set would only double its hits.
     if (std::ranges::count(database.corpora, fingerprint, &Corpus::fingerprint) > 0) continue;
     database.corpora.push_back({range.dataset->prefix(), fingerprint, range.begin, range.end});
   }

@@ -5,6 +5,7 @@
 
 #include "checkpoint/native/checksum.h"
 #include "retrieval/block_file.h"
+#include "retrieval/documents.h"
 
 namespace bevatron::retrieval {
 namespace {
@@ -36,33 +37,10 @@ Tensor map_rows(const Project& project, const Database& database) {
   return rows;
 }
 
-int64_t find_document(const IndexFile& index, int64_t sequence) {
-  int64_t low = 0;
-  for (int64_t high = index.document_count(); high - low > 1;) {
-    const int64_t middle = low + (high - low) / 2;
-    (index.document_start(middle) <= sequence ? low : high) = middle;
-  }
-  return low;
-}
-
-/// The sequences of the document that holds `sequence`.
-IndexRange whole_document(const IndexFile& index, int64_t sequence) {
-  if (index.document_count() <= 0) return {sequence, 1};
-  const int64_t document = find_document(index, sequence);
-  const int64_t first = std::clamp<int64_t>(index.document_start(document), 0, sequence);
-  return {first, std::max(index.document_start(document + 1), sequence + 1) - first};
-}
-
 }  // namespace
 
 uint32_t chunk_checksum(std::span<const int32_t> tokens) {
   return static_cast<uint32_t>(checksum_of(std::as_bytes(tokens)));
-}
-
-bool OwnDocuments::hold(const Chunk& chunk) const {
-  return corpus == chunk.corpus && std::ranges::any_of(sequences, [&](const IndexRange& range) {
-           return chunk.sequence >= range.first && chunk.sequence - range.first < range.count;
-         });
 }
 
 ChunkTable::ChunkTable(const Project& project, const Database& database, int64_t vocab_size,
@@ -114,20 +92,11 @@ std::optional<uint32_t> ChunkTable::find_corpus(const IndexedDataset& dataset) c
   return known_prefixes_[dataset.prefix()];
 }
 
-OwnDocuments ChunkTable::documents_of(const SampleOrigin& origin) const {
-  if (origin.dataset == nullptr) return {};
-  OwnDocuments own{.corpus = find_corpus(*origin.dataset)};
-  for (const int64_t sequence : origin.sequences) {
-    own.sequences.push_back(whole_document(origin.dataset->index(), sequence));
-  }
-  return own;
-}
-
-void ChunkTable::append_passage(int64_t id, int64_t count, const OwnDocuments& excluded,
+void ChunkTable::append_passage(int64_t id, int64_t count, const Exclusion& excluded,
                                 std::vector<int32_t>& passage) const {
   for (int64_t step = 0; step < count; ++step) {
     const Chunk chunk = at((id + step + size()) % size());
-    std::vector<int32_t> ids = excluded.hold(chunk) ? std::vector<int32_t>() : tokens(chunk);
+    std::vector<int32_t> ids = excluded && excluded(chunk) ? std::vector<int32_t>() : tokens(chunk);
     ids.resize(chunk_length(), database_.eod);
     passage.insert(passage.end(), ids.begin(), ids.end());
   }

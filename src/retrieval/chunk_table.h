@@ -1,12 +1,11 @@
 #pragma once
 
+#include <functional>
 #include <map>
 #include <mutex>
 #include <optional>
 
 #include "base/log.h"
-#include "data/attachments.h"
-#include "params/param.h"
 #include "retrieval/database.h"
 
 namespace bevatron::retrieval {
@@ -24,13 +23,8 @@ inline constexpr int64_t kChunkColumns = sizeof(Chunk) / sizeof(int32_t);
 
 uint32_t chunk_checksum(std::span<const int32_t> tokens);
 
-/// The documents that a sample has tokens of. Retrieving from them would hand it its own labels.
-struct OwnDocuments {
-  std::optional<uint32_t> corpus;  ///< Nothing if its data set is not in the database.
-  std::vector<IndexRange> sequences;
-
-  bool hold(const Chunk& chunk) const;
-};
+/// Whether a chunk may not be retrieved. An empty one allows all.
+using Exclusion = std::function<bool(const Chunk&)>;
 
 /// The chunks of a database, and their tokens, which stay in the corpora. Thread-safe.
 class ChunkTable {
@@ -41,23 +35,25 @@ class ChunkTable {
 
   int64_t size() const { return rows_.rows(); }
   int64_t chunk_length() const { return database_.chunk_length; }
+  int32_t eod() const { return database_.eod; }
+  int64_t corpus_count() const { return std::ssize(corpora_); }
   Chunk at(int64_t id) const;
-  const Path& corpus_of(const Chunk& chunk) const { return corpora_[chunk.corpus].prefix(); }
+  const IndexedDataset& dataset_of(const Chunk& chunk) const { return corpora_[chunk.corpus]; }
+  const Path& corpus_of(const Chunk& chunk) const { return dataset_of(chunk).prefix(); }
   int64_t document_of(const Chunk& chunk) const;
   /// Without padding.
   std::vector<int32_t> tokens(const Chunk& chunk) const;
 
-  OwnDocuments documents_of(const SampleOrigin& origin) const;
+  /// The corpus with the same contents, wherever it lies.
+  std::optional<uint32_t> find_corpus(const IndexedDataset& dataset) const;
 
   /// Appends `count` chunks from `id` on, each padded with the end token. As in Megatron they run
   /// on into the next document and wrap around, so -1 stands for the last chunk. One from
   /// `excluded` is all padding.
-  void append_passage(int64_t id, int64_t count, const OwnDocuments& excluded,
+  void append_passage(int64_t id, int64_t count, const Exclusion& excluded,
                       std::vector<int32_t>& passage) const;
 
  private:
-  std::optional<uint32_t> find_corpus(const IndexedDataset& dataset) const;
-
   Path path_;
   Database database_;
   Tensor rows_;

@@ -6,6 +6,7 @@
 #include "base/numbers.h"
 #include "data/order/part_files.h"
 #include "retrieval/block_file.h"
+#include "retrieval/forbidden_text.h"
 #include "retrieval/neighbour_set.h"
 #include "retrieval/retriever.h"
 
@@ -27,17 +28,17 @@ class NeighbourSource : public BatchSource {
   Sample sample(int64_t number) const final {
     Sample sample = source_->sample(number);
     // Far away, since samples in file order share documents with those beside them.
-    sample.neighbours.tokens = config_.shuffled
-                                   ? neighbours(source_->sample((number + samples_ / 2) % samples_))
-                                   : neighbours(sample);
+    sample.neighbours.tokens =
+        config_.shuffled ? neighbours(source_->sample((number + samples_ / 2) % samples_), sample)
+                         : neighbours(sample, sample);
     const int64_t chunks = ceil_div(std::ssize(sample.tokens), config_.chunk_length);
     sample.neighbours.tokens.resize(chunks * tokens_per_chunk());
     return sample;
   }
 
  protected:
-  /// [chunks, neighbours, neighbour length]
-  virtual std::vector<int32_t> neighbours(const Sample& sample) const = 0;
+  /// Those of `sample`, for `reader` to read: [chunks, neighbours, neighbour length].
+  virtual std::vector<int32_t> neighbours(const Sample& sample, const Sample& reader) const = 0;
 
   const NeighbourConfig& config() const { return config_; }
   int64_t tokens_per_chunk() const {
@@ -56,7 +57,7 @@ class MockNeighbours final : public NeighbourSource {
   using NeighbourSource::NeighbourSource;
 
  private:
-  std::vector<int32_t> neighbours(const Sample& sample) const override {
+  std::vector<int32_t> neighbours(const Sample& sample, const Sample& /*reader*/) const override {
     const RandomKey key = RandomKey{}.with("mock neighbours").with(sample_checksum(sample));
     const int64_t length = std::ssize(sample.tokens);
     std::vector<int32_t> tokens(ceil_div(length, config().chunk_length) * tokens_per_chunk());
@@ -76,16 +77,34 @@ Tensor stored_ids(const NeighbourSet& set, const NeighbourBlock& block, const Sa
   return block.ids.slice_rows(row, 1).reshape({set.chunks_per_sample, set.width});
 }
 
+Exclusion exclusion_for(const ForbiddenText& forbidden, const Sample& sample, const Sample& reader) {
+  Exclusion own = forbidden.for_sample(sample.origin);
+  if (&reader == &sample) return own;
+  return [own, readers = forbidden.for_sample(reader.origin)](const Chunk& chunk) {
+    return own(chunk) || readers(chunk);
+  };
+}
+
+/// What the parts of a run share.
+struct RunDatabase {
+  RunDatabase(const Project& project, const Database& database, const PretrainingDataConfig& data)
+      : table(project, database, data.vocab_size, prefixes_of(data)), forbidden(table, data) {}
+
+  ChunkTable table;
+  ForbiddenText forbidden;
+};
+
+/// The search may have been for a run that held out other text, so its hits are sifted again.
 class StoredNeighbours final : public NeighbourSource {
  public:
   StoredNeighbours(std::unique_ptr<BatchSource> source, const NeighbourConfig& config,
-                   int64_t samples, std::shared_ptr<const ChunkTable> table, NeighbourSet set)
+                   int64_t samples, std::shared_ptr<const RunDatabase> database, NeighbourSet set)
       : NeighbourSource(std::move(source), config, samples),
-        table_(std::move(table)),
+        database_(std::move(database)),
         set_(std::move(set)) {}
 
  private:
-  std::vector<int32_t> neighbours(const Sample& sample) const override {
+  std::vector<int32_t> neighbours(const Sample& sample, const Sample& reader) const override {
     const int64_t row = sample.origin.row;
     const Tensor ids = row < set_.samples ? stored_ids(set_, block_of(row), sample) : Tensor();
     if (!ids) {
@@ -94,13 +113,19 @@ class StoredNeighbours final : public NeighbourSource {
           "with this run's flags",
           set_.folder.string(), row, set_.order);
     }
-    const OwnDocuments own = table_->documents_of(sample.origin);
+    const ChunkTable& table = database_->table;
+    const Exclusion excluded = exclusion_for(database_->forbidden, sample, reader);
     std::vector<int32_t> tokens;
     for (int64_t chunk = 0; chunk < ids.rows(); ++chunk) {
-      for (const int64_t id : std::span(ids.data<int64_t>(chunk), config().neighbours)) {
-        if (id < -1 || id >= table_->size())
-          fail_damaged(set_.block_file(row), "an id is no chunk");
-        table_->append_passage(id, config().retrieved_chunks, own, tokens);
+      std::vector<int64_t> kept;
+      for (const int64_t id : std::span(ids.data<int64_t>(chunk), ids.cols())) {
+        if (std::ssize(kept) == config().neighbours) break;
+        if (id < -1 || id >= table.size()) fail_damaged(set_.block_file(row), "an id is no chunk");
+        if (id >= 0 && !excluded(table.at(id))) kept.push_back(id);
+      }
+      kept.resize(config().neighbours, -1);
+      for (const int64_t id : kept) {
+        table.append_passage(id, config().retrieved_chunks, excluded, tokens);
       }
     }
     return tokens;
@@ -115,7 +140,7 @@ class StoredNeighbours final : public NeighbourSource {
     return block_;
   }
 
-  std::shared_ptr<const ChunkTable> table_;
+  std::shared_ptr<const RunDatabase> database_;
   NeighbourSet set_;
   mutable std::mutex mutex_;
   mutable int64_t block_number_ = -1;
@@ -126,25 +151,26 @@ class LiveNeighbours final : public NeighbourSource {
  public:
   LiveNeighbours(WholePart& part, const NeighbourConfig& config,
                  std::unique_ptr<Tokenizer> tokenizer, Backend& backend,
-                 std::span<const Path> prefixes)
+                 const PretrainingDataConfig& data)
       : NeighbourSource(std::move(part.source), config, part.count),
         tokenizer_(std::move(tokenizer)),
-        retriever_(config.search, *tokenizer_, backend, prefixes) {}
+        retriever_(config.search, *tokenizer_, backend, prefixes_of(data)),
+        forbidden_(retriever_.table(), data) {}
 
   const Database& database() const { return retriever_.database(); }
 
  private:
-  std::vector<int32_t> neighbours(const Sample& sample) const override {
+  std::vector<int32_t> neighbours(const Sample& sample, const Sample& reader) const override {
     const int64_t count = config().neighbours;
-    const OwnDocuments own = retriever_.table().documents_of(sample.origin);
+    const Exclusion excluded = exclusion_for(forbidden_, sample, reader);
     std::vector<std::string> texts;
     retriever_.add_chunk_texts(sample.tokens, texts);
     std::vector<int32_t> tokens;
     for (const Hits& hits : retriever_.search(retriever_.embed(texts), count)) {
-      Hits kept = retriever_.select(hits, own, count);
+      Hits kept = retriever_.select(hits, excluded, count);
       kept.resize(count, {.id = -1});
       for (const Hit& hit : kept) {
-        retriever_.table().append_passage(hit.id, config().retrieved_chunks, own, tokens);
+        retriever_.table().append_passage(hit.id, config().retrieved_chunks, excluded, tokens);
       }
     }
     return tokens;
@@ -152,6 +178,7 @@ class LiveNeighbours final : public NeighbourSource {
 
   std::unique_ptr<Tokenizer> tokenizer_;
   mutable Retriever retriever_;
+  ForbiddenText forbidden_;
 };
 
 void check_chunk_length(const NeighbourConfig& config, const Database& database) {
@@ -210,12 +237,11 @@ void attach_stored_neighbours(PerPart<std::unique_ptr<BatchSource>>& sources,
                               const NeighbourConfig& config, const PretrainingDataConfig& data,
                               const PerPart<int64_t>& requested, const Log& log) {
   std::optional<Database> database;
-  std::shared_ptr<const ChunkTable> table;
+  std::shared_ptr<const RunDatabase> shared;
   if (!data.mock) {
     database = Database::read(config.search.project);
     check_chunk_length(config, *database);
-    table = std::make_shared<ChunkTable>(config.search.project, *database, data.vocab_size,
-                                         prefixes_of(data));
+    shared = std::make_shared<RunDatabase>(config.search.project, *database, data);
     if (database->eod != data.eod) {
       fail("the database in {} ends documents with token {}, but this tokenizer with {}",
            config.search.project.root.string(), database->eod, data.eod);
@@ -233,7 +259,7 @@ void attach_stored_neighbours(PerPart<std::unique_ptr<BatchSource>>& sources,
     log.info("{} neighbours: {}{}", part_name(part), set.folder.string(),
              config.shuffled ? ", shuffled among the samples" : "");
     source =
-        std::make_unique<StoredNeighbours>(std::move(source), config, count, table, std::move(set));
+        std::make_unique<StoredNeighbours>(std::move(source), config, count, shared, std::move(set));
   }
 }
 
@@ -244,8 +270,7 @@ void attach_live_neighbours(WholePart& part, const NeighbourConfig& config,
     part.source = std::make_unique<MockNeighbours>(std::move(part.source), config, part.count);
     return;
   }
-  auto source = std::make_unique<LiveNeighbours>(part, config, std::move(tokenizer), backend,
-                                                 prefixes_of(data));
+  auto source = std::make_unique<LiveNeighbours>(part, config, std::move(tokenizer), backend, data);
   check_chunk_length(config, source->database());
   part.source = std::move(source);
 }

@@ -1,7 +1,6 @@
 #include "retrieval/query.h"
 
 #include <algorithm>
-#include <set>
 
 #include "base/numbers.h"
 #include "data/order/part_files.h"
@@ -17,9 +16,10 @@ constexpr int64_t kChunksPerSearch = 2048;
 /// The work for one part of the data.
 class PartQuery {
  public:
-  PartQuery(const QueryConfig& config, Retriever& retriever, const BatchSource& source, Part part,
+  PartQuery(const QueryConfig& config, Retriever& retriever, const ForbiddenText& forbidden, const BatchSource& source, Part part,
             int64_t samples, const Log& log)
       : retriever_(retriever),
+        forbidden_(forbidden),
         source_(source),
         part_(part),
         samples_(samples),
@@ -44,8 +44,7 @@ class PartQuery {
     progress_.finish();
     if (short_chunks_ == 0) return;
     log_.warn(
-        "{} chunks have fewer than {} neighbours outside their sample's documents; raise "
-        "--retro-query-num-neighbors-query or --retro-query-nprobe, or use more documents",
+        "{} chunks have fewer than {} neighbours outside their sample's documents and the held-out text; raise --retro-query-num-neighbors-query or --retro-query-nprobe, or use more documents",
         format_count(short_chunks_), set_.width);
   }
 
@@ -106,14 +105,12 @@ class PartQuery {
 
   void search(int64_t first, const Tensor& checksums, const Tensor& ids) {
     std::vector<std::string> texts;
-    std::vector<OwnDocuments> excluded;
+    std::vector<Exclusion> excluded;
     for (int64_t row = 0; row < checksums.rows(); ++row) {
       const Sample sample = source_.sample(first + row);
       *checksums.data<int64_t>(row) = sample_checksum(sample);
       retriever_.add_chunk_texts(sample.tokens, texts);
-      excluded.push_back(retriever_.table().documents_of(sample.origin));
-      if (!excluded.back().corpus && part_ == Part::train)
-        warn_once(sample.origin.dataset->prefix());
+      excluded.push_back(forbidden_.for_sample(sample.origin));
     }
     const std::vector<Hits> found = retriever_.search(retriever_.embed(texts), set_.width);
     for (int64_t chunk = 0; chunk < std::ssize(found); ++chunk) {
@@ -125,15 +122,8 @@ class PartQuery {
     progress_.advance(std::ssize(found));
   }
 
-  void warn_once(const Path& prefix) {
-    if (!foreign_prefixes_.insert(prefix).second) return;
-    log_.warn(
-        "{} is not one of the database's data sets; if the two share documents, samples will "
-        "retrieve their own text",
-        prefix.string());
-  }
-
   Retriever& retriever_;
+  const ForbiddenText& forbidden_;
   const BatchSource& source_;
   Part part_;
   int64_t samples_;
@@ -141,36 +131,17 @@ class PartQuery {
   NeighbourSet set_;
   ProgressReport progress_;
   int64_t short_chunks_ = 0;
-  std::set<Path> foreign_prefixes_;
 };
 
-void report_recall(const QueryConfig& config, Retriever& retriever, const BatchSource& source,
-                   int64_t samples, const Log& log) {
+void report_recall(const QueryConfig& config, Retriever& retriever, const ForbiddenText& forbidden, const BatchSource& source, int64_t samples, const Log& log) {
   if (config.search.index == kExactIndex || config.recall_queries == 0) return;
   const int64_t chunks = samples * (config.data.seq_length / retriever.chunk_length());
   const auto recall =
-      measure_recall(config.search, retriever, source,
+      measure_recall(config.search, retriever, forbidden, source,
                      {samples, std::min(config.recall_queries, chunks), config.width});
   if (!recall) return log.info("recall is not measured, since the embeddings have been deleted");
   log.info("recall against exact search, over {} chunks: {:.3f} at 1, {:.3f} at {}",
            format_count(recall->queries), recall->nearest, recall->all, config.width);
-}
-
-/// The database has the training part of the split that it was built with, which may be another.
-void warn_if_searchable(const PretrainingDataConfig& data, Part part, const Database& database,
-                        const Log& log) {
-  for (const SequenceRange& range : PartFiles(data).ranges(part)) {
-    const auto corpus =
-        std::ranges::find(database.corpora, fingerprint_of(*range.dataset), &Corpus::fingerprint);
-    if (corpus == database.corpora.end()) continue;
-    const int64_t shared = std::min(range.end, corpus->end) - std::max(range.begin, corpus->begin);
-    if (shared <= 0) continue;
-    log.warn(
-        "the database holds {} of the {} {} sequences of {}, so training can read held-out text; "
-        "give the --split of `bevatron retro build`, or build another database",
-        format_count(shared), format_count(range.size()), part_name(part),
-        range.dataset->prefix().string());
-  }
 }
 
 }  // namespace
@@ -191,16 +162,16 @@ void query_neighbours(const QueryConfig& config, const Tokenizer& tokenizer, Bac
   PretrainingDataConfig unpermuted = config.data;
   unpermuted.order = {};
   const auto sources = open_pretraining_data(unpermuted, config.requested, log);
+  const ForbiddenText forbidden(retriever.table(), config.data);
   bool measured = false;
   for (const Part part : {Part::train, Part::valid, Part::test}) {
     const auto& source = sources[static_cast<size_t>(part)];
     if (!source) continue;
-    if (part != Part::train) warn_if_searchable(config.data, part, retriever.database(), log);
     const int64_t samples = samples_in_reach(
         config.data.order, config.requested[static_cast<size_t>(part)], source->sample(0));
     // First, so that a poor index shows before the hours of searching.
-    if (!std::exchange(measured, true)) report_recall(config, retriever, *source, samples, log);
-    PartQuery(config, retriever, *source, part, samples, log).run();
+    if (!std::exchange(measured, true)) report_recall(config, retriever, forbidden, *source, samples, log);
+    PartQuery(config, retriever, forbidden, *source, part, samples, log).run();
   }
 }
 

@@ -46,19 +46,19 @@ double overlap(const Hits& found, const Hits& exact, int64_t count) {
 }  // namespace
 
 std::optional<Recall> measure_recall(const SearchConfig& config, Retriever& retriever,
-                                     const BatchSource& source, const RecallPlan& plan) {
+                                     const ForbiddenText& forbidden, const BatchSource& source, const RecallPlan& plan) {
   const ChunkTable& table = retriever.table();
   const Embeddings embeddings(config.project, retriever.database(), table.size());
   if (!embeddings.complete()) return std::nullopt;
 
   std::vector<std::string> texts;
-  std::vector<OwnDocuments> excluded;
+  std::vector<Exclusion> excluded;
   for (int64_t query = 0; query < plan.queries; ++query) {
     const Sample sample = source.sample(spread(query, plan.queries, plan.samples));
     std::vector<std::string> chunks;
     retriever.add_chunk_texts(sample.tokens, chunks);
     texts.push_back(chunks[query % chunks.size()]);
-    excluded.push_back(table.documents_of(sample.origin));
+    excluded.push_back(forbidden.for_sample(sample.origin));
   }
   const Tensor queries = retriever.embed(texts);
   const int64_t count = std::max(config.hits, plan.width);

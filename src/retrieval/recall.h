@@ -3,6 +3,7 @@
 #include <optional>
 
 #include "data/batch_source.h"
+#include "retrieval/forbidden_text.h"
 #include "retrieval/retriever.h"
 
 namespace bevatron::retrieval {
@@ -23,6 +24,6 @@ struct RecallPlan {
 
 /// Takes one pass over the stored embeddings; nothing if they have been deleted.
 std::optional<Recall> measure_recall(const SearchConfig& config, Retriever& retriever,
-                                     const BatchSource& source, const RecallPlan& plan);
+                                     const ForbiddenText& forbidden, const BatchSource& source, const RecallPlan& plan);
 
 }  // namespace bevatron::retrieval

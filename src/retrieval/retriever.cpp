@@ -60,10 +60,10 @@ std::vector<Hits> Retriever::search(const Tensor& queries, int64_t at_least) con
   return found;
 }
 
-Hits Retriever::select(const Hits& hits, const OwnDocuments& excluded, int64_t count) const {
+Hits Retriever::select(const Hits& hits, const Exclusion& excluded, int64_t count) const {
   Hits kept;
   for (auto hit = hits.begin(); hit != hits.end() && std::ssize(kept) < count; ++hit) {
-    if (!excluded.hold(table_.at(hit->id))) kept.push_back(*hit);
+    if (!excluded || !excluded(table_.at(hit->id))) kept.push_back(*hit);
   }
   return kept;
 }

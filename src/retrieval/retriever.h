@@ -43,7 +43,7 @@ class Retriever {
   /// The configured number of hits or `at_least`, whichever is more. Their ids are the table's.
   std::vector<retrieval::Hits> search(const Tensor& queries, int64_t at_least) const;
   /// The first `count` of `hits` that are not from `excluded`.
-  retrieval::Hits select(const retrieval::Hits& hits, const retrieval::OwnDocuments& excluded,
+  retrieval::Hits select(const retrieval::Hits& hits, const retrieval::Exclusion& excluded,
                          int64_t count) const;
 
  private:

@@ -112,6 +112,7 @@ TEST_F(RetroFinetune, MistakesAreNamed) {
                        {"--pipeline-model-parallel-size 2", "Retro"}));
   EXPECT_TRUE(mentions(error(2, "--nproc 2 --tensor-model-parallel-size 2 --sequence-parallel"),
                        {"--sequence-parallel", "Retro"}));
+  EXPECT_TRUE(mentions(error(2, "--num-layers 5"), {"--num-layers 5", "6 layers or more"}));
   EXPECT_TRUE(mentions(error(1, "--data-path squad"), {"qa/squad/squad_QA_train*.json"}));
   EXPECT_TRUE(mentions(work.failure("--answer-loss-only", 2), {"--data-folder"}));
 }

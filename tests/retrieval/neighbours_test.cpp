@@ -26,6 +26,14 @@ class NeighbourSearch : public ProjectTest {
     query();
   }
 
+  static int32_t last_retrieved(const BatchSource& source, int64_t samples) {
+    std::set<int32_t> retrieved;
+    for (int64_t number = 0; number < samples; ++number) {
+      retrieved.merge(documents_in(source.sample(number).neighbours.tokens));
+    }
+    return retrieved.empty() ? INT32_MAX : *retrieved.rbegin();
+  }
+
   /// In a corpus of numbered documents, a chunk's nearest are all from its own.
   static void expect_no_own_documents(const BatchSource& source, int64_t samples) {
     for (int64_t number = 0; number < samples; ++number) {
@@ -147,14 +155,90 @@ TEST_F(NeighbourSearch, RefusesAnotherOrderOrALongerRun) {
   EXPECT_TRUE(mentions(open_error(), {"--retro-gpt-chunk-length 4"}));
 }
 
-TEST_F(NeighbourSearch, WarnsOfHeldOutDocumentsInTheDatabase) {
-  data.split = {3, 1, 0};
-  requested = {10, 4, 0};
-  prepare(numbered_documents(40));
-  EXPECT_FALSE(mentions(recorded.warnings, {"held-out"}));
-  data.split = {1, 1, 0};
+TEST_F(NeighbourSearch, NeverRetrievesWhatALaterSplitHoldsOut) {
+  write_corpus(numbered_documents(40));
+  build();
+  data.split = {2, 1, 1};
+  requested = {40, 4, 0};
   query();
-  EXPECT_TRUE(mentions(recorded.warnings, {"10 of the 20 valid sequences", "--split"}));
+  EXPECT_EQ(recorded.warnings, "");
+  EXPECT_LT(last_retrieved(*open(), 40), 20);
+  EXPECT_LT(last_retrieved(*open(Part::valid), 4), 20);
+}
+
+TEST_F(NeighbourSearch, SiftsStoredNeighboursByWhatTheRunHoldsOut) {
+  const std::vector<Ids> all = numbered_documents(40);
+  write_corpus(all);
+  build();
+  write_corpus({all.begin(), all.begin() + 20}, false, "train");
+  write_corpus({all.begin() + 20, all.end()}, true, "test");
+  data.blend = {};
+  data.part_blends[0].prefixes = {folder / "train"};
+  query();
+  EXPECT_GE(last_retrieved(*open(), 40), 20);
+  data.part_blends[2].prefixes = {folder / "test"};
+  EXPECT_LT(last_retrieved(*open(), 40), 20);
+  expect_no_own_documents(*open(), 40);
+}
+
+TEST_F(NeighbourSearch, KnowsItsDocumentsInACopyWithOneMore) {
+  std::vector<Ids> documents = numbered_documents(30);
+  write_corpus(documents);
+  build();
+  documents.insert(documents.begin(), numbered_document(30, 12));
+  write_corpus(documents, true, "again");
+  data.blend.prefixes = {folder / "again"};
+  query();
+  expect_no_own_documents(*open(), 40);
+
+  data.split = {16, 15, 0};
+  query();
+  EXPECT_LT(last_retrieved(*open(), 40), 15);
+}
+
+TEST_F(NeighbourSearch, KnowsItsDocumentsInABlendOfOverlappingSets) {
+  const std::vector<Ids> all = numbered_documents(30);
+  write_corpus({all.begin() + 5, all.end()}, false, "tail");
+  data.blend = {{folder / "corpus", folder / "tail"}, {1, 1}};
+  prepare(all);
+  expect_no_own_documents(*open(), 40);
+  neighbours.shuffled = true;
+  expect_no_own_documents(*open(), 40);
+}
+
+TEST_F(NeighbourSearch, KnowsTextThatWasCutIntoOtherDocuments) {
+  std::vector<Ids> pieces;
+  Ids joined;
+  for (int32_t d = 0; d < 12; ++d) {
+    pieces.push_back(numbered_document(d, 33 + d));
+    joined.insert(joined.end(), pieces.back().begin(), pieces.back().end());
+  }
+  write_corpus({joined});
+  build();
+  write_corpus(pieces, false, "pieces");
+  data.blend.prefixes = {folder / "pieces"};
+  query();
+  expect_no_own_documents(*open(), 40);
+}
+
+TEST_F(NeighbourSearch, FindsAQuotationInAnotherDataSet) {
+  std::vector<Ids> documents = numbered_documents(20);
+  const Ids quoted = numbered_document(50, 40);
+  documents[7].resize(8);
+  documents[7].insert(documents[7].end(), quoted.begin(), quoted.end());
+  write_corpus(documents);
+  build();
+  Ids quoting = numbered_document(60, 4);
+  quoting.insert(quoting.end(), quoted.begin(), quoted.end());
+  write_corpus({quoting}, false, "other");
+  data.blend.prefixes = {folder / "other"};
+  WholePart part = open_whole_part(data, Part::train);
+  neighbours.search = search;
+  attach_live_neighbours(part, neighbours, data,
+                         make_tokenizer({.kind = TokenizerKind::null, .null_vocab_size = kEod}),
+                         backend);
+  const Ids found = part.source->sample(1).neighbours.tokens;
+  EXPECT_EQ(Ids(found.begin(), found.begin() + 8), Ids(quoted.begin() + 8, quoted.begin() + 16));
 }
 
 TEST_F(NeighbourSearch, RefusesChangedDataButFindsMovedData) {

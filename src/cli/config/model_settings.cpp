@@ -325,7 +325,7 @@ GptConfig read_model(const Flags& flags, const CheckpointInfo* saved, int64_t vo
   }
   add_vision(model, flags, saved, seq_length, findings);
   model.retro = read_retro(flags, saved, findings);
-  check_retro_model(model, flags, findings);
+  check_retro_model(model, flags, saved, findings);
   if (flags.has("--dataset")) {
     fit_records(model, seq_length, findings);
     seq_length = 0;

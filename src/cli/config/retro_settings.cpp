@@ -68,14 +68,20 @@ std::optional<RetroConfig> read_retro(const Flags& flags, const CheckpointInfo* 
   return config;
 }
 
-void check_retro_model(const GptConfig& model, const Flags& flags, Findings& findings) {
+void check_retro_model(const GptConfig& model, const Flags& flags, const CheckpointInfo* saved, Findings& findings) {
   if (!model.retro || model.layers == 0) return;
   const RetroConfig& retro = *model.retro;
   if (const int64_t first = first_cross_attention_layer(model.layers); model.layers <= first) {
-    findings.warn(
+    const std::string fact = fmt::format(
         "Retro's cross-attention starts in layer {}, so with --num-layers {} the model is a plain "
         "decoder",
         first + 1, model.layers);
+    const bool is_new = saved == nullptr || !saved->model.retro;
+    if (is_new && flags.command() == Command::train && retro.attention_gate != 0) {
+      findings.problem("{}; give it {} layers or more, or remove {}", fact, first + 1, kAdd);
+    } else {
+      findings.note("{}", fact);
+    }
   } else if (retro.attention_gate == 0) {
     findings.note(
         "--retro-attention-gate is 0, so no neighbours are read, and the encoder and the "
