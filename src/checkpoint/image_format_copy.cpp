@@ -7,14 +7,16 @@ namespace bevatron {
 namespace {
 
 constexpr const char* kFileName = "image_format.json";
-constexpr int64_t kVersion = 1;
+/// Version 1 has no `resizing`, and is still written for a format without it.
+constexpr int64_t kVersion = 2;
 
 }  // namespace
 
 void write_image_format_copy(const ImageFormat& format, const Path& folder) {
   constexpr auto kLines = JsonText::Spacing::lines;
-  const JsonText json = JsonText::object(
-      {{"format_version", kVersion}, {"image_format", settings_json(format, kLines)}}, kLines);
+  const JsonText json = JsonText::object({{"format_version", format.resizing ? kVersion : 1},
+                                          {"image_format", settings_json(format, kLines)}},
+                                         kLines);
   write_durably(folder / kFileName, json.text() + '\n');
 }
 

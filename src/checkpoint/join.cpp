@@ -15,11 +15,13 @@ class JoinedCheckpoint final : public Checkpoint {
     const CheckpointInfo& images = tower_->info();
     info_.training.reset();
     info_.model.vision = VisionConfig{images.model.vision.value().tower};
-    // Only the normalisation belongs to the tower; the rest is up to the run that trains the pair.
+    // How a tile is made belongs to the tower; the rest is up to the run that trains the pair.
     ImageFormat& format = info_.image_format.emplace(standard_image_format(*info_.model.vision));
     if (images.image_format) {
       format.mean = images.image_format->mean;
       format.deviation = images.image_format->deviation;
+      format.tiling.center_crop = images.image_format->tiling.center_crop;
+      format.resizing = images.image_format->resizing;
     }
   }
 

@@ -17,6 +17,9 @@ constexpr auto names(Activation) {
   return std::array{"gelu_tanh", "gelu_erf", "squared_relu", "swiglu", "quick_gelu"};
 }
 constexpr auto names(TowerKind) { return std::array{"internvit", "clip", "siglip"}; }
+constexpr auto names(ResizeFilter) {
+  return std::array{"nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"};
+}
 constexpr auto names(DecayStyle) {
   return std::array{"constant", "linear", "cosine", "inverse_square_root", "wsd"};
 }
@@ -209,11 +212,14 @@ void fields(auto& visit, DataHistory& history) {
   visit("planned_samples", history.planned_samples);
   visit("changed_at", history.changed_at);
   visit("sets", history.sets);
+  visit("megatron_questions", history.megatron_questions);
 }
 
 void fields(auto& visit, ChatTemplate& format) { visit_fields(format, visit); }
 
 void fields(auto& visit, Tiling& tiling) { visit_fields(tiling, visit); }
+
+void fields(auto& visit, Resizing& resizing) { visit_fields(resizing, visit); }
 
 void fields(auto& visit, ImageFormat& format) { visit_fields(format, visit); }
 
@@ -334,6 +340,14 @@ ImageFormat parse_image_format(const JsonField& fields) {
   auto format = decode<ImageFormat>(fields);
   fields["tiling"]["max_tiles"].integer_in(1, kMaxTiles);
   if (std::ranges::min(format.deviation) <= 0) fields["deviation"].refuse("each must be above 0");
+  if (format.resizing) {
+    for (const char* side : {"height", "width"}) {
+      fields["resizing"][side].integer_in(0, kMaxResizedSide);
+    }
+    if (format.resizing->pad_to_square && !is_colour(format.mean)) {
+      fields["mean"].refuse("as the colour of the padding, each must be from 0 to 1");
+    }
+  }
   return format;
 }
 

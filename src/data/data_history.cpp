@@ -15,10 +15,12 @@ const DataFact* find_fact(const std::vector<DataFact>& facts, std::string_view n
   return fact == facts.end() ? nullptr : &*fact;
 }
 
-bool is_of_images(const DataHistory& history) {
+bool is_of_kind(const DataHistory& history, std::string_view name) {
   const DataFact* kind = find_fact(history.facts, kKindFact);
-  return kind != nullptr && kind->value == kImageKind;
+  return kind != nullptr && kind->value == name;
 }
+
+bool is_of_images(const DataHistory& history) { return is_of_kind(history, kImageKind); }
 
 /// The sets of `saved`, each with all its rows up to `consumed` counted as read, and out of use.
 std::vector<SetPlace> places_after(const DataHistory& saved, int64_t consumed, uint32_t seed) {
@@ -136,7 +138,10 @@ DataHistory continue_history(const DataHistory& saved, DataHistory fresh, int64_
            differ_in(saved, fresh, fact.name);
   });
   if (!reorders) {
-    if (saved.planned_samples == 0) return fresh;  // Only a few facts of the saved run are known.
+    if (saved.planned_samples == 0) {  // Only a few facts of the saved run are known.
+      if (is_of_kind(fresh, kQuestionKind)) fresh.megatron_questions = true;
+      return fresh;
+    }
     DataHistory history = saved;
     history.facts = std::move(fresh.facts);
     return history;

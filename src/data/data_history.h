@@ -40,6 +40,9 @@ struct DataHistory {
   /// The sample from which the training data is this, if it has been another.
   std::optional<int64_t> changed_at;
   std::vector<SetPlace> sets;  ///< Those in use first, by `source`.
+  /// True for a run on questions that began before histories, or in Megatron. The passes of its
+  /// cyclic loader all have the same records, and its loss may cover their padding.
+  std::optional<bool> megatron_questions;
 
   /// Counts from the last change. Samples from before it are of no more use, and read as the first.
   int64_t since_change(int64_t sample) const {
@@ -54,6 +57,7 @@ inline constexpr std::string_view kLoaderFact = "--dataloader-type";
 inline constexpr PerPart<std::string_view> kPartFacts{"the training data", "the validation data",
                                                       "the test data"};
 inline constexpr std::string_view kImageKind = "images";
+inline constexpr std::string_view kQuestionKind = "questions";
 
 /// Whether both know the fact, and disagree.
 bool differ_in(const DataHistory& one, const DataHistory& other, std::string_view name);

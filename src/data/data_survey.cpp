@@ -121,7 +121,7 @@ class Surveyor {
   }
 
   void survey_questions() {
-    begin("questions", 0, data_.order);
+    begin(kQuestionKind, 0, data_.order);
     for (const Part part : parts_) {
       RandomKey contents;
       std::vector<std::string> names;

@@ -99,7 +99,8 @@ void CopyFinder::add_document(uint32_t run, IndexRange document) {
 
 IndexRange CopyFinder::copy_at(std::span<const int32_t> text, int64_t at,
                                std::span<const int32_t> anchor) const {
-  const auto same = std::ranges::equal_range(anchors_, chunk_checksum(anchor), {}, &Anchor::checksum);
+  const auto same =
+      std::ranges::equal_range(anchors_, chunk_checksum(anchor), {}, &Anchor::checksum);
   IndexRange longest{0, 0};
   for (const Anchor& known : std::span(same).first(std::min(std::ssize(same), kComparedAnchors))) {
     const auto [other, middle] = read_around(*runs_[known.run].dataset, known.sequence, known.start,

@@ -39,7 +39,8 @@ class ForbiddenText {
   std::optional<CopyFinder> held_out_;
   mutable std::mutex mutex_;
   /// By data set and first sequence: documents that are too long to read for each of their samples.
-  mutable std::map<std::pair<const IndexedDataset*, int64_t>, std::shared_ptr<const CopyFinder>> long_documents_;
+  mutable std::map<std::pair<const IndexedDataset*, int64_t>, std::shared_ptr<const CopyFinder>>
+      long_documents_;
 };
 
 }  // namespace bevatron::retrieval

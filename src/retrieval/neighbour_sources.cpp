@@ -77,7 +77,8 @@ Tensor stored_ids(const NeighbourSet& set, const NeighbourBlock& block, const Sa
   return block.ids.slice_rows(row, 1).reshape({set.chunks_per_sample, set.width});
 }
 
-Exclusion exclusion_for(const ForbiddenText& forbidden, const Sample& sample, const Sample& reader) {
+Exclusion exclusion_for(const ForbiddenText& forbidden, const Sample& sample,
+                        const Sample& reader) {
   Exclusion own = forbidden.for_sample(sample.origin);
   if (&reader == &sample) return own;
   return [own, readers = forbidden.for_sample(reader.origin)](const Chunk& chunk) {
@@ -258,8 +259,8 @@ void attach_stored_neighbours(PerPart<std::unique_ptr<BatchSource>>& sources,
     NeighbourSet set = find_set(config, *database, data, part, *source, count);
     log.info("{} neighbours: {}{}", part_name(part), set.folder.string(),
              config.shuffled ? ", shuffled among the samples" : "");
-    source =
-        std::make_unique<StoredNeighbours>(std::move(source), config, count, shared, std::move(set));
+    source = std::make_unique<StoredNeighbours>(std::move(source), config, count, shared,
+                                                std::move(set));
   }
 }
 

@@ -16,8 +16,8 @@ constexpr int64_t kChunksPerSearch = 2048;
 /// The work for one part of the data.
 class PartQuery {
  public:
-  PartQuery(const QueryConfig& config, Retriever& retriever, const ForbiddenText& forbidden, const BatchSource& source, Part part,
-            int64_t samples, const Log& log)
+  PartQuery(const QueryConfig& config, Retriever& retriever, const ForbiddenText& forbidden,
+            const BatchSource& source, Part part, int64_t samples, const Log& log)
       : retriever_(retriever),
         forbidden_(forbidden),
         source_(source),
@@ -44,7 +44,9 @@ class PartQuery {
     progress_.finish();
     if (short_chunks_ == 0) return;
     log_.warn(
-        "{} chunks have fewer than {} neighbours outside their sample's documents and the held-out text; raise --retro-query-num-neighbors-query or --retro-query-nprobe, or use more documents",
+        "{} chunks have fewer than {} neighbours outside their sample's documents and the held-out "
+        "text; raise --retro-query-num-neighbors-query or --retro-query-nprobe, or use more "
+        "documents",
         format_count(short_chunks_), set_.width);
   }
 
@@ -133,7 +135,8 @@ class PartQuery {
   int64_t short_chunks_ = 0;
 };
 
-void report_recall(const QueryConfig& config, Retriever& retriever, const ForbiddenText& forbidden, const BatchSource& source, int64_t samples, const Log& log) {
+void report_recall(const QueryConfig& config, Retriever& retriever, const ForbiddenText& forbidden,
+                   const BatchSource& source, int64_t samples, const Log& log) {
   if (config.search.index == kExactIndex || config.recall_queries == 0) return;
   const int64_t chunks = samples * (config.data.seq_length / retriever.chunk_length());
   const auto recall =
@@ -170,7 +173,8 @@ void query_neighbours(const QueryConfig& config, const Tokenizer& tokenizer, Bac
     const int64_t samples = samples_in_reach(
         config.data.order, config.requested[static_cast<size_t>(part)], source->sample(0));
     // First, so that a poor index shows before the hours of searching.
-    if (!std::exchange(measured, true)) report_recall(config, retriever, forbidden, *source, samples, log);
+    if (!std::exchange(measured, true))
+      report_recall(config, retriever, forbidden, *source, samples, log);
     PartQuery(config, retriever, forbidden, *source, part, samples, log).run();
   }
 }

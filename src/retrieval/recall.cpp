@@ -46,7 +46,8 @@ double overlap(const Hits& found, const Hits& exact, int64_t count) {
 }  // namespace
 
 std::optional<Recall> measure_recall(const SearchConfig& config, Retriever& retriever,
-                                     const ForbiddenText& forbidden, const BatchSource& source, const RecallPlan& plan) {
+                                     const ForbiddenText& forbidden, const BatchSource& source,
+                                     const RecallPlan& plan) {
   const ChunkTable& table = retriever.table();
   const Embeddings embeddings(config.project, retriever.database(), table.size());
   if (!embeddings.complete()) return std::nullopt;

@@ -24,6 +24,7 @@ struct RecallPlan {
 
 /// Takes one pass over the stored embeddings; nothing if they have been deleted.
 std::optional<Recall> measure_recall(const SearchConfig& config, Retriever& retriever,
-                                     const ForbiddenText& forbidden, const BatchSource& source, const RecallPlan& plan);
+                                     const ForbiddenText& forbidden, const BatchSource& source,
+                                     const RecallPlan& plan);
 
 }  // namespace bevatron::retrieval

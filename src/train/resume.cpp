@@ -91,7 +91,7 @@ void continue_run(const TrainConfig& config, const CheckpointInfo& info, Trainin
          info.folder.string());
   }
   if (config.data.images && !saved.data && !config.load.new_data) {
-    check_loader_record(*config.data.images, saved.progress.iteration, log);
+    check_loader_record(*config.data.images, saved.progress.iteration);
   }
 }
 

@@ -58,7 +58,7 @@ TEST(Tar, GroupsWhatTheTarProgramPacksInAnyFormat) {
     };
     EXPECT_EQ(sample(0).name, deep + "/a");
     ASSERT_EQ(sample(0).members.size(), 2);
-    EXPECT_EQ(sample(0).members[0].extension, "0.jpg");
+    EXPECT_EQ(sample(0).members[0].extension, "0.JPG");
     ASSERT_EQ(sample(1).members.size(), 1);
     EXPECT_EQ(sample(1).members[0].contents, "b.txt");
   }
@@ -91,6 +91,74 @@ TEST(WebDataset, NamesAShardThatIsMissingShortOrMiscounted) {
   EXPECT_TRUE(mentions(error(), {"s.tar", "holds 1 samples", "says 2"}));
   std::filesystem::remove(folder / "s.tar");
   EXPECT_TRUE(mentions(error(), {"s.tar does not exist", "exclude"}));
+}
+
+TEST(WebDataset, NamesAFileThatChangesWhileInUse) {
+  const TempFolder folder;
+  const Path tar = folder / "s.tar";
+  const auto error_after = [&](int64_t reads, const std::function<void()>& change) {
+    write_energon_set(folder.path(), "CaptioningSample", kCaptions, named({"a", "b"}));
+    for (const Path& file : {tar, tar_index_path(tar)}) {
+      last_write_time(file, last_write_time(file) - std::chrono::hours(1));
+    }
+    const WebDataset set(read_catalog(folder.path(), "train").at(0));
+    for (int64_t at = 0; at < reads; ++at) set.read(at);
+    change();
+    return error_of([&] { set.read(1); });
+  };
+  const auto zero = [](const Path& file) {
+    const std::string zeros(file_size(file), '\0');
+    File::create(file).write(zeros);
+  };
+  for (const int64_t reads : {0, 1}) {
+    EXPECT_TRUE(
+        mentions(error_after(reads, [&] { resize_file(tar, 100); }), {"s.tar was changed"}));
+    EXPECT_TRUE(mentions(error_after(reads, [&] { zero(tar); }), {"s.tar was changed"}));
+    EXPECT_TRUE(mentions(error_after(reads, [&] { remove(tar); }), {"s.tar was removed"}));
+  }
+  EXPECT_TRUE(
+      mentions(error_after(1, [&] { write_tar(tar, named({"c", "d"})); }), {"s.tar was changed"}));
+  EXPECT_TRUE(
+      mentions(error_after(0, [&] { zero(tar_index_path(tar)); }), {"s.tar.idx was changed"}));
+}
+
+std::string repeated(std::string_view text, int count) {
+  std::string all;
+  for (int at = 0; at < count; ++at) all += text;
+  return all;
+}
+
+TEST(Catalog, RefusesYamlThatWouldTakeLongAndNamesTheCause) {
+  const TempFolder folder;
+  const auto error = [&](const std::string& text) {
+    return error_of([&] { read_catalog(folder.write("m.yaml", text), "train"); });
+  };
+  EXPECT_TRUE(mentions(error("#" + std::string(5 << 20, ' ')), {"m.yaml", "4.0 MiB"}));
+  EXPECT_TRUE(mentions(error("splits: [" + repeated("0,", 300'000) + "0]"), {"m.yaml", "250,000"}));
+  EXPECT_TRUE(mentions(error("splits:\n" + repeated("-\n", 300'000)), {"m.yaml", "250,000"}));
+  for (const int depth : {40, 10'000}) {
+    EXPECT_TRUE(
+        mentions(error(repeated("[", depth) + repeated("]", depth)), {"m.yaml", "32 deep"}));
+  }
+  EXPECT_TRUE(mentions(error("splits: &a {<<: *a}"), {"m.yaml", "its own anchor"}));
+  const std::string many = "b: [" + repeated("*a,", 2000) + "0]";
+  EXPECT_TRUE(mentions(error("a: &a [" + repeated("0,", 2000) + "0]\n" + many), {"aliases in"}));
+  EXPECT_TRUE(mentions(error("a: &a " + std::string(10'000, 'x') + "\n" + many), {"aliases in"}));
+}
+
+TEST(Catalog, LimitsWhatBracesAndRepeatedReferencesStandFor) {
+  const TempFolder folder;
+  write_energon_set(folder / "a", "CaptioningSample", kCaptions, named({"a"}));
+  const auto error = [&](const std::string& excluded, int references) {
+    folder.write("a/.nv-meta/split.yaml",
+                 fmt::format("split_parts: {{train: [s.tar]}}\nexclude: ['{}']", excluded));
+    const Path blend = folder.write(
+        "m.yaml", "splits:\n train:\n  datasets:\n" + repeated("  - path: a\n", references));
+    return error_of([&] { read_catalog(blend, "train"); });
+  };
+  const std::string name(4000, 'x');
+  EXPECT_TRUE(mentions(error("{0..999999}" + name, 1), {"split.yaml", "64.0 MiB of names"}));
+  EXPECT_TRUE(mentions(error("{0..999}" + name, 1000), {"split.yaml", "reached too often"}));
 }
 
 TEST(Catalog, MultipliesNestedWeightsAndLetsOuterSubflavorsWin) {
@@ -149,6 +217,18 @@ TEST(Catalog, RefusesAPythonLoaderUntilAFieldMapStandsBesideIt) {
   folder.write(".nv-meta/bevatron.yaml",
                "__class__: VQAWebdataset\nfield_map: {image: jpg, context: txt, answers: txt}\n");
   EXPECT_EQ(read_catalog(folder.path(), "train").at(0).type, SampleType::question);
+}
+
+TEST(FieldMap, PrefersTheCaseThatItNames) {
+  const TarSample sample{"s", {{"jpg", "small"}, {"JPG", "large"}, {"Txt", "t"}, {"PNG", "p"}}};
+  const std::map<std::string, std::string> map{
+      {"upper", "JPG"}, {"lower", "jpg"}, {"text", "Txt"}, {"other", "png"}, {"all", "*"}};
+  const SampleFields fields(sample, map);
+  EXPECT_EQ(fields.images("upper"), std::vector<std::string_view>{"large"});
+  EXPECT_EQ(fields.images("lower"), std::vector<std::string_view>{"small"});
+  EXPECT_EQ(fields.images("other"), std::vector<std::string_view>{"p"});
+  EXPECT_EQ(fields.images("all").size(), 3);
+  EXPECT_EQ(fields.text("text"), "t");
 }
 
 TEST(FieldMap, FollowsKeysAndFallbacks) {

@@ -102,7 +102,8 @@ TEST(Resize, RoundsAndClampsAsPillowDoes) {
   EXPECT_EQ(reds(resize(image_of(6, edge), 11, 1)), wider);
   EXPECT_EQ(reds(resize(image_of(1, edge), 1, 11)), wider);
   EXPECT_EQ(reds(resize(image_of(6, edge), 4, 1)), narrower);
-  EXPECT_EQ(reds(resize_and_crop(image_of(6, edge), 2, 1)), (Levels{255, 255}));
+  EXPECT_EQ(reds(resize_and_crop(image_of(6, edge), {6, 1}, {2, 1}, ResizeFilter::bicubic)),
+            (Levels{255, 255}));
 }
 
 TEST(Tiling, TakesTheNearestShapeAndMoreTilesOnlyForMorePixels) {

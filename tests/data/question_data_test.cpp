@@ -2,6 +2,9 @@
 
 #include <gtest/gtest.h>
 
+#include <set>
+
+#include "data/data_history.h"
 #include "support/files.h"
 #include "support/messages.h"
 
@@ -36,6 +39,10 @@ class Questions : public ::testing::Test {
   std::unique_ptr<BatchSource> open(QuestionData data) {
     config.questions = std::make_shared<QuestionData>(std::move(data));
     return std::move(open_pretraining_data(config, {100, 0, 0}, Log())[0]);
+  }
+
+  void follow_megatron() {
+    config.history = std::make_shared<DataHistory>(DataHistory{.megatron_questions = true});
   }
 
   static std::string answers(const BatchSource& source, int64_t first, int64_t count) {
@@ -133,11 +140,38 @@ TEST_F(Questions, TheLossCoversTheAnswerAndItsEndToken) {
   EXPECT_EQ(sample.neighbours.uncut_length, kLength);
 
   EXPECT_EQ(open({.train = {{letters('a', 1)}}})->sample(0).loss_mask, std::vector<float>(14, 1));
-  config.eod_mask_loss = false;  // Then Megatron's padding is learned too.
+  config.eod_mask_loss = false;
+  EXPECT_EQ(open({.train = {{letters('a', 1)}}})->sample(0).loss_mask, std::vector<float>(14, 1));
+  follow_megatron();
   EXPECT_EQ(open({.train = {{letters('a', 1)}}})->sample(0).loss_mask, std::vector<float>(20, 1));
 }
 
-TEST_F(Questions, ABlendIsAsLongAsItsSetsAndTheyWrap) {
+TEST_F(Questions, EveryRecordIsReachedWhateverTheWeightsAndTheLayout) {
+  const QuestionData blend{.train = {{letters('a', 2), 3}, {letters('A', 9), 1}}};
+  const QuestionData alone{.train = {{letters('A', 11)}}};
+  for (const LoaderOrder& order :
+       {LoaderOrder{}, {true, true, 1, 1}, {true, true, 2, 2}, {true, false, 3, 2}}) {
+    config.order = order;
+    for (const QuestionData& data : {blend, alone}) {
+      const std::string read = answers(*open(data), 0, 100);
+      EXPECT_EQ(std::set(read.begin(), read.end()).size(), 11) << read;
+    }
+  }
+}
+
+TEST_F(Questions, TheFirstPassIsMegatronsAndTheNextGoesOn) {
+  const QuestionData data{.train = {{letters('a', 2), 1}, {letters('A', 6), 1}}};
+  config.order.cyclic = true;
+  const std::string read = answers(*open(data), 0, 16);
+  std::string second = read.substr(8);
+  std::ranges::sort(second);
+  EXPECT_EQ(second, "ABEFaabb");
+  follow_megatron();
+  EXPECT_EQ(answers(*open(data), 0, 8), read.substr(0, 8));
+}
+
+TEST_F(Questions, MegatronsBlendIsAsLongAsItsSetsAndTheyWrap) {
+  follow_megatron();
   const QuestionData data{.train = {{letters('a', 2), 1}, {letters('A', 6), 1}}};
   EXPECT_EQ(answers(*open(data), 0, 8), "aAbBaCbD");
 

@@ -82,6 +82,19 @@ TEST_F(FirstRelease, ARunWithoutFingerprintsKeepsItsOrderAndRefusesWhatItsFlagsS
                    "--train-iters 60 --exit-interval 6 --use-checkpoint-opt_param-scheduler");
 }
 
+TEST_F(FirstRelease, ADamagedLoaderRecordIsNoProofOfTheSameData) {
+  write("loader/iter_0000003/train_dataloader.json", "{");
+  EXPECT_TRUE(mentions(run(stored_run("vision", "--load vision")).err,
+                       {"train_dataloader.json", "--new-data"}));
+  succeed(stored_run("vision", "--load vision --new-data"));
+}
+
+TEST_F(FirstRelease, ARunOnQuestionsKeepsItsOrderAndItsLoss) {
+  succeed(stored_run("questions", "--load questions --exit-interval 4"));
+  succeed(stored_run("questions", "--load questions"));
+  expect_same_training(metrics("now"), metrics("questions"), 1e-4);
+}
+
 TEST_F(FirstRelease, ARunWithoutFingerprintsResumesAfterItsDataHasMoved) {
   succeed("mv project moved");
   expect_continues("decoder", "--data-path moved/data_text_document");

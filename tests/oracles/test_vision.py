@@ -136,14 +136,6 @@ def test_image_processor_settings_are_followed(bevatron, tmp_path, settings, wri
     assert logit_error(bevatron, source, model, images, pixels) < 1e-4
 
 
-def test_image_processor_settings_that_are_not_followed_are_named(bevatron, tmp_path):
-    source = saved(vm.make_model("llava-clip"), tmp_path / "hf")
-    for change in {}, dict(resample=2), dict(do_pad=True), dict(size={"shortest_edge": 20}):
-        (source / "preprocessor_config.json").write_text(json.dumps(CROPPING | change))
-        result = bevatron("generate --prompt a --tokens 1 --load", source, BYTES)
-        assert re.findall(r"image processor.*\(`(\w+)`\)", result.stderr) == list(change)
-
-
 def test_llava_with_its_own_processor_needs_no_flags(bevatron, tmp_path, images):
     prompt = "USER: <image>\nWhat is it? ASSISTANT:"
     pieces = ["<image>", "<unk>", "<s>", "</s>", *sorted(set(prompt) - {" "}), "\u2581"]

@@ -127,17 +127,17 @@ std::unique_ptr<Checkpoint> import_all(Importer importer, Weights& weights,
   return std::move(importer).finish(std::move(weights.records));
 }
 
-CheckpointInfo describe(const Path& folder, const ModelConfig& config, const Log& log) {
+CheckpointInfo describe(const Path& folder, const ModelConfig& config) {
   CheckpointInfo info{CheckpointFormat::hugging_face, folder, config.model};
   if (!config.model.vision) return info;
   info.image_format = find_image_format_copy(folder);
-  if (!info.image_format) info.image_format = read_image_format(config, folder, log);
+  if (!info.image_format) info.image_format = read_image_format(config, folder);
   return info;
 }
 
 }  // namespace
 
-std::unique_ptr<Checkpoint> open(const Path& folder, const Log& log) {
+std::unique_ptr<Checkpoint> open(const Path& folder, const Log& /*log*/) {
   ModelConfig config = read_config(folder / kConfigName);
   Weights weights(folder, config);
   // transformers' InternVL ties by default, but not where the files hold both matrices.
@@ -146,7 +146,7 @@ std::unique_ptr<Checkpoint> open(const Path& folder, const Log& log) {
   }
   const std::vector<ForeignTensor> tensors = model_tensors(config);
   if (config.model.tied_output) merge_tied_output(weights.tensors, tensors.front().name);
-  CheckpointInfo info = describe(folder, config, log);
+  CheckpointInfo info = describe(folder, config);
   info.tokenizer = find_tokenizer(folder);
   info.chat_template = find_template_copy(folder);
   return import_all(Importer(info), weights, tensors);
@@ -158,10 +158,8 @@ std::unique_ptr<Checkpoint> open_lone_tower(const Path& folder) {
   const std::optional<ModelConfig> config = read_lone_tower_config(JsonField::read(file), file);
   if (!config) return nullptr;
   Weights weights(folder, *config);
-  // A joined tower gets a new projector, so how its processor resizes does not matter.
-  return import_all(
-      {describe(folder, *config, Log()), tower_tensors(config->model.vision.value().tower)},
-      weights, {});
+  return import_all({describe(folder, *config), tower_tensors(config->model.vision.value().tower)},
+                    weights, {});
 }
 
 }  // namespace bevatron::hugging_face

@@ -12,8 +12,6 @@ namespace bevatron::hugging_face {
 
 /// How the names of the language model's tensors start.
 inline constexpr std::string_view kDecoderPrefix = "language_model.";
-/// Pillow's number for the one filter that resizes images here.
-inline constexpr int kBicubic = 3;
 
 /// Nothing if `config`, the content of `file`, describes no image model.
 std::optional<ModelConfig> read_vision_config(const JsonField& config, const Path& file);
@@ -21,9 +19,9 @@ std::optional<ModelConfig> read_vision_config(const JsonField& config, const Pat
 /// and no projector.
 std::optional<ModelConfig> read_lone_tower_config(const JsonField& config, const Path& file);
 
-/// How the model's own processor feeds it, as far as its folder says. Warns of the steps
+/// How the model's own processor feeds it, as far as its folder says. Refuses the steps
 /// that an ImageFormat cannot hold.
-ImageFormat read_image_format(const ModelConfig& config, const Path& folder, const Log& log);
+ImageFormat read_image_format(const ModelConfig& config, const Path& folder);
 
 /// Changes the vision part of `config` to the nearest that a layout holds, as nearest_config does.
 void choose_vision_layout(ModelConfig& config);

@@ -1,8 +1,6 @@
 #include <algorithm>
-#include <cmath>
 
 #include "base/error.h"
-#include "checkpoint/folders.h"
 #include "checkpoint/hugging_face/config_fields.h"
 #include "checkpoint/hugging_face/vision.h"
 #include "checkpoint/settings.h"
@@ -163,76 +161,6 @@ VisionConfig read_internvl(const JsonField& config, const GptConfig& decoder, Vi
   return vision;
 }
 
-std::optional<JsonField> find_image_processor(const Path& folder) {
-  if (const Path file = folder / kProcessorName; is_present(file)) {
-    if (auto nested = JsonField::read(file).find("image_processor")) return nested;
-  }
-  if (const Path file = folder / kImageProcessorName; is_present(file))
-    return JsonField::read(file);
-  return std::nullopt;
-}
-
-/// One number for all channels, or one for each.
-PerChannel read_per_channel(const JsonField& field) {
-  if (field.is_list()) return parse_per_channel(field);
-  const auto value = field.as<double>();
-  return {value, value, value};
-}
-
-/// The processor computes (level * rescale_factor - mean) / std, and we (level / 255 - mean) / std.
-void read_normalization(const JsonField& processor, ImageFormat& format) {
-  if (!processor.get("do_normalize", true)) {
-    format.mean.fill(0);
-    format.deviation.fill(1);
-  } else {
-    if (const auto mean = processor.find("image_mean")) format.mean = read_per_channel(*mean);
-    if (const auto deviation = processor.find("image_std")) {
-      format.deviation = read_per_channel(*deviation);
-      if (std::ranges::min(format.deviation) <= 0) deviation->refuse("each must be above 0");
-    }
-  }
-  const double white =
-      255 *
-      (processor.get("do_rescale", true) ? positive(processor, "rescale_factor", 1.0 / 255) : 1);
-  if (std::abs(white - 1) < 1e-9) return;
-  for (double& mean : format.mean) mean /= white;
-  for (double& deviation : format.deviation) deviation /= white;
-}
-
-/// The length that the processor gives an image's shorter side. Nothing if it stretches the image.
-std::optional<int64_t> read_shorter_side(const JsonField& processor, int64_t fallback) {
-  const auto field = processor.find("size");
-  if (!field) return fallback;
-  if (field->is_list()) return std::nullopt;
-  try {
-    return field->as<int64_t>();  // As older files have it.
-  } catch (const Error&) {
-    if (field->find("height")) return std::nullopt;
-    return size(*field, "shortest_edge", fallback);
-  }
-}
-
-void read_resizing(const JsonField& processor, TowerKind kind, const Path& folder, Tiling& tiling,
-                   const Log& log) {
-  const auto warn = [&](std::string_view theirs) {
-    log.warn("the image processor of {} {}; bevatron does not, so the model sees other pixels",
-             folder.string(), theirs);
-  };
-  if (processor.get("resample", kBicubic) != kBicubic) {
-    warn("resizes with another filter than the bicubic one (`resample`)");
-  }
-  if (processor.get("do_pad", false)) warn("pads images (`do_pad`)");
-  if (kind == TowerKind::internvit || !processor.get("do_center_crop", kind == TowerKind::clip)) {
-    return;
-  }
-  const std::optional<int64_t> side = read_shorter_side(processor, tiling.tile_height);
-  tiling.center_crop = side.has_value();
-  if (side && *side != tiling.tile_height) {
-    warn(fmt::format("scales the shorter side to {} pixels before it crops {} (`size`)", *side,
-                     tiling.tile_height));
-  }
-}
-
 }  // namespace
 
 std::optional<ModelConfig> read_vision_config(const JsonField& config, const Path& file) {
@@ -271,31 +199,6 @@ std::optional<ModelConfig> read_lone_tower_config(const JsonField& config, const
   }
   check_vision_sizes(*result.model.vision, file);
   return result;
-}
-
-ImageFormat read_image_format(const ModelConfig& config, const Path& folder, const Log& log) {
-  constexpr int64_t kMaxTiles = 1 << 10;
-  const VisionConfig& vision = config.model.vision.value();
-  ImageFormat format = standard_image_format(vision);
-  const std::optional<JsonField> processor = find_image_processor(folder);
-  if (processor) {
-    read_normalization(*processor, format);
-    read_resizing(*processor, vision.tower.kind, folder, format.tiling, log);
-  }
-  if (config.layout == VisionLayout::llava) return format;
-
-  // InternVL's code tiles images itself, and writes conversations in ChatML for Qwen2.
-  const JsonField model = JsonField::read(folder / kConfigName);
-  std::optional<JsonField> max_tiles;
-  if (model.get("dynamic_image_size", false)) max_tiles = model.find("max_dynamic_patch");
-  if (processor && !max_tiles) max_tiles = processor->find("max_patches");
-  format.tiling.max_tiles = max_tiles ? max_tiles->integer_in(1, kMaxTiles) : 1;
-  format.tiling.thumbnail = format.tiling.max_tiles > 1 && model.get("use_thumbnail", true);
-  format.tile_tags = config.layout == VisionLayout::nvlm;
-  format.before_image = format.tile_tags ? "<Image>" : "<img>";
-  format.after_image = format.tile_tags ? "</Image>" : "</img>";
-  if (config.architecture == Architecture::qwen2) format.prompt_format = "qwen2p0";
-  return format;
 }
 
 }  // namespace bevatron::hugging_face

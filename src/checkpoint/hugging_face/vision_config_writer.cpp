@@ -146,17 +146,25 @@ void write_processor(const ModelConfig& config, const ImageFormat& format, const
   const Tiling& tiling = format.tiling;
   const JsonText tile =
       JsonText::object({{"height", tiling.tile_height}, {"width", tiling.tile_width}});
+  const Resizing resizing = format.resizing.value_or(Resizing());
+  const int64_t height = std::max(resizing.height, tiling.tile_height);
+  const int64_t width = std::max(resizing.width, tiling.tile_width);
+  const bool crops =
+      tiling.center_crop || height != tiling.tile_height || width != tiling.tile_width;
   Members images{
-      {"size",
-       tiling.center_crop ? JsonText::object({{"shortest_edge", tiling.tile_height}}) : tile},
-      {"resample", kBicubic},
+      {"size", tiling.center_crop ? JsonText::object({{"shortest_edge", height}})
+                                  : JsonText::object({{"height", height}, {"width", width}})},
+      {"resample", static_cast<int>(resizing.filter)},
       {"image_mean", per_channel_json(format.mean)},
       {"image_std", per_channel_json(format.deviation)}};
   Members processor;
   if (config.layout == VisionLayout::llava) {
-    images.insert(images.end(), {{"image_processor_type", "CLIPImageProcessor"},
-                                 {"do_center_crop", tiling.center_crop},
-                                 {"crop_size", tile}});
+    const bool pads = resizing.pad_to_square;
+    images.insert(images.end(),
+                  {{"image_processor_type", pads ? "LlavaImageProcessor" : "CLIPImageProcessor"},
+                   {"do_pad", pads},
+                   {"do_center_crop", crops},
+                   {"crop_size", tile}});
     processor = {{"processor_class", "LlavaProcessor"},
                  {"image_token", image_token(config.layout)},
                  {"patch_size", format.patch},

@@ -121,6 +121,7 @@ TokenizerSpec read_tokenizer(const JsonField& fields, const Path& folder) {
 
 int64_t version_for(const CheckpointInfo& info) {
   if (info.training && info.training->data) return kFormatVersion;
+  if (info.image_format && info.image_format->resizing) return kFormatVersion;
   return info.model.vision || info.model.retro ? 2 : 1;
 }
 

@@ -151,7 +151,8 @@ ImageFormat read_image_format(const Flags& flags, const VisionConfig& vision,
   if (describes_run(flags)) {
     format = {.tiling = {.center_crop = format.tiling.center_crop},
               .mean = format.mean,
-              .deviation = format.deviation};
+              .deviation = format.deviation,
+              .resizing = format.resizing};
   }
   format.tiling.tile_height = standard.tiling.tile_height;
   format.tiling.tile_width = standard.tiling.tile_width;
@@ -159,6 +160,9 @@ ImageFormat read_image_format(const Flags& flags, const VisionConfig& vision,
   format.embeddings_per_tile = standard.embeddings_per_tile;
 
   format.tiling = read_tiling(flags, format.tiling, findings);
+  if (format.resizing && (flags.has("--use-tiling") || format.tiling.max_tiles > 1)) {
+    format.resizing = Resizing{format.resizing->filter};
+  }
   format.tile_tags = format.tile_tags || flags.has("--use-tile-tags");
   read_image_tags(format, flags, findings);
   read_wording(format, flags, vocabulary, saved, findings);

@@ -90,11 +90,6 @@ void read_question_data(PretrainingDataConfig& data, const Flags& flags,
   if (!format || !findings.clean()) return;
 
   QuestionData questions{.format = *format, .answer_loss_only = flags.has("--answer-loss-only")};
-  if (!questions.answer_loss_only && !data.eod_mask_loss) {
-    findings.warn(
-        "with neither --answer-loss-only nor --eod-mask-loss, the loss covers the end tokens that "
-        "fill each record up to --seq-length");
-  }
   if (retro && retro->attention_gate != 0) {
     questions.neighbour_tokens = kRecordChunks * retro->tokens_per_chunk();
     findings.warn(

@@ -68,7 +68,8 @@ std::optional<RetroConfig> read_retro(const Flags& flags, const CheckpointInfo* 
   return config;
 }
 
-void check_retro_model(const GptConfig& model, const Flags& flags, const CheckpointInfo* saved, Findings& findings) {
+void check_retro_model(const GptConfig& model, const Flags& flags, const CheckpointInfo* saved,
+                       Findings& findings) {
   if (!model.retro || model.layers == 0) return;
   const RetroConfig& retro = *model.retro;
   if (const int64_t first = first_cross_attention_layer(model.layers); model.layers <= first) {

@@ -12,7 +12,8 @@ namespace bevatron {
 std::optional<RetroConfig> read_retro(const Flags& flags, const CheckpointInfo* saved,
                                       Findings& findings);
 
-void check_retro_model(const GptConfig& model, const Flags& flags, const CheckpointInfo* saved, Findings& findings);
+void check_retro_model(const GptConfig& model, const Flags& flags, const CheckpointInfo* saved,
+                       Findings& findings);
 void check_retro_layout(const Flags& flags, const GptConfig& model, const MeshShape& mesh,
                         Findings& findings);
 

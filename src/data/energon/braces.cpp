@@ -5,6 +5,7 @@
 #include <optional>
 
 #include "base/error.h"
+#include "base/numbers.h"
 #include "base/text.h"
 
 namespace bevatron {
@@ -68,6 +69,14 @@ std::vector<std::string> expand_braces(std::string_view pattern) {
 
     if (names.size() * words.size() > kMaxExpandedNames) {
       fail("{} stands for more than {} names", excerpt(pattern), kMaxExpandedNames);
+    }
+    if (names.size() * words.size() * pattern.size() > kMaxExpandedBytes) {
+      fail("{} stands for more than {} of names", excerpt(pattern),
+           format_bytes(kMaxExpandedBytes));
+    }
+    if (words.size() == 1) {
+      for (std::string& name : names) name += words.front();
+      continue;
     }
     std::vector<std::string> longer;
     for (const std::string& name : names) {

@@ -33,6 +33,34 @@ bool is_file(const Path& path) {
   return std::filesystem::is_regular_file(path, ignored);
 }
 
+/// Reads the files of one catalog. References can name the same file again and again, so that a few
+/// small files would take hours: that repeated work has a limit.
+class YamlFiles {
+ public:
+  YamlField read(const Path& path) {
+    std::error_code ignored;
+    const auto [known, is_new] = files_.try_emplace(weakly_canonical(path, ignored));
+    repeating_ = !is_new;
+    if (is_new) return YamlField::read(path);
+    if (!known->second) known->second = YamlField::read(path);
+    count_work(*known->second, known->second->extent());
+    return *known->second;
+  }
+
+  /// For `steps` on `field`, of the file that was read last.
+  void count_work(const YamlField& field, int64_t steps) {
+    constexpr int64_t kMaxRepeatedSteps = 1 << 22;
+    if (repeating_) repeated_steps_ += steps;
+    if (repeated_steps_ <= kMaxRepeatedSteps) return;
+    field.refuse("is reached too often; name each data set once, with the sum of its weights");
+  }
+
+ private:
+  std::map<Path, std::optional<YamlField>> files_;  ///< Only those that are read twice are kept.
+  bool repeating_ = false;
+  int64_t repeated_steps_ = 0;
+};
+
 /// What a reference asks of the data set or metadataset that it names.
 struct Request {
   Path path;
@@ -69,12 +97,12 @@ SampleType read_type(const YamlField& description) {
   field.refuse(fmt::format("is {}, but the sample types are {}", excerpt(name), known));
 }
 
-void read_description(Request request, DatasetEntry& entry) {
+void read_description(Request request, YamlFiles& files, DatasetEntry& entry) {
   const Path meta = request.path / kMetaFolder;
   if (request.dataset_file.empty()) {
     request.dataset_file = is_file(meta / kOwnDescription) ? kOwnDescription : "dataset.yaml";
   }
-  const YamlField description = YamlField::read(meta / request.dataset_file);
+  const YamlField description = files.read(meta / request.dataset_file);
   if (const auto version = description.find("format_version");
       version && version->count() > kOwnDescriptionVersion) {
     version->refuse("is newer than this program; update bevatron");
@@ -101,34 +129,42 @@ void read_description(Request request, DatasetEntry& entry) {
   }
 }
 
-std::vector<std::string> expanded_names(const std::optional<YamlField>& patterns) {
+std::vector<std::string> expanded_names(const std::optional<YamlField>& patterns,
+                                        YamlFiles& files) {
   std::vector<std::string> names;
+  size_t bytes = 0;
   for (const YamlField& item : patterns ? patterns->items() : std::vector<YamlField>()) {
     const std::string pattern = item.text();
     try {
-      for (std::string& name : expand_braces(pattern)) names.push_back(std::move(name));
+      for (std::string& name : expand_braces(pattern)) {
+        bytes += name.size();
+        names.push_back(std::move(name));
+      }
     } catch (const Error& error) {
       item.refuse(fmt::format("cannot be read: {}", error.what()));
     }
-    if (names.size() > kMaxExpandedNames) item.refuse("lists more than 2^20 names");
+    if (names.size() > kMaxExpandedNames || bytes > kMaxExpandedBytes) {
+      item.refuse("lists more than 2^20 names, or 64 MiB of them");
+    }
   }
+  if (patterns) files.count_work(*patterns, static_cast<int64_t>(names.size() + bytes / 16));
   return names;
 }
 
-std::vector<ShardEntry> read_shards(const Request& request) {
+std::vector<ShardEntry> read_shards(const Request& request, YamlFiles& files) {
   const Path meta = request.path / kMetaFolder;
   const Path info = meta / (is_file(meta / ".info.json") ? ".info.json" : ".info.yaml");
   std::map<std::string, int64_t> counts;
-  for (const auto& [name, count] : YamlField::read(info)["shard_counts"].members()) {
+  for (const auto& [name, count] : files.read(info)["shard_counts"].members()) {
     counts[name] = count.count();
   }
-  const YamlField splits = YamlField::read(meta / request.split_file);
-  const std::vector<std::string> listed = expanded_names(splits.find("exclude"));
+  const YamlField splits = files.read(meta / request.split_file);
+  const std::vector<std::string> listed = expanded_names(splits.find("exclude"), files);
   const std::set<std::string> excluded(listed.begin(), listed.end());
   const auto part = splits["split_parts"].find(request.split);
 
   std::vector<ShardEntry> shards;
-  for (const std::string& name : expanded_names(part)) {
+  for (const std::string& name : expanded_names(part, files)) {
     if (excluded.contains(name)) continue;
     if (!counts.contains(name)) {
       part->refuse(fmt::format("lists {}, but {} does not; prepare the data set again",
@@ -160,8 +196,8 @@ class CatalogReader {
           request.path.string(), kMetaFolder);
     }
     DatasetEntry entry{.folder = request.path, .weight = request.weight};
-    read_description(request, entry);
-    entry.shards = read_shards(request);
+    read_description(request, files_, entry);
+    entry.shards = read_shards(request, files_);
     if (entry.shards.empty()) return false;
     entries_.push_back(std::move(entry));
     return true;
@@ -171,7 +207,7 @@ class CatalogReader {
 
  private:
   bool add_metadataset(const Request& request) {
-    const auto split = YamlField::read(request.path)["splits"].find(request.split);
+    const auto split = files_.read(request.path)["splits"].find(request.split);
     if (!split) return false;
     if (split->find("path")) {
       add_reference(*split, request, 1);
@@ -224,6 +260,7 @@ class CatalogReader {
     }
   }
 
+  YamlFiles files_;
   std::vector<DatasetEntry> entries_;
   int references_ = 0;
 };

@@ -3,6 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <cctype>
 #include <charconv>
 #include <optional>
 
@@ -36,9 +37,15 @@ std::vector<Access> parse_accesses(std::string_view entry) {
   return accesses;
 }
 
+bool same_but_for_case(std::string_view one, std::string_view other) {
+  const auto lower = [](unsigned char letter) { return std::tolower(letter); };
+  return std::ranges::equal(one, other, {}, lower, lower);
+}
+
 /// WebDataset decodes a member by what follows its last dot.
 bool has_type(std::string_view extension, std::initializer_list<std::string_view> types) {
-  return std::ranges::count(types, extension.substr(extension.rfind('.') + 1)) > 0;
+  const std::string_view own = extension.substr(extension.rfind('.') + 1);
+  return std::ranges::any_of(types, [&](auto type) { return same_but_for_case(type, own); });
 }
 
 bool is_image(const TarMember& member) {
@@ -92,7 +99,12 @@ Role role_named(const std::string& name) {
 }  // namespace
 
 const TarMember* SampleFields::member(std::string_view extension) const {
-  const auto found = std::ranges::find(sample_.members, extension, &TarMember::extension);
+  auto found = std::ranges::find(sample_.members, extension, &TarMember::extension);
+  if (found == sample_.members.end()) {
+    found = std::ranges::find_if(sample_.members, [&](const TarMember& other) {
+      return same_but_for_case(other.extension, extension);
+    });
+  }
   return found != sample_.members.end() ? &*found : nullptr;
 }
 

@@ -4,7 +4,6 @@
 #include <archive_entry.h>
 
 #include <algorithm>
-#include <cctype>
 #include <optional>
 
 #include "base/error.h"
@@ -69,9 +68,6 @@ class MemberReader {
     if (dot == path.npos || dot == file_name || is_metadata(path)) return false;
     name_ = path.substr(0, dot);
     extension_ = path.substr(dot + 1);
-    for (char& letter : extension_) {
-      letter = static_cast<char>(std::tolower(static_cast<unsigned char>(letter)));
-    }
     return true;
   }
 

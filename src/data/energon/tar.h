@@ -17,7 +17,7 @@ namespace bevatron {
 inline constexpr int64_t kMaxTarSampleBytes = int64_t{1} << 30;
 
 struct TarMember {
-  std::string extension;  ///< All that follows the first dot, in lower case.
+  std::string extension;  ///< All that follows the first dot.
   std::string contents;
 };
 

@@ -1,5 +1,7 @@
 #include "data/energon/web_dataset.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
 
 #include "base/error.h"
@@ -7,25 +9,11 @@
 #include "data/energon/tar.h"
 
 namespace bevatron {
+namespace {
 
-WebDataset::WebDataset(DatasetEntry entry)
-    : entry_(std::move(entry)), shards_(entry_.shards.size()) {
-  for (size_t index = 0; index < shards_.size(); ++index) {
-    const ShardEntry& listed = entry_.shards[index];
-    const Path tar = entry_.folder / listed.name;
-    if (std::error_code ignored; !std::filesystem::exists(tar, ignored)) {
-      fail("{} does not exist; restore it, or list it under `exclude` in split.yaml", tar.string());
-    }
-    Shard& shard = shards_[index];
-    if (!listed.excluded.empty()) shard.offsets = load_index(listed, shard.excluded);
-    starts_.push_back(starts_.back() + listed.samples - std::ssize(shard.excluded));
-  }
-  if (size() == 0) fail("{} has no samples in this split", entry_.folder.string());
-}
-
-std::vector<uint64_t> WebDataset::scan(const ShardEntry& shard,
-                                       std::vector<int64_t>& excluded) const {
-  const Path path = entry_.folder / shard.name;
+/// The index of `path`. The places of the samples that `shard` excludes are added to `excluded`.
+std::vector<uint64_t> scan_tar(const Path& path, const ShardEntry& shard,
+                               std::vector<int64_t>& excluded) {
   const MappedFile tar(path);
   int64_t place = 0;
   try {
@@ -38,28 +26,72 @@ std::vector<uint64_t> WebDataset::scan(const ShardEntry& shard,
   }
 }
 
-std::vector<uint64_t> WebDataset::load_index(const ShardEntry& shard,
-                                             std::vector<int64_t>& excluded) const {
-  const Path tar = entry_.folder / shard.name;
+}  // namespace
+
+WebDataset::WebDataset(DatasetEntry entry)
+    : entry_(std::move(entry)), shards_(entry_.shards.size()) {
+  for (size_t index = 0; index < shards_.size(); ++index) {
+    const ShardEntry& listed = entry_.shards[index];
+    const Path tar = entry_.folder / listed.name;
+    Shard& shard = shards_[index];
+    shard.tar = stamp_of(tar);
+    if (!shard.tar) {
+      fail("{} does not exist; restore it, or list it under `exclude` in split.yaml", tar.string());
+    }
+    if (listed.excluded.empty()) {
+      shard.index = stamp_of(tar_index_path(tar));
+    } else {
+      load_index(listed, shard);
+    }
+    starts_.push_back(starts_.back() + listed.samples - std::ssize(shard.excluded));
+  }
+  if (size() == 0) fail("{} has no samples in this split", entry_.folder.string());
+}
+
+std::optional<WebDataset::Stamp> WebDataset::stamp_of(const Path& file) {
+  struct stat status{};
+  if (::stat(file.c_str(), &status) != 0) return std::nullopt;
+  return Stamp{status.st_size, status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
+}
+
+void WebDataset::read_unchanged(const Path& file, const Stamp& stamp,
+                                const std::function<void()>& read) {
+  const auto check = [&] {
+    const std::optional<Stamp> now = stamp_of(file);
+    if (now == stamp) return;
+    fail("{} was {} while in use; restore it, or run the command again to read what is there now",
+         file.string(), now ? "changed" : "removed");
+  };
+  try {
+    read();
+  } catch (const Error&) {
+    check();
+    throw;
+  }
+  check();
+}
+
+void WebDataset::load_index(const ShardEntry& listed, Shard& shard) const {
+  const Path tar = entry_.folder / listed.name;
   std::vector<uint64_t> offsets;
-  std::error_code ignored;
-  if (shard.excluded.empty() && std::filesystem::exists(tar_index_path(tar), ignored)) {
-    const File index = File::open_for_reading(tar_index_path(tar));
-    offsets.resize(index.size() / sizeof(uint64_t));
-    index.read_at(0, std::as_writable_bytes(std::span(offsets)));
+  if (shard.index) {
+    read_unchanged(tar_index_path(tar), *shard.index, [&] {
+      const File index = File::open_for_reading(tar_index_path(tar));
+      offsets.resize(index.size() / sizeof(uint64_t));
+      index.read_at(0, std::as_writable_bytes(std::span(offsets)));
+    });
   } else {
-    offsets = scan(shard, excluded);
+    read_unchanged(tar, *shard.tar, [&] { offsets = scan_tar(tar, listed, shard.excluded); });
   }
   constexpr std::string_view kAdvice = "restore it, or prepare the data set again";
-  if (std::ssize(offsets) != shard.samples + 1) {
+  if (std::ssize(offsets) != listed.samples + 1) {
     fail("{} or its .idx holds {} samples, but shard_counts says {}; {}", tar.string(),
-         std::max<int64_t>(std::ssize(offsets) - 1, 0), shard.samples, kAdvice);
+         std::max<int64_t>(std::ssize(offsets) - 1, 0), listed.samples, kAdvice);
   }
-  if (!std::ranges::is_sorted(offsets) ||
-      offsets.back() > static_cast<uint64_t>(File::open_for_reading(tar).size())) {
+  if (!std::ranges::is_sorted(offsets) || offsets.back() > static_cast<uint64_t>(shard.tar->size)) {
     fail("{} is cut short, or its .idx is of another file; {}", tar.string(), kAdvice);
   }
-  return offsets;
+  shard.offsets = std::move(offsets);
 }
 
 StoredSample WebDataset::read(int64_t number) const {
@@ -67,20 +99,22 @@ StoredSample WebDataset::read(int64_t number) const {
   const ShardEntry& listed = entry_.shards[index];
   Shard& shard = shards_[index];
   if (const std::scoped_lock lock(shard.loading); shard.offsets.empty()) {
-    shard.offsets = load_index(listed, shard.excluded);
+    load_index(listed, shard);
   }
   int64_t place = number - starts_[index];
   for (const int64_t excluded : shard.excluded) place += excluded <= place ? 1 : 0;
 
-  const File tar = File::open_for_reading(entry_.folder / listed.name);
+  const Path tar = entry_.folder / listed.name;
   const uint64_t offset = shard.offsets[place];
   const uint64_t size = shard.offsets[place + 1] - offset;
   if (size > kMaxTarSampleBytes) {
     fail("{}: the sample at byte {} is past the limit of {}; list it under `exclude` in split.yaml",
-         tar.path().string(), offset, format_bytes(kMaxTarSampleBytes));
+         tar.string(), offset, format_bytes(kMaxTarSampleBytes));
   }
   StoredSample sample{listed.name, offset, std::vector<std::byte>(size)};
-  tar.read_at(static_cast<int64_t>(offset), sample.bytes);
+  read_unchanged(tar, *shard.tar, [&] {
+    File::open_for_reading(tar).read_at(static_cast<int64_t>(offset), sample.bytes);
+  });
   return sample;
 }
 

@@ -1,17 +1,58 @@
 #include "data/energon/yaml_field.h"
 
+#include <yaml-cpp/depthguard.h>
 #include <yaml-cpp/yaml.h>
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "base/error.h"
+#include "base/numbers.h"
 #include "base/text.h"
 
 namespace bevatron {
 namespace {
 
-constexpr int kMaxMerges = 64;
+/// No fewer than the text has items and members, since each begins with one of these marks. The
+/// parser takes about a kilobyte for each.
+int64_t count_entry_marks(std::string_view text) {
+  int64_t marks = 0;
+  for (size_t at = 0; at < text.size(); ++at) {
+    const bool is_dash = text[at] == '-' && text.substr(at + 1, 1) <= " ";
+    marks += is_dash || std::string_view(",:?[{").find(text[at]) != text.npos ? 1 : 0;
+  }
+  return marks;
+}
+
+[[noreturn]] void fail_too_deep(const Path& file) {
+  fail("{} nests lists and mappings more than {} deep, or has an alias inside its own anchor",
+       file.string(), kMaxYamlDepth);
+}
+
+/// The size of a document with every alias written out, which bounds all work on it.
+struct Expansion {
+  int64_t values = 0;
+  int64_t bytes = 0;
+
+  void add(const YAML::Node& node, int depth, const Path& file) {
+    if (depth > kMaxYamlDepth) fail_too_deep(file);
+    values += 1;
+    bytes += node.IsScalar() ? std::ssize(node.Scalar()) : 0;
+    if (values > 4 * kMaxYamlEntries || bytes > 4 * kMaxYamlFileBytes) {
+      fail("the aliases in {} stand for more than {} values or {} of text; use fewer",
+           file.string(), format_count(4 * kMaxYamlEntries), format_bytes(4 * kMaxYamlFileBytes));
+    }
+    for (const auto& child : node) {
+      if (node.IsSequence()) {
+        add(child, depth + 1, file);
+      } else {
+        add(child.first, depth + 1, file);
+        add(child.second, depth + 1, file);
+      }
+    }
+  }
+};
 
 /// Names a character that an editor shows as a space, but that YAML does not take for one.
 std::string false_space_in(std::string_view text) {
@@ -32,8 +73,20 @@ YamlField::YamlField(const YAML::Node& node, std::shared_ptr<const Path> file, s
 
 YamlField YamlField::read(const Path& file) {
   const std::string text = read_text_file(file, kMaxYamlFileBytes);
+  if (count_entry_marks(text) > kMaxYamlEntries) {
+    fail(
+        "{} has more than the limit of {} items, members and brackets; divide its data among "
+        "several data sets",
+        file.string(), format_count(kMaxYamlEntries));
+  }
   try {
-    return {YAML::Load(text), std::make_shared<Path>(file), ""};
+    YamlField root(YAML::Load(text), std::make_shared<Path>(file), "");
+    Expansion expansion;
+    expansion.add(*root.node_, 0, file);
+    root.extent_ = expansion.values + expansion.bytes / 16;
+    return root;
+  } catch (const YAML::DeepRecursion&) {
+    fail_too_deep(file);
   } catch (const YAML::Exception& error) {
     fail("{}, line {}: not valid YAML: {}{}", file.string(), error.mark.line + 1, error.msg,
          false_space_in(text));
@@ -45,9 +98,9 @@ void YamlField::refuse(std::string_view reason) const {
        key_.empty() ? "the file" : "`" + key_ + "`", reason);
 }
 
-void YamlField::add_members(std::vector<std::pair<std::string, YamlField>>& members,
-                            int& merges) const {
+std::vector<std::pair<std::string, YamlField>> YamlField::members() const {
   if (!node_->IsMap()) refuse("must be a mapping of KEY: VALUE lines");
+  std::vector<std::pair<std::string, YamlField>> members;
   std::vector<YamlField> merged;
   for (const auto& member : *node_) {
     YamlField value(member.second, file_, member.first.Scalar());
@@ -57,21 +110,14 @@ void YamlField::add_members(std::vector<std::pair<std::string, YamlField>>& memb
       merged = member.second.IsSequence() ? value.items() : std::vector{value};
     }
   }
+  if (merged.empty()) return members;
+  std::set<std::string> keys;
+  for (const auto& member : members) keys.insert(member.first);
   for (const YamlField& other : merged) {
-    if (++merges > kMaxMerges) refuse("merges in too many mappings, or itself");
-    std::vector<std::pair<std::string, YamlField>> defaults;
-    other.add_members(defaults, merges);
-    for (auto& member : defaults) {
-      const auto has_key = [&](const auto& own) { return own.first == member.first; };
-      if (std::ranges::none_of(members, has_key)) members.push_back(std::move(member));
+    for (auto& member : other.members()) {
+      if (keys.insert(member.first).second) members.push_back(std::move(member));
     }
   }
-}
-
-std::vector<std::pair<std::string, YamlField>> YamlField::members() const {
-  std::vector<std::pair<std::string, YamlField>> members;
-  int merges = 0;
-  add_members(members, merges);
   return members;
 }
 

@@ -15,12 +15,16 @@ class Node;
 
 namespace bevatron {
 
-inline constexpr int64_t kMaxYamlFileBytes = int64_t{64} << 20;
+inline constexpr int64_t kMaxYamlFileBytes = int64_t{4} << 20;
+inline constexpr int64_t kMaxYamlEntries = 250'000;
+inline constexpr int kMaxYamlDepth = 32;
 
 /// A value in a YAML or JSON file. Errors name the file, the line and the key.
 class YamlField {
  public:
   static YamlField read(const Path& file);
+  /// Of a whole file: about how many steps a walk over it takes, through all aliases.
+  int64_t extent() const { return extent_; }
 
   /// Nothing if the key is absent or null.
   std::optional<YamlField> find(std::string_view key) const;
@@ -40,11 +44,11 @@ class YamlField {
 
  private:
   YamlField(const YAML::Node& node, std::shared_ptr<const Path> file, std::string key);
-  void add_members(std::vector<std::pair<std::string, YamlField>>& members, int& merges) const;
 
   std::shared_ptr<const YAML::Node> node_;
   std::shared_ptr<const Path> file_;
   std::string key_;
+  int64_t extent_ = 0;
 };
 
 }  // namespace bevatron

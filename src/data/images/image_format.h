@@ -1,7 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 
 #include "data/chat/chat_template.h"
@@ -27,6 +29,29 @@ struct Tiling {
   bool operator==(const Tiling&) const = default;
 };
 
+/// In the order of Pillow's numbers.
+enum class ResizeFilter { nearest, lanczos, bilinear, bicubic, box, hamming };
+
+inline constexpr int64_t kMaxResizedSide = 1 << 14;
+
+/// What an image processor may do besides a bicubic resize to the tile. All but the filter is only
+/// for one tile.
+struct Resizing {
+  ResizeFilter filter = ResizeFilter::bicubic;
+  bool pad_to_square = false;  ///< First, with the colour of the normalisation's mean.
+  /// What the image is stretched to, or with a centre crop covers, before its middle is cut out as
+  /// the tile. 0 stands for the tile's own.
+  int64_t height = 0;
+  int64_t width = 0;
+
+  bool operator==(const Resizing&) const = default;
+};
+
+/// Whether all are from 0 to 1.
+inline bool is_colour(const PerChannel& values) {
+  return std::ranges::min(values) >= 0 && std::ranges::max(values) <= 1;
+}
+
 /// All that turns images and text into a Sample. It travels with a checkpoint.
 struct ImageFormat {
   Tiling tiling;
@@ -46,6 +71,8 @@ struct ImageFormat {
   std::string prompt_format;
   ChatTemplate chat_template;
 
+  std::optional<Resizing> resizing;  ///< Absent where it would be the default.
+
   bool operator==(const ImageFormat&) const = default;
 };
 
@@ -56,6 +83,13 @@ void visit_fields(Tiling& tiling, auto& visit) {
   visit("max_tiles", tiling.max_tiles);
   visit("thumbnail", tiling.thumbnail);
   visit("center_crop", tiling.center_crop);
+}
+
+void visit_fields(Resizing& resizing, auto& visit) {
+  visit("filter", resizing.filter);
+  visit("pad_to_square", resizing.pad_to_square);
+  visit("height", resizing.height);
+  visit("width", resizing.width);
 }
 
 void visit_fields(ImageFormat& format, auto& visit) {
@@ -70,6 +104,7 @@ void visit_fields(ImageFormat& format, auto& visit) {
   visit("after_image", format.after_image);
   visit("prompt_format", format.prompt_format);
   visit("chat_template", format.chat_template);
+  visit("resizing", format.resizing);
 }
 
 }  // namespace bevatron

@@ -3,6 +3,8 @@
 #include <cmath>
 #include <limits>
 
+#include "base/error.h"
+#include "data/images/decode.h"
 #include "data/images/resize.h"
 
 namespace bevatron {
@@ -35,8 +37,13 @@ Shape patches_shape(const ImageFormat& format) {
 }
 
 TileCutter::TileCutter(const ImageFormat& format)
-    : tiling_(format.tiling), patch_(format.patch), pool_(DType::f32, patches_shape(format)) {
+    : tiling_(format.tiling),
+      resizing_(format.resizing.value_or(Resizing())),
+      patch_(format.patch),
+      pool_(DType::f32, patches_shape(format)) {
   for (size_t channel = 0; channel < values_.size(); ++channel) {
+    if (resizing_.pad_to_square)
+      padding_[channel] = static_cast<uint8_t>(format.mean[channel] * 255);
     const auto mean = static_cast<float>(format.mean[channel]);
     const auto deviation = static_cast<float>(format.deviation[channel]);
     for (size_t level = 0; level < values_[channel].size(); ++level) {
@@ -45,18 +52,33 @@ TileCutter::TileCutter(const ImageFormat& format)
   }
 }
 
+void TileCutter::check(const Image& image) const {
+  const int64_t side = std::max(image.width(), image.height());
+  if (!resizing_.pad_to_square || side * side <= kMaxImagePixels) return;
+  fail("padded to a square of {} a side, the image is past the limit of {} pixels; scale it down",
+       format_count(side), format_count(kMaxImagePixels));
+}
+
+Image TileCutter::fit(const Image& image, ImageSize size) const {
+  ImageSize scaled{std::max(resizing_.width, size.width), std::max(resizing_.height, size.height)};
+  if (tiling_.center_crop) scaled = size_to_cover(image, scaled);
+  return resize_and_crop(image, scaled, size, resizing_.filter);
+}
+
 std::vector<Tensor> TileCutter::cut(const Image& image, const TileGrid& grid) const {
   const int64_t width = tiling_.tile_width;
   const int64_t height = tiling_.tile_height;
-  const auto fit = tiling_.center_crop ? resize_and_crop : resize;
-  const Image whole = fit(image, grid.cols * width, grid.rows * height);
+  const ImageSize size{grid.cols * width, grid.rows * height};
+  const Image whole =
+      resizing_.pad_to_square ? fit(pad_to_square(image, padding_), size) : fit(image, size);
   std::vector<Tensor> tiles;
   for (int64_t row = 0; row < grid.rows; ++row) {
     for (int64_t col = 0; col < grid.cols; ++col) {
       tiles.push_back(patches_at(whole, row * height, col * width));
     }
   }
-  if (grid.thumbnail) tiles.push_back(patches_at(resize(image, width, height), 0, 0));
+  if (grid.thumbnail)
+    tiles.push_back(patches_at(resize(image, width, height, resizing_.filter), 0, 0));
   return tiles;
 }
 

@@ -5,6 +5,7 @@
 
 #include "data/images/image.h"
 #include "data/images/image_format.h"
+#include "data/images/resize.h"
 #include "data/images/tensor_pool.h"
 
 namespace bevatron {
@@ -29,14 +30,19 @@ class TileCutter {
  public:
   explicit TileCutter(const ImageFormat& format);
 
+  /// An Error if `cut` would take too much memory for the image.
+  void check(const Image& image) const;
   /// The image stretched over the grid and cut row by row, and then its thumbnail, each in the form
   /// of ImageTile::patches.
   std::vector<Tensor> cut(const Image& image, const TileGrid& grid) const;
 
  private:
+  Image fit(const Image& image, ImageSize size) const;
   Tensor patches_at(const Image& image, int64_t top, int64_t left) const;
 
   Tiling tiling_;
+  Resizing resizing_;
+  std::array<uint8_t, Image::kChannels> padding_{};
   int64_t patch_;
   std::array<std::array<float, 256>, Image::kChannels> values_{};  ///< Normalised, by level.
   TensorPool pool_;

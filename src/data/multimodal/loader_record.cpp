@@ -41,7 +41,7 @@ void save_loader_record(const ImageData& data, int64_t iteration, int64_t consum
   write_file_atomically(path, record.dump(2) + "\n");
 }
 
-void check_loader_record(const ImageData& data, int64_t iteration, const Log& log) {
+void check_loader_record(const ImageData& data, int64_t iteration) {
   const Path path = record_path(data, iteration);
   if (std::error_code ignored; data.loader_folder.empty() || !exists(path, ignored)) return;
   const Json blend = describe_blend(data);
@@ -53,8 +53,8 @@ void check_loader_record(const ImageData& data, int64_t iteration, const Log& lo
     }
     if (record["blend"] == blend) return;
   } catch (const Error& error) {
-    return log.warn("{}; the run resumes, but cannot tell whether its data has changed",
-                    error.what());
+    fail("{}, so a change of the run's data cannot be ruled out; add --new-data to go on",
+         error.what());
   }
   fail<UsageError>(
       "the data sets or weights of {} differ from those in {}; give the run its own data, or add "

@@ -1,6 +1,5 @@
 #pragma once
 
-#include "base/log.h"
 #include "data/multimodal/image_data.h"
 
 // What --dataloader-save keeps beside each checkpoint. The checkpoint's count of samples is the
@@ -10,7 +9,7 @@ namespace bevatron {
 
 /// Both do nothing unless `data` has a loader folder.
 void save_loader_record(const ImageData& data, int64_t iteration, int64_t consumed_samples);
-/// Warns if the training data sets or their weights have changed since that iteration was saved.
-void check_loader_record(const ImageData& data, int64_t iteration, const Log& log);
+/// An Error if that iteration's record is damaged, or has other training sets or weights.
+void check_loader_record(const ImageData& data, int64_t iteration);
 
 }  // namespace bevatron

@@ -77,6 +77,7 @@ Conversation SampleEncoder::with_image_tags(Conversation conversation) const {
 
 std::vector<TileGrid> SampleEncoder::fitting_grids(std::span<const Image> images,
                                                    int64_t room) const {
+  for (const Image& image : images) cutter_.check(image);
   for (Tiling tiling = format_.tiling;;) {
     std::vector<TileGrid> grids;
     int64_t length = 0;

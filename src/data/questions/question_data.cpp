@@ -33,6 +33,44 @@ class RecordNumbers final : public Rows {
   int64_t records_;
 };
 
+/// Rows that have nothing but their number.
+class Slots final : public Rows {
+ public:
+  explicit Slots(int64_t count) : count_(count) {}
+
+  int64_t size() const override { return count_; }
+  SampleOrigin read(int64_t number, std::span<int32_t> /*row*/) const override {
+    return as_row(number, {});
+  }
+
+ private:
+  int64_t count_;
+};
+
+/// The cyclic loader, of which each pass shuffles the next `pass` rows of `rows`, not the same.
+class OnwardPasses final : public Rows {
+ public:
+  OnwardPasses(std::unique_ptr<Rows> rows, int64_t pass, const LoaderOrder& order)
+      : rows_(std::move(rows)), slots_(cycle_rows(std::make_unique<Slots>(pass), order)) {}
+
+  int64_t size() const override { return rows_->size(); }
+  SampleOrigin read(int64_t number, std::span<int32_t> row) const override {
+    return rows_->read(number - number % slots_->size() + slots_->read(number, {}).row, row);
+  }
+
+ private:
+  std::unique_ptr<Rows> rows_;
+  std::unique_ptr<Rows> slots_;
+};
+
+bool follows_megatron(const PretrainingDataConfig& config) {
+  return config.history && config.history->megatron_questions.value_or(false);
+}
+
+bool learns_padding(const PretrainingDataConfig& config) {
+  return follows_megatron(config) && !config.questions->answer_loss_only && !config.eod_mask_loss;
+}
+
 int64_t record_count(const Members& sets) {
   int64_t count = 0;
   for (const auto& set : sets) count += set.records.size();
@@ -50,7 +88,7 @@ class QuestionSource final : public BatchSource {
         rules_(config),
         seq_length_(config.seq_length),
         eod_(config.eod),
-        padding_has_loss_(!data_->answer_loss_only && !config.eod_mask_loss) {}
+        padding_has_loss_(learns_padding(config)) {}
 
   Sample sample(int64_t number) const override {
     if (order_) {
@@ -86,29 +124,30 @@ class QuestionSource final : public BatchSource {
   bool padding_has_loss_;
 };
 
-std::unique_ptr<Rows> blend_sets(const Members& sets, Part part, int64_t requested,
-                                 const Log& log) {
+std::unique_ptr<Rows> order_records(const PretrainingDataConfig& config, Part part,
+                                    int64_t requested, const Log& log) {
+  const Members& sets = config.questions->of(part);
   std::vector<std::unique_ptr<Rows>> sources;
   std::vector<double> weights;
   for (const auto& [records, weight] : sets) {
     sources.push_back(std::make_unique<RecordNumbers>(std::ssize(sources), records.size()));
     weights.push_back(weight);
   }
-  const int64_t size = record_count(sets);
   weights = normalized(normalized(weights));
-  const std::vector<int64_t> taken = count_blended(weights, size);
   for (size_t set = 0; set < sets.size(); ++set) {
     const QuestionSet& records = sets[set].records;
-    const double samples = static_cast<double>(taken[set]) * requested / size;
+    const double samples = weights[set] * static_cast<double>(requested);
     log.info("{} data: {} samples from {}, {:.2f} epochs of its {} records", part_name(part),
              format_count(std::llround(samples)), records.name(), samples / records.size(),
              format_count(records.size()));
-    if (taken[set] == 0) {
-      log.warn("{} has no sample among the {} of the {} blend; raise its weight in --data-path",
-               records.name(), format_count(size), part_name(part));
-    }
   }
-  return blend_rows(std::move(sources), weights, size);
+  const int64_t pass = record_count(sets);
+  const bool repeats = follows_megatron(config);
+  std::unique_ptr<Rows> rows = blend_rows(std::move(sources), weights, repeats ? pass : INT64_MAX);
+  // Fewer records than one microbatch for each rank are all read at once, so need no shuffle.
+  if (!config.order.cyclic || pass < config.order.micro_batch * config.order.dp_size) return rows;
+  if (repeats) return cycle_rows(std::move(rows), config.order);
+  return std::make_unique<OnwardPasses>(std::move(rows), pass, config.order);
 }
 
 }  // namespace
@@ -116,18 +155,23 @@ std::unique_ptr<Rows> blend_sets(const Members& sets, Part part, int64_t request
 PerPart<std::unique_ptr<BatchSource>> open_questions(const PretrainingDataConfig& config,
                                                      const PerPart<int64_t>& requested,
                                                      const Log& log) {
+  if (follows_megatron(config)) {
+    log.info(
+        "this run began in Megatron's order, and keeps it: a pass over the sets may leave out the "
+        "same records as the last. A new run, with --finetune and another --save, reads them all");
+  }
+  if (learns_padding(config)) {
+    log.warn(
+        "this run has learned the end tokens that pad its records, and goes on so; --eod-mask-loss "
+        "ends that");
+  }
   PerPart<std::unique_ptr<BatchSource>> sources;
   for (const Part part : {Part::train, Part::valid, Part::test}) {
     const Members& sets = config.questions->of(part);
     const int64_t count = requested[static_cast<size_t>(part)];
     if (count <= 0 || sets.empty()) continue;
-    std::unique_ptr<Rows> order = blend_sets(sets, part, count, log);
-    // Fewer records than one microbatch for each rank are all read at once, so need no shuffle.
-    if (config.order.cyclic && order->size() >= config.order.micro_batch * config.order.dp_size) {
-      order = cycle_rows(std::move(order), config.order);
-    }
     sources[static_cast<size_t>(part)] =
-        std::make_unique<QuestionSource>(config, part, std::move(order));
+        std::make_unique<QuestionSource>(config, part, order_records(config, part, count, log));
   }
   return sources;
 }

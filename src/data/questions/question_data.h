@@ -21,8 +21,8 @@ struct QuestionData {
   const std::vector<Member>& of(Part part) const { return part == Part::train ? train : held_out; }
 };
 
-/// A part's blend has as many samples as its sets have records, and a set that runs out starts
-/// again. A sample ends with its last token that has a loss. A part without records is null.
+/// Each set of a blend is read to its end, and then again. A sample ends with its last token that
+/// has a loss. DataHistory::megatron_questions changes both. A part without records is null.
 PerPart<std::unique_ptr<BatchSource>> open_questions(const PretrainingDataConfig& config,
                                                      const PerPart<int64_t>& requested,
                                                      const Log& log);
