@@ -41,8 +41,7 @@ std::unique_ptr<Backend> make_cpu_backend(int threads, DType dtype, const Log& l
   try {
     if (dtype == DType::bf16 && cpu::Bf16Units::on_this_cpu()) backend->use_bf16_units();
   } catch (const Error& error) {
-    log.warn("this CPU's bf16 units stay idle because {}; on Debian, install libdnnl-dev",
-             error.what());
+    log.warn("this CPU's bf16 units stay idle because {}", error.what());
   }
   return simulate_device_if_asked(std::move(backend));
 }

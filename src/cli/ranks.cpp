@@ -32,6 +32,7 @@ int run_on_ranks(const Flags& flags, const RankCommand& command) {
   JobSpec spec{needs.mesh};
   for (const auto& [name, value] : agreed_settings(flags)) spec.settings.push_back({name, value});
   nccl::ask_for_launch_order();
+  nccl::close_needless_ports(placement.local_size == placement.world_size);
   if (command.prepare) command.prepare();
   return run_job(placement, spec, [&](Job& job) {
     const auto backend = make_backend(runtime, needs.dtype, log, job.placement());

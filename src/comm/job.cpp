@@ -5,6 +5,7 @@
 #include "comm/control/membership.h"
 #include "comm/gloo/gloo_mesh.h"
 #include "comm/launch/host.h"
+#include "comm/launch/job_secret.h"
 
 namespace bevatron {
 namespace {
@@ -50,7 +51,8 @@ int run_as_member(Placement placement, const JobSpec& spec, const std::function<
   hello.settings = settings_of(spec);
   // The connections stay open until the job has ended, so no peer takes their closing for a fault.
   std::shared_ptr<Transport> transport;
-  Membership membership(placement, std::move(hello), Log::diagnostics());
+  Membership membership(placement, find_job_secret(process_environment()), std::move(hello),
+                        Log::diagnostics());
   const auto abandon = [&](const std::exception& error) {
     if (transport->lost_connection()) membership.await_other_cause(kEchoSeconds);
     membership.report(outcome_of(error));
@@ -69,7 +71,8 @@ int run_as_member(Placement placement, const JobSpec& spec, const std::function<
                                             placement.network_interface);
     membership.watch({[&] { return transport->activity(); },
                       [&](const std::string& reason) { transport->interrupt(reason); }});
-    transport->connect(membership.exchange(transport->invitations()));
+    transport->connect(
+        membership.exchange(std::vector(placement.world_size, transport->invitation())));
 
     Job job(placement, make_gloo_mesh(transport, spec.shape), abandon);
     body(job);
@@ -102,7 +105,8 @@ int fail_before_joining(const Placement& placement, const std::exception& error)
   try {
     Hello hello = hello_from(placement);
     hello.early = outcome;
-    return Membership(placement, std::move(hello), {}).finish(outcome);
+    const Secret secret = find_job_secret(process_environment());
+    return Membership(placement, secret, std::move(hello), {}).finish(outcome);
   } catch (const Error&) {
     // The others cannot be reached, which matters less to the user than the error at hand.
     return report_alone(placement, outcome);

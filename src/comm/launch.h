@@ -48,7 +48,10 @@ struct Placement {
   int ranks_sharing_cores = 1;  ///< Those with this rank's affinity mask, itself included.
 
   MasterAddress master;
-  std::string job_id;             ///< Tells this job's ranks from another's. May be empty.
+  std::string job_id;  ///< Tells this job's ranks from another's. May be empty.
+  /// Whether no other job has that id. Then a caller that gives it is one of the job's own ranks.
+  bool has_unique_id = false;
+  bool spans_hosts = false;       ///< False also where the launcher does not tell.
   std::string launcher = "none";  ///< "--nproc", "torchrun", "mpirun", "srun", "RANK" or "--rank".
   bool shares_output = false;     ///< Whether the launcher merges the output of a host's ranks.
   std::string network_interface;  ///< From GLOO_SOCKET_IFNAME.
@@ -63,7 +66,8 @@ Placement find_placement(const LaunchFlags& flags, const Environment& environmen
 
 /// Runs `count` copies of this executable with `arguments` (all of argv, the program's name first)
 /// and returns the job's exit status. The stop_signals() are passed on to them. They do
-/// not outlive this process, however it ends. Call it before starting any thread.
+/// not outlive this process, however it ends, and get a secret of their own. Call it before
+/// starting any thread.
 int run_local_ranks(int count, std::span<const std::string> arguments);
 
 /// How many compute threads this rank should run: OMP_NUM_THREADS if set, otherwise its share of

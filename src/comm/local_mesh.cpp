@@ -11,12 +11,10 @@ namespace {
 
 class LocalJob {
  public:
-  explicit LocalJob(MeshShape shape)
-      : shape_(shape), size_(shape.world_size()), states_(size_), invitations_(size_) {
+  explicit LocalJob(MeshShape shape) : shape_(shape), size_(shape.world_size()), states_(size_) {
     for (int rank = 0; rank < size_; ++rank) {
       transports_.push_back(std::make_shared<Transport>(rank, size_, "127.0.0.1", ""));
-      const std::vector<std::string> made = transports_[rank]->invitations();
-      for (int peer = 0; peer < size_; ++peer) invitations_[peer].push_back(made[peer]);
+      invitations_.push_back(transports_[rank]->invitation());
     }
   }
 
@@ -38,7 +36,7 @@ class LocalJob {
   void run_rank(int rank, const std::function<void(Mesh&)>& body) {
     std::exception_ptr failure;
     try {
-      transports_[rank]->connect(invitations_[rank]);
+      transports_[rank]->connect(invitations_);
       Mesh mesh = make_gloo_mesh(transports_[rank], shape_);
       body(mesh);
     } catch (...) {
@@ -74,7 +72,7 @@ class LocalJob {
   MeshShape shape_;
   int size_;
   std::vector<RankState> states_;
-  std::vector<std::vector<std::string>> invitations_;
+  std::vector<std::string> invitations_;
   std::vector<std::shared_ptr<Transport>> transports_;
 
   std::mutex mutex_;

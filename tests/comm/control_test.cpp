@@ -1,12 +1,8 @@
 #include <gtest/gtest.h>
 
-#include <thread>
-
 #include "base/random.h"
 #include "comm/control/diagnosis.h"
-#include "comm/control/rendezvous.h"
 #include "comm/control/roster.h"
-#include "comm/reserved_port.h"
 #include "support/messages.h"
 
 namespace bevatron {
@@ -16,7 +12,10 @@ using test::error_of;
 using test::mentions;
 
 std::vector<Message> one_of_each() {
-  return {Greeting{.job_id = "job"},
+  return {Greeting{.challenge = "abc"},
+          Proof{"def", "012"},
+          Sealed{"box"},
+          Introduction{"job"},
           Hello{"job", 2, 4, "host", "0,1,", {{"--lr", "0.1"}, {"--bf16", ""}}, {2, "bad flag"}},
           Welcome{1, 2, 2, "10.0.0.1"},
           Parcels{{"a", "", std::string(3, '\0')}},
@@ -139,87 +138,6 @@ TEST(Diagnosis, WaitsForTheLastRanksWhileTheyProgress) {
   const RankState finished{.finished = true, .unchanged_seconds = 99};
   EXPECT_EQ(diagnosis({finished, {.unchanged_seconds = 1}}), "healthy");
   EXPECT_TRUE(mentions(diagnosis({finished, {.unchanged_seconds = 11}}), {"rank 1 is stalled"}));
-}
-
-Placement at_port(int port, int port_count = 1) {
-  return {.world_size = 2, .master = {"127.0.0.1", port, port_count}, .job_id = "ours"};
-}
-
-/// Says `bytes` to each caller.
-std::jthread serve(const Socket& listener, std::string bytes) {
-  return std::jthread([&listener, bytes = std::move(bytes)](const std::stop_token& stop) {
-    while (!stop.stop_requested()) {
-      if (const Socket caller = listener.accept()) {
-        send(caller.descriptor(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
-      }
-      wait_for_events({}, 0.002);
-    }
-  });
-}
-
-TEST(Rendezvous, SaysWhatHoldsThePort) {
-  const auto refusal = [](const std::string& answer) {
-    const test::ReservedPort port;
-    const Socket listener = Socket::listen(port.endpoint());
-    const std::jthread server = serve(listener, answer);
-    EXPECT_TRUE(mentions(error_of([&] { listen_for_ranks(at_port(port.number())); }),
-                         {"cannot listen", "MASTER_PORT"}));
-    return error_of([&] { reach_coordinator(at_port(port.number()), 60, {}); });
-  };
-  EXPECT_TRUE(mentions(refusal("220 ready\r\n"), {"another program", "MASTER_PORT"}));
-  EXPECT_TRUE(mentions(refusal(encode_message(Greeting{.job_id = "theirs"})),
-                       {"another job", "theirs", "ours"}));
-  EXPECT_TRUE(mentions(refusal(encode_message(Greeting{99, "ours"})), {"version 99"}));
-}
-
-TEST(Rendezvous, NamesRankZeroIfItNeverComes) {
-  const test::ReservedPort port;
-  EXPECT_TRUE(mentions(error_of([&] { reach_coordinator(at_port(port.number()), 0.05, {}); }),
-                       {"rank 0 did not answer", std::to_string(port.number())}));
-}
-
-TEST(Rendezvous, MovesOnFromAPortThatIsTaken) {
-  for (int attempt = 0; attempt < 50; ++attempt) {
-    const test::ReservedPort first;
-    const int next = first.number() + 1;
-    Socket probe = Socket::listen(first.endpoint().with_port(next));
-    if (!probe) continue;
-    const Socket squatter = Socket::listen(first.endpoint());
-    probe = {};
-    const Placement placement = at_port(first.number(), 2);
-    Socket listener;
-    try {
-      listener = listen_for_ranks(placement);
-    } catch (const Error&) {
-      continue;  // Another process took the second port in between.
-    }
-    EXPECT_EQ(listener.own_endpoint().describe(), fmt::format("127.0.0.1:{}", next));
-    const std::jthread theirs = serve(squatter, encode_message(Greeting{.job_id = "theirs"}));
-    const std::jthread ours = serve(listener, encode_message(Greeting{.job_id = "ours"}));
-    EXPECT_TRUE(reach_coordinator(placement, 60, {}).is_open());
-    return;
-  }
-  FAIL() << "found no two free ports in a row";
-}
-
-TEST(Rendezvous, TheLobbyDropsSilentCallers) {
-  const test::ReservedPort port;
-  Lobby lobby(listen_for_ranks(at_port(port.number())), "ours", 2);
-  const auto callers = [&] {
-    std::vector<pollfd> interests;
-    lobby.add_interests(interests);
-    return interests.size() - 1;
-  };
-  std::vector<Socket> silent;
-  for (int i = 0; i < 100; ++i) {
-    silent.push_back(Socket::connect(port.endpoint(), 60));
-    EXPECT_TRUE(lobby.collect(0).empty());
-  }
-  EXPECT_GT(callers(), 0);
-  EXPECT_LE(callers(), 66);
-  lobby.collect(31);
-  lobby.collect(31);
-  EXPECT_EQ(callers(), 0);
 }
 
 }  // namespace

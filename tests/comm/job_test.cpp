@@ -18,9 +18,11 @@ using test::Process;
 
 /// Runs rank_program.cpp, in an environment that no launcher around the tests can reach.
 std::string rank_command(std::string_view variables) {
+  static const test::TempFolder home;
   return fmt::format(
-      "exec env -i {} '{}' --gtest_also_run_disabled_tests --gtest_filter='RankProgram.*'",
-      variables, std::filesystem::read_symlink("/proc/self/exe").string());
+      "exec env -i HOME='{}' {} '{}' --gtest_also_run_disabled_tests "
+      "--gtest_filter='RankProgram.*'",
+      home.path().string(), variables, std::filesystem::read_symlink("/proc/self/exe").string());
 }
 
 /// Ranks that are started one by one, each with its own output and nobody to clean up after them.
@@ -108,12 +110,36 @@ TEST(Job, StraysAndImpostorsDoNotDisturbIt) {
   if (accepted.status != 0) std::swap(accepted, refused);
   EXPECT_TRUE(ended(refused, 2, {"rank 1 has already joined"}));
   EXPECT_TRUE(mentions(accepted.out, {"total 6"}));
-  EXPECT_TRUE(ended(ranks.finish(0), 0, {"another job"}));
+  EXPECT_TRUE(ended(ranks.finish(0), 0, {"turned away"}));
   EXPECT_EQ(ranks.finish(4).status, 0);
 }
 
-TEST(Job, RefusesDifferentSettings) {
-  Ranks ranks(3, "SETTING=128");
+TEST(Job, TurnsAwayStraysOfTheSameUserIfItHasNoId) {
+  Ranks ranks(2, "SETTING=128");
+  ranks.start(0);
+  ranks.start(1, "SETTING=256");
+  EXPECT_TRUE(ended(ranks.finish(1), 2, {"--seq-length", "128 on rank 0", "256 on rank 1"}));
+  ranks.start(1, "WORLD_SIZE=3");
+  EXPECT_TRUE(ended(ranks.finish(2), 2, {"world size", "2 on rank 0", "3 on rank 1"}));
+  ranks.start(1, "FAULT=early FAULTY=1");
+  EXPECT_TRUE(ended(ranks.finish(3), 2, {"--flag is wrong"}));
+  ranks.start(1);
+  EXPECT_TRUE(ended(ranks.finish(4), 0, {}));
+  EXPECT_TRUE(ended(ranks.finish(0), 0, {"goes on waiting", "256 on rank 1", "--flag is wrong"}));
+}
+
+TEST(Job, SaysAtItsTimeoutWhomItTurnedAway) {
+  Ranks ranks(2, "SETTING=128 TIMEOUT=4");
+  ranks.start(0);
+  ranks.start(1, "SETTING=256");
+  const Outcome outcome = ranks.finish(0);
+  EXPECT_EQ(outcome.status, 1);
+  EXPECT_TRUE(mentions(outcome.err.substr(outcome.err.rfind("error:")),
+                       {"rank 1 of 2 did not join", "256 on rank 1"}));
+}
+
+TEST(Job, EndsAtOnceIfOneOfItsOwnRanksHasOtherSettings) {
+  Ranks ranks(3, "SETTING=128 BEVATRON_JOB_ID=ours");
   ranks.start(0);
   ranks.start(1);
   ranks.start(2, "SETTING=256");
@@ -180,6 +206,24 @@ TEST(LocalRanks, RunAndReturnZero) {
   const Outcome outcome = test::run(rank_command("NPROC=3"));
   EXPECT_TRUE(ended(outcome, 0, {}));
   EXPECT_EQ(occurrences(outcome.out, "total 6"), 3);
+}
+
+TEST(LocalRanks, GetASecretOfTheirOwn) {
+  const test::TempFolder home;
+  const auto secret_of_a_job = [&] {
+    const Process launcher(
+        rank_command(fmt::format("NPROC=2 OTHERS=compute HOME='{}'", home.path().string())), ".");
+    EXPECT_TRUE(launcher.wait_for_output("rank 1 is"));
+    std::ifstream variables(
+        fmt::format("/proc/{}/environ", test::children_of(launcher.id()).at(1)));
+    std::string entry;
+    while (std::getline(variables, entry, '\0') && !entry.starts_with("BEVATRON_JOB_SECRET=")) {
+      continue;
+    }
+    return entry;
+  };
+  EXPECT_NE(secret_of_a_job(), secret_of_a_job());
+  EXPECT_TRUE(std::filesystem::is_empty(home.path()));
 }
 
 TEST(LocalRanks, PrintAnErrorOnce) {

@@ -123,6 +123,30 @@ TEST(Placement, LeavesTorchrunsPortAlone) {
             "torchrun 2/4 local 0 at :0x1");
 }
 
+TEST(Placement, KnowsWhetherItsIdIsTheJobsAlone) {
+  const Environment torchrun = with(plain(), {{"TORCHELASTIC_RUN_ID", "none"}});
+  for (const Environment& environment :
+       {mpirun(), srun(), with(plain(), {{"BEVATRON_JOB_ID", "x"}}),
+        with(torchrun, {{"TORCHELASTIC_RUN_ID", "x"}}),
+        with(torchrun, {{"LOCAL_WORLD_SIZE", "4"}})}) {
+    EXPECT_TRUE(find_placement({}, environment).has_unique_id);
+  }
+  EXPECT_FALSE(find_placement({}, plain()).has_unique_id);
+  EXPECT_FALSE(find_placement({}, torchrun).has_unique_id);
+}
+
+TEST(Placement, KnowsWhetherItSpansHosts) {
+  for (const Environment& environment :
+       {srun(), with(plain(), {{"LOCAL_WORLD_SIZE", "2"}}), with(plain(), {{"CROSS_SIZE", "2"}}),
+        with(plain(), {{"SLURM_JOB_NUM_NODES", "2"}})}) {
+    EXPECT_TRUE(find_placement({}, environment).spans_hosts);
+  }
+  for (const Environment& environment :
+       {plain(), mpirun(), with(srun(), {{"SLURM_STEP_NODELIST", "gpu09"}})}) {
+    EXPECT_FALSE(find_placement({}, environment).spans_hosts);
+  }
+}
+
 TEST(Placement, UnderNproc) {
   const Placement parent = find_placement({.nproc = 3, .world_size = 3}, {});
   EXPECT_TRUE(parent.starts_ranks);

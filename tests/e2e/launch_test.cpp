@@ -1,5 +1,6 @@
 #include <gtest/gtest.h>
 
+#include <array>
 #include <csignal>
 #include <deque>
 #include <sstream>
@@ -40,6 +41,16 @@ std::vector<double> losses_in(const test::TempFolder& folder) {
   return losses;
 }
 
+constexpr std::string_view kIsolated = "unshare --user --map-root-user --net --mount";
+constexpr std::string_view kNeedsNamespaces = "needs ip, veth and the right to create namespaces";
+
+bool can_isolate_hosts() {
+  return test::run(fmt::format("{} sh -c 'ip link add near type veth peer name far && "
+                               "mount --bind /etc/hosts /etc/hosts'",
+                               kIsolated))
+             .status == 0;
+}
+
 class Launch : public ::testing::Test {
  protected:
   Process& start(const std::string& command) {
@@ -47,9 +58,40 @@ class Launch : public ::testing::Test {
   }
 
   /// One of two ranks, placed by the plain variables.
+  std::string rank_command(int rank, std::string_view flags, int steps) const {
+    return fmt::format("RANK={} WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={} exec {}", rank,
+                       port(), train(flags, steps));
+  }
   Process& start_rank(int rank, std::string_view flags, int steps = kSteps) {
-    return start(fmt::format("RANK={} WORLD_SIZE=2 MASTER_ADDR=127.0.0.1 MASTER_PORT={} exec {}",
-                             rank, port(), train(flags, steps)));
+    return start(rank_command(rank, flags, steps));
+  }
+
+  /// A rank each on 10.0.0.1 and 10.0.0.2. The first is called "head", and takes that for loopback.
+  /// The namespaces have no names, and vanish with their processes.
+  void start_two_hosts(std::string_view variables) {
+    const std::string rank = train("--tensor-model-parallel-size 2");
+    folder_.write("near.hosts", "127.0.1.1 head\n");
+    folder_.write("far.hosts", "10.0.0.1 head\n");
+    folder_.write("far.sh", fmt::format(R"(
+      mount --bind far.hosts /etc/hosts
+      touch inside
+      until ip link set far up 2>/dev/null; do sleep 0.01; done
+      ip address add 10.0.0.2/24 dev far
+      RANK=1 exec {})",
+                                        rank));
+    folder_.write("near.sh", fmt::format(R"(
+      export WORLD_SIZE=2 {}
+      mount --bind near.hosts /etc/hosts
+      ip link add near type veth peer name far
+      ip address add 10.0.0.1/24 dev near
+      ip link set near up
+      unshare --net --mount bash -e far.sh &
+      until [ -e inside ]; do sleep 0.01; done
+      ip link set far netns $!
+      RANK=0 {}
+      wait $!)",
+                                         variables, rank));
+    start(fmt::format("{} bash -e near.sh", kIsolated));
   }
 
   /// Every process that was started succeeds, and together they train as one rank does.
@@ -126,31 +168,68 @@ TEST_F(Launch, UnderMpirun) {
 }
 
 TEST_F(Launch, BetweenNetworkNamespaces) {
-  const std::string isolated = "unshare --user --map-root-user --net ";
-  if (test::run(isolated + "ip link add near type veth peer name far").status != 0) {
-    GTEST_SKIP() << "needs ip, veth and the right to create network namespaces";
-  }
-  // The namespaces have no names, and vanish with their processes.
-  const std::string rank = train("--tensor-model-parallel-size 2");
-  folder().write("far.sh", fmt::format(R"(
-    touch inside
-    until ip link set far up 2>/dev/null; do sleep 0.01; done
-    ip address add 10.0.0.2/24 dev far
-    RANK=1 exec {})",
-                                       rank));
-  folder().write("near.sh", fmt::format(R"(
-    export WORLD_SIZE=2 MASTER_ADDR=10.0.0.1
-    ip link add near type veth peer name far
-    ip address add 10.0.0.1/24 dev near
-    ip link set near up
-    unshare --net bash -e far.sh &
-    until [ -e inside ]; do sleep 0.01; done
-    ip link set far netns $!
-    RANK=0 {}
-    wait $!)",
-                                        rank));
-  start(isolated + "bash -e near.sh");
+  if (!can_isolate_hosts()) GTEST_SKIP() << kNeedsNamespaces;
+  start_two_hosts("MASTER_ADDR=10.0.0.1");
   expect_one_ranks_losses();
+}
+
+TEST_F(Launch, BetweenHostsOfWhichRankZerosCallsItselfLoopback) {
+  if (!can_isolate_hosts()) GTEST_SKIP() << kNeedsNamespaces;
+  start_two_hosts("MASTER_ADDR=head LOCAL_WORLD_SIZE=1");
+  expect_one_ranks_losses();
+}
+
+TEST_F(Launch, RankZeroListensOnlyWhereItWasTold) {
+  if (!can_isolate_hosts()) GTEST_SKIP() << kNeedsNamespaces;
+  const auto listeners = [&](std::string_view host) {
+    folder().write("hosts", "127.0.1.1 head\n");
+    folder().write(
+        "look.sh",
+        fmt::format(R"(
+      mount --bind hosts /etc/hosts
+      ip link set lo up
+      ip link add near type veth peer name far
+      ip address add 10.0.0.1/24 dev near
+      ip link set near up
+      {} &
+      until grep ' 0A ' /proc/net/tcp; do sleep 0.01; done
+      kill -KILL $!)",
+                    train(fmt::format("--rank 0 --world-size 2 --dist-url tcp://{}:4096", host))));
+    return test::run(fmt::format("{} bash -e look.sh", kIsolated), folder().path()).out;
+  };
+  EXPECT_TRUE(mentions(listeners("head"), {" 0101007F:1000 "}));
+  EXPECT_TRUE(mentions(listeners("10.0.0.1"), {" 0100000A:1000 "}));
+}
+
+TEST_F(Launch, WhoLacksTheSecretCannotJoinOrLearnTheIdOrEndTheJob) {
+  const test::TempFolder home;
+  const test::TempFolder other_home;
+  const auto rank = [&](int number, const test::TempFolder& at, std::string_view id) {
+    return fmt::format("HOME='{}' BEVATRON_JOB_ID={} {}", at.path().string(), id,
+                       rank_command(number, "", kSteps));
+  };
+  start(rank(0, home, "id-of-ours"));
+  for (const std::string_view id : {"guess", "id-of-ours"}) {
+    const Outcome outsider = test::run(rank(1, other_home, id), folder().path());
+    ASSERT_EQ(outsider.status, 1);
+    EXPECT_TRUE(mentions(outsider.err, {"another secret", "BEVATRON_JOB_SECRET",
+                                        (other_home / ".bevatron/job-secret").string()}));
+    EXPECT_EQ(occurrences(outsider.err, "id-of-ours"), 0);
+  }
+  start(rank(1, home, "id-of-ours"));
+  expect_one_ranks_losses();
+}
+
+TEST_F(Launch, HostsThatShareNoHomeMeetWithAGivenSecretAndWriteItNowhere) {
+  constexpr std::string_view kSecret = "a-secret-for-this-test";
+  const std::array<test::TempFolder, 2> homes;
+  for (const int rank : {0, 1}) {
+    start(fmt::format("HOME='{}' BEVATRON_JOB_SECRET={} {} >log{} 2>&1",
+                      homes[rank].path().string(), kSecret,
+                      rank_command(rank, "--save run --tensorboard-dir run", kSteps), rank));
+  }
+  expect_one_ranks_losses();
+  EXPECT_EQ(test::run(fmt::format("grep -r {} .", kSecret), folder().path()).status, 1);
 }
 
 // The default timeout is longer than the test waits, so only noticing the death can pass it.
@@ -176,12 +255,13 @@ TEST_F(Launch, AStoppedRankEndsTheJobAndLeavesNoProcess) {
   for (const pid_t rank : ranks) EXPECT_TRUE(test::ends_soon(rank));
 }
 
-TEST_F(Launch, RanksWithDifferentFlagsAreRefused) {
-  for (Process* rank : {&start_rank(0, "--seed 11"), &start_rank(1, "--seed 22")}) {
-    const Outcome outcome = rank->finish();
-    EXPECT_EQ(outcome.status, 2);
-    EXPECT_TRUE(mentions(outcome.err, {"--seed", "11 on rank 0", "22 on rank 1"}));
-  }
+TEST_F(Launch, AStrayWithOtherFlagsIsTurnedAwayAndTheJobGoesOn) {
+  start_rank(0, "");
+  const Outcome stray = test::run(rank_command(1, "--seed 22", kSteps), folder().path());
+  EXPECT_EQ(stray.status, 2);
+  EXPECT_TRUE(mentions(stray.err, {"--seed", "1234 on rank 0", "22 on rank 1"}));
+  start_rank(1, "");
+  expect_one_ranks_losses();
 }
 
 TEST_F(Launch, AnErrorOnOneRankIsPrintedOnce) {

@@ -173,6 +173,15 @@ TEST_F(RunTest, NodesOfTorchrunFormOneJob) {
   EXPECT_TRUE(mentions(expect_trains(script, "--world-size 1").err, {"1 rank "}));
 }
 
+TEST_F(RunTest, LendsASecretToContainersThatShareNoHome) {
+  install("bin/srun", fmt::format("#!/bin/bash\nshift 2\n{}", kSrun));
+  const ReservedPort port;
+  expect_trains(
+      "export SLURM_JOB_ID=7\nsrun --container-image x -n 2 sh -c \"HOME=\\$(mktemp -d) python "
+      "pretrain_gpt.py $FLAGS --dist-url tcp://localhost:" +
+      std::to_string(port.number()) + "\"");
+}
+
 TEST_F(RunTest, FollowsSrunToItsTasks) {
   install("bin/srun", kSrun);
   constexpr std::string_view kScript = "srun -n 2 sh -c \"python -u pretrain_gpt.py $FLAGS; true\"";

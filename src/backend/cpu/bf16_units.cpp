@@ -2,6 +2,9 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
+#include <array>
+
 #include "backend/cpu/cpu_backend.h"
 
 namespace bevatron::cpu {
@@ -9,6 +12,7 @@ namespace {
 
 // Fixed, so that the order of summation does not depend on the number of threads.
 constexpr Shape kBlock{512, 256};
+constexpr int64_t kShortestSide = 16;
 
 }  // namespace
 
@@ -27,14 +31,32 @@ Bf16Units::Bf16Units() {
     if (library == nullptr) continue;
     gemm_ = reinterpret_cast<Gemm>(::dlsym(library, "dnnl_gemm_bf16bf16f32"));
     set_thread_count_ = reinterpret_cast<void (*)(int)>(::dlsym(library, "omp_set_num_threads"));
-    if (gemm_ != nullptr) return;
+    if (gemm_ != nullptr) break;
   }
-  fail("oneDNN (libdnnl) is not installed");
+  if (gemm_ == nullptr) fail("oneDNN is not installed; on Debian, install libdnnl-dev");
+  if (!multiplies()) {
+    fail("oneDNN declines bf16 products, as it does where ONEDNN_MAX_CPU_ISA is below AVX512_CORE");
+  }
+}
+
+bool Bf16Units::multiplies() const {
+  constexpr int64_t kSide = kShortestSide;
+  constexpr uint16_t kOne = 0x3f80;
+  std::array<uint16_t, kSide * kSide> ones{};
+  ones.fill(kOne);
+  if (set_thread_count_ != nullptr) set_thread_count_(1);
+  for (const std::string_view layout : {"NN", "NT", "TN", "TT"}) {
+    std::array<float, kSide * kSide> sums{};
+    const int status = gemm_(layout[0], layout[1], kSide, kSide, kSide, 1, ones.data(), kSide,
+                             ones.data(), kSide, 0, sums.data(), kSide);
+    if (status != 0 || std::ranges::count(sums, float{kSide}) != std::ssize(sums)) return false;
+  }
+  return true;
 }
 
 bool Bf16Units::suits(const Matmul& op) {
   return op.a.dtype() == DType::bf16 && op.b.dtype() == DType::bf16 &&
-         std::min({op.out.rows(), op.out.cols(), op.depth()}) >= 16;
+         std::min({op.out.rows(), op.out.cols(), op.depth()}) >= kShortestSide;
 }
 
 void Bf16Units::matmul(Team& team, const Matmul& op) const {

@@ -11,7 +11,7 @@ class Bf16Units {
  public:
   static bool on_this_cpu();
 
-  /// Throws if oneDNN is not installed.
+  /// Throws if oneDNN is not installed, or declines bf16 products here.
   Bf16Units();
 
   /// Whether `op` is a bf16 product that is large enough to gain.
@@ -23,6 +23,8 @@ class Bf16Units {
   using Gemm = int (*)(char transpose_a, char transpose_b, int64_t m, int64_t n, int64_t k,
                        float alpha, const void* a, int64_t a_stride, const void* b,
                        int64_t b_stride, float beta, float* c, int64_t c_stride);
+
+  bool multiplies() const;
 
   Gemm gemm_ = nullptr;
   void (*set_thread_count_)(int) = nullptr;

@@ -15,6 +15,7 @@
 #include "cli/run/trainer_processes.h"
 #include "cli/run/watch.h"
 #include "cli/standard_output.h"
+#include "comm/launch/job_secret.h"
 #include "comm/launch/variables.h"
 
 namespace bevatron {
@@ -154,7 +155,10 @@ int stand_in_for_launcher(const Call& call) {
   program.arguments.insert(program.arguments.begin() + 1 + launch.command_start, wrapper.begin(),
                            wrapper.end());
   const Log log = call.session.log();
-  if (launch.uses_container) log.info("the container must have {}", own_executable().string());
+  if (launch.uses_container) {
+    log.info("the container must have {}", own_executable().string());
+    lend_secret_to_containers(program.environment);
+  }
   if (!launch.output_file.empty()) log.info("srun sends the log to {}", launch.output_file);
   return reported(call, Report::Kind::launcher_started,
                   [&] { return watch(call.session, {program}, 0, Watched::launcher); });

@@ -5,6 +5,7 @@
 #include "comm/control/diagnosis.h"
 #include "comm/control/rendezvous.h"
 #include "comm/control/roster.h"
+#include "comm/launch/job_secret.h"
 
 namespace bevatron {
 namespace {
@@ -23,23 +24,22 @@ struct Ending {
 
 class Coordinator {
  public:
-  Coordinator(const Placement& placement, Socket listener, Link own_link, Log log)
+  Coordinator(const Placement& placement, Lobby lobby, Log log)
       : placement_(placement),
         size_(placement.world_size),
         beat_seconds_(heartbeat_seconds(placement.timeout_seconds)),
         log_(std::move(log)),
-        lobby_(std::in_place, std::move(listener), placement.job_id, size_),
+        lobby_(std::move(lobby)),
         links_(size_),
         hellos_(size_),
         arrived_(size_),
         states_(size_),
         parcels_(size_),
-        admission_seconds_(placement.timeout_seconds) {
-    lobby_->add(std::move(own_link));
-  }
+        admission_seconds_(placement.timeout_seconds) {}
 
-  void run() {
+  void run(Lobby::Arrival own) {
     try {
+      admit(std::move(own));
       admit_ranks();
       if (!ending_) welcome();
       watch();
@@ -57,42 +57,71 @@ class Coordinator {
       const double seconds = wait();
       for (Lobby::Arrival& arrival : lobby_->collect(seconds)) admit(std::move(arrival));
       listen();
+      note_outsider();
 
       waited += seconds;
       admission_seconds_ -= seconds;
       const std::vector<int> missing = missing_ranks();
       if (missing.empty()) break;
       if (admission_seconds_ < 0) {
-        return end({1, fmt::format("{} of {} did not join within {:g} s. Check that every rank was "
-                                   "started and can reach rank 0, or raise "
-                                   "--distributed-timeout-minutes",
-                                   name_ranks(missing), size_, placement_.timeout_seconds)});
+        return end({1, fmt::format("{} of {} did not join within {:g} s. {}", name_ranks(missing),
+                                   size_, placement_.timeout_seconds, advice())});
       }
       if (waited > kRemindSeconds && !std::exchange(reminded, true)) {
-        log_.warn("rank 0 is still waiting for {} of {}", name_ranks(missing), size_);
+        log_.warn("rank 0 is still waiting for {} of {}. {}", name_ranks(missing), size_, advice());
       }
     }
     lobby_.reset();
   }
 
+  std::string advice() const {
+    const std::string text = advice_on_missing_ranks(placement_, *lobby_);
+    if (!last_refusal_.empty()) return text + ". It has turned away " + last_refusal_;
+    return text + ". If they only need more time, raise --distributed-timeout-minutes";
+  }
+
+  void note_refusal(std::string text) {
+    last_refusal_ = std::move(text);
+    log_.warn("rank 0 goes on waiting, and has turned away {}", last_refusal_);
+  }
+
+  /// Only once, or outsiders could fill the log.
+  void note_outsider() {
+    const std::optional<std::string>& address = lobby_->last_outsider();
+    if (!address || std::exchange(noted_outsider_, true)) return;
+    note_refusal(fmt::format(
+        "a caller from {} that lacks the job's secret. If it is a rank whose host has another home "
+        "folder, give every rank the same {}",
+        address->empty() ? "this host" : *address, kSecretVariable));
+  }
+
   void admit(Lobby::Arrival arrival) {
     const Hello& hello = arrival.hello;
-    if (const std::optional<std::string> reason = refusal_of(hello)) {
-      log_.warn("refused a process that claims to be rank {}: {}", hello.rank, *reason);
-      return arrival.link.send(Verdict{2, "rank 0 refused this process: " + *reason});
-    }
     const int rank = hello.rank;
+    const std::optional<Ending> fault = fault_of(hello);
+    // Without an id, one of the job's own ranks at fault looks just like a stray.
+    const bool may_be_stray = arrived_[0] && !placement_.has_unique_id;
+    std::optional<std::string> reason = refusal_of(hello);
+    if (!reason && fault && may_be_stray) reason = fault->text;
+    if (reason) {
+      note_refusal(fmt::format("a process that claims to be rank {}: {}", rank, *reason));
+      return arrival.link.send(
+          hello.early.status != 0
+              ? Verdict{hello.early.status, fmt::format("rank {}: {}", rank, hello.early.error)}
+              : Verdict{2, "rank 0 refused this process: " + *reason});
+    }
     arrived_[rank] = true;
     links_[rank] = std::move(arrival.link);
     hellos_[rank] = std::move(arrival.hello);
-    if (hellos_[rank].early.status != 0) {
-      end({hellos_[rank].early.status, hellos_[rank].early.error, rank});
-    }
-    // Rank 0 is the yardstick, and need not be the first to arrive.
-    for (int other = rank; arrived_[0] && other < (rank == 0 ? size_ : rank + 1); ++other) {
-      if (!arrived_[other]) continue;
-      if (const auto text = find_disagreement(hellos_[0], hellos_[other])) end({2, *text});
-    }
+    if (fault) end(*fault);
+  }
+
+  /// Why a job that is still sound could not run with this rank. Rank 0 is the yardstick.
+  std::optional<Ending> fault_of(const Hello& hello) const {
+    if (ending_) return std::nullopt;
+    if (hello.early.status != 0) return Ending{hello.early.status, hello.early.error, hello.rank};
+    const auto text = arrived_[0] ? find_disagreement(hellos_[0], hello) : std::nullopt;
+    return text ? std::optional(Ending{2, *text}) : std::nullopt;
   }
 
   std::optional<std::string> refusal_of(const Hello& hello) const {
@@ -240,6 +269,8 @@ class Coordinator {
   double beat_seconds_;
   Log log_;
   std::optional<Lobby> lobby_;
+  std::string last_refusal_;
+  bool noted_outsider_ = false;
 
   // By rank.
   std::vector<Link> links_;
@@ -258,8 +289,8 @@ class Coordinator {
 
 }  // namespace
 
-void coordinate(const Placement& placement, Socket listener, Link own_link, const Log& log) {
-  Coordinator(placement, std::move(listener), std::move(own_link), log).run();
+void coordinate(const Placement& placement, Lobby lobby, Lobby::Arrival own, const Log& log) {
+  Coordinator(placement, std::move(lobby), log).run(std::move(own));
 }
 
 }  // namespace bevatron

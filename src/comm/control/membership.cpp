@@ -15,6 +15,13 @@ constexpr std::chrono::seconds kUnwindTime{1};
 // Without a coordinator to hold the ranks, this lets each print before a launcher kills the rest.
 constexpr std::chrono::milliseconds kOrphanPause{300};
 
+/// With its long strings abbreviated, as those of the other ranks are on their way.
+Hello as_received(Hello hello) {
+  const std::string bytes = encode_message(std::move(hello));
+  std::string_view rest = bytes;
+  return std::get<Hello>(*parse_message(rest));
+}
+
 }  // namespace
 
 void print_error(std::string_view text) {
@@ -23,25 +30,26 @@ void print_error(std::string_view text) {
   [[maybe_unused]] const ssize_t written = ::write(STDERR_FILENO, line.data(), line.size());
 }
 
-Membership::Membership(const Placement& placement, Hello hello, const Log& log)
+Membership::Membership(const Placement& placement, const Secret& secret, Hello hello,
+                       const Log& log)
     : rank_(placement.rank), timeout_seconds_(placement.timeout_seconds) {
   require(hello.settings.size() <= kMaxSettings, "too many settings to compare");
   if (rank_ == 0) {
-    Socket listener = listen_for_ranks(placement);
-    auto [near, far] = Socket::connected_pair();
-    link_ = Link(std::move(near));
+    Lobby lobby = listen_for_ranks(placement, secret);
+    Lobby::Arrival own{.hello = as_received(std::move(hello))};
+    std::tie(link_, own.link) = Link::connected_pair();
     coordinator_ = start_helper_thread(
-        [placement, log, listener = std::move(listener), own = Link(std::move(far))]() mutable {
-          coordinate(placement, std::move(listener), std::move(own), log);
+        [placement, log, lobby = std::move(lobby), own = std::move(own)]() mutable {
+          coordinate(placement, std::move(lobby), std::move(own), log);
         });
   } else {
     const double patience = hello.early.status == 0 ? timeout_seconds_ : kLatecomerSeconds;
-    link_ = reach_coordinator(placement, patience, log);
+    link_ = reach_coordinator(placement, secret, patience, log);
+    link_.send(std::move(hello));
   }
   if (const Endpoint own = link_.socket().own_endpoint(); !own.is_local()) {
     own_address_ = own.address();
   }
-  link_.send(std::move(hello));
   thread_ = start_helper_thread([this] { tend(); });
 }
 

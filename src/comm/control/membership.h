@@ -23,7 +23,7 @@ class Membership {
 
   /// Finds the coordinator, which rank 0 starts here, and says `hello`. From then on the
   /// caller must come to finish().
-  Membership(const Placement& placement, Hello hello, const Log& log);
+  Membership(const Placement& placement, const Secret& secret, Hello hello, const Log& log);
 
   // These two block until every rank has got as far, and throw if the job ends first.
   Welcome await_welcome();

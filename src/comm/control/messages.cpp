@@ -85,8 +85,17 @@ class Reader {
 
 void fields(auto& io, Greeting& greeting) {
   io.number(greeting.version);
-  io.text(greeting.job_id, kMaxNameBytes);
+  io.text(greeting.challenge, kMaxNameBytes);
 }
+
+void fields(auto& io, Proof& proof) {
+  io.text(proof.challenge, kMaxNameBytes);
+  io.text(proof.answer, kMaxNameBytes);
+}
+
+void fields(auto& io, Sealed& sealed) { io.text(sealed.box, kMaxMessageBytes); }
+
+void fields(auto& io, Introduction& introduction) { io.text(introduction.job_id, kMaxNameBytes); }
 
 void fields(auto& io, RankOutcome& outcome) {
   io.number(outcome.status, 0, kMaxStatus);
@@ -171,6 +180,11 @@ std::optional<Message> parse_message(std::string_view& bytes) {
   if (!body.at_end()) fail("a message has bytes left over");
   bytes.remove_prefix(kHeaderBytes + length);
   return message;
+}
+
+size_t missing_bytes(std::string_view start) {
+  if (start.size() < kHeaderBytes) return kHeaderBytes - start.size();
+  return kHeaderBytes + Reader(start.substr(kMagic.size())).count(kMaxMessageBytes) - start.size();
 }
 
 }  // namespace bevatron

@@ -14,6 +14,9 @@
 //
 //   coordinator        rank
 //   Greeting     ->
+//                <-    Proof
+//   Proof        ->                all later messages are Sealed
+//   Introduction ->
 //                <-    Hello
 //   Welcome      ->                once all have said hello
 //                <-    Parcels
@@ -22,11 +25,12 @@
 //   Verdict      ->                once all have succeeded, or as soon as one has not
 //                <-    Farewell
 //
-// Between Hello and Verdict, both sides also send Heartbeats.
+// Between Hello and Verdict, both sides also send Heartbeats. Two ranks open their own connection
+// in the same way, up to Hello.
 
 namespace bevatron {
 
-inline constexpr uint32_t kProtocolVersion = 1;
+inline constexpr uint32_t kProtocolVersion = 2;
 inline constexpr size_t kMaxMessageBytes = 2 << 20;
 inline constexpr size_t kMaxSettings = 1024;
 inline constexpr size_t kMaxNameBytes = 512;   ///< Of a name, a value, a job id or a parcel.
@@ -36,6 +40,21 @@ inline constexpr size_t kMaxTextBytes = 8192;  ///< Of an error.
 /// Its layout is the same in every version.
 struct Greeting {
   uint32_t version = kProtocolVersion;
+  std::string challenge;
+};
+
+/// Shows that the sender holds the job's secret. The coordinator refuses with an empty one.
+struct Proof {
+  std::string challenge;  ///< The rank's own; empty from the coordinator.
+  std::string answer;
+};
+
+/// Another message, encrypted and authenticated.
+struct Sealed {
+  std::string box;
+};
+
+struct Introduction {
   std::string job_id;
 };
 
@@ -80,8 +99,8 @@ struct Verdict {
 
 struct Farewell {};
 
-using Message =
-    std::variant<Greeting, Hello, Welcome, Parcels, Heartbeat, RankOutcome, Verdict, Farewell>;
+using Message = std::variant<Greeting, Hello, Welcome, Parcels, Heartbeat, RankOutcome, Verdict,
+                             Farewell, Proof, Sealed, Introduction>;
 
 /// `text`, or if it is longer than `limit`, its start and a digest of all of it.
 std::string abbreviate(std::string_view text, size_t limit);
@@ -92,6 +111,10 @@ std::string encode_message(Message message);
 /// Takes one message off the front of `bytes`, or nothing if more must arrive first. Throws an
 /// Error if the bytes are no message or break a limit.
 std::optional<Message> parse_message(std::string_view& bytes);
+
+/// How many bytes must follow `start`, which parse_message() has found short, before it is worth
+/// parsing again.
+size_t missing_bytes(std::string_view start);
 
 inline double heartbeat_seconds(double timeout_seconds) {
   return std::clamp(timeout_seconds / 10, 0.01, 1.0);

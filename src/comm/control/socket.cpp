@@ -1,6 +1,7 @@
 #include "comm/control/socket.h"
 
 #include <arpa/inet.h>
+#include <ifaddrs.h>
 #include <netdb.h>
 #include <netinet/tcp.h>
 #include <sys/un.h>
@@ -50,6 +51,23 @@ Endpoint Endpoint::resolve(const std::string& host, int port) {
   return endpoint.with_port(port);
 }
 
+std::optional<Endpoint> Endpoint::of_interface(const std::string& name) {
+  ifaddrs* all = nullptr;
+  if (::getifaddrs(&all) != 0) return std::nullopt;
+  const std::unique_ptr<ifaddrs, void (*)(ifaddrs*)> owner(all, freeifaddrs);
+  for (const int family : {AF_INET, AF_INET6}) {
+    for (const ifaddrs* entry = all; entry != nullptr; entry = entry->ifa_next) {
+      const sockaddr* address = entry->ifa_addr;
+      if (address == nullptr || address->sa_family != family || entry->ifa_name != name) continue;
+      Endpoint endpoint;
+      endpoint.length_ = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+      std::memcpy(&endpoint.storage_, address, endpoint.length_);
+      return endpoint;
+    }
+  }
+  return std::nullopt;
+}
+
 Endpoint Endpoint::local(const std::string& name) {
   sockaddr_un address{.sun_family = AF_UNIX};
   require(name.size() < sizeof(address.sun_path), "local socket name too long");
@@ -86,12 +104,16 @@ std::string Endpoint::address() const {
   return text.data();
 }
 
-std::string Endpoint::describe() const {
+int Endpoint::port() const {
   sockaddr_storage storage = storage_;
-  switch (storage.ss_family) {
-    case AF_INET: return fmt::format("{}:{}", address(), ntohs(port_of(storage)));
-    case AF_INET6: return fmt::format("[{}]:{}", address(), ntohs(port_of(storage)));
-    default: return fmt::format("@{}", reinterpret_cast<sockaddr_un*>(&storage)->sun_path + 1);
+  return ntohs(port_of(storage));
+}
+
+std::string Endpoint::describe() const {
+  switch (storage_.ss_family) {
+    case AF_INET: return fmt::format("{}:{}", address(), port());
+    case AF_INET6: return fmt::format("[{}]:{}", address(), port());
+    default: return fmt::format("@{}", reinterpret_cast<const sockaddr_un*>(raw())->sun_path + 1);
   }
 }
 
@@ -115,7 +137,7 @@ Socket Socket::failed(int error) {
 
 Socket Socket::open(const Endpoint& endpoint) {
   Socket socket(::socket(endpoint.storage_.ss_family, kSocketType, 0));
-  // Neither applies to a local socket. Accepted sockets inherit both.
+  // Neither applies to a local socket.
   socket.enable(SOL_SOCKET, SO_REUSEADDR);
   socket.enable(IPPROTO_TCP, TCP_NODELAY);
   return socket;
@@ -154,9 +176,7 @@ Socket Socket::connect(const Endpoint& endpoint, double patience_seconds) {
 // Dialling a port of this host that nobody listens on succeeds if the kernel happens to pick that
 // very port to dial from.
 bool Socket::is_connected_to_itself() const {
-  Endpoint peer;
-  return ::getpeername(descriptor_, peer.raw(), &peer.length_) == 0 &&
-         peer.describe() == own_endpoint().describe();
+  return peer_endpoint().describe() == own_endpoint().describe();
 }
 
 std::pair<Socket, Socket> Socket::connected_pair() {
@@ -168,7 +188,9 @@ std::pair<Socket, Socket> Socket::connected_pair() {
 }
 
 Socket Socket::accept() const {
-  return Socket(::accept4(descriptor_, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  Socket socket(::accept4(descriptor_, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
+  if (socket) socket.enable(IPPROTO_TCP, TCP_NODELAY);
+  return socket;
 }
 
 Endpoint Socket::own_endpoint() const {
@@ -176,6 +198,12 @@ Endpoint Socket::own_endpoint() const {
   if (::getsockname(descriptor_, endpoint.raw(), &endpoint.length_) != 0) {
     fail("cannot read a socket's address: {}", system_message(errno));
   }
+  return endpoint;
+}
+
+Endpoint Socket::peer_endpoint() const {
+  Endpoint endpoint;
+  ::getpeername(descriptor_, endpoint.raw(), &endpoint.length_);
   return endpoint;
 }
 

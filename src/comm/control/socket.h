@@ -4,6 +4,7 @@
 #include <sys/socket.h>
 
 #include <chrono>
+#include <optional>
 #include <span>
 #include <string>
 #include <utility>
@@ -26,6 +27,8 @@ class Endpoint {
  public:
   /// Prefers IPv4. Throws a UsageError if the host is unknown.
   static Endpoint resolve(const std::string& host, int port);
+  /// A network interface's first address, with no port. Prefers IPv4.
+  static std::optional<Endpoint> of_interface(const std::string& name);
   /// A name in Linux's abstract namespace: it needs no port and leaves no file behind.
   static Endpoint local(const std::string& name);
 
@@ -37,6 +40,7 @@ class Endpoint {
   bool is_local() const;
   /// The numeric address; empty for a local socket.
   std::string address() const;
+  int port() const;
   std::string describe() const;
 
  private:
@@ -67,6 +71,10 @@ class Socket {
   int descriptor() const { return descriptor_; }
   int error() const { return error_; }
   Endpoint own_endpoint() const;
+  /// It has no address if the peer has gone.
+  Endpoint peer_endpoint() const;
+  /// Leaves the descriptor for the caller to close.
+  int release() { return std::exchange(descriptor_, -1); }
 
  private:
   explicit Socket(int descriptor);

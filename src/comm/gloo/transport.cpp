@@ -1,47 +1,21 @@
 #include "comm/gloo/transport.h"
 
 #include <gloo/common/error.h>
-#include <gloo/transport/tcp/device.h>
-#include <net/if.h>
-
-#include <future>
+#include <gloo/transport/context.h>
 
 #include "base/error.h"
 #include "base/numbers.h"
-#include "comm/helper_thread.h"
+#include "comm/control/switchboard.h"
+#include "comm/gloo/context.h"
 
 namespace bevatron {
 namespace {
-
-// Gloo's own timeouts close every connection and name no rank, so they are set out of reach.
-constexpr std::chrono::hours kNever{24 * 365};
 
 /// Gloo's messages start with a source location, which means nothing to the user.
 std::string_view without_location(std::string_view message) {
   const size_t end = message.find("] ");
   return message.starts_with('[') && end != std::string_view::npos ? message.substr(end + 2)
                                                                    : message;
-}
-
-std::shared_ptr<gloo::transport::Device> open_device(const std::string& address,
-                                                     const std::string& interface) {
-  if (!interface.empty() && if_nametoindex(interface.c_str()) == 0) {
-    fail<UsageError>("GLOO_SOCKET_IFNAME={} is no network interface of this host; see `ip address`",
-                     interface);
-  }
-  gloo::transport::tcp::attr where;
-  where.hostname = address;
-  where.iface = interface;
-  // The device starts Gloo's event loop, which inherits the signal mask and scheduling policy. The
-  // loop spins while another thread holds a connection's lock, so if its waking could preempt that
-  // thread, a message would take a whole time slice: milliseconds instead of microseconds.
-  std::packaged_task open([&] {
-    const sched_param no_priority{};
-    pthread_setschedparam(pthread_self(), SCHED_BATCH, &no_priority);
-    return gloo::transport::tcp::CreateDevice(where);
-  });
-  start_helper_thread([&] { open(); });
-  return open.get_future().get();
 }
 
 }  // namespace
@@ -52,50 +26,32 @@ std::string Operation::describe() const {
 }
 
 Transport::Transport(int rank, int size, const std::string& address, const std::string& interface)
-    : rank_(rank), operation_{"connecting to the other ranks"} {
-  try {
-    context_ = open_device(address, interface)->createContext(rank, size);
-    context_->setTimeout(kNever);
-    for (int peer = 0; peer < size; ++peer) {
-      if (peer != rank) context_->createPair(peer);
-    }
-  } catch (const Error&) {
-    throw;
-  } catch (const std::exception& error) {
-    fail("cannot listen on {}: {}. Choose an interface with GLOO_SOCKET_IFNAME",
-         interface.empty() ? address : interface, without_location(error.what()));
-  }
-}
+    : rank_(rank),
+      switchboard_(std::make_unique<Switchboard>(rank, size, address, interface)),
+      operation_{"connecting to the other ranks"} {}
 
 Transport::~Transport() = default;
 
-std::vector<std::string> Transport::invitations() const {
-  std::vector<std::string> result(context_->size);
-  for (int peer = 0; peer < context_->size; ++peer) {
-    if (peer == rank_) continue;
-    const std::vector<char> bytes = context_->getPair(peer)->address().bytes();
-    result[peer].assign(bytes.begin(), bytes.end());
-  }
-  return result;
-}
+std::string Transport::invitation() const { return switchboard_->invitation(); }
 
 void Transport::connect(std::span<const std::string> invitations) {
   std::atomic<int> awaited = kNoRank;
   const Blocked blocked(*this, Operation(operation_), awaited);
-  // Both ends block until they meet. Taking peers in rank order everywhere rules out a cycle.
-  for (int peer = 0; peer < context_->size; ++peer) {
-    if (peer == rank_) continue;
-    awaited = peer;
-    try {
-      context_->getPair(peer)->connect({invitations[peer].begin(), invitations[peer].end()});
-    } catch (const std::exception& error) {
-      lost_connection_ = true;
-      fail(
-          "cannot connect to rank {}: {}. Choose an interface that reaches it with "
-          "GLOO_SOCKET_IFNAME",
-          peer, without_location(error.what()));
-    }
-    ++progress_;
+  const auto on_wait = [&](int peer) {
+    if (awaited.exchange(peer) != peer) ++progress_;
+    const std::lock_guard lock(mutex_);
+    if (!interruption_.empty()) throw Error(interruption_);
+  };
+  try {
+    std::vector<Socket> sockets = switchboard_->connect(invitations, on_wait);
+    const std::string address = std::exchange(switchboard_, nullptr)->endpoint().address();
+    context_ = make_gloo_context(rank_, std::move(sockets), address);
+  } catch (const Error&) {
+    lost_connection_ = true;
+    throw;
+  } catch (const std::exception& error) {
+    lost_connection_ = true;
+    fail("cannot start Gloo: {}", without_location(error.what()));
   }
 }
 

@@ -17,6 +17,8 @@ class UnboundBuffer;
 
 namespace bevatron {
 
+class Switchboard;
+
 /// An operation as errors describe it.
 struct Operation {
   std::string what;
@@ -37,9 +39,9 @@ class Transport {
 
   int rank() const { return rank_; }
 
-  /// For each rank, what that rank needs in order to connect to this one.
-  std::vector<std::string> invitations() const;
-  /// Takes from each rank the invitation that it made for this one.
+  /// What another rank needs in order to connect to this one. Nobody else may learn it.
+  std::string invitation() const;
+  /// Takes each rank's invitation, and stops listening.
   void connect(std::span<const std::string> invitations);
 
   /// Makes every transfer, present and future, throw `reason`. The connections stay open, so peers
@@ -70,6 +72,7 @@ class Transport {
   [[noreturn]] void fail_connection(int peer, const std::exception& cause);
 
   int rank_;
+  std::unique_ptr<Switchboard> switchboard_;
   std::shared_ptr<gloo::transport::Context> context_;
   std::atomic<uint64_t> progress_ = 0;
   std::atomic<bool> lost_connection_ = false;

@@ -27,9 +27,10 @@ std::optional<Claim> read_torchrun(const Environment& environment) {
   if (!run) return std::nullopt;
   Claim claim = read_plain(environment);
   claim.launcher = "torchrun";
-  // The run's id is "none" unless the user gives one, but the port is the job's alone.
+  // The run's id is "none" unless the user gives one, but on its host the port is the job's alone.
   claim.job_id =
       fmt::format("torchrun {} {}", *run, text_variable(environment, "MASTER_PORT").value_or(""));
+  claim.has_unique_id = run != "none";
   claim.shares_output = true;
   claim.holds_master_port = true;
   return claim;
@@ -38,15 +39,15 @@ std::optional<Claim> read_torchrun(const Environment& environment) {
 std::optional<Claim> read_mpirun(const Environment& environment) {
   const auto rank = number_variable(environment, "OMPI_COMM_WORLD_RANK");
   if (!rank) return std::nullopt;
-  return Claim{
-      .launcher = "mpirun",
-      .rank = rank,
-      .world_size = number_variable(environment, "OMPI_COMM_WORLD_SIZE"),
-      .local_rank = number_variable(environment, "OMPI_COMM_WORLD_LOCAL_RANK"),
-      .local_size = number_variable(environment, "OMPI_COMM_WORLD_LOCAL_SIZE"),
-      .job_id = "mpirun " +
-                first_set(environment, {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"}).value_or(""),
-      .shares_output = true};
+  const auto job = first_set(environment, {"PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid"});
+  return Claim{.launcher = "mpirun",
+               .rank = rank,
+               .world_size = number_variable(environment, "OMPI_COMM_WORLD_SIZE"),
+               .local_rank = number_variable(environment, "OMPI_COMM_WORLD_LOCAL_RANK"),
+               .local_size = number_variable(environment, "OMPI_COMM_WORLD_LOCAL_SIZE"),
+               .job_id = "mpirun " + job.value_or(""),
+               .has_unique_id = job.has_value(),
+               .shares_output = true};
 }
 
 std::optional<Claim> read_srun(const Environment& environment) {
@@ -69,6 +70,7 @@ std::optional<Claim> read_srun(const Environment& environment) {
               .world_size = tasks,
               .local_rank = number_variable(environment, "SLURM_LOCALID"),
               .job_id = fmt::format("srun {}.{}", job.value_or(""), step.value_or("")),
+              .has_unique_id = job.has_value(),
               .shares_output = true};
   if (const auto hosts =
           first_set(environment, {"SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST"})) {
@@ -110,6 +112,14 @@ Claim read_launcher(const Environment& environment) {
   }
   outer->merge(plain);
   return *outer;
+}
+
+bool spans_hosts(const Claim& claim, const Environment& environment) {
+  if (claim.local_size && claim.world_size)
+    return claim.local_size->value < claim.world_size->value;
+  // The last is DeepSpeed's.
+  const auto hosts = first_set(environment, {"SLURM_JOB_NUM_NODES", "SLURM_NNODES", "CROSS_SIZE"});
+  return claim.first_host || hosts.value_or("1") != "1";
 }
 
 std::string first_slurm_host(std::string_view list) {

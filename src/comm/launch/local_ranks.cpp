@@ -6,6 +6,7 @@
 #include "comm/child_processes.h"
 #include "comm/control/membership.h"
 #include "comm/launch.h"
+#include "comm/launch/job_secret.h"
 #include "comm/launch/variables.h"
 
 namespace bevatron {
@@ -14,6 +15,7 @@ int run_local_ranks(int count, std::span<const std::string> arguments) {
   Program program{own_executable(), {arguments.begin(), arguments.end()}, process_environment()};
   program.environment[std::string(kNprocJobVariable)] =
       fmt::format("nproc {} {:08x}", ::getpid(), std::random_device()());
+  program.environment[kSecretVariable] = random_token();
   ChildProcesses ranks;
   for (int rank = 0; rank < count; ++rank) {
     program.environment[std::string(kNprocRankVariable)] = std::to_string(rank);

@@ -134,6 +134,7 @@ Placement place_local_rank(const LaunchFlags& flags, const Environment& environm
           .local_rank_given = true,
           .master = url ? MasterAddress{"127.0.0.1", url->port->value} : MasterAddress{},
           .job_id = text_variable(environment, kNprocJobVariable).value_or(""),
+          .has_unique_id = true,
           .launcher = "--nproc",
           .shares_output = true,
           .starts_ranks = !copy && count.value > 1};
@@ -142,17 +143,21 @@ Placement place_local_rank(const LaunchFlags& flags, const Environment& environm
 Placement place_launched_rank(const LaunchFlags& flags, const Environment& environment,
                               const Claim& claim) {
   check_numbers(claim);
-  Placement placement{
-      .rank = claim.rank ? claim.rank->value : 0,
-      .world_size = claim.world_size ? claim.world_size->value : 1,
-      .local_rank = claim.local_rank ? claim.local_rank->value : 0,
-      .local_size = claim.local_size ? claim.local_size->value : 1,
-      .local_rank_given = claim.local_rank.has_value(),
-      .job_id = text_variable(environment, "BEVATRON_JOB_ID").value_or(claim.job_id),
-      .launcher = claim.launcher,
-      .shares_output = claim.shares_output};
+  const std::optional<std::string> given_id = text_variable(environment, "BEVATRON_JOB_ID");
+  Placement placement{.rank = claim.rank ? claim.rank->value : 0,
+                      .world_size = claim.world_size ? claim.world_size->value : 1,
+                      .local_rank = claim.local_rank ? claim.local_rank->value : 0,
+                      .local_size = claim.local_size ? claim.local_size->value : 1,
+                      .local_rank_given = claim.local_rank.has_value(),
+                      .job_id = given_id.value_or(claim.job_id),
+                      .has_unique_id = given_id || claim.has_unique_id,
+                      .spans_hosts = spans_hosts(claim, environment),
+                      .launcher = claim.launcher,
+                      .shares_output = claim.shares_output};
   if (placement.world_size > 1) {
     placement.master = find_master(flags, environment, claim, placement.job_id);
+    // Only a launcher's own ranks meet at its local socket.
+    if (placement.master.host.empty()) placement.has_unique_id = true;
   }
   return placement;
 }

@@ -52,4 +52,9 @@ Api load() {
 
 void ask_for_launch_order() { ::setenv("NCCL_LAUNCH_ORDER_IMPLICIT", "1", /*replace=*/0); }
 
+void close_needless_ports(bool on_one_host) {
+  ::setenv("NCCL_RAS_ENABLE", "0", /*replace=*/0);  // It describes the job to whoever asks.
+  if (on_one_host) ::setenv("NCCL_SOCKET_IFNAME", "lo", /*replace=*/0);
+}
+
 }  // namespace bevatron::nccl

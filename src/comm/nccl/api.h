@@ -50,4 +50,8 @@ Api load();
 /// which those that share a GPU may deadlock. Call it before starting any thread.
 void ask_for_launch_order();
 
+/// Keeps NCCL from listening where the job has no need of it, unless the user's variables say
+/// otherwise. Call it before starting any thread.
+void close_needless_ports(bool on_one_host);
+
 }  // namespace bevatron::nccl

@@ -6,9 +6,10 @@ namespace bevatron::test {
 FuzzTarget rendezvous_target() {
   FuzzTarget target{.name = "rendezvous"};
   for (const Message& message : std::initializer_list<Message>{
-           Greeting{.job_id = "job"}, Hello{"job", 1, 2, "host", "0-3", {{"--lr", "0.1"}}},
-           Welcome{1, 2, 2, "address"}, Parcels{{"one", "two"}}, Heartbeat{}, RankOutcome{1, "why"},
-           Verdict{2, "why", true}, Farewell{}}) {
+           Greeting{.challenge = "abc"}, Proof{"def", "012"}, Sealed{"box"}, Introduction{"job"},
+           Hello{"job", 1, 2, "host", "0-3", {{"--lr", "0.1"}}}, Welcome{1, 2, 2, "address"},
+           Parcels{{"one", "two"}}, Heartbeat{}, RankOutcome{1, "why"}, Verdict{2, "why", true},
+           Farewell{}}) {
     target.seeds.push_back(encode_message(message) + encode_message(Farewell{}));
   }
   target.parse = [](std::string_view input) {
