@@ -88,7 +88,8 @@ std::string LanguageModel::generate(std::string_view prompt, const Sampling& sam
   config.top_k = sampling.top_k;
   config.top_p = sampling.top_p;
   config.seed = sampling.seed;
-  const TextRequest request = text_request(config, *parts_->tokenizer);
+  TextRequest request = text_request(config, *parts_->tokenizer);
+  fit_to_context(request, config, "the prompt");
   std::string text;
   bevatron::generate(parts_->model, *parts_->backend, request.prompt, request.generation,
                      [&](int32_t id) {

@@ -8,11 +8,13 @@
 #include "base/error.h"
 #include "cli/commands/commands.h"
 #include "cli/config/retro_project.h"
+#include "cli/config/traps.h"
 #include "cli/flags/help.h"
 #include "cli/flags/words.h"
 #include "cli/run/stand_in.h"
 #include "cli/standard_output.h"
 #include "cli/version.h"
+#include "data/mapped_inputs.h"
 
 namespace bevatron {
 namespace {
@@ -55,6 +57,13 @@ int run_command(const Flags& flags) {
   return kFailed;
 }
 
+/// A plan only lists them, and a script's own flags are not known yet.
+void refuse_placeholders(const Flags& flags) {
+  if (flags.command() == Command::plan || flags.command() == Command::run) return;
+  const std::vector<std::string> faults = placeholder_faults(flags);
+  if (!faults.empty()) throw UsageError(join_words(faults, "\n  "));
+}
+
 bool asks_for_help(std::string_view word) { return word == "--help" || word == "-h"; }
 
 std::string help_on(const std::vector<std::string>& topics) {
@@ -75,6 +84,7 @@ int dispatch(std::vector<std::string> words) {
     print_result(help_on({first}));
   } else {
     const Flags flags(command_named(first), std::move(words));
+    refuse_placeholders(flags);
     return run_command(with_project_flags(flags, Log::diagnostics()));
   }
   return 0;
@@ -91,6 +101,7 @@ int run_program(std::string_view name, std::vector<std::string> words) {
   // A closed pipe or a file-size limit must not kill a run that could still save or tidy up.
   std::signal(SIGPIPE, SIG_IGN);
   std::signal(SIGXFSZ, SIG_IGN);
+  name_files_that_fault();
   try {
     const std::string called = Path(name).filename();
     const int status =

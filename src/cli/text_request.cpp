@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/error.h"
 #include "cli/config/model_settings.h"
 
 namespace bevatron {
@@ -25,6 +26,18 @@ TextRequest text_request(const GenerateConfig& config, const Tokenizer& tokenize
   // In training, documents follow the end token.
   if (request.prompt.empty()) request.prompt.push_back(tokenizer.eod());
   return request;
+}
+
+void fit_to_context(TextRequest& request, const GenerateConfig& config, std::string_view name) {
+  Generation& generation = request.generation;
+  const int64_t room = generation.context - std::ssize(request.prompt) + 1;
+  if (room < 1) {
+    fail<UsageError>("{} makes {} tokens, but the model sees only {}; shorten it", name,
+                     request.prompt.size(), generation.context);
+  }
+  if (config.chat_template || config.image_format) {
+    generation.max_tokens = std::min(generation.max_tokens, room);
+  }
 }
 
 }  // namespace bevatron

@@ -40,11 +40,12 @@ int32_t sample_id(std::span<const float> logits, const Sampling& sampling, doubl
 
 void generate(GptModel& model, Backend& backend, std::vector<int32_t> prompt,
               const Generation& generation, const std::function<void(int32_t)>& emit) {
-  require(!prompt.empty(), "generation needs a first token");
+  require(!prompt.empty() && std::ssize(prompt) <= generation.context,
+          "generation needs a prompt that fits the context");
   std::vector<int32_t>& text = prompt;
   KvCache cache(backend, std::min(generation.context, std::ssize(text) + generation.max_tokens));
   const RandomKey key = RandomKey{generation.seed}.with("sampling");
-  int64_t unread = std::min(std::ssize(text), cache.capacity());
+  int64_t unread = std::ssize(text);
   for (int64_t count = 0; count < generation.max_tokens; ++count, unread = 1) {
     if (cache.length() + unread > cache.capacity()) {
       require(generation.tiles.empty(), "a text with images has outgrown the context");

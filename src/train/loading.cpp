@@ -51,7 +51,7 @@ void load_first_intact(const std::vector<Path>& candidates, Communicator& world,
       return;
     }
     if (&folder == &candidates.back()) {
-      fail("{}. There is no older checkpoint to fall back on; restore it from a copy", *report);
+      fail("{}. Restore it from a copy, or name the folder of an intact checkpoint", *report);
     }
     log.warn("{}. Falling back on an older checkpoint", *report);
   }

@@ -1,6 +1,7 @@
 #include "train/same_inputs.h"
 
 #include <algorithm>
+#include <array>
 
 #include "checkpoint/native/checksum.h"
 #include "checkpoint/settings.h"
@@ -48,6 +49,30 @@ void expect_same_inputs(Communicator& world, const std::vector<DataFact>& facts)
       "rank {} has other inputs than rank 0:{}\nGive every host the same files, and each job its "
       "own port",
       report - reports.begin(), *report);
+}
+
+void expect_unchanged(Communicator& world, const MappedInputs& inputs,
+                      const std::function<void()>& keep_work) {
+  constexpr std::string_view kWhat = "the check for changed files";
+  const std::optional<MappedInputs::Rewrite> rewrite = inputs.find_rewrite();
+  std::array found{rewrite ? 1.0 : 0.0, rewrite && !rewrite->looks_the_same ? 1.0 : 0.0};
+  all_reduce(world, found, Reduction::max, kWhat);
+  if (found[0] == 0) return;
+  const bool differs = found[1] > 0;
+  const bool tells = rewrite && rewrite->looks_the_same != differs;
+  const std::string file =
+      std::ranges::max(all_gather_text(world, tells ? rewrite->file.string() : "", kWhat));
+  if (differs) {
+    fail(
+        "{} was rewritten while it was in use, so nothing that may come from it is kept. Restore "
+        "it and run the command again; what was saved before is intact",
+        file);
+  }
+  if (keep_work) keep_work();
+  fail(
+      "{} was written to while it was in use, though what is compared of it is the same. If it was "
+      "only touched, run the command again; otherwise restore it, and go back to before the change",
+      file);
 }
 
 std::vector<DataFact> model_facts(const GptConfig& model, const TokenizerSpec& tokenizer,

@@ -25,7 +25,8 @@ namespace bevatron {
 enum class ScheduleConflict { refuse, use_given, use_saved };
 
 struct LoadConfig {
-  /// From find_checkpoints, best first; a damaged one gives way to the next. None: a fresh start.
+  /// Best first; a damaged one gives way to the next. Only a resume has several, a fresh start
+  /// none.
   std::vector<Path> candidates;
   bool weights_only = false;  ///< --finetune, or --pretrained-checkpoint in use.
   bool own = false;           ///< The candidates are in the folder that the run saves to.

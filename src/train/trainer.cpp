@@ -69,6 +69,7 @@ class Trainer {
       report_final_loss(Evaluation::final_test, Part::test, 0);
     }
     if (saver_) saver_->finish();
+    check_inputs();
     report_memory();
   }
 
@@ -110,6 +111,7 @@ class Trainer {
       attach_stored_neighbours(sources_, *config_.neighbours, data, requested, log_);
       if (world_.size() > 1) compare_neighbours();
     }
+    inputs_.emplace();
   }
 
   const BatchSource* source(Part part) const { return sources_[static_cast<int>(part)].get(); }
@@ -225,7 +227,19 @@ class Trainer {
     if (sum && reporter_) reporter_->evaluation(when, state_.progress, sum->mean());
   }
 
+  void check_inputs() {
+    expect_unchanged(world_, inputs_.value(), [&] {
+      write_checkpoint();
+      if (saver_) saver_->finish();
+    });
+  }
+
   void save() {
+    check_inputs();
+    write_checkpoint();
+  }
+
+  void write_checkpoint() {
     if (!saver_ || saved_iteration_ == state_.progress.iteration) return;
     const Stopwatch stopwatch;
     CheckpointInfo info{.model = config_.model, .tokenizer = config_.tokenizer, .training = state_};
@@ -288,6 +302,7 @@ class Trainer {
   GptModel model_;
   std::optional<CheckpointSaver> saver_;
   PerPart<std::unique_ptr<BatchSource>> sources_;
+  std::optional<MappedInputs> inputs_;  ///< The files of sources_.
   std::unique_ptr<Reporter> reporter_;  ///< On the last rank only.
   std::optional<Learner> learner_;
   TrainingState state_;

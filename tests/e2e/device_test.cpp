@@ -1,3 +1,4 @@
+#include <fmt/format.h>
 #include <gtest/gtest.h>
 
 #include "e2e/workspace.h"
@@ -25,6 +26,25 @@ TEST(Device, CudaWithoutAGpuIsAnError) {
     EXPECT_EQ(outcome.status, 2) << command;
     EXPECT_TRUE(mentions(outcome.err, {"--device cuda: ", "use --device cpu"}));
   }
+}
+
+TEST(Device, ARunThatIsGivenGpusDoesNotTakeTheCpuUnasked) {
+  const Workspace workspace;
+  const std::string line = Workspace::command("given", "--device auto --train-iters 1");
+  // No machine has this GPU.
+  for (const std::string given :
+       {"CUDA_VISIBLE_DEVICES=99", "HIP_VISIBLE_DEVICES=0", "SLURM_JOB_GPUS=0"}) {
+    const std::string setting = fmt::format("{} {} ", kHideGpus, given);
+    const Outcome outcome = workspace.run(setting + line);
+    EXPECT_EQ(outcome.status, 2) << given;
+    EXPECT_TRUE(mentions(outcome.err, {given, "--device cpu"}));
+    workspace.succeed(setting + line + " --device cpu");
+  }
+
+  workspace.write("job.sh", "export CUDA_VISIBLE_DEVICES=99\npython pretrain_gpt.py" +
+                                line.substr(line.find(" --")));
+  workspace.succeed(std::string(kHideGpus) + "bevatron run job.sh");
+  EXPECT_EQ(workspace.run("CUDA_VISIBLE_DEVICES=99 bevatron run job.sh").status, 2);
 }
 
 TEST(Device, TheProgramNeedsNoNvidiaLibraryToStart) {

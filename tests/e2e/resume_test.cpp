@@ -143,7 +143,26 @@ TEST_F(Resume, AFlippedByteIsNamedAndTheOlderCheckpointServes) {
 
   flip("run/iter_0000008");
   const std::string oldest = flip("run/iter_0000004");
-  EXPECT_TRUE(mentions(failure(flags), {oldest, "no older checkpoint"}));
+  EXPECT_TRUE(mentions(failure(flags), {oldest, "Restore it from a copy"}));
+}
+
+TEST_F(Resume, NothingButAResumeFallsBackOnAnOlderCheckpoint) {
+  train("whole", kSaving);
+  const Path newest = "run/iter_0000008";
+  for (const Path& file : {newest / shards(newest).begin()->first, newest / "checkpoint.json"}) {
+    std::string bytes = contents_of(path() / file);
+    for (size_t place = bytes.size() / 8; place < bytes.size(); place += 512) bytes[place] ^= 1;
+    write(file, bytes);
+    for (const std::string& use :
+         {std::string("bevatron generate --prompt x"), command("tuned", "--finetune"),
+          std::string("bevatron eval --data-path data_text_document"),
+          std::string("bevatron convert --to hf --save out"), command("only", "--skip-train")}) {
+      const Outcome outcome = run(use + " --load run");
+      EXPECT_EQ(outcome.status, 1) << use;
+      EXPECT_TRUE(mentions(outcome.err, {file.string()})) << use;
+    }
+  }
+  succeed("bevatron generate --prompt x --tokens 1 --load run/iter_0000004");
 }
 
 TEST_F(Resume, ASignalToTheLauncherOrToOneRankSavesOneStepAndExits) {

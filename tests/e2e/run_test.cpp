@@ -311,13 +311,20 @@ TEST_F(RunTest, ASignalSavesAndAKillLeavesNoTrainer) {
   EXPECT_EQ(work_.run("flock --wait 60 saved/.bevatron-lock true").status, 0);
 }
 
-TEST_F(RunTest, TrainWarnsOfAPlaceholderInAPath) {
+TEST_F(RunTest, APlaceholderInAPathIsRefusedUnlessItExists) {
   const std::string saving = "--train-iters 1 --save-interval 1 ";
-  const auto warnings = [&](const std::string& flags) {
-    return work_.run(Workspace::command("traps", saving + flags)).err;
-  };
-  EXPECT_EQ(warnings("--save first"), "");
-  EXPECT_TRUE(mentions(warnings("--tensorboard-dir '<some dir>/x'"), {"placeholder <some dir>"}));
+  for (const std::string& line :
+       {Workspace::command("traps", saving + "--save '<some dir>'"),
+        Workspace::command("traps", saving + "--tensorboard-dir '<some dir>/x'"),
+        std::string("bevatron convert --load x --to hf --save '<some dir>/x'"),
+        std::string("bevatron preprocess --input x --output-prefix '<some dir>'")}) {
+    const Outcome outcome = work_.run(line);
+    EXPECT_EQ(outcome.status, 2) << line;
+    EXPECT_TRUE(mentions(outcome.err, {"placeholder <some dir>"}));
+    EXPECT_FALSE(std::filesystem::exists(work_ / "<some dir>"));
+  }
+  create_folder(work_ / "<some dir>");
+  EXPECT_EQ(work_.succeed(Workspace::command("traps", saving + "--save '<some dir>/x'")).err, "");
 }
 
 }  // namespace

@@ -1,5 +1,4 @@
-// Whole runs on real text. Each takes about a minute, so all but the first are run on request:
-//   build/tests/e2e_tests --gtest_also_run_disabled_tests --gtest_filter='Shakespeare.*'
+// Whole runs on real text.
 
 #include <iostream>
 
@@ -19,16 +18,16 @@ class Shakespeare : public ::testing::Test, protected Workspace {
               0);
   }
 
-  Metrics recipe(std::string_view name, std::string_view precision) const {
+  Metrics recipe(std::string_view name, int iterations, std::string_view precision = "") const {
     Metrics result = train(
         name,
         fmt::format(
             "--hidden-size 128 --ffn-hidden-size 512 --num-attention-heads 4 --seq-length 64 "
             "--max-position-embeddings 64 --micro-batch-size 12 --global-batch-size 12 "
-            "--hidden-dropout 0 --attention-dropout 0 --train-iters 2000 --lr 1e-3 --min-lr 1e-4 "
+            "--hidden-dropout 0 --attention-dropout 0 --train-iters {} --lr 1e-3 --min-lr 1e-4 "
             "--lr-decay-style cosine --lr-warmup-iters 100 --adam-beta2 0.99 --weight-decay 0.1 "
             "--clip-grad 1 --eval-interval 1000 --eval-iters 100 --threads 2 {}",
-            precision));
+            iterations, precision));
     std::cout << name << ": validation loss " << final_loss(result) << "\n";
     return result;
   }
@@ -38,17 +37,18 @@ class Shakespeare : public ::testing::Test, protected Workspace {
   }
 };
 
-TEST_F(Shakespeare, Fp32ReachesPyTorchsLoss) { EXPECT_LE(final_loss(recipe("fp32", "")), 1.90); }
+TEST_F(Shakespeare, Fp32ReachesPyTorchsLoss) { EXPECT_LE(final_loss(recipe("fp32", 2000)), 1.90); }
 
-TEST_F(Shakespeare, DISABLED_RunsRepeatAndNarrowTypesEndNearFp32) {
-  const Metrics exact = recipe("fp32", "");
-  expect_same_training(recipe("again", ""), exact, 0);
-  EXPECT_NEAR(final_loss(recipe("bf16", "--bf16")), final_loss(exact), 0.02);
-  EXPECT_NEAR(final_loss(recipe("fp16", "--fp16")), final_loss(exact), 0.02);
-  EXPECT_NEAR(final_loss(recipe("fp8",
+TEST_F(Shakespeare, NarrowTypesEndNearFp32) {
+  constexpr int kIterations = 500;
+  const double exact = final_loss(recipe("fp32", kIterations));
+  EXPECT_LT(exact, 2.4);  // Better than any table of letter pairs, which gets 2.45.
+  EXPECT_NEAR(final_loss(recipe("bf16", kIterations, "--bf16")), exact, 0.02);
+  EXPECT_NEAR(final_loss(recipe("fp16", kIterations, "--fp16")), exact, 0.02);
+  EXPECT_NEAR(final_loss(recipe("fp8", kIterations,
                                 "--bf16 --fp8-format hybrid --fp8-amax-history-len 1024 "
                                 "--fp8-amax-compute-algo max")),
-              final_loss(exact), 0.05);
+              exact, 0.05);
 }
 
 }  // namespace

@@ -24,6 +24,14 @@ TEST(Training, LearnsTheTextAndThenWritesIt) {
   const Outcome json = workspace.run(
       "bevatron generate --load run --prompt 'the qu' --tokens 2 --temperature 0 --json");
   EXPECT_EQ(json.out, "{\"text\": \"ic\", \"token_ids\": [105, 99]}\n");
+  const std::string prompting = "bevatron generate --load run --tokens 30 --prompt ";
+  workspace.succeed(prompting + std::string(24, 'x'));
+  const Outcome overlong = workspace.run(prompting + std::string(25, 'x'));
+  EXPECT_EQ(overlong.status, 2);
+  EXPECT_TRUE(mentions(overlong.err, {"--prompt makes 25 tokens", "only 24"}));
+  const Outcome answer =
+      workspace.succeed(prompting + "x --sft-template plain --temperature 0 --json");
+  EXPECT_TRUE(mentions(answer.err, {"the answer ends here"}));
 
   const auto evaluate = [&](std::string_view flags) {
     const Outcome outcome = workspace.run(

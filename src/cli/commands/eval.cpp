@@ -44,6 +44,7 @@ LossSum measure(const EvalConfig& config, Job& job, Backend& backend, const Log&
     attach_live_neighbours(part, *config.neighbours, config.data, make_tokenizer(config.tokenizer),
                            backend);
   }
+  const MappedInputs inputs;
   const Log log = mesh.world->rank() == 0 ? notes : Log();
   GptModel model(config.model, config.execution, backend, mesh);
   check_inference_memory(model, backend, job.ranks_sharing_device());
@@ -62,9 +63,11 @@ LossSum measure(const EvalConfig& config, Job& job, Backend& backend, const Log&
     }
     return true;
   };
-  return *evaluate(model, backend, mesh, *part.source,
-                   batch_request(model, mesh, 0, batch_size, config.micro_batch), batches,
-                   show_progress);
+  const LossSum sum = *evaluate(model, backend, mesh, *part.source,
+                                batch_request(model, mesh, 0, batch_size, config.micro_batch),
+                                batches, show_progress);
+  expect_unchanged(*mesh.world, inputs);
+  return sum;
 }
 
 std::string describe(const LossSum& sum, bool json) {

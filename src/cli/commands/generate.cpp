@@ -20,24 +20,18 @@ namespace bevatron {
 namespace {
 
 /// An image model's prompt. Its tiles, and the end of its answer, go into `generation`.
-std::vector<int32_t> encode_with_images(const GenerateConfig& config, Generation& generation,
-                                        const Log& log) {
+std::vector<int32_t> encode_with_images(const GenerateConfig& config, Generation& generation) {
   auto [sample, end_of_turn] = encode_image_prompt(config.image_format.value(), config.tokenizer,
                                                    config.images, config.conversation);
   generation.end_of_turn = end_of_turn;
   generation.tiles = std::move(sample.tiles);
   if (sample.tokens.empty()) return {generation.stop_id};
-  // The context cannot slide past an image, as it does over text.
-  const int64_t room = generation.context - std::ssize(sample.tokens) + 1;
-  if (generation.tiles.empty() || generation.max_tokens <= room) return std::move(sample.tokens);
-  if (room < 1) {
+  if (!generation.tiles.empty() && std::ssize(sample.tokens) > generation.context) {
     fail<UsageError>(
         "--prompt and --image make {} tokens, but the model sees only {}; shorten the prompt, or "
         "give fewer images or a lower --max-num-tiles",
         sample.tokens.size(), generation.context);
   }
-  log.warn("the prompt and its images leave room for {} new tokens", room);
-  generation.max_tokens = room;
   return std::move(sample.tokens);
 }
 
@@ -61,12 +55,9 @@ int run_generate(const Flags& flags) {
   Generation& generation = request.generation;
   if (flags.has("--task")) prompt = retrieval.question_prompt();
   if (prompt.empty()) prompt.push_back(tokenizer->eod());
-  if (config.image_format) prompt = encode_with_images(config, generation, log);
+  if (config.image_format) prompt = encode_with_images(config, generation);
   generation.reading = retrieval.reading();
-  if (std::ssize(prompt) > generation.context) {
-    log.warn("--prompt has {} tokens, and the model sees only the last {}", prompt.size(),
-             generation.context);
-  }
+  fit_to_context(request, config, "--prompt");
 
   const Path logits_file = flags.text("--logits-file");
   std::vector<float> logits;
@@ -95,6 +86,9 @@ int run_generate(const Flags& flags) {
                    ? fmt::format("{{\"text\": {}, \"token_ids\": [{}]{}}}\n", json_quoted(text),
                                  fmt::join(ids, ", "), retrieval.as_json_members())
                    : "\n" + retrieval.as_text());
+  if (std::ssize(ids) < config.tokens && !generation.stops_at(ids.back())) {
+    log.warn("the answer ends here, because the model sees only {} tokens", generation.context);
+  }
   log.info("generated {} tokens in {:.3f} s", ids.size(), seconds);
   if (!logits_file.empty()) write_logits(logits_file, logits, config.model.vocab_size);
   return 0;

@@ -225,7 +225,7 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
   if (flags.command() == Command::train) check_log_files(flags, world_size, findings);
   config.flags = flags.words();
   config.neighbours = read_neighbours(flags, config.model.retro, config.data, findings);
-  warn_of_traps(flags, process_environment(), findings);
+  check_traps(flags, process_environment(), findings);
 
   if (!config.skip_training) require_part(config.data, Part::train, findings);
   if (config.execution.pipeline.chunks_per_rank > 1) {

@@ -11,30 +11,38 @@ std::string nothing_in(std::string_view flag, const Path& folder) {
 
 Source open_source(const Path& folder, Findings& findings, const Log& log) {
   Source source;
-  std::string first_damage;
   try {
     source.candidates = find_checkpoints(folder, log);
     while (!source.checkpoint && !source.candidates.empty()) {
       try {
         source.checkpoint = open_checkpoint(source.candidates.front(), log);
       } catch (const DamagedCheckpoint& damage) {
-        if (first_damage.empty()) first_damage = damage.what();
+        if (source.damage.empty()) source.damage = damage.what();
         source.candidates.erase(source.candidates.begin());
         if (!source.candidates.empty()) {
-          log.warn("{}; trying {}", damage.what(), source.candidates.front().string());
+          findings.warn("{}; trying {}", damage.what(), source.candidates.front().string());
         }
       }
     }
   } catch (const Error& error) {
     findings.stop(error.what());
   }
-  if (!source.checkpoint && !first_damage.empty()) {
+  if (!source.checkpoint && !source.damage.empty()) {
     findings.stop(
         fmt::format("no checkpoint in {} can be used: {}. Restore one, or name another "
                     "folder",
-                    folder.string(), first_damage));
+                    folder.string(), source.damage));
   }
   return source;
+}
+
+void keep_to_newest(Source& source, Findings& findings) {
+  if (!source.checkpoint) return;
+  if (!source.damage.empty()) {
+    findings.stop(fmt::format("{}. Restore it, or name the older checkpoint {}", source.damage,
+                              source.candidates.front().string()));
+  }
+  source.candidates.resize(1);
 }
 
 Source read_required_source(const Flags& flags, Findings& findings, const Log& log) {
@@ -47,6 +55,7 @@ Source read_required_source(const Flags& flags, Findings& findings, const Log& l
   if (!source.checkpoint) {
     findings.stop(fmt::format("{}; {}", nothing_in("--load", folder), kWhatLoads));
   }
+  keep_to_newest(source, findings);
   return source;
 }
 

@@ -22,6 +22,7 @@ struct Source {
   bool rerun = false;                      ///< The same command saved it there.
   bool unasked = false;                    ///< It is such a rerun, and no --load named it.
   bool save_is_vacant = false;
+  std::string damage;  ///< Of the newest checkpoint, if that had to be passed over.
   std::optional<int64_t> replaces_from;  ///< As SaveConfig's.
 
   const CheckpointInfo* info() const { return checkpoint ? &checkpoint->info() : nullptr; }
@@ -34,6 +35,10 @@ struct Source {
 /// The best checkpoint in `folder` that opens, or none if it holds none. Damaged ones are passed
 /// over with a warning; if there are only such, the checks stop.
 Source open_source(const Path& folder, Findings& findings, const Log& log);
+
+/// Rules out falling back. A resume repeats the lost steps, but any other use of an older
+/// checkpoint gives another result than was asked for.
+void keep_to_newest(Source& source, Findings& findings);
 
 /// --load, for a command that cannot do without a checkpoint.
 Source read_required_source(const Flags& flags, Findings& findings, const Log& log);

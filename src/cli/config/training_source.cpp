@@ -219,7 +219,9 @@ class SourceChooser {
 }  // namespace
 
 Source read_training_source(const Flags& flags, Findings& findings, const Log& log) {
-  return SourceChooser(flags, findings, log).choose();
+  Source source = SourceChooser(flags, findings, log).choose();
+  if (source.resumed() == nullptr || flags.has("--skip-train")) keep_to_newest(source, findings);
+  return source;
 }
 
 LoadConfig read_load_config(const Flags& flags, const Source& source, Findings& findings) {

@@ -13,16 +13,12 @@
 namespace bevatron {
 namespace {
 
-void warn_of_gpu_habits(const Flags& flags, const Environment& environment, Findings& findings) {
+void check_gpu_habits(const Flags& flags, const Environment& environment, Findings& findings) {
   const std::string device = flags.has("--device") ? flags.text("--device") : "auto";
   const bool one_thread =
       text_variable(environment, "OMP_NUM_THREADS") == "1" && !flags.has("--threads");
-  const std::array kListings{"CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"};
-  const auto listing = std::ranges::find_if(kListings, [&](const char* name) {
-    return text_variable(environment, name).value_or("-1") != "-1";
-  });
-  const bool lists_gpus =
-      listing != kListings.end() && device == "auto" && flags.command() == Command::train;
+  const std::string listing = gpu_listing(environment);
+  const bool lists_gpus = !listing.empty() && device == "auto" && flags.command() == Command::train;
   if (!one_thread && !lists_gpus) return;
   if (device != "cpu" && (device != "auto" || gpu_count() > 0)) return;
 
@@ -31,21 +27,15 @@ void warn_of_gpu_habits(const Flags& flags, const Environment& environment, Find
         "OMP_NUM_THREADS=1 suits a rank that drives a GPU, but on CPU it keeps each rank to one "
         "core; give --threads N to use more");
   }
-  if (lists_gpus) {
-    findings.warn(
-        "{} lists GPUs, but bevatron can use none here, so it trains on the CPU; --device cuda "
-        "makes that an error, and --device cpu accepts it",
-        *listing);
-  }
-}
-
-void warn_of_placeholders(const Flags& flags, Findings& findings) {
-  for (const Flags::Given& given : flags.given()) {
-    if (given.spec->type.kind != ValueKind::path) continue;
-    const std::string value = join_words(given.values);
-    if (const std::string_view placeholder = find_placeholder(value); !placeholder.empty()) {
-      findings.warn("{} still holds the placeholder {}", given.spelling, placeholder);
-    }
+  if (!lists_gpus) return;
+  // Scripts list the GPUs of their author's machine, which says nothing of this one.
+  if (environment.contains(std::string(kNoGpusListedVariable)) && !listing.starts_with("SLURM") &&
+      !has_unusable_gpu()) {
+    findings.note("the script sets {}, but this machine has no GPU", listing);
+  } else {
+    findings.problem(
+        "{} lists GPUs, but none can be used: {}. To train on the CPU, add --device cpu", listing,
+        why_no_gpu());
   }
 }
 
@@ -75,12 +65,41 @@ void warn_of_lost_restarts(const Flags& flags, Findings& findings) {
 
 }  // namespace
 
-void warn_of_traps(const Flags& flags, const Environment& environment, Findings& findings) {
+void check_traps(const Flags& flags, const Environment& environment, Findings& findings) {
   const std::string handed = text_variable(environment, kLaunchWarningsVariable).value_or("");
   for (const std::string_view line : split_words(handed, "\n")) findings.warn("{}", line);
-  warn_of_gpu_habits(flags, environment, findings);
-  warn_of_placeholders(flags, findings);
+  check_gpu_habits(flags, environment, findings);
+  for (const std::string& fault : placeholder_faults(flags)) findings.warn("{}", fault);
   warn_of_lost_restarts(flags, findings);
+}
+
+std::vector<std::string> placeholder_faults(const Flags& flags) {
+  std::vector<std::string> faults;
+  for (const auto& [spec, spelling, values, fault] : flags.given()) {
+    const bool is_used =
+        spec->treatment != Treatment::no_effect &&
+        (flags.command() == Command::plan || spec->commands.contains(flags.command()));
+    if (spec->type.kind != ValueKind::path || !is_used) continue;
+    const std::string path = join_words(values);
+    const std::string_view placeholder = find_placeholder(path);
+    if (placeholder.empty()) continue;
+    const size_t name_end = path.find('/', path.find(placeholder) + placeholder.size());
+    if (std::error_code ignored; !std::filesystem::exists(path.substr(0, name_end), ignored)) {
+      faults.push_back(fmt::format("{} still holds the placeholder {}; put a path in its place",
+                                   spelling, placeholder));
+    }
+  }
+  return faults;
+}
+
+std::string gpu_listing(const Environment& environment) {
+  for (const char* name :
+       {"SLURM_STEP_GPUS", "SLURM_JOB_GPUS", "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"}) {
+    const std::string list = text_variable(environment, name).value_or("-1");
+    // Slurm's word for none.
+    if (list != "-1" && list != "NoDevFiles") return fmt::format("{}={}", name, list);
+  }
+  return {};
 }
 
 std::string_view find_placeholder(std::string_view text) {

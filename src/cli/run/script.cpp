@@ -103,6 +103,7 @@ Program Script::program(const Session& session, const RunOptions& options, const
   const std::optional<Path> bash = find_program("bash", environment);
   if (!bash) fail("there is no bash on PATH to run {}; install it", file_.string());
 
+  if (gpu_listing(environment).empty()) environment[std::string(kNoGpusListedVariable)] = "1";
   const bool has_launcher = environment.contains("SLURM_JOB_ID") || read_launcher(environment).rank;
   const Words directives = batch_directives();
   if (!has_launcher && !directives.empty() && rehearses("srun", options, environment)) {
