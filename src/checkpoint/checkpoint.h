@@ -38,6 +38,7 @@ struct CheckpointInfo {
   bool vocab_may_be_padded = false;
   std::optional<ChatTemplate> chat_template;  ///< The one that it was instruction-tuned with.
   std::optional<ImageFormat> image_format;    ///< How an image model was fed.
+  DeclaredIds declared_ids;
 };
 
 struct StoredTensor {

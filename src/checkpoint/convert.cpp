@@ -123,7 +123,7 @@ CheckpointInfo target_info(const Checkpoint& source, const ConvertOptions& optio
   if (options.tokenizer) {
     info.tokenizer = options.tokenizer;
     const int64_t ids = make_tokenizer(*options.tokenizer)->vocab_size();
-    if (ids > info.model.vocab_size) {
+    if (ids > info.model.vocab_size && options.tokenizer->id_limit == 0) {
       fail<UsageError>("the tokenizer has {} ids, but the model only {}; name its own tokenizer",
                        format_count(ids), format_count(info.model.vocab_size));
     }

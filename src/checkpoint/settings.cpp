@@ -26,8 +26,11 @@ constexpr auto names(DecayStyle) {
 constexpr auto names(WsdDecayStyle) { return std::array{"exponential", "linear", "cosine"}; }
 constexpr auto names(WeightDecayStyle) { return std::array{"constant", "linear", "cosine"}; }
 constexpr auto names(TokenizerKind) {
-  return std::array{"byte",          "null",         "gpt2_bpe",
-                    "sentencepiece", "hugging_face", "llama_sentencepiece"};
+  return std::array{"byte",         "null",
+                    "gpt2_bpe",     "sentencepiece",
+                    "hugging_face", "llama_sentencepiece",
+                    "transformers", "gpt_sentencepiece",
+                    "llama2",       "marked_sentencepiece"};
 }
 
 // Each struct's fields, listed once for both reading and writing.

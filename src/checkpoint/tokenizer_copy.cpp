@@ -1,7 +1,7 @@
 #include "checkpoint/tokenizer_copy.h"
 
 #include "checkpoint/folders.h"
-#include "checkpoint/json_fields.h"
+#include "data/tokenizers/auto_tokenizer.h"
 
 namespace bevatron {
 namespace {
@@ -9,14 +9,6 @@ namespace {
 constexpr const char* kVocabName = "vocab.json";
 constexpr const char* kMergesName = "merges.txt";
 constexpr const char* kSentencePieceName = "tokenizer.model";
-constexpr const char* kTokenizerJsonName = "tokenizer.json";
-
-/// Other byte-level tokenizers, such as Qwen2's, have the same two files but other rules.
-bool splits_text_as_gpt2(const Path& folder) {
-  const Path config = folder / "tokenizer_config.json";
-  return !is_present(config) ||
-         JsonField::read(config).get<std::string>("tokenizer_class", "GPT2").starts_with("GPT2");
-}
 
 }  // namespace
 
@@ -30,19 +22,8 @@ TokenizerCopy TokenizerCopy::of(const TokenizerSpec& spec) {
     add(kMergesName, spec.merge_file);
   } else if (is_sentencepiece(spec.kind)) {
     add(kSentencePieceName, spec.model);
-  } else if (spec.kind == TokenizerKind::hugging_face) {
-    const bool names_file = std::filesystem::is_regular_file(spec.model);
-    const Path folder = names_file ? spec.model.parent_path() : spec.model;
-    const Path main = names_file ? spec.model : folder / kTokenizerJsonName;
-    add(kTokenizerJsonName, main);
-    for (const Path& file : tokenizer_files(spec)) {
-      if (file != main) add(file.filename(), file);
-    }
-    // These mean nothing to us, but transformers needs them after an export.
-    for (const char* name : {"added_tokens.json", "chat_template.jinja", "generation_config.json",
-                             kSentencePieceName}) {
-      if (is_present(folder / name)) add(name, folder / name);
-    }
+  } else if (is_folder(spec.kind)) {
+    for (const Path& file : tokenizer_files(spec)) add(file.filename(), file);
   }
   return copy;
 }
@@ -59,21 +40,18 @@ TokenizerSpec TokenizerCopy::spec_in(const Path& folder) const {
     spec.merge_file = folder / kMergesName;
   } else if (is_sentencepiece(kind)) {
     spec.model = folder / kSentencePieceName;
-  } else if (kind == TokenizerKind::hugging_face) {
+  } else if (is_folder(kind)) {
     spec.model = folder;
   }
   return spec;
 }
 
-std::optional<TokenizerSpec> find_tokenizer(const Path& folder) {
-  const auto spec = [&](TokenizerKind kind) { return TokenizerCopy{kind}.spec_in(folder); };
-  if (is_present(folder / kTokenizerJsonName)) return spec(TokenizerKind::hugging_face);
-  if (is_present(folder / kSentencePieceName)) return spec(TokenizerKind::sentencepiece);
-  if (is_present(folder / kVocabName) && is_present(folder / kMergesName) &&
-      splits_text_as_gpt2(folder)) {
-    return spec(TokenizerKind::gpt2_bpe);
-  }
-  return std::nullopt;
+std::optional<TokenizerSpec> find_tokenizer(const Path& folder, TokenizerKind preferred) {
+  if (!holds_vocabulary(folder)) return std::nullopt;
+  const bool fits = preferred == TokenizerKind::gpt2_bpe
+                        ? is_present(folder / kVocabName) && is_present(folder / kMergesName)
+                        : is_sentencepiece(preferred) && is_present(folder / kSentencePieceName);
+  return TokenizerCopy{fits ? preferred : TokenizerKind::transformers}.spec_in(folder);
 }
 
 }  // namespace bevatron

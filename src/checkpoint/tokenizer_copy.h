@@ -7,8 +7,6 @@
 
 namespace bevatron {
 
-inline constexpr int64_t kMaxTokenizerFileBytes = int64_t{1} << 30;
-
 /// A tokenizer's files in memory, under the names that Hugging Face gives them.
 struct TokenizerCopy {
   TokenizerKind kind = TokenizerKind::byte;
@@ -23,7 +21,9 @@ struct TokenizerCopy {
   TokenizerSpec spec_in(const Path& folder) const;
 };
 
-/// The tokenizer whose files lie in `folder` under Hugging Face's names, if any.
-std::optional<TokenizerSpec> find_tokenizer(const Path& folder);
+/// The tokenizer whose files lie in `folder` under Hugging Face's names, if any. It is of the
+/// `preferred` kind if the folder has the files for that.
+std::optional<TokenizerSpec> find_tokenizer(const Path& folder,
+                                            TokenizerKind preferred = TokenizerKind::transformers);
 
 }  // namespace bevatron

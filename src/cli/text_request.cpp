@@ -14,17 +14,21 @@ TextRequest text_request(const GenerateConfig& config, const Tokenizer& tokenize
                      .max_tokens = config.tokens,
                      .context = longest_sequence(config.model),
                      .vocab_size = std::min(config.model.vocab_size, tokenizer.vocab_size()),
-                     .stop_id = tokenizer.eod()}};
+                     .stop_id = tokenizer.eod(),
+                     .declared_stops = config.declared_ids.all_stops()}};
   if (config.chat_template) {
     const ConversationEncoder chat(*config.chat_template, tokenizer);
     request.prompt = chat.encode_prompt(config.conversation);
     request.generation.end_of_turn = chat.end_of_turn();
   } else {
-    if (const auto bos = tokenizer.bos()) request.prompt.push_back(*bos);
+    request.prompt = tokenizer.framing().before_prompt;
     tokenizer.encode(config.prompt, request.prompt);
   }
-  // In training, documents follow the end token.
-  if (request.prompt.empty()) request.prompt.push_back(tokenizer.eod());
+  if (request.prompt.empty()) {
+    // In training, documents follow the end token.
+    const std::optional<int32_t> bos = config.declared_ids.bos;
+    request.prompt = {bos && *bos < config.model.vocab_size ? *bos : tokenizer.eod()};
+  }
   return request;
 }
 

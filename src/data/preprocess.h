@@ -18,8 +18,9 @@ struct PreprocessConfig {
   Path output_prefix;
   std::vector<std::string> json_keys{"text"};
   bool append_eod = false;
-  int workers = 0;         ///< 0 uses every core. The output does not depend on it.
-  bool overwrite = false;  ///< Without it, an output that exists must be the one that is made.
+  bool frames_texts = true;  ///< Whether each text gets the ids of Tokenizer::framing.
+  int workers = 0;           ///< 0 uses every core. The output does not depend on it.
+  bool overwrite = false;    ///< Without it, an output that exists must be the one that is made.
 };
 
 /// One data set that preprocess() wrote.

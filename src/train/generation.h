@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <functional>
 #include <span>
 #include <vector>
@@ -29,8 +30,11 @@ struct Generation {
   std::vector<ImageTile> tiles;
   std::function<void(std::span<const float>)> on_logits;  ///< Optional; called before each pick.
   RetroReading* reading = nullptr;                        ///< For a model that reads neighbours.
+  std::vector<int32_t> declared_stops;                    ///< Those of the model's settings.
 
-  bool stops_at(int32_t id) const { return id == stop_id || id == end_of_turn; }
+  bool stops_at(int32_t id) const {
+    return id == stop_id || id == end_of_turn || std::ranges::count(declared_stops, id) > 0;
+  }
 };
 
 /// Continues `prompt`, calling `emit` with each new id, the stop id included. When the context is

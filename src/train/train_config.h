@@ -45,6 +45,7 @@ struct TrainConfig {
   ExecutionConfig execution;
   MeshShape mesh;
   TokenizerSpec tokenizer;
+  DeclaredIds declared_ids;
   PretrainingDataConfig data;
   std::optional<InstructionData> instructions;  ///< See open_run_data.
   std::optional<NeighbourConfig> neighbours;

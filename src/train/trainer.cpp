@@ -244,6 +244,7 @@ class Trainer {
     const Stopwatch stopwatch;
     CheckpointInfo info{.model = config_.model, .tokenizer = config_.tokenizer, .training = state_};
     if (config_.instructions) info.chat_template = config_.instructions->format;
+    info.declared_ids = config_.declared_ids;
     info.image_format = config_.image_format;
     if (config_.data.questions) info.chat_template = config_.data.questions->format;
     if (config_.save_optimizer) info.training->optimizer = learner_->progress();

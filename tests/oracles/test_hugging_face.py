@@ -248,6 +248,97 @@ def test_what_does_not_fit_is_refused_by_name(bevatron, tmp_path, name, change, 
     assert named in refusal(bevatron, saved(tmp_path, name, **change), tmp_path / "out")
 
 
+@pytest.mark.parametrize(
+    "family, sizes, absent",
+    [
+        ("mistral", dict(num_attention_heads=16, num_key_value_heads=8), "num_key_value_heads"),
+        ("qwen2", dict(num_attention_heads=64, num_key_value_heads=32), "num_key_value_heads"),
+        ("llama", dict(num_attention_heads=32, num_key_value_heads=32), "num_attention_heads"),
+        ("llama", dict(vocab_size=32000), "vocab_size"),
+        ("mistral", dict(num_hidden_layers=32), "num_hidden_layers"),
+    ],
+)
+def test_an_absent_key_has_the_default_of_its_family(bevatron, tmp_path, family, sizes, absent):
+    torch.manual_seed(0)
+    config = AutoConfig.for_model(family, **(SIZES | dict(head_dim=2) | sizes))
+    AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "hf")
+    given = {"model_type": family, "head_dim": 2} | SIZES | sizes
+    for key in (absent, "max_position_embeddings"):
+        del given[key]
+    (tmp_path / "hf/config.json").write_text(json.dumps(given))
+    source = load_strictly(tmp_path / "hf")
+    back = load_strictly(convert(bevatron, tmp_path / "hf", tmp_path / "out", "hf"))
+    assert torch.equal(logits(back), logits(source))
+    for key in ("max_position_embeddings", "rms_norm_eps", "rope_parameters", "sliding_window"):
+        assert getattr(back.config, key, None) == getattr(source.config, key, None)
+
+
+@pytest.mark.parametrize(
+    "name, change",
+    [
+        ("mistral", dict(layer_types=["full_attention"] * 2, head_dim=8)),
+        ("llama3", dict(rope_scaling={})),
+        (
+            "llama2",
+            dict(
+                rope_parameters=dict(
+                    rope_type="llama3", factor=32.0, low_freq_factor=1.0, high_freq_factor=4.0
+                )
+            ),
+        ),
+        ("qwen2", dict(num_key_value_heads=2, use_sliding_window=True, sliding_window=None)),
+    ],
+)
+def test_rare_spellings_mean_what_they_mean_to_transformers(bevatron, tmp_path, name, change):
+    folder = saved(tmp_path, name, **change)
+    back = load_strictly(convert(bevatron, folder, tmp_path / "out", "hf"))
+    assert torch.equal(logits(back), logits(load_strictly(folder)))
+
+
+def with_shards(tmp_path, shards, missing=()):
+    """A model whose weights are the first shard, and `shards(weights)` the others."""
+    folder = saved(tmp_path, "llama2")
+    weights = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    weight_map = dict.fromkeys(missing, "missing.safetensors")
+    for number, tensors in enumerate(shards(weights)):
+        save_file(tensors, folder / f"model-{number}.safetensors")
+        weight_map |= dict.fromkeys(tensors, f"model-{number}.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+    return folder
+
+
+@pytest.mark.parametrize(
+    "extra",
+    ["v_head.summary.weight", "score.weight", "mtp.layers.0.norm.weight", "critic.dense.bias"],
+)
+def test_leftovers_of_other_trainers_cost_a_warning(bevatron, tmp_path, extra):
+    def shards(weights):
+        wrapped = {f"module._orig_mod.{name}": tensor for name, tensor in weights.items()}
+        again = {"model.norm.weight": weights["model.norm.weight"], extra: torch.ones(1, 32)}
+        return [wrapped, again | {"model.layers.0.self_attn.rotary_emb.cos_cached": torch.ones(2)}]
+
+    folder = with_shards(tmp_path, shards, missing=["value_head.bias"])
+    warnings = bevatron("convert --to hf --load", folder, "--save", tmp_path / "out").stderr
+    assert all(name in warnings for name in (extra, "value_head.bias", "model.norm.weight twice"))
+    assert torch.equal(logits(load_strictly(tmp_path / "out")), logits(make_model("llama2")))
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        "model.norm.weight",
+        "lm_head.bias",
+        "model.layers.0.self_attn.q_norm.weight",
+        "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight",
+        "prompt_encoder.embedding.weight",
+    ],
+)
+def test_tensors_that_could_change_the_logits_are_refused(bevatron, tmp_path, extra):
+    folder = with_shards(tmp_path, lambda weights: [weights, {extra: torch.ones(32)}])
+    assert extra in refusal(bevatron, folder, tmp_path / "out")
+
+
 def test_a_broken_download_is_named(bevatron, tmp_path):
     weights = saved(tmp_path, "gpt2") / "model.safetensors"
     for contents, words in [
@@ -310,11 +401,6 @@ def test_a_sentencepiece_tokenizer_is_exported(bevatron, tmp_path, name, kind, r
     text = TEXT + " ﬁ " + " ".join((ROOT / "LICENSE").read_text().split())
     assert tokenizer.encode(text, add_special_tokens=False) == original.encode(text)
     assert tokenizer.eos_token_id == original.eos_id()
-
-
-def test_a_qwen2_shape_with_another_tokenizer_comes_with_a_warning(bevatron, tmp_path):
-    flags = ("--to hf --tokenizer-type ByteTokenizer --save", tmp_path / "out")
-    assert "AutoTokenizer" in bevatron("convert --load", saved(tmp_path, "qwen2"), *flags).stderr
 
 
 @pytest.mark.parametrize("name", ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])

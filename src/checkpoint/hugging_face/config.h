@@ -5,6 +5,7 @@
 #include <string_view>
 
 #include "checkpoint/json_fields.h"
+#include "data/tokenizer.h"
 #include "models/gpt/config.h"
 
 // Between config.json and GptConfig.
@@ -33,8 +34,7 @@ struct ModelConfig {
 
 /// Understands the spellings of transformers 4 and 5. What we cannot compute is refused by name.
 ModelConfig read_config(const Path& file);
-/// A language model's part of `file`. One that is nested in an image model's leaves out the sizes
-/// that have their default.
+/// A language model's part of `file`. `nested` is for one inside an image model's.
 ModelConfig read_decoder_config(const JsonField& config, const Path& file, bool nested);
 
 /// The model of transformers that can compute exactly what `model` does, given rearranged weights:
@@ -42,12 +42,9 @@ ModelConfig read_decoder_config(const JsonField& config, const Path& file, bool 
 /// rotary pairs. Where there is none, a UsageError says why.
 ModelConfig nearest_config(const GptConfig& model);
 
-struct SpecialIds {
-  std::optional<int32_t> bos;
-  std::optional<int32_t> eos;
-};
+std::string_view model_type(const ModelConfig& config);
 
 /// The text of config.json, in both spellings.
-JsonText config_json(const ModelConfig& config, DType dtype, const SpecialIds& ids);
+JsonText config_json(const ModelConfig& config, DType dtype, const DeclaredIds& ids);
 
 }  // namespace bevatron::hugging_face

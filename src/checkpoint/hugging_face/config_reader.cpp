@@ -46,7 +46,7 @@ GptConfig read_gpt2(const JsonField& config) {
   return model;
 }
 
-RotaryConfig read_rotary(const JsonField& config, bool nested) {
+RotaryConfig read_rotary(const JsonField& config, int64_t max_positions, bool nested) {
   const auto expect_whole_heads = [](const JsonField& fields) {
     if (fields.get("partial_rotary_factor", 1.0) == 1) return;
     fields["partial_rotary_factor"].refuse("only 1 is supported for this architecture");
@@ -55,7 +55,7 @@ RotaryConfig read_rotary(const JsonField& config, bool nested) {
   expect_whole_heads(config);
   RotaryConfig rotary{.base = positive(config, "rope_theta", 10000)};
   auto rope = config.find("rope_scaling");
-  if (!rope) rope = config.find("rope_parameters");
+  if (!rope || rope->members().empty()) rope = config.find("rope_parameters");
   if (!rope) return rotary;
 
   expect_whole_heads(*rope);
@@ -65,9 +65,10 @@ RotaryConfig read_rotary(const JsonField& config, bool nested) {
   if (type == "linear") {
     rotary.interpolation = positive((*rope)["factor"]);
   } else if (type == "llama3") {
+    constexpr const char* kOriginal = "original_max_position_embeddings";
     rotary.llama3 = {positive((*rope)["factor"]), positive((*rope)["low_freq_factor"]),
                      positive((*rope)["high_freq_factor"]),
-                     (*rope)["original_max_position_embeddings"].integer_in(1, 1 << 28)};
+                     size(config, kOriginal, size(*rope, kOriginal, max_positions))};
   } else if (type != "default" && !(nested && type == "dynamic")) {
     // InternVL's dynamic scaling begins only past max_position_embeddings.
     (*rope)[type_key].refuse("only the default, linear and llama3 rotary scalings are supported");
@@ -80,48 +81,53 @@ int64_t sliding_window(const JsonField& config) {
   return size(config, "sliding_window", config.has("sliding_window") ? 0 : 4096);
 }
 
-int64_t qwen2_window(const JsonField& config, int64_t layers) {
-  if (!config.get("use_sliding_window", false)) return 0;
-  int64_t full_layers = config.get<int64_t>("max_window_layers", 28);
-  if (const auto types = config.find("layer_types")) {
+/// `full_layers` have no window, unless layer_types says which.
+int64_t common_window(const JsonField& config, int64_t layers, int64_t full_layers) {
+  const auto types = config.find("layer_types");
+  if (types) {
     full_layers = 0;
     for (const JsonField& type : types->items()) {
       full_layers += type.as<std::string>() == "full_attention" ? 1 : 0;
     }
   }
+  const int64_t window = sliding_window(config);
   if (full_layers >= layers) return 0;
-  if (full_layers > 0) {
-    config["use_sliding_window"].refuse("a window on only some of the layers is not supported");
+  if (full_layers > 0 && window > 0) {
+    config[config.find("use_sliding_window") ? "use_sliding_window" : "layer_types"].refuse(
+        "a window on only some of the layers is not supported");
   }
-  return sliding_window(config);
+  return window;
 }
 
-/// Those of the 7B model of each family.
-void read_nested_sizes(const JsonField& config, Architecture architecture, GptConfig& model) {
-  const bool mistral = architecture == Architecture::mistral;
-  const bool qwen2 = architecture == Architecture::qwen2;
-  const int64_t ffn_hidden = mistral ? 14336 : 11008;
+struct FamilySizes {
+  int64_t ffn_hidden;
+  int64_t kv_groups;  ///< 0 for as many as there are heads.
+  int64_t vocab_size;
+  int64_t max_positions;
+};
+
+FamilySizes default_sizes(Architecture architecture) {
+  if (architecture == Architecture::mistral) return {14336, 8, 32000, 131072};
+  if (architecture == Architecture::qwen2) return {22016, 32, 151936, 32768};
+  return {11008, 0, 32000, 2048};
+}
+
+void read_sizes(const JsonField& config, const FamilySizes& defaults, GptConfig& model) {
   model.layers = size(config, "num_hidden_layers", 32);
   model.hidden = size(config, "hidden_size", 4096);
-  model.ffn_hidden = size(config, "intermediate_size", qwen2 ? 22016 : ffn_hidden);
+  model.ffn_hidden = size(config, "intermediate_size", defaults.ffn_hidden);
   model.heads = size(config, "num_attention_heads", 32);
-  model.kv_groups = size(config, "num_key_value_heads", mistral ? 8 : model.heads);
-  model.vocab_size = size(config, "vocab_size", qwen2 ? 151936 : 32000);
-}
-
-void read_sizes(const JsonField& config, GptConfig& model) {
-  const auto required = [&](const char* key) { return config[key].integer_in(1, 1 << 28); };
-  model.layers = required("num_hidden_layers");
-  model.hidden = required("hidden_size");
-  model.ffn_hidden = required("intermediate_size");
-  model.heads = required("num_attention_heads");
-  model.kv_groups = size(config, "num_key_value_heads", model.heads);
-  model.vocab_size = required("vocab_size");
+  // Null, unlike an absent key, means as many as there are heads in every family.
+  const bool as_heads = defaults.kv_groups == 0 || config.has("num_key_value_heads");
+  model.kv_groups =
+      size(config, "num_key_value_heads", as_heads ? model.heads : defaults.kv_groups);
+  model.head_size = size(config, "head_dim", model.hidden / model.heads);
+  model.vocab_size = size(config, "vocab_size", defaults.vocab_size);
+  model.max_positions = size(config, "max_position_embeddings", defaults.max_positions);
 }
 
 GptConfig read_llama_family(const JsonField& config, Architecture architecture, bool nested) {
   GptConfig model{.positions = PositionKind::rotary,
-                  .rotary = read_rotary(config, nested),
                   .norm = {NormKind::rms, positive(config, "rms_norm_eps", 1e-6)},
                   .activation = Activation::swiglu,
                   .linear_bias = false,
@@ -133,14 +139,8 @@ GptConfig read_llama_family(const JsonField& config, Architecture architecture, 
   if (activation != "silu" && activation != "swish") {
     config["hidden_act"].refuse("only silu is supported");
   }
-  if (nested) {
-    read_nested_sizes(config, architecture, model);
-  } else {
-    read_sizes(config, model);
-  }
-  model.head_size = size(config, "head_dim", model.hidden / model.heads);
-
-  int64_t default_positions = 2048;
+  read_sizes(config, default_sizes(architecture), model);
+  model.rotary = read_rotary(config, model.max_positions, nested);
   if (architecture == Architecture::llama) {
     model.linear_bias = model.qkv_bias = config.get("attention_bias", false);
     if (config.get("mlp_bias", false) != model.linear_bias) {
@@ -148,13 +148,11 @@ GptConfig read_llama_family(const JsonField& config, Architecture architecture, 
           "attention_bias and mlp_bias are supported only together");
     }
   } else if (architecture == Architecture::mistral) {
-    default_positions = 131072;
-    model.attention_window = sliding_window(config);
-  } else {
-    default_positions = 32768;
-    model.attention_window = qwen2_window(config, model.layers);
+    model.attention_window = common_window(config, model.layers, 0);
+  } else if (config.get("use_sliding_window", false)) {
+    model.attention_window =
+        common_window(config, model.layers, config.get<int64_t>("max_window_layers", 28));
   }
-  model.max_positions = size(config, "max_position_embeddings", default_positions);
   return model;
 }
 

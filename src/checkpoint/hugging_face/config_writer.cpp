@@ -5,6 +5,8 @@
 namespace bevatron::hugging_face {
 namespace {
 
+constexpr std::array kDecoderTypes{"gpt2", "llama", "mistral", "qwen2"};
+
 void need(bool holds, std::string_view otherwise) {
   if (holds) return;
   fail<UsageError>(
@@ -111,24 +113,34 @@ ModelConfig nearest_config(const GptConfig& model) {
   return config;
 }
 
-JsonText config_json(const ModelConfig& config, DType dtype, const SpecialIds& ids) {
-  constexpr const char* kTypes[] = {"gpt2", "llama", "mistral", "qwen2"};
+std::string_view model_type(const ModelConfig& config) {
+  return config.model.vision ? kVisionModelTypes.at(static_cast<size_t>(config.layout))
+                             : kDecoderTypes.at(static_cast<size_t>(config.architecture));
+}
+
+JsonText config_json(const ModelConfig& config, DType dtype, const DeclaredIds& ids) {
   constexpr const char* kClasses[] = {"GPT2LMHeadModel", "LlamaForCausalLM", "MistralForCausalLM",
                                       "Qwen2ForCausalLM"};
   const auto index = static_cast<size_t>(config.architecture);
   const auto id = [](std::optional<int32_t> value) {
     return value ? JsonText(*value) : JsonText();
   };
+  const std::vector<JsonText> ends(ids.ends.begin(), ids.ends.end());
+  JsonText eos = ends.size() == 1 ? ends.front() : JsonText();
+  if (ends.size() > 1) eos = JsonText::array(ends);
+  // transformers takes it for a row of the embedding.
+  const JsonText pad = ids.pad.value_or(0) < config.model.vocab_size ? id(ids.pad) : JsonText();
   const char* dtype_name = dtype == DType::bf16 ? "bfloat16" : "float32";
   if (dtype == DType::f16) dtype_name = "float16";
 
   JsonText::Members members{{"architectures", JsonText::array({kClasses[index]})},
-                            {"model_type", kTypes[index]},
+                            {"model_type", kDecoderTypes.at(index)},
                             {"dtype", dtype_name},
                             {"torch_dtype", dtype_name},
                             {"vocab_size", config.model.vocab_size},
                             {"bos_token_id", id(ids.bos)},
-                            {"eos_token_id", id(ids.eos)},
+                            {"eos_token_id", eos},
+                            {"pad_token_id", pad},
                             {"tie_word_embeddings", config.model.tied_output},
                             {"initializer_range", config.model.init_std}};
   const JsonText::Members own = config.architecture == Architecture::gpt2

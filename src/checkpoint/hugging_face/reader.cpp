@@ -6,6 +6,7 @@
 
 #include "checkpoint/folders.h"
 #include "checkpoint/foreign/importer.h"
+#include "checkpoint/hugging_face/leftovers.h"
 #include "checkpoint/hugging_face/tensors.h"
 #include "checkpoint/hugging_face/vision.h"
 #include "checkpoint/image_format_copy.h"
@@ -13,13 +14,14 @@
 #include "checkpoint/template_copy.h"
 #include "checkpoint/tokenizer_copy.h"
 #include "checkpoint/torch/torch_reader.h"
+#include "data/declared_ids.h"
 #include "models/vision/tensors.h"
 
 namespace bevatron::hugging_face {
 namespace {
 
 /// In the order in which transformers prefers them.
-std::set<Path> weight_files(const Path& folder) {
+std::set<Path> weight_files(const Path& folder, std::set<std::string>& leftovers) {
   for (const std::string name : {"model.safetensors", "pytorch_model.bin"}) {
     if (is_present(folder / name)) return {folder / name};
     const Path index = folder / (name + ".index.json");
@@ -28,7 +30,11 @@ std::set<Path> weight_files(const Path& folder) {
     for (const auto& [tensor, file] : JsonField::read(index)["weight_map"].members()) {
       const auto shard = file.as<std::string>();
       if (shard.find('/') != shard.npos) file.refuse("it must be a plain file name");
-      files.insert(folder / shard);
+      if (is_other_head(unwrapped_name(tensor))) {
+        leftovers.insert(tensor);  // Its shard need not be there.
+      } else {
+        files.insert(folder / shard);
+      }
     }
     return files;
   }
@@ -38,19 +44,21 @@ std::set<Path> weight_files(const Path& folder) {
       folder.string());
 }
 
-/// Masks and rotary tables, which older versions saved although they follow from the config.
-bool is_buffer(std::string_view name) {
-  return name.ends_with(".attn.bias") || name.ends_with(".attn.masked_bias") ||
-         name.ends_with("rotary_emb.inv_freq");
+/// "a, b and 3 more"
+std::string some_of(const std::set<std::string>& names) {
+  std::string text = *names.begin();
+  if (names.size() > 1) text += (names.size() > 2 ? ", " : " and ") + *std::next(names.begin());
+  return names.size() > 2 ? fmt::format("{} and {} more", text, names.size() - 2) : text;
 }
 
-struct Weights {
+class Weights {
+ public:
   FoundTensors tensors;
   std::vector<ZipRecord> records;
   const ModelConfig& config;
 
   Weights(const Path& folder, const ModelConfig& model) : tensors{folder.string()}, config(model) {
-    for (const Path& file : weight_files(folder)) {
+    for (const Path& file : weight_files(folder, leftovers_)) {
       if (file.extension() == ".safetensors") {
         add_safetensors(file);
       } else {
@@ -59,9 +67,31 @@ struct Weights {
     }
   }
 
+  void report_leftovers(const Log& log) const {
+    if (!leftovers_.empty()) {
+      log.warn("{} holds {}, which cannot change the model's logits and will be left out",
+               tensors.origin, some_of(leftovers_));
+    }
+    if (!repeated_.empty()) {
+      log.warn("{} holds {} twice, with the same values", tensors.origin, some_of(repeated_));
+    }
+  }
+
+ private:
+  /// Without a prefix on the body, a tensor beside it cannot be told from one within it.
+  void note_key(std::string_view key) {
+    if (unwrapped_name(key).starts_with(body_prefix(config.architecture))) has_body_prefix_ = true;
+  }
+
   /// Empty for a tensor that nothing is lost without.
-  std::string name_of(const std::string& key) const {
+  std::string name_of(const std::string& stored) {
+    const std::string key = unwrapped_name(stored);
     if (is_buffer(key)) return {};
+    if (is_other_head(key) ||
+        (!config.model.vision && has_body_prefix_ && is_apart_from_decoder(key))) {
+      leftovers_.insert(stored);
+      return {};
+    }
     std::string name = config.model.vision ? canonical_name(key, config) : key;
     const bool in_decoder = !config.model.vision || key.find(kDecoderPrefix) != key.npos;
     const std::string_view prefix = body_prefix(config.architecture);
@@ -69,15 +99,24 @@ struct Weights {
     return name;
   }
 
+  void add(const std::string& name, TiledMatrix matrix) {
+    const auto earlier = tensors.matrices.find(name);
+    if (earlier == tensors.matrices.end()) return tensors.add(name, std::move(matrix));
+    if (earlier->second.shape() != matrix.shape() || !earlier->second.same_values(matrix)) {
+      fail("{} holds {} twice, with different values; remove the stale one", tensors.origin, name);
+    }
+    repeated_.insert(name);
+  }
+
   void add_safetensors(const Path& path) {
     const auto reader = treating_errors_as_damage([&] { return SafetensorsReader(path); });
     const auto file = std::make_shared<const Path>(path);
+    for (const SafetensorsEntry& entry : reader.entries()) note_key(entry.name);
     for (const SafetensorsEntry& entry : reader.entries()) {
       const std::string name = name_of(entry.name);
       if (name.empty()) continue;
       const Shape shape = weight_shape(entry.dims).value_or(entry.shape());
-      tensors.add(name,
-                  TiledMatrix(FileMatrix{file, entry.offset, entry.dtype, shape, shape.cols}));
+      add(name, TiledMatrix(FileMatrix{file, entry.offset, entry.dtype, shape, shape.cols}));
     }
   }
 
@@ -85,14 +124,19 @@ struct Weights {
     const TorchFile file = TorchFile::open(path);
     records.insert(records.end(), file.records().begin(), file.records().end());
     const PickleValue& state = file.root().value();
+    for (const auto& [key, value] : state.entries) note_key(key->text);
     for (const auto& [key, value] : state.entries) {
       const std::string name = name_of(key->text);
       if (name.empty()) continue;
       const auto tensor = file.tensor(*value, key->text);
       if (!tensor) fail("{}: `{}` is no tensor; is it a state dict?", path.string(), key->text);
-      tensors.add(name, TiledMatrix(tensor->matrix(key->text)));
+      add(name, TiledMatrix(tensor->matrix(key->text)));
     }
   }
+
+  std::set<std::string> leftovers_;
+  std::set<std::string> repeated_;
+  bool has_body_prefix_ = false;
 };
 
 /// A tied matrix may be stored under either of its names, or under both.
@@ -149,7 +193,10 @@ std::unique_ptr<Checkpoint> open(const Path& folder, const Log& /*log*/) {
   CheckpointInfo info = describe(folder, config);
   info.tokenizer = find_tokenizer(folder);
   info.chat_template = find_template_copy(folder);
-  return import_all(Importer(info), weights, tensors);
+  info.declared_ids = read_declared_ids(folder);
+  std::unique_ptr<Checkpoint> checkpoint = import_all(Importer(info), weights, tensors);
+  weights.report_leftovers(log);
+  return checkpoint;
 }
 
 std::unique_ptr<Checkpoint> open_lone_tower(const Path& folder) {

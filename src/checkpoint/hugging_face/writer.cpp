@@ -202,7 +202,7 @@ void write_image_settings(const CheckpointInfo& info, const ModelConfig& config,
 
 void write(const Checkpoint& source, const CheckpointInfo& info, const Path& folder,
            const ConvertOptions& options, const Log& log) {
-  const ModelConfig config = nearest_config(info.model);
+  const ModelConfig config = fitted_to_tokenizer(nearest_config(info.model), info.tokenizer);
   std::vector<ForeignTensor> tensors = model_tensors(config);
   if (config.model.kv_groups != info.model.kv_groups) {
     for (ForeignTensor& tensor : tensors) repeat_kv_heads(tensor, info.model);
@@ -212,17 +212,8 @@ void write(const Checkpoint& source, const CheckpointInfo& info, const Path& fol
     for (ForeignTensor& tensor : vision_model_tensors(config)) tensors.push_back(std::move(tensor));
     write_image_settings(info, config, folder, log);
   }
-  const SpecialIds ids = info.tokenizer
-                             ? write_tokenizer(*info.tokenizer, info.chat_template, folder, log)
-                             : SpecialIds();
+  const DeclaredIds ids = write_tokenizer(info, config, folder, log);
   if (info.chat_template) write_template_copy(*info.chat_template, folder);
-  if (config.architecture == Architecture::qwen2 && info.tokenizer &&
-      info.tokenizer->kind != TokenizerKind::hugging_face &&
-      info.tokenizer->kind != TokenizerKind::null) {
-    log.warn(
-        "for a Qwen2 model, AutoTokenizer applies Qwen2's own rules to any vocabulary; load "
-        "this tokenizer with the class that tokenizer_config.json names");
-  }
   Exporter exporter(source, info.model, options.dtype);
   write_weights(exporter, tensors, folder, options.max_shard_bytes);
   JsonText json = config_json(config, exporter.entry_of(tensors.front()).dtype, ids);

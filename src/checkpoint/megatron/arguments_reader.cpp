@@ -153,7 +153,8 @@ std::optional<TokenizerSpec> read_tokenizer(const PickleFields& args, const Path
   if (type == "NullTokenizer" && args.has("vocab_size")) {
     return TokenizerSpec{.kind = TokenizerKind::null, .null_vocab_size = size(args, "vocab_size")};
   }
-  if (auto copied = find_tokenizer(root)) return copied;
+  const TokenizerKind kind = megatron_kind(type).value_or(TokenizerKind::transformers);
+  if (auto copied = find_tokenizer(root, kind)) return copied;
 
   std::error_code ignored;
   const auto exists = [&](const Path& file) {
@@ -165,13 +166,8 @@ std::optional<TokenizerSpec> read_tokenizer(const PickleFields& args, const Path
   if (type == "GPT2BPETokenizer" && exists(vocab) && exists(merges)) {
     return TokenizerSpec{TokenizerKind::gpt2_bpe, vocab, merges};
   }
-  if ((type == "GPTSentencePieceTokenizer" || type == "Llama2Tokenizer") && exists(model)) {
-    return TokenizerSpec{.kind = TokenizerKind::sentencepiece, .model = model};
-  }
-  if ((type == "HuggingFaceTokenizer" || type == "MultimodalTokenizer") && !model.empty() &&
-      exists(model / "tokenizer.json")) {
-    return TokenizerSpec{.kind = TokenizerKind::hugging_face, .model = model};
-  }
+  if (is_sentencepiece(kind) && exists(model)) return TokenizerSpec{.kind = kind, .model = model};
+  if (is_folder(kind) && !model.empty()) return find_tokenizer(model);
   return std::nullopt;
 }
 

@@ -98,6 +98,12 @@ Entries tokenizer_arguments(const TokenizerSpec& source) {
       return {{"tokenizer_type", "GPT2BPETokenizer"},
               {"vocab_file", spec.vocab_file.string()},
               {"merge_file", spec.merge_file.string()}};
+    case TokenizerKind::llama2:
+      return {{"tokenizer_type", "Llama2Tokenizer"}, {"tokenizer_model", spec.model.string()}};
+    case TokenizerKind::marked_sentencepiece:
+      return {{"tokenizer_type", "SentencePieceTokenizer"},
+              {"tokenizer_model", spec.model.string()}};
+    case TokenizerKind::gpt_sentencepiece:
     case TokenizerKind::sentencepiece:
     case TokenizerKind::llama_sentencepiece:
       return {{"tokenizer_type", "GPTSentencePieceTokenizer"},

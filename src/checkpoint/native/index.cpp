@@ -119,9 +119,38 @@ TokenizerSpec read_tokenizer(const JsonField& fields, const Path& folder) {
   return tokenizer.spec_in(folder / kTokenizerFolder);
 }
 
+JsonText declared_json(const DeclaredIds& ids) {
+  if (ids == DeclaredIds()) return {};
+  const auto id = [](std::optional<int32_t> value) {
+    return value ? JsonText(*value) : JsonText();
+  };
+  const auto list = [](const std::vector<int32_t>& values) {
+    return JsonText::array({values.begin(), values.end()});
+  };
+  return JsonText::object({{"bos", id(ids.bos)},
+                           {"pad", id(ids.pad)},
+                           {"ends", list(ids.ends)},
+                           {"stops", list(ids.stops)}});
+}
+
+DeclaredIds parse_declared(const JsonField& fields) {
+  fields.expect_only({"bos", "pad", "ends", "stops"});
+  const auto id = [](const JsonField& field) {
+    return static_cast<int32_t>(field.integer_in(0, INT32_MAX));
+  };
+  DeclaredIds ids;
+  if (const auto bos = fields.find("bos")) ids.bos = id(*bos);
+  if (const auto pad = fields.find("pad")) ids.pad = id(*pad);
+  for (const JsonField& end : fields["ends"].items()) ids.ends.push_back(id(end));
+  for (const JsonField& stop : fields["stops"].items()) ids.stops.push_back(id(stop));
+  return ids;
+}
+
 int64_t version_for(const CheckpointInfo& info) {
   if (info.training && info.training->data) return kFormatVersion;
   if (info.image_format && info.image_format->resizing) return kFormatVersion;
+  if (info.declared_ids != DeclaredIds()) return kFormatVersion;
+  if (info.tokenizer && info.tokenizer->kind >= TokenizerKind::transformers) return kFormatVersion;
   return info.model.vision || info.model.retro ? 2 : 1;
 }
 
@@ -206,6 +235,7 @@ void write_index(const Path& folder, const CheckpointInfo& info,
            {"vocab_may_be_padded", info.vocab_may_be_padded},
            {"training", info.training ? settings_json(*info.training, kLines) : JsonText()},
            {"tokenizer", tokenizer ? write_tokenizer(*tokenizer, folder) : JsonText()},
+           {"declared_ids", declared_json(info.declared_ids)},
            {"chat_template",
             info.chat_template ? settings_json(*info.chat_template, kLines) : JsonText()},
            {"image_format",
@@ -222,7 +252,7 @@ void write_index(const Path& folder, const CheckpointInfo& info,
 NativeIndex read_index(const Path& folder) {
   const JsonField fields = unseal(folder / kIndexName);
   fields.expect_only({"checksum", "format_version", "model", "vocab_may_be_padded", "training",
-                      "tokenizer", "chat_template", "image_format", "shards"});
+                      "tokenizer", "declared_ids", "chat_template", "image_format", "shards"});
   NativeIndex index;
   index.info.folder = folder;
   index.info.model = parse_model(fields["model"]);
@@ -240,6 +270,7 @@ NativeIndex read_index(const Path& folder) {
     index.info.tokenizer =
         treating_errors_as_damage([&] { return read_tokenizer(*tokenizer, folder); });
   }
+  if (const auto ids = fields.find("declared_ids")) index.info.declared_ids = parse_declared(*ids);
   if (const auto format = fields.find("chat_template")) {
     index.info.chat_template = parse_chat_template(*format);
   }

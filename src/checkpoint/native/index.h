@@ -14,8 +14,8 @@
 
 namespace bevatron {
 
-/// Version 2 added towers and retrievers, and 3 the history of a run's data. A checkpoint is
-/// written in the lowest version that holds it.
+/// Version 2 added towers and retrievers, and 3 the history of a run's data, declared ids and more
+/// kinds of tokenizer. A checkpoint is written in the lowest version that holds it.
 inline constexpr int64_t kFormatVersion = 3;
 inline constexpr std::string_view kIndexName = "checkpoint.json";
 

@@ -47,6 +47,7 @@ int run_preprocess(const Flags& flags) {
               .output_prefix = flags.text("--output-prefix"),
               .json_keys = flags.list("--json-keys"),
               .append_eod = flags.has("--append-eod"),
+              .frames_texts = !flags.has("--tokenizer-hf-no-include-special-tokens"),
               .workers = static_cast<int>(flags.integer("--workers").value_or(0)),
               .overwrite = flags.has("--overwrite")},
              *vocabulary.tokenizer, log);

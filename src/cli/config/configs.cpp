@@ -202,6 +202,7 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
   config.mesh = read_mesh(flags, world_size, findings);
   config.execution = read_execution(flags, deepspeed, config.model, config.mesh, findings);
   config.tokenizer = vocabulary.spec;
+  config.declared_ids = vocabulary.declared_ids;
   config.schedule = read_run_schedule(flags, deepspeed, seq_length, config.mesh.dp, findings);
   config.data = read_ordered_data(flags, vocabulary, config.schedule, config.mesh.dp, findings);
   read_run_instructions(config, flags, vocabulary, source, findings);
@@ -317,6 +318,7 @@ GenerateConfig generate_config(const Flags& flags, const Log& log) {
   GenerateConfig config{.model = read_model(flags, source.info(), vocabulary.size, 0, findings),
                         .dtype = read_dtype(flags, {}, findings),
                         .tokenizer = vocabulary.spec,
+                        .declared_ids = vocabulary.declared_ids,
                         .candidates = source.candidates,
                         .prompt = flags.text("--prompt"),
                         .tokens = *flags.integer("--tokens"),

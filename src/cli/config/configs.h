@@ -56,6 +56,7 @@ struct GenerateConfig {
   GptConfig model;
   DType dtype = DType::f32;
   TokenizerSpec tokenizer;
+  DeclaredIds declared_ids;
   std::vector<Path> candidates;  ///< As LoadConfig's, but never empty.
   std::string prompt;            ///< May be empty.
   /// With a template, the model answers `conversation`, whose last turn is the prompt.

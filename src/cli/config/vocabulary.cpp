@@ -3,7 +3,10 @@
 #include <algorithm>
 #include <array>
 
+#include "base/text.h"
+#include "checkpoint/tokenizer_copy.h"
 #include "cli/config/stand_in_tokenizer.h"
+#include "data/declared_ids.h"
 
 namespace bevatron {
 namespace {
@@ -21,16 +24,23 @@ TokenizerKind named_kind(const Flags& flags) {
   const std::string type = flags.text("--tokenizer-type");
   if (type.empty()) {
     if (!flags.has("--tokenizer-model")) return TokenizerKind::gpt2_bpe;
-    return is_hugging_face_path(flags.text("--tokenizer-model")) ? TokenizerKind::hugging_face
-                                                                 : TokenizerKind::sentencepiece;
+    return is_hugging_face_path(flags.text("--tokenizer-model")) ? TokenizerKind::transformers
+                                                                 : TokenizerKind::gpt_sentencepiece;
   }
-  if (type == "ByteTokenizer") return TokenizerKind::byte;
-  if (type == "NullTokenizer") return TokenizerKind::null;
-  if (type == "GPT2BPETokenizer") return TokenizerKind::gpt2_bpe;
-  if (type == "Llama2Tokenizer" || type.ends_with("SentencePieceTokenizer")) {
-    return TokenizerKind::sentencepiece;
-  }
-  return TokenizerKind::hugging_face;
+  return megatron_kind(type).value_or(TokenizerKind::transformers);
+}
+
+/// Release 0.1.0 made other tokenizers of some types. Its models keep those, whose ids they know.
+TokenizerKind kind_for_model(const Flags& flags, const CheckpointInfo* saved) {
+  const TokenizerKind named = named_kind(flags);
+  if (saved == nullptr || !saved->tokenizer) return named;
+  const TokenizerKind own = saved->tokenizer->kind;
+  const bool is_earlier = own == TokenizerKind::hugging_face
+                              ? named == TokenizerKind::transformers
+                              : own == TokenizerKind::sentencepiece && is_sentencepiece(named);
+  const bool makes_new_data =
+      flags.command() == Command::preprocess && flags.has("--tokenizer-model");
+  return is_earlier && !makes_new_data ? own : named;
 }
 
 /// The flags that a tokenizer of this kind is made from.
@@ -43,15 +53,24 @@ std::vector<std::string_view> ingredients(TokenizerKind kind) {
   }
 }
 
+/// The tokenizer of that kind which the files of `spec` make, if any.
+std::optional<TokenizerSpec> as_kind(TokenizerSpec spec, TokenizerKind kind) {
+  if (is_folder(spec.kind) && spec.kind != kind) {
+    const auto found = find_tokenizer(spec.model, kind);
+    return found && found->kind == kind ? found : std::nullopt;
+  }
+  if (is_sentencepiece(spec.kind) && is_sentencepiece(kind)) spec.kind = kind;
+  return spec.kind == kind ? std::optional(spec) : std::nullopt;
+}
+
 std::optional<TokenizerSpec> named_tokenizer(const Flags& flags, const CheckpointInfo* saved,
                                              Findings& findings) {
-  TokenizerSpec spec{.kind = named_kind(flags)};
+  TokenizerSpec spec{.kind = kind_for_model(flags, saved)};
   const std::string type = flags.text("--tokenizer-type");
   const std::vector<std::string_view> needed = ingredients(spec.kind);
   const auto given = [&](std::string_view name) { return flags.has(name); };
-  if (saved != nullptr && saved->tokenizer && saved->tokenizer->kind == spec.kind &&
-      std::ranges::none_of(needed, given)) {
-    return saved->tokenizer;
+  if (saved != nullptr && saved->tokenizer && std::ranges::none_of(needed, given)) {
+    if (auto own = as_kind(*saved->tokenizer, spec.kind)) return own;
   }
   for (const std::string_view name : {"--vocab-file", "--merge-file", "--tokenizer-model"}) {
     if (given(name) && std::ranges::count(needed, name) == 0) {
@@ -69,22 +88,19 @@ std::optional<TokenizerSpec> named_tokenizer(const Flags& flags, const Checkpoin
     spec.vocab_file = flags.text("--vocab-file");
     spec.merge_file = flags.text("--merge-file");
   }
-  if (spec.kind == TokenizerKind::sentencepiece || spec.kind == TokenizerKind::hugging_face) {
+  if (is_sentencepiece(spec.kind) || is_folder(spec.kind)) {
     spec.model = flags.text("--tokenizer-model");
   }
-  if (spec.kind == TokenizerKind::hugging_face && spec.model.filename() == "tokenizer.json") {
+  if (is_folder(spec.kind) && spec.model.filename() == "tokenizer.json") {
     spec.model = spec.model.has_parent_path() ? spec.model.parent_path() : ".";
-  }
-  if (type == "SentencePieceTokenizer") {
-    findings.warn(
-        "SentencePieceTokenizer is read as GPTSentencePieceTokenizer: the model's own end token "
-        "ends a document, and Megatron's added <CLS>, <SEP>, <EOD> and <MASK> ids do not exist");
   }
   return spec;
 }
 
 TokenizerSpec as_transformers_runs(TokenizerSpec spec) {
-  if (spec.kind == TokenizerKind::sentencepiece) spec.kind = TokenizerKind::llama_sentencepiece;
+  if (is_sentencepiece(spec.kind) && spec.kind != TokenizerKind::marked_sentencepiece) {
+    spec.kind = TokenizerKind::llama_sentencepiece;
+  }
   return spec;
 }
 
@@ -105,15 +121,6 @@ std::optional<TokenizerSpec> patch_tokenizer(const Flags& flags, const Checkpoin
   return as_transformers_runs(*spec);
 }
 
-/// A Hugging Face model's conversations get the ids that apply_chat_template gives them.
-TokenizerSpec saved_tokenizer(const Flags& flags, const CheckpointInfo& saved) {
-  const bool converses =
-      flags.has("--dataset") || flags.has("--sft-template") || saved.chat_template;
-  return converses && saved.format == CheckpointFormat::hugging_face
-             ? as_transformers_runs(*saved.tokenizer)
-             : *saved.tokenizer;
-}
-
 /// The tokenizer's ids and --extra-vocab-size, but never fewer than the checkpoint has.
 void add_extra_ids(Vocabulary& vocabulary, int64_t extra, const CheckpointInfo* saved,
                    Findings& findings) {
@@ -126,6 +133,34 @@ void add_extra_ids(Vocabulary& vocabulary, int64_t extra, const CheckpointInfo* 
                   extra, vocabulary.size, wanted);
   }
   vocabulary.size = std::max(vocabulary.size, wanted);
+}
+
+/// Tokens that were added to the tokenizer but never to the model do no harm until a text has one.
+void limit_to_model(Vocabulary& vocabulary, const CheckpointInfo& saved, Findings& findings) {
+  const Tokenizer& tokenizer = *vocabulary.tokenizer;
+  const auto first = static_cast<int32_t>(vocabulary.size);
+  const int64_t ids = tokenizer.vocab_size();
+  const Framing framing = tokenizer.framing();
+  std::vector<int32_t> needed{tokenizer.eod(), tokenizer.bos().value_or(0)};
+  for (const auto& side : {framing.before, framing.after}) {
+    needed.insert(needed.end(), side.begin(), side.end());
+  }
+  bool are_spare = std::ranges::max(needed) < first;
+  for (int32_t id = first; id < ids && are_spare; ++id) are_spare = tokenizer.is_added(id);
+  if (!are_spare) {
+    findings.problem(
+        "the tokenizer has {} ids, but the model in {} has only {}; name the tokenizer that it was "
+        "trained with",
+        ids, saved.folder.string(), vocabulary.size);
+    return;
+  }
+  findings.warn(
+      "the model in {} has no embedding for the added token {}{}; a text that has such a token is "
+      "refused",
+      saved.folder.string(), excerpt(tokenizer.decode({&first, 1})),
+      ids - first > 1 ? fmt::format(" and {} more", ids - first - 1) : "");
+  vocabulary.spec.id_limit = first;
+  vocabulary.tokenizer = with_id_limit(std::move(vocabulary.tokenizer), first);
 }
 
 }  // namespace
@@ -141,7 +176,7 @@ std::optional<TokenizerSpec> read_tokenizer_spec(const Flags& flags, const Check
   }
   if (flags.has("--patch-tokenizer-type")) return patch_tokenizer(flags, saved, findings);
   if (names_tokenizer(flags)) return named_tokenizer(flags, saved, findings);
-  if (saved != nullptr && saved->tokenizer) return saved_tokenizer(flags, *saved);
+  if (saved != nullptr && saved->tokenizer) return saved->tokenizer;
   if (const auto size = flags.integer("--vocab-size")) {
     return TokenizerSpec{.kind = TokenizerKind::null, .null_vocab_size = *size - 1};
   }
@@ -161,6 +196,8 @@ Vocabulary read_vocabulary(const Flags& flags, const CheckpointInfo* saved, Find
   Vocabulary vocabulary{.spec = *spec, .stand_in = stand_in};
   try {
     vocabulary.tokenizer = make_tokenizer(*spec);
+    vocabulary.declared_ids = declared_ids_with(
+        saved != nullptr ? saved->declared_ids : DeclaredIds(), *spec, *vocabulary.tokenizer);
   } catch (const Error& error) {
     findings.failure(error.what());
     return {};
@@ -171,12 +208,7 @@ Vocabulary read_vocabulary(const Flags& flags, const CheckpointInfo* saved, Find
   if (const auto extra = flags.integer("--extra-vocab-size")) {
     add_extra_ids(vocabulary, *extra, saved, findings);
   }
-  if (vocabulary.size < ids) {
-    findings.problem(
-        "the tokenizer has {} ids, but the model in {} has only {}; name the tokenizer that it was "
-        "trained with",
-        ids, saved->folder.string(), vocabulary.size);
-  }
+  if (saved != nullptr && vocabulary.size < ids) limit_to_model(vocabulary, *saved, findings);
   const int64_t stated = flags.integer("--vocab-size").value_or(ids);
   const bool sizes_tokenizer = spec->kind == TokenizerKind::null && stated == spec->null_vocab_size;
   if (stated != ids && stated != vocabulary.size && !sizes_tokenizer) {

@@ -22,6 +22,7 @@ struct Vocabulary {
   std::unique_ptr<Tokenizer> tokenizer;  ///< Null after a problem.
   int64_t size = 0;  ///< The model's: a checkpoint may have more ids than its tokenizer.
   int32_t eod = 0;
+  DeclaredIds declared_ids;
   bool stand_in = false;  ///< `plan` found no files, so `tokenizer` knows nothing but its size.
 };
 

@@ -47,7 +47,10 @@ dom::element value_of(dom::object record, std::string_view key) {
 class ChunkEncoder {
  public:
   ChunkEncoder(const PreprocessConfig& config, const Tokenizer& tokenizer)
-      : config_(config), tokenizer_(tokenizer), results_(config.json_keys.size()) {}
+      : config_(config),
+        tokenizer_(tokenizer),
+        framing_(config.frames_texts ? tokenizer.framing() : Framing()),
+        results_(config.json_keys.size()) {}
 
   void add_paragraph(std::string_view text) {
     if (!simdjson::validate_utf8(text)) fail_encoding();
@@ -90,11 +93,15 @@ class ChunkEncoder {
   }
 
   void add_sequence(std::string_view text, TokenizedDocuments& documents) const {
-    const size_t before = documents.ids.size();
-    tokenizer_.encode(text, documents.ids);
-    const size_t length = documents.ids.size() - before;
+    std::vector<int32_t>& ids = documents.ids;
+    const size_t before = ids.size();
+    ids.insert(ids.end(), framing_.before.begin(), framing_.before.end());
+    tokenizer_.encode(text, ids);
+    if (ids.size() == before + framing_.before.size()) return ids.resize(before);
+    ids.insert(ids.end(), framing_.after.begin(), framing_.after.end());
+    const size_t length = ids.size() - before;
     if (length >= INT32_MAX) fail("a document has more than 2^31 tokens; cut it into several");
-    if (length > 0) documents.sequence_lengths.push_back(static_cast<int32_t>(length));
+    documents.sequence_lengths.push_back(static_cast<int32_t>(length));
   }
 
   void end_document(EncodedChunk& result) const {
@@ -112,6 +119,7 @@ class ChunkEncoder {
 
   const PreprocessConfig& config_;
   const Tokenizer& tokenizer_;
+  Framing framing_;
   dom::parser parser_;
   std::vector<EncodedChunk> results_;
 };

@@ -3,8 +3,7 @@
 #include <algorithm>
 
 #include "data/images/image_format.h"
-#include "data/tokenizers/bpe_files.h"
-#include "data/tokenizers/bpe_tokenizer.h"
+#include "data/tokenizers/auto_tokenizer.h"
 
 namespace bevatron {
 namespace {
@@ -33,14 +32,27 @@ class SplittingTokenizer final : public Tokenizer {
   std::unique_ptr<Tokenizer> text_;
 };
 
+int32_t ids_before_additions(const BpeDescription& description) {
+  int32_t count = 0;
+  for (const auto& [token, id] : description.vocabulary.ids) count = std::max(count, id + 1);
+  return count;
+}
+
+int32_t ids_before_additions(const SentencePieceDescription& description) {
+  return static_cast<int32_t>(description.model.pieces.size());
+}
+
 /// As transformers' add_tokens.
-int32_t add_marker(BpeDescription& description) {
-  int32_t next = 0;
-  for (const AddedToken& token : description.added_tokens) {
-    if (token.content == kImageMarker) return token.id;
+template <class Description>
+int32_t add_marker(Description& description) {
+  int32_t next = ids_before_additions(description);
+  for (AddedToken& token : description.added_tokens) {
+    if (token.content == kImageMarker) {
+      token.is_sought = true;
+      return token.id;
+    }
     next = std::max(next, token.id + 1);
   }
-  for (const auto& [token, id] : description.vocabulary.ids) next = std::max(next, id + 1);
   description.added_tokens.push_back({std::string(kImageMarker), next});
   return next;
 }
@@ -48,10 +60,11 @@ int32_t add_marker(BpeDescription& description) {
 }  // namespace
 
 MarkerTokenizer make_marker_tokenizer(const TokenizerSpec& spec) {
-  if (spec.kind == TokenizerKind::hugging_face) {
-    BpeDescription description = read_hugging_face_files(spec.model);
-    const int32_t marker = add_marker(description);
-    return {make_bpe_tokenizer(description), marker};
+  if (is_folder(spec.kind)) {
+    AutoTokenizer folder = read_folder_tokenizer(spec);
+    const int32_t marker =
+        std::visit([](auto& description) { return add_marker(description); }, folder.description);
+    return {with_id_limit(folder.make(), spec.id_limit, marker), marker};
   }
   std::unique_ptr<Tokenizer> text = make_tokenizer(spec);
   const auto marker = static_cast<int32_t>(text->vocab_size());

@@ -37,7 +37,8 @@ size_t size_without_last_blanks(std::string_view text) {
 }  // namespace
 
 AddedTokenFinder::AddedTokenFinder(std::vector<AddedToken> tokens) : tokens_(std::move(tokens)) {
-  std::erase_if(tokens_, [](const AddedToken& token) { return token.content.empty(); });
+  std::erase_if(tokens_,
+                [](const AddedToken& token) { return token.content.empty() || !token.is_sought; });
   std::ranges::sort(tokens_, {}, &AddedToken::content);
   for (const AddedToken& token : tokens_) {
     is_first_byte_[static_cast<uint8_t>(token.content[0])] = true;

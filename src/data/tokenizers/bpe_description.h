@@ -7,6 +7,8 @@
 #include <utility>
 #include <vector>
 
+#include "data/tokenizer.h"
+
 namespace bevatron {
 
 /// A vocabulary and its merges, spelled as in their files.
@@ -30,6 +32,8 @@ struct AddedToken {
   bool normalized = false;  ///< It is looked for after normalisation, not before.
   bool strips_left = false;
   bool strips_right = false;
+  bool special = false;
+  bool is_sought = true;  ///< Otherwise a text that spells it is ordinary text.
 };
 
 /// One step from text to words. Each applies to every piece that the steps before it left.
@@ -46,6 +50,8 @@ struct TextStep {
   Kind kind;
   std::string text;
   std::string replacement;
+
+  bool operator==(const TextStep&) const = default;
 };
 
 /// A BPE tokenizer, whichever files it came from.
@@ -57,6 +63,7 @@ struct BpeDescription {
   BpeVocabulary vocabulary;
   int32_t eod = 0;
   std::optional<int32_t> bos;
+  Framing framing;
 };
 
 }  // namespace bevatron

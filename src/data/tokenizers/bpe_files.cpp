@@ -1,63 +1,27 @@
 #include "data/tokenizers/bpe_files.h"
 
-#include <nlohmann/json.hpp>
-
 #include <algorithm>
+#include <array>
 
-#include "base/error.h"
-#include "base/json.h"
-#include "base/text.h"
+#include "data/tokenizers/json_reading.h"
 #include "data/tokenizers/spelling.h"
 
 namespace bevatron {
 namespace {
 
 using Kind = TextStep::Kind;
+using json_reading::checked_id;
+using json_reading::field;
+using json_reading::field_or;
+using json_reading::read_large;
+using json_reading::reading;
+using json_reading::text_field;
 
-constexpr int64_t kMaxId = (1 << 24) - 1;
 constexpr const char* kGpt2Pattern =
     R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
 
-/// Runs `read`, and puts the file's name before any error.
-template <class Read>
-void reading(const Path& file, const Read& read) {
-  try {
-    read();
-  } catch (const Error& error) {
-    fail("{}: {}", file.string(), error.what());
-  } catch (const Json::exception& error) {
-    const std::string_view what = error.what();
-    fail("{} is not laid out as a tokenizer's file: {}", file.string(),
-         what.substr(what.find("] ") + 2));
-  }
-}
-
-/// Null if it is absent or null.
-const Json* field(const Json& object, const char* name) {
-  const auto found = object.find(name);
-  return found == object.end() || found->is_null() ? nullptr : &*found;
-}
-
-template <class T>
-T field_or(const Json& object, const char* name, const T& fallback) {
-  const Json* value = field(object, name);
-  return value != nullptr ? value->get<T>() : fallback;
-}
-
-std::string text_field(const Json& object, const char* name, const char* fallback = "") {
-  return field_or<std::string>(object, name, fallback);
-}
-
 [[noreturn]] void refuse(std::string_view what, std::string_view value) {
   fail("{} {} is not supported; byte-level and SentencePiece-style BPE are", what, excerpt(value));
-}
-
-int32_t checked_id(const Json& id, std::string_view token) {
-  if (!id.is_number_integer() || id < 0 || id > kMaxId) {
-    fail("{} has the id {}, not a whole number from 0 to {}; is it the right file?", excerpt(token),
-         excerpt(id.dump()), kMaxId);
-  }
-  return id.get<int32_t>();
 }
 
 void read_ids(const Json& tokens, BpeVocabulary& vocabulary) {
@@ -99,12 +63,11 @@ void check_merge_count(const BpeVocabulary& vocabulary) {
 }
 
 void read_model(const Json& model, BpeVocabulary& vocabulary) {
-  if (const auto type = text_field(model, "type", "BPE"); type != "BPE") refuse("the model", type);
+  check_model_type(model);
   if (field_or(model, "dropout", 0.0) != 0) refuse("BPE dropout", model["dropout"].dump());
   for (const char* affix : {"continuing_subword_prefix", "end_of_word_suffix"}) {
     if (const auto text = text_field(model, affix); !text.empty()) refuse(affix, text);
   }
-  if (field(model, "merges") == nullptr) refuse("a model without", "merges");
   read_ids(model.at("vocab"), vocabulary);
   for (const Json& merge : model.at("merges")) {
     if (merge.is_string()) {
@@ -186,13 +149,7 @@ void read_pre_tokenizer(const Json& step, BpeDescription& description) {
 }
 
 void add_token(const Json& token, const Json& id, std::vector<AddedToken>& tokens) {
-  const std::string content = token.at("content");
-  if (field_or(token, "single_word", false)) refuse("single_word on the added token", content);
-  tokens.push_back({.content = content,
-                    .id = checked_id(id, content),
-                    .normalized = field_or(token, "normalized", !field_or(token, "special", false)),
-                    .strips_left = field_or(token, "lstrip", false),
-                    .strips_right = field_or(token, "rstrip", false)});
+  tokens.push_back(read_added_token(token, checked_id(id, text_field(token, "content"))));
 }
 
 /// The id that a post-processor puts before a text.
@@ -211,16 +168,6 @@ std::optional<int32_t> leading_id(const Json& processor) {
     return checked_id(token->at(1), "cls");
   }
   return std::nullopt;
-}
-
-void read_tokenizer_json(const Json& root, BpeDescription& description) {
-  read_model(root.at("model"), description.vocabulary);
-  if (const Json* step = field(root, "normalizer")) read_normalizer(*step, description.normalizer);
-  if (const Json* step = field(root, "pre_tokenizer")) read_pre_tokenizer(*step, description);
-  if (const Json* step = field(root, "post_processor")) description.bos = leading_id(*step);
-  for (const Json& token : field_or(root, "added_tokens", Json::array())) {
-    add_token(token, token.at("id"), description.added_tokens);
-  }
 }
 
 /// Older versions of transformers list tokens that were added later only in their own settings.
@@ -263,7 +210,7 @@ void read_special_tokens(std::span<const Path> files, BpeDescription& descriptio
   std::optional<bool> adds_bos;
   for (const Path& file : files) {
     if (!std::filesystem::exists(file)) continue;
-    const Json settings = read_json_file(file);
+    const Json settings = read_large(file);
     reading(file, [&] {
       read_later_tokens(settings, description.added_tokens);
       if (const Json* flag = field(settings, "add_bos_token")) adds_bos = flag->get<bool>();
@@ -281,45 +228,70 @@ void read_special_tokens(std::span<const Path> files, BpeDescription& descriptio
 
 }  // namespace
 
+AddedToken read_added_token(const Json& token, int32_t id) {
+  const std::string content = token.at("content");
+  if (field_or(token, "single_word", false)) refuse("single_word on the added token", content);
+  const bool special = field_or(token, "special", false);
+  return {.content = content,
+          .id = id,
+          .normalized = field_or(token, "normalized", !special),
+          .strips_left = field_or(token, "lstrip", false),
+          .strips_right = field_or(token, "rstrip", false),
+          .special = special};
+}
+
+void check_model_type(const Json& model) {
+  if (const auto type = text_field(model, "type", "BPE"); type != "BPE") refuse("the model", type);
+  if (field(model, "merges") == nullptr) refuse("a model without", "merges");
+}
+
+BpeDescription describe_tokenizer_json(const Json& root) {
+  BpeDescription description;
+  read_model(root.at("model"), description.vocabulary);
+  if (const Json* step = field(root, "normalizer")) read_normalizer(*step, description.normalizer);
+  if (const Json* step = field(root, "pre_tokenizer")) read_pre_tokenizer(*step, description);
+  if (const Json* step = field(root, "post_processor")) description.bos = leading_id(*step);
+  for (const Json& token : field_or(root, "added_tokens", Json::array())) {
+    add_token(token, token.at("id"), description.added_tokens);
+  }
+  return description;
+}
+
+BpeVocabulary read_vocabulary_files(const Path& vocab_file, const Path& merge_file) {
+  BpeVocabulary vocabulary{.byte_level = true};
+  const Json tokens = read_large(vocab_file);
+  reading(vocab_file, [&] { read_ids(tokens, vocabulary); });
+  const std::string merges = read_text_file(merge_file, kMaxTokenizerFileBytes);
+  reading(merge_file, [&] {
+    read_merge_lines(merges, vocabulary);
+    check_merge_count(vocabulary);
+  });
+  return vocabulary;
+}
+
 BpeDescription read_gpt2_files(const Path& vocab_file, const Path& merge_file) {
   BpeDescription description{
       .origin = fmt::format("{} and {}", vocab_file.string(), merge_file.string()),
       .pre_tokenizer = {{Kind::split, kGpt2Pattern}},
-      .vocabulary = {.byte_level = true}};
-  const Json tokens = read_json_file(vocab_file);
-  reading(vocab_file, [&] {
-    read_ids(tokens, description.vocabulary);
-    const auto end = description.vocabulary.ids.find("<|endoftext|>");
-    if (end == description.vocabulary.ids.end()) fail("no <|endoftext|> to end documents with");
-    description.eod = end->second;
-  });
-  const std::string merges = read_text_file(merge_file, kMaxJsonFileBytes);
-  reading(merge_file, [&] {
-    read_merge_lines(merges, description.vocabulary);
-    check_merge_count(description.vocabulary);
-  });
+      .vocabulary = read_vocabulary_files(vocab_file, merge_file)};
+  const auto end = description.vocabulary.ids.find("<|endoftext|>");
+  if (end == description.vocabulary.ids.end()) {
+    fail("{}: no <|endoftext|> to end documents with", vocab_file.string());
+  }
+  description.eod = end->second;
   return description;
 }
 
-std::vector<Path> hugging_face_files(const Path& model) {
-  const bool is_file = std::filesystem::is_regular_file(model);
-  const Path folder = is_file ? model.parent_path() : model;
-  return {is_file ? model : folder / "tokenizer.json", folder / "tokenizer_config.json",
-          folder / "special_tokens_map.json", folder / "config.json"};
-}
-
-BpeDescription read_hugging_face_files(const Path& model) {
-  const std::vector<Path> files = hugging_face_files(model);
-  if (!std::filesystem::exists(files[0])) {
-    fail(
-        "there is no {}; --tokenizer-model takes a local folder that holds one (for a "
-        "tokenizer.model, use --tokenizer-type GPTSentencePieceTokenizer)",
-        files[0].string());
-  }
-  BpeDescription description{.origin = files[0].string()};
-  const Json root = read_json_file(files[0]);
-  reading(files[0], [&] { read_tokenizer_json(root, description); });
-  read_special_tokens(std::span(files).subspan(1), description);
+BpeDescription read_hugging_face_files(const Path& folder) {
+  const Path file = folder / "tokenizer.json";
+  const Json root = read_large(file);
+  BpeDescription description;
+  reading(file, [&] { description = describe_tokenizer_json(root); });
+  description.origin = file.string();
+  const std::array settings{folder / "tokenizer_config.json", folder / "special_tokens_map.json",
+                            folder / "config.json"};
+  read_special_tokens(settings, description);
+  if (description.bos) description.framing.before_prompt = {*description.bos};
   return description;
 }
 

@@ -1,8 +1,7 @@
 #pragma once
 
-#include <vector>
-
 #include "base/files.h"
+#include "base/json.h"
 #include "data/tokenizers/bpe_description.h"
 
 namespace bevatron {
@@ -11,10 +10,17 @@ namespace bevatron {
 /// text where it is written out.
 BpeDescription read_gpt2_files(const Path& vocab_file, const Path& merge_file);
 
-/// `model` is a tokenizer.json or its folder. What would give other ids than Hugging Face's is
-/// refused by name.
-BpeDescription read_hugging_face_files(const Path& model);
-/// The files that the above consults, present or not, with tokenizer.json first.
-std::vector<Path> hugging_face_files(const Path& model);
+/// The same two files, with no rules.
+BpeVocabulary read_vocabulary_files(const Path& vocab_file, const Path& merge_file);
+
+/// A tokenizer.json, with no origin, end token or framing. What would give other ids than Hugging
+/// Face's is refused by name.
+BpeDescription describe_tokenizer_json(const Json& root);
+/// Refuses a "model" of such a file unless it is BPE.
+void check_model_type(const Json& model);
+AddedToken read_added_token(const Json& token, int32_t id);
+
+/// A folder, as TokenizerKind::hugging_face reads it.
+BpeDescription read_hugging_face_files(const Path& folder);
 
 }  // namespace bevatron

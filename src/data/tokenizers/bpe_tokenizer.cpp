@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cstdlib>
 #include <mutex>
+#include <set>
 
 #include "base/error.h"
 #include "data/tokenizers/added_tokens.h"
@@ -97,7 +98,9 @@ class BpeTokenizer final : public Tokenizer {
         model_(description.vocabulary),
         token_bytes_(bytes_of_tokens(description)),
         eod_(description.eod),
-        bos_(description.bos) {
+        bos_(description.bos),
+        framing_(description.framing) {
+    for (const AddedToken& token : description.added_tokens) added_ids_.insert(token.id);
     for (const TextStep& step : description.pre_tokenizer) add_step(step);
     if (can_cut_at_spaces(description.vocabulary)) {
       add_step({Kind::split, fmt::format("{0}+[^{0}]*", kSpaceMark)});
@@ -133,6 +136,8 @@ class BpeTokenizer final : public Tokenizer {
   bool finds_in_text(int32_t id) const override {
     return raw_tokens_.contains(id) || normalized_tokens_.contains(id);
   }
+  Framing framing() const override { return framing_; }
+  bool is_added(int32_t id) const override { return added_ids_.contains(id); }
 
  private:
   struct Step {
@@ -182,6 +187,8 @@ class BpeTokenizer final : public Tokenizer {
   std::vector<std::string> token_bytes_;
   int32_t eod_;
   std::optional<int32_t> bos_;
+  Framing framing_;
+  std::set<int32_t> added_ids_;
   mutable std::mutex mutex_;
   mutable std::vector<std::unique_ptr<WordCache>> idle_caches_;
 };

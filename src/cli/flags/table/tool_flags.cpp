@@ -13,6 +13,8 @@ constexpr FlagSpec kPreprocess[] = {
     flag("--json-keys", text("KEY...").list(), "The fields of each record that hold text.")
         .by_default("text"),
     toggle("--append-eod", "End each document with the tokenizer's end-of-document id."),
+    toggle("--tokenizer-hf-no-include-special-tokens",
+           "Leave out the start token, and any other that the tokenizer puts around a text."),
     flag("--workers", integer(1, 4096),
          "Tokenizing threads; by default one per core. The output does not depend on it."),
 };

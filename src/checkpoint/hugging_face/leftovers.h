@@ -1,0 +1,23 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+// What other trainers leave among a model's weights.
+
+namespace bevatron::hugging_face {
+
+/// The name without what data-parallel, compiling and other wrappers put into it.
+std::string unwrapped_name(std::string_view key);
+
+/// Masks, rotary tables and scaling records, which follow from the config or serve only training.
+bool is_buffer(std::string_view name);
+
+/// Whether the tensor is of a value, reward, classification or drafting head. Those read the
+/// model's last states and give it nothing.
+bool is_other_head(std::string_view name);
+
+/// Whether no part of the name is that of a decoder's module or of an adapter for one.
+bool is_apart_from_decoder(std::string_view name);
+
+}  // namespace bevatron::hugging_face
