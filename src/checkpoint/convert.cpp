@@ -113,8 +113,12 @@ CheckpointInfo target_info(const Checkpoint& source, const ConvertOptions& optio
                            const Log& log) {
   CheckpointInfo info = source.info();
   if (info.training) {
-    forget_paths(*info.training);
-    if (options.planned_samples) info.training->planned_samples = options.planned_samples;
+    TrainingState& state = *info.training;
+    forget_paths(state);
+    if (options.run.planned_samples) state.planned_samples = options.run.planned_samples;
+    if (!state.precision) state.precision = options.run.precision;
+    if (!state.local_layers) state.local_layers = options.run.local_layers;
+    if (!options.optimizer) state.optimizer.reset();
   }
   if (options.image_format) info.image_format = options.image_format;
   if (info.model.retro && options.format == CheckpointFormat::hugging_face) {
@@ -143,7 +147,12 @@ CheckpointInfo target_info(const Checkpoint& source, const ConvertOptions& optio
 
 void write_native(const Checkpoint& source, const CheckpointInfo& info, const Path& folder) {
   std::vector<StoredPiece> pieces;
+  const bool with_adam = info.training && info.training->optimizer;
   for (const std::string& name : source.tensor_names()) {
+    if (!with_adam &&
+        (name.starts_with(kAdamMeanPrefix) || name.starts_with(kAdamVariancePrefix))) {
+      continue;
+    }
     auto [shape, dtype] = source.find(name).value();
     if (has_vocabulary_rows(name)) shape.rows = info.model.vocab_size;
     const bool widen = dtype == DType::bf16 || dtype == DType::f16 || dtype == DType::f64;
@@ -167,8 +176,8 @@ void write_native(const Checkpoint& source, const CheckpointInfo& info, const Pa
 
 }  // namespace
 
-void convert_checkpoint(const Checkpoint& source, const Path& target, const ConvertOptions& options,
-                        const Log& log) {
+LoadingAdvice convert_checkpoint(const Checkpoint& source, const Path& target,
+                                 const ConvertOptions& options, const Log& log) {
   check_options(options);
   const auto check_target = [&] {
     options.overwrite ? expect_apart(source.info().folder, target) : expect_vacant(target);
@@ -184,9 +193,12 @@ void convert_checkpoint(const Checkpoint& source, const Path& target, const Conv
   info.folder = claim.folder();
   const Path scratch = claim.make_scratch();
   Path keystone = kTrackerName;
+  LoadingAdvice advice;
   switch (options.format) {
     case CheckpointFormat::native: write_native(source, info, scratch); break;
-    case CheckpointFormat::megatron: megatron::write(source, info, scratch, options, log); break;
+    case CheckpointFormat::megatron:
+      advice = megatron::write(source, info, scratch, options, log);
+      break;
     case CheckpointFormat::hugging_face:
       hugging_face::write(source, info, scratch, options, log);
       keystone = hugging_face::kConfigName;
@@ -205,6 +217,7 @@ void convert_checkpoint(const Checkpoint& source, const Path& target, const Conv
   sync_folder(home);
   rename_path(scratch / keystone, home / keystone);
   claim.publish();
+  return advice;
 }
 
 }  // namespace bevatron

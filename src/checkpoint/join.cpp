@@ -67,7 +67,8 @@ std::unique_ptr<Checkpoint> join_tower(std::unique_ptr<Checkpoint> decoder,
                      info.folder.string());
   }
   if (info.model.vision) {
-    log.warn("the tower and projector of {} are left out", info.folder.string());
+    log.info("Taking only the language model of {}, without its tower and projector.",
+             info.folder.string());
   }
   std::unique_ptr<Checkpoint> tower = hugging_face::open_lone_tower(tower_folder);
   if (!tower) tower = open_best_checkpoint(tower_folder, log);

@@ -12,6 +12,7 @@ namespace {
 
 // Each enum's names, in the order of its values.
 constexpr auto names(PositionKind) { return std::array{"learned", "rotary", "none"}; }
+constexpr auto names(DType) { return std::array{"fp32", "bf16", "fp16"}; }
 constexpr auto names(NormKind) { return std::array{"layer", "rms"}; }
 constexpr auto names(Activation) {
   return std::array{"gelu_tanh", "gelu_erf", "squared_relu", "swiglu", "quick_gelu"};
@@ -239,6 +240,8 @@ void fields(auto& visit, TrainingState& state) {
   visit("planned_samples", state.planned_samples);
   visit("per_token_loss", state.per_token_loss);
   visit("implied", state.implied);
+  visit("precision", state.precision);
+  visit("local_layers", state.local_layers);
 }
 
 template <class T>

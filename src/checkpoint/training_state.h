@@ -10,6 +10,7 @@
 #include "data/pretraining_data.h"
 #include "optim/loss_scaler.h"
 #include "optim/lr_schedule.h"
+#include "tensor/dtype.h"
 
 namespace bevatron {
 
@@ -55,6 +56,8 @@ struct TrainingState {
   std::optional<bool> per_token_loss;
   /// What defines the run although `flags` do not show it.
   std::optional<std::vector<DataFact>> implied;
+  std::optional<DType> precision;    ///< Of the run's weights and activations: f32, bf16 or f16.
+  std::optional<bool> local_layers;  ///< Megatron Core ran it, or would, with its local layers.
 };
 
 }  // namespace bevatron

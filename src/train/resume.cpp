@@ -163,7 +163,8 @@ TrainingState start_or_resume(const TrainConfig& config, const std::optional<Dat
                       .flags = config.flags,
                       .data = survey,
                       .per_token_loss = config.per_token_loss,
-                      .implied = config.implied};
+                      .implied = config.implied,
+                      .precision = config.execution.dtype};
   if (config.instructions) fresh.epochs = config.instructions->layout;
   Optimizer& optimizer = learner.optimizer();
   if (config.load.candidates.empty()) {

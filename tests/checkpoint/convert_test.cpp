@@ -73,11 +73,16 @@ TEST_F(Convert, MegatronCarriesTheTrainingState) {
   EXPECT_EQ(log.warnings, "");
 }
 
-TEST_F(Convert, SaysWhenTheOptimizerCannotBeCarried) {
+TEST_F(Convert, RefusesAnOptimizerThatCannotBeCarried) {
   CheckpointInfo info = run_at(7);
   info.training->optimizer->schedule.decay_tokens = 1000;
-  EXPECT_FALSE(converted(*saved(info), {kMegatron})->info().training->optimizer);
-  EXPECT_TRUE(mentions(log.warnings, {"optimizer state is left out", "tokens"}));
+  const auto source = saved(info);
+  EXPECT_TRUE(mentions(error_of([&] { converted(*source, {kMegatron}); }), {"tokens", "--no-save-optim"}));
+  for (const CheckpointFormat format : {kMegatron, CheckpointFormat::native}) {
+    const auto result = converted(*source, {.format = format, .optimizer = false});
+    EXPECT_FALSE(result->info().training.value().optimizer);
+    EXPECT_FALSE(result->find("adam_mean.output.weight"));
+  }
 }
 
 TEST_F(Convert, FillsAnEmptyFolderButNeverOverwrites) {

@@ -9,7 +9,6 @@ from collections import OrderedDict
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-import torch.nn.functional as F
 from megatron_model import groups_of
 from torch.distributed.checkpoint.metadata import (
     ChunkStorageMetadata,
@@ -76,7 +75,8 @@ def chunk_state(args, weights, tp, rank, layers, style="engine", padding=9.0):
     def vocabulary(table):
         multiple = tp * args["make_vocab_size_divisible_by"]
         rows = math.ceil(len(table) / multiple) * multiple - len(table)
-        return F.pad(table, (0, 0, 0, rows), value=padding).chunk(tp)[rank]
+        row = table.double().mean(0) if padding == "mean" else torch.full_like(table[0], padding)
+        return torch.cat([table, row.to(table.dtype).expand(rows, -1)]).chunk(tp)[rank]
 
     legacy = style == "legacy"
     body = "encoder" if legacy else "decoder"

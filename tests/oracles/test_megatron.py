@@ -205,7 +205,7 @@ def test_torch_load_opens_the_export_on_another_layout(bevatron, tmp_path, model
         assert zipfile.ZipFile(rank_file(out, rank, stage, 2)).testzip() is None
         state = torch_load(rank_file(out, rank, stage, 2), mmap=mixed)
         runs = stage_layers(args, 2, stage)
-        weights = chunk_state(args, masters, 2, rank, runs[0], padding=0.0)
+        weights = chunk_state(args, masters, 2, rank, runs[0], padding="mean")
         saved = {name: tensor for name, tensor in state["model"].items() if tensor is not None}
         assert list(saved) == list(weights)
         assert_same_tensors(saved, {n: t.half() if mixed else t for n, t in weights.items()})
@@ -225,7 +225,9 @@ def test_torch_load_opens_the_export_on_another_layout(bevatron, tmp_path, model
 
     index, tensors = read_native(convert(bevatron, out, tmp_path / "again", "native"))
     assert_same_tensors(tensors, expected)
-    assert index == read_native(native)[0]
+    before = read_native(native)[0]
+    before["training"]["precision"] = "fp16" if mixed else None
+    assert index == before
 
 
 @pytest.mark.parametrize(

@@ -86,7 +86,7 @@ def test_logits_and_export(bevatron, tmp_path, images, name):
     pixels = vm.pixel_values(model, images[:2])
     assert logit_error(bevatron, source, model, images[:2], pixels) < 1e-4
 
-    exported = convert(bevatron, source, tmp_path / "exported", "hf", BYTES)
+    exported = convert(bevatron, source, tmp_path / "exported", "hf")
     again, report = AutoModelForImageTextToText.from_pretrained(exported, output_loading_info=True)
     assert not any(report.values()), report
     used = {key: value for key, value in model.state_dict().items() if ".head." not in key}
@@ -256,7 +256,7 @@ class TestMegatron:
         self.states = {}
         for rank in range(8):
             for stage in range(2):
-                decoder = chunk_state(self.ARGS, self.weights, 8, rank, [stage], padding=0)
+                decoder = chunk_state(self.ARGS, self.weights, 8, rank, [stage], padding="mean")
                 state = {"language_model." + name: tensor for name, tensor in decoder.items()}
                 if stage == 0:
                     state |= vm.megatron_vision_state(padded, 32, 8, rank)

@@ -4,6 +4,8 @@
 #include <charconv>
 #include <cstring>
 
+#include "tensor/host.h"
+
 namespace bevatron {
 namespace {
 
@@ -15,6 +17,23 @@ void check_f16_range(const Tensor& run, std::string_view name) {
   const std::span bits(reinterpret_cast<const uint16_t*>(run.address()), run.count());
   if (std::ranges::none_of(bits, [](uint16_t code) { return (code & 0x7FFF) == 0x7C00; })) return;
   fail("{} has values beyond the range of fp16; convert to bf16 or fp32 instead", name);
+}
+
+std::vector<float> mean_row(const Checkpoint& source, const ForeignTensor::Segment& rows) {
+  ForeignTensor whole;
+  whole.stack(rows.name, rows.area);
+  std::vector<double> sums(whole.shape.cols);
+  stream_rows(source, whole, DType::f32, [&](const Tensor& run) {
+    const auto values = run.values<float>();
+    for (size_t first = 0; first < values.size(); first += sums.size()) {
+      for (size_t col = 0; col < sums.size(); ++col) sums[col] += values[first + col];
+    }
+  });
+  std::vector<float> mean(sums.size());
+  std::ranges::transform(sums, mean.begin(), [&](double sum) {
+    return static_cast<float>(sum / static_cast<double>(whole.shape.rows));
+  });
+  return mean;
 }
 
 }  // namespace
@@ -32,6 +51,7 @@ std::vector<int64_t> ForeignTensor::stored_dims() const {
 
 ForeignTensor ForeignTensor::with_prefix(std::string_view prefix) const {
   ForeignTensor other = *this;
+  other.averaged.reset();
   for (Segment& segment : other.segments) {
     if (!segment.name.empty()) segment.name.insert(0, prefix);
   }
@@ -84,7 +104,13 @@ void stream_rows(const Checkpoint& source, const ForeignTensor& tensor, DType dt
     stream(segment);
     padding -= segment.area.shape.rows;
   }
-  stream({.area = {0, 0, {padding, tensor.shape.cols}}});
+  if (padding == 0 || !tensor.averaged) {
+    return stream({.area = {0, 0, {padding, tensor.shape.cols}}});
+  }
+  std::vector<float> mean = mean_row(source, *tensor.averaged);
+  const Tensor row = buffer.take(dtype, {1, tensor.shape.cols});
+  copy_on_host(Tensor::borrow(std::span(mean)).reshape(row.shape()), row);
+  for (; padding > 0; --padding) sink(row);
 }
 
 }  // namespace bevatron

@@ -24,11 +24,15 @@ struct ForeignTensor {
   Shape shape;                ///< Before any transposition.
   bool transposed = false;    ///< Stored as [in, out].
   std::vector<int64_t> dims;  ///< As stored, for what is neither a vector nor a matrix there.
+  /// The rows whose mean fills the padding after the segments, which is otherwise zero. Other
+  /// programs give every row of a vocabulary a logit, and a logit of 0 can exceed all the real
+  /// ones, where their mean cannot.
+  std::optional<Segment> averaged;
 
   void stack(std::string tensor, const Rectangle& area);
   void pad(int64_t rows) { stack("", {0, 0, {rows, shape.cols}}); }
   std::vector<int64_t> stored_dims() const;
-  /// The same layout for the tensors of ours that have `prefix`.
+  /// The same layout for the tensors of ours that have `prefix`, padded with zeros.
   ForeignTensor with_prefix(std::string_view prefix) const;
 };
 
@@ -44,8 +48,8 @@ std::optional<LayerName> split_layer_name(std::string_view name, std::string_vie
 DType export_dtype(const Checkpoint& source, const ForeignTensor& tensor,
                    std::optional<DType> requested);
 
-/// Hands `sink` the rows of `tensor`, untransposed, a contiguous run at a time. Padding is zero,
-/// and so are segments that `source` lacks, such as the biases of a model that has none.
+/// Hands `sink` the rows of `tensor`, untransposed, a contiguous run at a time. Segments that
+/// `source` lacks are zero, such as the biases of a model that has none.
 void stream_rows(const Checkpoint& source, const ForeignTensor& tensor, DType dtype,
                  const std::function<void(const Tensor&)>& sink);
 

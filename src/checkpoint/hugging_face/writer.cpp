@@ -1,7 +1,9 @@
 #include "checkpoint/hugging_face/writer.h"
 
 #include "checkpoint/folders.h"
+#include "checkpoint/foreign/differences.h"
 #include "checkpoint/foreign/file_matrix.h"
+#include "checkpoint/hugging_face/image_token_writer.h"
 #include "checkpoint/hugging_face/tensors.h"
 #include "checkpoint/hugging_face/tokenizer_writer.h"
 #include "checkpoint/hugging_face/vision.h"
@@ -159,42 +161,34 @@ void write_weights(Exporter& exporter, const std::vector<ForeignTensor>& tensors
                               kSpacing));
 }
 
-/// The id that transformers is to replace by image embeddings. It must have a row of the
-/// vocabulary.
-int32_t choose_image_id(const CheckpointInfo& info, VisionLayout layout, const Log& log) {
-  std::vector<int32_t> ids;
-  int32_t spare = 0;
-  if (info.tokenizer && info.tokenizer->kind != TokenizerKind::null) {
-    const std::unique_ptr<Tokenizer> tokenizer = make_tokenizer(*info.tokenizer);
-    tokenizer->encode(image_token(layout), ids);
-    if (tokenizer->vocab_size() < info.model.vocab_size) {
-      spare = static_cast<int32_t>(tokenizer->vocab_size());
-    }
-    if (!ids.empty() && tokenizer->finds_in_text(ids.back())) return ids.back();
+void find_image_differences(const ModelConfig& config, const ImageFormat& format,
+                            Differences& differences) {
+  const std::optional<NormOptions>& norm = config.model.vision.value().projector.norm;
+  if (norm && norm->epsilon != kTorchNormEpsilon) {
+    differences.push_back(
+        fmt::format("the projector's norm has epsilon {}, but in this layout it is always {}",
+                    norm->epsilon, kTorchNormEpsilon));
   }
-  log.warn("the tokenizer has no {} token, so config.json names id {} for an image's embeddings",
-           image_token(layout), spare);
-  return spare;
+  const Tiling& tiling = format.tiling;
+  const bool llava = config.layout == VisionLayout::llava;
+  if (!llava && config.layout != VisionLayout::internvl) return;  // The others have no processor.
+  // InternVL's processor follows several tiles with a thumbnail, and never crops.
+  const bool tiles_alike =
+      tiling.max_tiles == 1 ? llava || !tiling.center_crop : !llava && tiling.thumbnail;
+  if (format.tile_tags || !tiles_alike) {
+    differences.emplace_back(
+        "transformers' processor does not tile and tag images as this model was trained; the "
+        "export's image_format.json says how");
+  }
 }
 
-/// Writes how an image model is fed, and says where transformers would do otherwise.
-void write_image_settings(const CheckpointInfo& info, const ModelConfig& config, const Path& folder,
-                          const Log& log) {
-  const VisionConfig& vision = config.model.vision.value();
-  const ImageFormat format = info.image_format.value_or(standard_image_format(vision));
-  write_image_format_copy(format, folder);
-  write_processor(config, format, folder);
-  if (vision.projector.norm && vision.projector.norm->epsilon != kTorchNormEpsilon) {
-    log.warn("the projector's norm has epsilon {}, but in this layout it is always {}",
-             vision.projector.norm->epsilon, kTorchNormEpsilon);
-  }
-  if (config.layout == VisionLayout::internvl_chat || config.layout == VisionLayout::nvlm) {
-    log.info("transformers has no class for this layout; it needs the model's published code.");
-  } else if (format.tile_tags ||
-             (config.layout == VisionLayout::llava && format.tiling.max_tiles > 1)) {
-    log.warn(
-        "transformers' processor does not tile and tag images as this model was trained; see "
-        "image_format.json");
+/// Appends the mean row to the tensors that have one for each id.
+void add_vocabulary_row(ModelConfig& config, std::vector<ForeignTensor>& tensors) {
+  ++config.model.vocab_size;
+  for (ForeignTensor& tensor : tensors) {
+    if (!has_vocabulary_rows(tensor.segments.front().name)) continue;
+    tensor.averaged = tensor.segments.front();
+    ++tensor.shape.rows;
   }
 }
 
@@ -202,24 +196,37 @@ void write_image_settings(const CheckpointInfo& info, const ModelConfig& config,
 
 void write(const Checkpoint& source, const CheckpointInfo& info, const Path& folder,
            const ConvertOptions& options, const Log& log) {
-  const ModelConfig config = fitted_to_tokenizer(nearest_config(info.model), info.tokenizer);
+  Differences differences;
+  ModelConfig config = fitted_to_tokenizer(nearest_config(info.model), info.tokenizer);
+  std::optional<ImageFormat> images;
+  if (config.model.vision) {
+    images = info.image_format.value_or(standard_image_format(*config.model.vision));
+    find_image_differences(config, *images, differences);
+  }
+  settle_differences(differences, options, log);
+
   std::vector<ForeignTensor> tensors = model_tensors(config);
   if (config.model.kv_groups != info.model.kv_groups) {
     for (ForeignTensor& tensor : tensors) repeat_kv_heads(tensor, info.model);
   }
-  if (config.model.vision) {
-    for (ForeignTensor& tensor : tensors) tensor.name.insert(0, kDecoderPrefix);
-    for (ForeignTensor& tensor : vision_model_tensors(config)) tensors.push_back(std::move(tensor));
-    write_image_settings(info, config, folder, log);
-  }
   const DeclaredIds ids = write_tokenizer(info, config, folder, log);
   if (info.chat_template) write_template_copy(*info.chat_template, folder);
+  const int32_t image_id = images ? provide_image_token(info, config.layout, folder, log) : 0;
+  if (image_id == config.model.vocab_size) add_vocabulary_row(config, tensors);
+  if (images) {
+    for (ForeignTensor& tensor : tensors) tensor.name.insert(0, kDecoderPrefix);
+    for (ForeignTensor& tensor : vision_model_tensors(config)) tensors.push_back(std::move(tensor));
+    write_image_format_copy(*images, folder);
+    write_processor(config, *images, folder);
+  }
+  if (images &&
+      (config.layout == VisionLayout::internvl_chat || config.layout == VisionLayout::nvlm)) {
+    log.info("transformers has no class for this layout; it needs the model's published code.");
+  }
   Exporter exporter(source, info.model, options.dtype);
   write_weights(exporter, tensors, folder, options.max_shard_bytes);
   JsonText json = config_json(config, exporter.entry_of(tensors.front()).dtype, ids);
-  if (config.model.vision) {
-    json = vision_config_json(config, json, choose_image_id(info, config.layout, log));
-  }
+  if (images) json = vision_config_json(config, json, image_id);
   write_json(folder / kConfigName, json);
   if (info.training) log.info("A Hugging Face folder holds only weights, not the training state.");
 }

@@ -215,6 +215,13 @@ TrainingState read_training(const PickleFields& root) {
   const std::array length{count(args, "train_iters", 0), count(args, "global_batch_size", 0)};
   const int64_t planned = count(args, "train_samples", element_count(length).value_or(0));
   if (planned > 0) state.planned_samples = planned;
+  if (args.get("bf16", false)) state.precision = DType::bf16;
+  if (args.get("fp16", false)) state.precision = DType::f16;
+  const bool core = args.get("use_mcore_models", args.has("ckpt_format"));
+  if (args.get<std::string>("transformer_impl", "") == "local" &&
+      !args.get("use_legacy_models", !core)) {
+    state.local_layers = true;
+  }
   if (args.has("dataloader_type")) {
     state.order = {args.get<std::string>("dataloader_type") == "cyclic",
                    args.get("data_sharding", true), size(args, "micro_batch_size", 1),

@@ -41,7 +41,7 @@ Entries size_arguments(const GptConfig& model, const ExportLayout& layout) {
           {"ckpt_format", "torch"},
           {"use_legacy_models", model.retro.has_value()},
           {"use_distributed_optimizer", false},
-          {"transformer_impl", model.retro ? "local" : "transformer_engine"}};
+          {"transformer_impl", transformer_impl(model, layout)}};
 }
 
 Entries position_arguments(const GptConfig& model) {
@@ -133,6 +133,10 @@ Entries training_arguments(const TrainingState& state) {
 }
 
 }  // namespace
+
+const char* transformer_impl(const GptConfig& model, const ExportLayout& layout) {
+  return model.retro || layout.layer_kind == LayerKind::local ? "local" : "transformer_engine";
+}
 
 Pickled pickle_arguments(const CheckpointInfo& info, const ExportLayout& layout) {
   Entries entries = size_arguments(info.model, layout);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "checkpoint/convert.h"
+#include "checkpoint/megatron/tensors.h"
 #include "checkpoint/torch/torch_writer.h"
 
 namespace bevatron::megatron {
@@ -10,7 +11,11 @@ struct ExportLayout {
   int64_t pp = 1;
   int64_t padded_vocab = 0;
   DType dtype = DType::f32;
+  LayerKind layer_kind = LayerKind::transformer_engine;
 };
+
+/// The value of Megatron's --transformer-impl.
+const char* transformer_impl(const GptConfig& model, const ExportLayout& layout);
 
 /// The `args` of a checkpoint with `info`. What Megatron's flags cannot say is a UsageError.
 Pickled pickle_arguments(const CheckpointInfo& info, const ExportLayout& layout);

@@ -38,11 +38,14 @@ Pickled pickle_schedule(const OptimizerProgress& progress) {
        {"num_steps", progress.schedule_position.samples}});
 }
 
+Pickled pickle_number(float number, const std::vector<int64_t>& dims, TorchWriter& writer) {
+  return writer.tensor(DType::f32, dims, [number](const TorchWriter::Sink& sink) {
+    sink(Tensor::borrow(std::span(&number, 1)));
+  });
+}
+
 Pickled pickle_scaler(const LossScaleState& state, TorchWriter& writer) {
-  const auto produce = [scale = static_cast<float>(state.scale)](const TorchWriter::Sink& sink) {
-    sink(Tensor::borrow(std::span(&scale, 1)));
-  };
-  return Pickled::dict({{"scale", writer.tensor(DType::f32, {1}, produce)},
+  return Pickled::dict({{"scale", pickle_number(static_cast<float>(state.scale), {1}, writer)},
                         {"growth_tracker", state.clean_steps},
                         {"hysteresis_tracker", state.hysteresis_left}});
 }
@@ -51,7 +54,7 @@ Pickled pickle_scaler(const LossScaleState& state, TorchWriter& writer) {
 
 Pickled::Entries optimizer_entries(const OptimizerProgress& progress,
                                    std::span<const PickledAdamTensors> parameters,
-                                   TorchWriter& writer) {
+                                   LayerKind layer_kind, TorchWriter& writer) {
   Pickled::Entries states;
   std::vector<Pickled> groups;
   std::vector<Pickled> master_groups;
@@ -61,8 +64,13 @@ Pickled::Entries optimizer_entries(const OptimizerProgress& progress,
     for (const PickledAdamTensors& parameter : parameters) {
       if (parameter.vector != vectors) continue;
       numbers.emplace_back(std::ssize(states));
-      states.emplace_back(numbers.back(), Pickled::dict({{"exp_avg", parameter.mean},
-                                                         {"exp_avg_sq", parameter.variance}}));
+      Pickled::Entries state{{"exp_avg", parameter.mean}, {"exp_avg_sq", parameter.variance}};
+      // PyTorch's AdamW needs a count here, and Transformer Engine's Adam fails on one.
+      if (layer_kind == LayerKind::local) {
+        state.emplace_back("step",
+                           pickle_number(static_cast<float>(progress.adam_steps), {}, writer));
+      }
+      states.emplace_back(numbers.back(), Pickled::dict(state));
       if (parameter.master) masters.push_back(*parameter.master);
     }
     groups.push_back(pickle_group(progress, !vectors, numbers));

@@ -3,6 +3,7 @@
 #include <optional>
 #include <span>
 
+#include "checkpoint/megatron/tensors.h"
 #include "checkpoint/torch/torch_writer.h"
 #include "checkpoint/training_state.h"
 
@@ -18,7 +19,7 @@ struct PickledAdamTensors {
 /// The checkpoint's entries for the optimizer and its schedule. `progress` must have `adam`.
 Pickled::Entries optimizer_entries(const OptimizerProgress& progress,
                                    std::span<const PickledAdamTensors> parameters,
-                                   TorchWriter& writer);
+                                   LayerKind layer_kind, TorchWriter& writer);
 /// The `args` that go with them.
 Pickled::Entries optimizer_arguments(const OptimizerProgress& progress);
 

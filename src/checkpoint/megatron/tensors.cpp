@@ -113,6 +113,7 @@ class SliceBuilder {
     const int64_t first = slice_.tp_rank * rows;
     const int64_t real = std::clamp<int64_t>(model_.vocab_size - first, 0, rows);
     ForeignTensor& tensor = add(std::string(theirs), false);
+    tensor.averaged = {ours, {0, 0, {model_.vocab_size, model_.hidden}}};
     tensor.stack(std::move(ours), {first, 0, {real, model_.hidden}});
     tensor.shape.rows = rows;
   }

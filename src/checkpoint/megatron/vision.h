@@ -30,7 +30,7 @@ std::optional<VisionConfig> read_vision(const PickleFields& args, const FoundTen
 std::optional<ImageFormat> read_image_format(const PickleFields& args, const VisionConfig& vision);
 
 /// Leaves out the layers that never run. What Megatron cannot compute is a UsageError.
-void fit_vision(VisionConfig& vision, int64_t tp, const Log& log);
+void fit_vision(VisionConfig& vision, int64_t tp);
 Pickled::Entries vision_arguments(const VisionConfig& vision);
 
 }  // namespace bevatron::megatron

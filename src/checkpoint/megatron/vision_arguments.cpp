@@ -107,7 +107,7 @@ std::optional<ImageFormat> read_image_format(const PickleFields& args, const Vis
   return format;
 }
 
-void fit_vision(VisionConfig& vision, int64_t tp, const Log& log) {
+void fit_vision(VisionConfig& vision, int64_t tp) {
   TowerConfig& tower = vision.tower;
   const TowerConfig standard = standard_tower(tower.kind);
   const auto need = [&](bool holds, std::string_view otherwise) {
@@ -129,12 +129,6 @@ void fit_vision(VisionConfig& vision, int64_t tp, const Log& log) {
   tower.layers = tower.used_layers();
   tower.feature_layer = 0;
   tower.final_norm = standard.final_norm;
-  if (tower.layers != standard.layers || tower.hidden != standard.hidden) {
-    log.warn(
-        "Megatron's {} has {} layers of width {} and this one {} of {}, so Megatron loads it only "
-        "once its examples/multimodal/config.py says so",
-        name_of(tower.kind), standard.layers, standard.hidden, tower.layers, tower.hidden);
-  }
 }
 
 Pickled::Entries vision_arguments(const VisionConfig& vision) {

@@ -6,7 +6,7 @@ namespace bevatron::megatron {
 
 /// Fills the empty `folder` with `source` as Megatron's --ckpt-format torch, under the settings of
 /// `info`. The files will end up in info.folder.
-void write(const Checkpoint& source, CheckpointInfo info, const Path& folder,
-           const ConvertOptions& options, const Log& log);
+LoadingAdvice write(const Checkpoint& source, CheckpointInfo info, const Path& folder,
+                    const ConvertOptions& options, const Log& log);
 
 }  // namespace bevatron::megatron

@@ -1,11 +1,16 @@
 #include "checkpoint/convert.h"
 
+#include <algorithm>
+
 #include "checkpoint/join.h"
 #include "cli/commands/commands.h"
+#include "cli/config/execution_settings.h"
 #include "cli/config/image_settings.h"
 #include "cli/config/loading.h"
 #include "cli/config/saved_data.h"
 #include "cli/config/vocabulary.h"
+#include "cli/flags/flag_table.h"
+#include "cli/run/shell_words.h"
 
 namespace bevatron {
 namespace {
@@ -24,7 +29,41 @@ ConvertOptions read_options(const Flags& flags, Findings& findings) {
   if (flags.has("--fp16")) options.dtype = DType::f16;
   options.max_shard_bytes = flags.integer("--max-shard-bytes").value_or(options.max_shard_bytes);
   options.overwrite = flags.has("--overwrite");
+  if (flags.has("--transformer-impl"))
+    options.local_layers = flags.text("--transformer-impl") == "local";
+  options.vocab_multiple = flags.integer("--make-vocab-size-divisible-by");
+  options.optimizer = !flags.has("--no-save-optim");
+  options.allow_differences = flags.has("--allow-differences");
   return options;
+}
+
+/// Nothing if it depends on a DeepSpeed file that can no longer be read.
+std::optional<DType> read_saved_precision(const Flags& saved) {
+  if (saved.has("--bf16")) return DType::bf16;
+  if (saved.has("--fp16")) return DType::f16;
+  try {
+    Findings ignored(saved);
+    return read_dtype(saved, read_deepspeed_file(saved, ignored), ignored);
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
+/// What the command that a checkpoint records tells of its run.
+RunFacts read_run_facts(const TrainingState& state) {
+  RunFacts facts{.planned_samples = planned_length(state)};
+  if (state.flags.empty()) return facts;
+  const Flags saved(Command::train, state.flags);
+  const auto was_given = [&](std::string_view name, const std::vector<std::string>& values) {
+    return std::ranges::any_of(saved.given(), [&](const Flags::Given& given) {
+      return given.spec->name == name && given.values == values;
+    });
+  };
+  if (was_given("--transformer-impl", {"local"}) && !was_given("--use-legacy-models", {})) {
+    facts.local_layers = true;
+  }
+  facts.precision = read_saved_precision(saved);
+  return facts;
 }
 
 }  // namespace
@@ -48,10 +87,11 @@ int run_convert(const Flags& flags) {
                           {"--use-tiling", "--max-num-tiles", "--use-thumbnail", "--use-tile-tags",
                            "--image-tag-type", "--tokenizer-prompt-format"});
   }
-  if (const TrainingState* state = source.resumed())
-    options.planned_samples = planned_length(*state);
+  if (const TrainingState* state = source.resumed()) options.run = read_run_facts(*state);
   findings.finish(log);
-  convert_checkpoint(*source.checkpoint, flags.text("--save"), options, log);
+  const LoadingAdvice advice =
+      convert_checkpoint(*source.checkpoint, flags.text("--save"), options, log);
+  if (!advice.flags.empty()) log.info("{}\n  {}", advice.text, join_for_shell(advice.flags));
   return 0;
 }
 

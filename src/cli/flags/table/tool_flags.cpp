@@ -59,7 +59,8 @@ constexpr FlagSpec kConvert[] = {
          "Where to write; without --overwrite, the folder must be absent or empty."),
     flag("--to", choice("native|hf|megatron"), "The format to write."),
     flag("--dtype", choice("fp32|bf16|fp16"),
-         "The type of the written weights; by default the one that they are stored in."),
+         "The type of the written weights; by default the one that they are stored in, or the "
+         "run's precision where Megatron gets Adam's state."),
     toggle("--bf16", "The same as --dtype bf16."),
     toggle("--fp16", "The same as --dtype fp16."),
     flag("--tensor-model-parallel-size", integer(1, 4096),
@@ -70,6 +71,16 @@ constexpr FlagSpec kConvert[] = {
          "With --to megatron: the pipeline stages that will load the result.")
         .by_default("1")
         .also("--target-pipeline-parallel-size"),
+    flag("--transformer-impl", choice("transformer_engine|local"),
+         "With --to megatron: the layers that will load the result; by default those that the run "
+         "had, or else transformer_engine."),
+    flag("--make-vocab-size-divisible-by", integer(1, 1 << 16),
+         "With --to megatron: pad each shard of the vocabulary to a multiple of N; by default as "
+         "the source does."),
+    toggle("--no-save-optim", "Leave the optimizer's state out."),
+    toggle("--allow-differences",
+           "Write an export that the other program, unless you adapt it, computes or feeds "
+           "otherwise than bevatron does."),
     flag("--max-shard-bytes", integer(1, kMaxCount),
          "With --to hf: start a new weights file at this size; by default 5 GiB."),
 };

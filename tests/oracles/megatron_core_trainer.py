@@ -1,0 +1,169 @@
+"""Loads an export into the megatron-core package and trains it, on one CPU rank.
+
+Importing this changes PyTorch for the whole process, so tests call it in a process of its own.
+The package has no parser, so `parse` stands in for that of pretrain_gpt.py, with its defaults.
+"""
+
+import argparse
+import contextlib
+import os
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core import parallel_state, tensor_parallel
+from megatron.core.activations import squared_relu
+from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.models.gpt import GPTModel
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.optimizer import AdamOptimizerConfig, get_megatron_optimizer
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
+from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.module import Float16Module
+
+DEFAULTS = dict(
+    load="",
+    transformer_impl="transformer_engine",
+    num_layers=0,
+    hidden_size=0,
+    ffn_hidden_size=0,
+    num_attention_heads=0,
+    kv_channels=0,
+    num_query_groups=1,
+    max_position_embeddings=0,
+    position_embedding_type="learned_absolute",
+    rotary_base=10000,
+    rotary_percent=1.0,
+    normalization="LayerNorm",
+    norm_epsilon=1e-5,
+    hidden_dropout=0.1,
+    attention_dropout=0.1,
+)
+TOGGLES = """bf16 group-query-attention rotary-interleaved use-rope-scaling swiglu squared-relu
+no-bias-gelu-fusion disable-bias-linear add-qkv-bias untie-embeddings-and-output-weights"""
+
+
+class OnCpu(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs = dict(kwargs or {})
+        if "device" in kwargs:
+            kwargs["device"] = "cpu"
+        result = function(*args, **kwargs)
+        if function is torch.Tensor.type and isinstance(result, str):
+            return result.replace("torch.", "torch.cuda.")  # The optimizer checks for this name.
+        return result
+
+
+def start():
+    torch.cuda.current_device = lambda: "cpu"
+    tensor_parallel.get_cuda_rng_tracker().fork = contextlib.nullcontext
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    parallel_state.initialize_model_parallel()
+
+
+def parse(flags):
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    for name, default in DEFAULTS.items():
+        parser.add_argument("--" + name.replace("_", "-"), type=type(default), default=default)
+    for name in TOGGLES.split():
+        parser.add_argument("--" + name, action="store_true")
+    return parser.parse_known_args(flags)[0]
+
+
+def make_model(args, rows):
+    activation = F.silu if args.swiglu else squared_relu if args.squared_relu else F.gelu
+    fused = not (args.swiglu or args.no_bias_gelu_fusion or args.disable_bias_linear)
+    config = TransformerConfig(
+        num_layers=args.num_layers,
+        hidden_size=args.hidden_size,
+        ffn_hidden_size=args.ffn_hidden_size,
+        num_attention_heads=args.num_attention_heads,
+        kv_channels=args.kv_channels,
+        num_query_groups=args.num_query_groups if args.group_query_attention else None,
+        normalization=args.normalization,
+        layernorm_epsilon=args.norm_epsilon,
+        rotary_interleaved=args.rotary_interleaved,
+        activation_func=activation,
+        gated_linear_unit=args.swiglu,
+        bias_activation_fusion=fused,
+        add_bias_linear=not args.disable_bias_linear,
+        add_qkv_bias=args.add_qkv_bias,
+        hidden_dropout=args.hidden_dropout,
+        attention_dropout=args.attention_dropout,
+        bf16=args.bf16,
+        params_dtype=torch.bfloat16 if args.bf16 else torch.float32,
+        use_cpu_initialization=True,
+        perform_initialization=False,
+    )
+    return GPTModel(
+        config,
+        get_gpt_layer_local_spec(normalization=args.normalization),
+        rows,
+        args.max_position_embeddings,
+        share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,
+        position_embedding_type=args.position_embedding_type,
+        rotary_percent=args.rotary_percent,
+        rotary_base=args.rotary_base,
+        rope_scaling=args.use_rope_scaling,
+    )
+
+
+def under_local_names(weights):
+    """Transformer Engine needs a GPU, but the local layers know its names for their norms."""
+    for local, engine in get_gpt_layer_local_spec().submodules.sharded_state_dict_keys_map.items():
+        assert any(engine in name for name in weights)
+        weights = {name.replace(engine, local): tensor for name, tensor in weights.items()}
+    return weights
+
+
+def load(flags):
+    args = parse(flags)
+    (file,) = Path(args.load).glob("*/mp_rank_00/model_optim_rng.pt")
+    state = torch.load(file, weights_only=True)
+    model = make_model(args, state["args"].padded_vocab_size)
+    local = args.transformer_impl == "local"
+    model.load_state_dict(state["model"] if local else under_local_names(state["model"]))
+    return model, state
+
+
+def loss_of(model, batch):
+    tokens, labels = torch.tensor(batch["tokens"]), torch.tensor(batch["labels"])
+    length = tokens.shape[1]
+    future = torch.ones(1, 1, length, length, dtype=torch.bool).triu(1)
+    return model(tokens, torch.arange(length).expand_as(tokens), future, labels=labels).mean()
+
+
+def evaluate(flags, batch):
+    with OnCpu(), torch.no_grad():
+        return loss_of(load(flags)[0].eval(), batch).item()
+
+
+def train(flags, batches):
+    """The loss and gradient norm of each step, with Adam and the schedule from the export."""
+    with OnCpu():
+        model, state = load(flags)
+        config, saved = model.config, state["opt_param_scheduler"]
+        model = Float16Module(config, model) if config.bf16 else model
+        buffers = DistributedDataParallelConfig(grad_reduce_in_fp32=True)
+        model = DistributedDataParallel(config, buffers, model)
+        settings = AdamOptimizerConfig(lr=1.0, min_lr=0.0, bf16=config.bf16)
+        optimizer = get_megatron_optimizer(settings, [model])
+        schedule = OptimizerParamScheduler(optimizer, 0, 1, 0, 0, 1, "linear", 0, 0, 1, "constant")
+        optimizer.load_state_dict(state["optimizer"])
+        schedule.load_state_dict(saved)
+        schedule.step(0)  # Loading sets the groups' weight decay before it has read that.
+        steps = []
+        for batch in batches:
+            model.zero_grad_buffer()
+            optimizer.zero_grad()
+            loss = loss_of(model, batch)
+            loss.backward()
+            model.finish_grad_sync()
+            steps.append((loss.item(), float(optimizer.step()[1])))
+            schedule.step(len(batch["tokens"]))
+        return steps
+
+
+start()

@@ -1,0 +1,181 @@
+"""The megatron-core package computes and continues our exports, under the flags that we print."""
+
+import importlib
+import json
+import math
+import multiprocessing
+import shlex
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+import pytest
+import torch
+from checkpoint_support import convert, refusal
+from downloads import download
+
+ROOT = Path(__file__).resolve().parents[2]
+GPT = """--num-layers 2 --hidden-size 16 --num-attention-heads 4 --ffn-hidden-size 32
+--init-method-std 0.2 --hidden-dropout 0 --attention-dropout 0 --tokenizer-type ByteTokenizer"""
+LLAMA = f"""{GPT} --swiglu --normalization RMSNorm --norm-epsilon 0.01 --disable-bias-linear
+--position-embedding-type rope --rotary-base 500 --group-query-attention --num-query-groups 2
+--untie-embeddings-and-output-weights"""
+RUN = """--seq-length 16 --micro-batch-size 4 --split 100,0,0 --eval-iters 0 --lr 0.01
+--min-lr 0.001 --lr-decay-style cosine --lr-warmup-iters 1 --adam-beta2 0.95 --weight-decay 0.1"""
+LOCAL = "--transformer-impl local"
+UNPADDED = "--make-vocab-size-divisible-by 1"
+
+
+def call_trainer(name, *arguments):
+    torch.compile = torch.jit.script = lambda function: function  # The import applies these.
+    return getattr(importlib.import_module("megatron_core_trainer"), name)(*arguments)
+
+
+@pytest.fixture(scope="module")
+def megatron():
+    """Calls a function of megatron_core_trainer."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        yield lambda *call: process.submit(call_trainer, *call).result()
+
+
+def preprocess(bevatron, folder, *tokenizer):
+    files = ["--input", ROOT / "LICENSE", "--output-prefix", folder / "text"]
+    bevatron("preprocess", *files, *tokenizer)
+    return ["--data-path", folder / "text_text_document"]
+
+
+@pytest.fixture(scope="module")
+def data(bevatron, tmp_path_factory):
+    return preprocess(bevatron, tmp_path_factory.mktemp("data"), "--tokenizer-type ByteTokenizer")
+
+
+def json_lines(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def train(bevatron, folder, *flags, saved=3):
+    """Leaves the checkpoint of step `saved`. Returns the three batches and steps that follow."""
+    run = [*flags, RUN, "--train-iters", saved + 3]
+    metrics = folder.with_suffix(".jsonl")
+    bevatron("train", *run, "--save", folder, "--save-interval", saved, "--metrics-file", metrics)
+    steps = [(line["loss"], line["grad_norm"]) for line in json_lines(metrics.read_text())]
+    batches = json_lines(bevatron("batches --json", *run).stdout)
+    return folder / f"iter_{saved:07}", batches[saved:], steps[saved:]
+
+
+def export(bevatron, source, target, *flags):
+    """The flags that the conversion says to give Megatron."""
+    result = bevatron("convert --to megatron --load", source, "--save", target, *flags)
+    return shlex.split(result.stdout.splitlines()[-1])
+
+
+def value_of(flags, name):
+    return flags[flags.index(name) + 1]
+
+
+def rank_states(folder):
+    files = sorted(folder.glob("*/mp_rank_*/model_optim_rng.pt"))
+    return [torch.load(file, weights_only=False) for file in files]
+
+
+@pytest.mark.parametrize("layers", ["", LOCAL])
+def test_a_published_model_keeps_its_loss_with_padding(bevatron, megatron, tmp_path, layers):
+    source = download(
+        "distilbert/distilgpt2", "config.json", "model.safetensors", "tokenizer*.json"
+    )
+    run = ["--load", source, "--finetune", *preprocess(bevatron, tmp_path, "--load", source)]
+    run += ["--seq-length 64 --micro-batch-size 1 --split 100,0,0 --train-iters 1 --lr 1e-4"]
+    (batch,) = json_lines(bevatron("batches --json", *run).stdout)
+    ours = json.loads(bevatron("eval --json --part train --eval-iters 1", *run).stdout)["loss"]
+
+    flags = export(bevatron, source, tmp_path / "the export", layers)
+    assert rank_states(tmp_path / "the export")[0]["args"].padded_vocab_size == 50304
+    assert megatron("evaluate", flags, batch) == pytest.approx(ours, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    "model",
+    [
+        GPT,
+        f"{GPT} --no-bias-gelu-fusion --position-embedding-type none",
+        f"{GPT} --squared-relu --position-embedding-type rope --rotary-percent 0.5",
+        LLAMA,
+        f"{LLAMA} --add-qkv-bias --rotary-interleaved --use-rope-scaling --kv-channels 16",
+    ],
+    ids=["gpt", "erf", "relu", "llama", "scaled"],
+)
+def test_a_run_goes_on_as_it_would_have(bevatron, megatron, tmp_path, data, model):
+    saved, batches, ours = train(bevatron, tmp_path / "run", model, *data)
+    flags = export(bevatron, saved, tmp_path / "out", LOCAL, UNPADDED)
+    torch.testing.assert_close(megatron("train", flags, batches), ours, rtol=2e-5, atol=0)
+
+
+@pytest.mark.parametrize("model", [GPT, LLAMA], ids=["tied", "untied"])
+def test_a_padded_run_goes_on_within_the_share_of_its_padding(
+    bevatron, megatron, tmp_path, data, model
+):
+    saved, batches, ours = train(bevatron, tmp_path / "run", model, *data, saved=40)
+    theirs = megatron("train", export(bevatron, saved, tmp_path / "out", LOCAL), batches)
+    for (loss, _), (padded, _) in zip(ours, theirs, strict=True):
+        assert 0 < padded - loss < math.log(384 / 257)
+
+
+@pytest.mark.parametrize("through_native", [False, True])
+def test_the_run_decides_precision_and_layers(bevatron, megatron, tmp_path, data, through_native):
+    saved, batches, ours = train(bevatron, tmp_path / "run", LLAMA, *data, "--bf16", LOCAL)
+    if through_native:  # Neither keeps the run's command line.
+        saved = convert(bevatron, saved, tmp_path / "first", "megatron")
+        saved = convert(bevatron, saved, tmp_path / "native", "native")
+    flags = export(bevatron, saved, tmp_path / "out", UNPADDED)
+    assert "--bf16" in flags and value_of(flags, "--transformer-impl") == "local"
+    torch.testing.assert_close(megatron("train", flags, batches), ours, rtol=1e-2, atol=0)
+    assert "--bf16" not in export(bevatron, saved, tmp_path / "weights", "--no-save-optim")
+
+
+def test_tanh_gelu_without_biases_is_kept(bevatron, megatron, tmp_path, data):
+    model = f"{GPT} --disable-bias-linear --openai-gelu --init-method-std 1"
+    saved, batches, ours = train(bevatron, tmp_path / "run", model, *data)
+    flags = export(bevatron, saved, tmp_path / "out", LOCAL, UNPADDED)
+    assert megatron("evaluate", flags, batches[0]) == pytest.approx(ours[0][0], rel=1e-6)
+
+
+def test_only_local_layers_count_steps_for_each_parameter(bevatron, tmp_path, data):
+    saved, _, _ = train(bevatron, tmp_path / "run", GPT, *data)
+    assert value_of(export(bevatron, saved, tmp_path / "out"), "--transformer-impl") != "local"
+    (state,) = rank_states(tmp_path / "out")
+    assert list(state["optimizer"]["state"][0]) == ["exp_avg", "exp_avg_sq"]
+
+
+def test_padding_is_the_mean_row_on_every_rank_and_stage(bevatron, tmp_path, data):
+    saved, _, _ = train(bevatron, tmp_path / "run", GPT, *data)
+    layout = "--tensor-model-parallel-size 4 --pipeline-model-parallel-size 2 --bf16"
+    export(bevatron, saved, tmp_path / "out", layout)
+    states = rank_states(tmp_path / "out")
+    for stage, name, place in (0, "embedding.word_embeddings", 0), (1, "output_layer", -1):
+        ranks = [state["optimizer"] for state in states[stage::2]]
+        masters = torch.cat([rank["fp32_from_fp16_params"][0][place] for rank in ranks])
+        torch.testing.assert_close(masters[257:], masters[:257].mean(0).expand(255, -1))
+        weights = torch.cat([state["model"][name + ".weight"] for state in states[stage::2]])
+        assert torch.equal(weights, masters.bfloat16())
+        adam = ranks[-1]["optimizer"]
+        moments = adam["state"][adam["param_groups"][0]["params"][place]]
+        assert not moments["exp_avg"].any() and not moments["exp_avg_sq"].any()
+
+
+def test_rows_that_the_tokenizer_does_not_explain_come_from_the_args(bevatron, tmp_path, data):
+    saved, _, _ = train(bevatron, tmp_path / "run", GPT, *data)
+    assert "--use-checkpoint-args" not in export(
+        bevatron, saved, tmp_path / "all", "--make-vocab-size-divisible-by 100"
+    )
+    fewer = "--tokenizer-type NullTokenizer --vocab-size 99"
+    assert "--use-checkpoint-args" in export(bevatron, saved, tmp_path / "fewer", fewer)
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    ["--use-rope-scaling --rope-scaling-factor 32", "--rotary-seq-len-interpolation-factor 4"],
+)
+def test_scaling_that_megatron_ignores_is_refused(bevatron, tmp_path, data, scaling):
+    saved, _, _ = train(bevatron, tmp_path / "run", LLAMA, *data, scaling)
+    message = refusal(bevatron, saved, tmp_path / "out", "megatron", status=2)
+    assert " ".join(scaling.split()[-2:]) in message and "--allow-differences" in message
+    assert scaling in " ".join(export(bevatron, saved, tmp_path / "out", "--allow-differences"))
