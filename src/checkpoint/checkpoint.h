@@ -27,6 +27,19 @@ inline constexpr std::string_view kFp8HistoryPrefix = "fp8_history.";
 
 enum class CheckpointFormat { native, hugging_face, megatron };
 
+/// What another trainer's checkpoint leaves uncertain about its model. The model has a stand-in
+/// for each, which no command may use until a flag settles it.
+enum class Doubt {
+  norm_epsilon,
+  rotary_base,
+  max_positions,
+  tower_heads,
+  chunk_length,
+  rope_factor,         ///< It is recorded, but most of Megatron's entry points ignore it.
+  idle_openai_gelu,    ///< Its run had that flag, to no effect.
+  core_retro_encoder,  ///< Megatron Core's differs from ours.
+};
+
 struct CheckpointInfo {
   CheckpointFormat format = CheckpointFormat::native;
   Path folder;
@@ -39,6 +52,8 @@ struct CheckpointInfo {
   std::optional<ChatTemplate> chat_template;  ///< The one that it was instruction-tuned with.
   std::optional<ImageFormat> image_format;    ///< How an image model was fed.
   DeclaredIds declared_ids;
+  std::string optimizer_fault;  ///< Why optimizer state that is there cannot be read, if so.
+  std::vector<Doubt> doubts;
 };
 
 struct StoredTensor {

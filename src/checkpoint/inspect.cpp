@@ -149,7 +149,8 @@ std::string describe_checkpoint(const Checkpoint& checkpoint) {
   const Progress& progress = info.training->progress;
   line("progress", fmt::format("iteration {}, {} samples, {} tokens", progress.iteration,
                                format_count(progress.samples), format_count(progress.tokens)));
-  line("optimizer", describe_optimizer(info.training->optimizer));
+  line("optimizer", info.optimizer_fault.empty() ? describe_optimizer(info.training->optimizer)
+                                                 : "cannot be read: " + info.optimizer_fault);
   std::string flags;
   for (const std::string& word : info.training->flags) flags += (flags.empty() ? "" : " ") + word;
   if (!flags.empty()) line("flags", flags);

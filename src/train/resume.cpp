@@ -55,9 +55,9 @@ std::string schedule_differences(const LrScheduleConfig& saved, const LrSchedule
 OptimizerProgress progress_to_restore(const TrainConfig& config, const CheckpointInfo& info) {
   if (!info.training->optimizer) {
     fail(
-        "{} holds no optimizer state that can be resumed. --load it with --no-load-optim to go on "
-        "with a fresh optimizer, or with --finetune to start a new run from its weights",
-        info.folder.string());
+        "{} holds no optimizer state that can be resumed{}{}. --load it with --no-load-optim to "
+        "go on with a fresh optimizer, or with --finetune to start a new run from its weights",
+        info.folder.string(), info.optimizer_fault.empty() ? "" : ": ", info.optimizer_fault);
   }
   OptimizerProgress progress = *info.training->optimizer;
   if (config.load.schedule_conflict == ScheduleConflict::use_saved) return progress;

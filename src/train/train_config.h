@@ -42,6 +42,7 @@ struct LoadConfig {
 /// A whole training run, checked and with every default filled in.
 struct TrainConfig {
   GptConfig model;
+  bool vocab_may_be_padded = false;  ///< As in the checkpoint that it comes from.
   ExecutionConfig execution;
   MeshShape mesh;
   TokenizerSpec tokenizer;

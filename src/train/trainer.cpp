@@ -246,6 +246,7 @@ class Trainer {
     if (config_.instructions) info.chat_template = config_.instructions->format;
     info.declared_ids = config_.declared_ids;
     info.image_format = config_.image_format;
+    info.vocab_may_be_padded = config_.vocab_may_be_padded;
     if (config_.data.questions) info.chat_template = config_.data.questions->format;
     if (config_.save_optimizer) info.training->optimizer = learner_->progress();
     saver_->save(info,

@@ -124,22 +124,26 @@ def test_adam_and_its_schedule_are_imported(bevatron, tmp_path, mixed, model, st
     assert optimizer["loss_scale"] == (scale if mixed else None)
 
 
-@pytest.mark.parametrize("fault", ["distributed", "order"])
-def test_uncertain_optimizer_state_is_left_out_with_a_warning(bevatron, tmp_path, fault):
+@pytest.mark.parametrize("fault", ["no state", "order", "sgd", "decoupled_lr"])
+def test_uncertain_optimizer_state_is_left_out_only_on_request(bevatron, tmp_path, fault):
     weights = random_weights(GPT)
     add_adam, _ = with_adam(GPT, weights, 2, 1, 1, "engine", mixed=False)
 
     def extend(state, rank, stage):
         add_adam(state, rank, stage)
-        if fault == "distributed":
+        if fault == "no state":
             del state["optimizer"]["state"]
+        elif fault == "sgd":
+            state["args"].optimizer = "sgd"
+        elif fault == "decoupled_lr":
+            state["args"].decoupled_lr = 0.1
         elif rank == 1:
             state["optimizer"]["param_groups"][0]["params"].reverse()
 
     folder = save_by_rank(tmp_path / "megatron", GPT, weights, tp=2, extend=extend)
-    result = bevatron("convert --to native --load", folder, "--save", tmp_path / "out")
-    assert "optimizer state" in result.stderr
-    index, tensors = read_native(tmp_path / "out")
+    message = refusal(bevatron, folder, tmp_path / "out", status=2)
+    assert "optimizer state" in message and "--no-load-optim" in message
+    index, tensors = imported(bevatron, folder, "--no-load-optim")
     assert index["training"]["optimizer"] is None
     assert_same_tensors(tensors, weights)
 

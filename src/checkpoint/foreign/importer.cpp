@@ -142,6 +142,22 @@ void Importer::place(const ForeignTensor& tensor, const TiledMatrix& matrix) {
   }
 }
 
+void Importer::leave_out_adam(const ForeignTensor& tensor) {
+  for (const std::string_view prefix : {kAdamMeanPrefix, kAdamVariancePrefix}) {
+    for (const auto& [name, area] : tensor.segments) tensors_.erase(std::string(prefix) + name);
+  }
+}
+
+TiledMatrix Importer::view(const ForeignTensor& tensor) const {
+  TiledMatrix matrix(tensor.shape);
+  int64_t row = 0;
+  for (const auto& [name, area] : tensor.segments) {
+    if (!name.empty()) matrix.place(row, 0, tensors_.at(name).slice(area));
+    row += area.shape.rows;
+  }
+  return matrix;
+}
+
 std::unique_ptr<Checkpoint> Importer::finish(std::vector<ZipRecord> records) && {
   for (const auto& [name, matrix] : tensors_) {
     if (matrix.complete()) continue;

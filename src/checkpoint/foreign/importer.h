@@ -33,6 +33,10 @@ class Importer {
 
   /// Makes the segments of `tensor` refer to `matrix`.
   void place(const ForeignTensor& tensor, const TiledMatrix& matrix);
+  /// Says that `tensor` was frozen, and so has no state.
+  void leave_out_adam(const ForeignTensor& tensor);
+  /// What has been placed, in the form of `tensor`.
+  TiledMatrix view(const ForeignTensor& tensor) const;
   /// `records` are the files' own checksums, for Checkpoint::verify_files.
   std::unique_ptr<Checkpoint> finish(std::vector<ZipRecord> records) &&;
 

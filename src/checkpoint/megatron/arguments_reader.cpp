@@ -3,25 +3,18 @@
 #include <algorithm>
 #include <array>
 
-#include "base/numbers.h"
 #include "checkpoint/folders.h"
 #include "checkpoint/hugging_face/config.h"
 #include "checkpoint/image_format_copy.h"
 #include "checkpoint/megatron/retro.h"
 #include "checkpoint/megatron/tensors.h"
 #include "checkpoint/megatron/vision.h"
+#include "checkpoint/megatron/vocabulary_reader.h"
 #include "checkpoint/settings.h"
 #include "checkpoint/template_copy.h"
-#include "checkpoint/tokenizer_copy.h"
 
 namespace bevatron::megatron {
 namespace {
-
-int64_t size(const PickleFields& args, std::string_view key, std::optional<int64_t> fallback = {}) {
-  const auto value = fallback ? args.get(key, *fallback) : args.get<int64_t>(key);
-  if (value < 1 || value > 1 << 28) fail("{}: `{}` cannot be {}", args.origin(), key, value);
-  return value;
-}
 
 /// Options that change what a model computes but add no tensor by which they would be noticed.
 void refuse_unsupported(const PickleFields& args) {
@@ -69,26 +62,51 @@ void read_rotary(const PickleFields& args, RotaryConfig& rotary) {
   }
 }
 
+/// Only legacy models read --openai-gelu. Our exports mean it, too.
+bool ignores_openai_gelu(const PickleFields& args) {
+  return args.get("openai_gelu", false) && !is_legacy(args) && !is_our_export(args);
+}
+
 Activation read_activation(const PickleFields& args, bool gated, bool linear_bias) {
   if (args.get("swiglu", gated)) return Activation::swiglu;
   if (args.get("squared_relu", false)) return Activation::squared_relu;
-  // The fused bias-and-GELU kernel is the tanh form.
-  const bool fused = args.get("bias_gelu_fusion", true) && linear_bias;
-  return fused || args.get("openai_gelu", false) ? Activation::gelu_tanh : Activation::gelu_erf;
+  // The fused bias-and-GELU kernel is the tanh form, and so is Transformer Engine's.
+  const bool tanh = (args.get("bias_gelu_fusion", true) && linear_bias) ||
+                    args.get("use_te_activation_func", false) ||
+                    (args.get("openai_gelu", false) && !ignores_openai_gelu(args));
+  return tanh ? Activation::gelu_tanh : Activation::gelu_erf;
 }
 
-/// What `args` may lack: converters such as Pai's save few, but copy the model's config.json.
-GptConfig read_fallbacks(const PickleFields& args, const Path& root, const Log& log) {
-  GptConfig unrecorded{.hidden_dropout = 0, .attention_dropout = 0};
-  if (args.has("max_position_embeddings")) return unrecorded;
-  const Path config = root / hugging_face::kConfigName;
-  if (is_present(config)) return hugging_face::read_config(config).model;
-  log.warn(
-      "{} records few settings and has no {} beside it, so Megatron's defaults stand in; "
-      "check --rotary-base, --norm-epsilon and --max-position-embeddings",
-      args.origin(), hugging_face::kConfigName);
-  unrecorded.max_positions = size(args, "seq_length", 2048);
-  return unrecorded;
+/// The settings that neither `args` nor the tensors show. Converters record few.
+std::vector<Doubt> unrecorded_settings(const PickleFields& args, const GptConfig& model) {
+  // No converter makes Retro models, so theirs are the args of a run.
+  const bool of_run = model.retro || args.has("micro_batch_size");
+  // The base was always 10000 in the versions that have no such flag.
+  const bool fixed_base = of_run && !args.has("ckpt_format");
+  std::vector<Doubt> doubts;
+  if (!args.has("norm_epsilon") && !args.has("layernorm_epsilon") && !model.retro) {
+    doubts.push_back(Doubt::norm_epsilon);
+  }
+  if (model.positions == PositionKind::rotary && !args.has("rotary_base") &&
+      !args.has("rope_theta") && !fixed_base) {
+    doubts.push_back(Doubt::rotary_base);
+  }
+  if (model.positions != PositionKind::learned && !args.has("max_position_embeddings")) {
+    doubts.push_back(Doubt::max_positions);
+  }
+  return doubts;
+}
+
+/// The settings that `args` record, although they may have had no effect on the run.
+void add_idle_settings(const PickleFields& args, bool trained, CheckpointInfo& info) {
+  const GptConfig& model = info.model;
+  if (trained && args.get("use_rope_scaling", false) && model.rotary.llama3 &&
+      model.rotary.llama3->factor != 8) {
+    info.doubts.push_back(Doubt::rope_factor);
+  }
+  if (model.activation == Activation::gelu_erf && ignores_openai_gelu(args)) {
+    info.doubts.push_back(Doubt::idle_openai_gelu);
+  }
 }
 
 GptConfig read_model(const PickleFields& args, const TensorEvidence& tensors, GptConfig model) {
@@ -98,22 +116,22 @@ GptConfig read_model(const PickleFields& args, const TensorEvidence& tensors, Gp
   };
   const auto shape = [&](const char* name) { return tensors.first.at(in_layer(name)).shape(); };
 
-  model.layers = size(args, args.has("num_layers") ? "num_layers" : "encoder_num_layers");
-  model.hidden = size(args, "hidden_size");
-  model.heads = size(args, "num_attention_heads");
+  model.layers = read_size(args, args.has("num_layers") ? "num_layers" : "encoder_num_layers");
+  model.hidden = read_size(args, "hidden_size");
+  model.heads = read_size(args, "num_attention_heads");
   model.ffn_hidden = shape("mlp.linear_fc2.weight").cols * tensors.tp;
   const int64_t query_rows = shape("self_attention.linear_proj.weight").cols * tensors.tp;
   const int64_t kv_rows = shape("self_attention.linear_qkv.weight").rows * tensors.tp - query_rows;
   model.head_size = query_rows / model.heads;
   model.kv_groups = kv_rows / std::max<int64_t>(1, 2 * model.head_size);
   model.vocab_size = tensors.first.at(kEmbeddingName).shape().rows * tensors.tp;
-  model.vocab_multiple = size(args, "make_vocab_size_divisible_by", 128);
+  model.vocab_multiple = read_size(args, "make_vocab_size_divisible_by", 128);
 
   const auto table = tensors.first.matrices.find("embedding.position_embeddings.weight");
   const bool has_table = table != tensors.first.matrices.end();
   model.positions = read_positions(args, has_table);
   model.max_positions = has_table ? table->second.shape().rows
-                                  : size(args, "max_position_embeddings", model.max_positions);
+                                  : read_size(args, "max_position_embeddings", model.max_positions);
   if (model.positions == PositionKind::rotary) read_rotary(args, model.rotary);
   const auto window = args.get("window_size", std::vector<int64_t>());
   if (!window.empty() && window[0] >= 0 && window[0] < model.max_positions) {
@@ -131,6 +149,10 @@ GptConfig read_model(const PickleFields& args, const TensorEvidence& tensors, Gp
   const bool gated = shape("mlp.linear_fc1.weight").rows * tensors.tp == 2 * model.ffn_hidden;
   model.activation = read_activation(args, gated, model.linear_bias);
   if (args.has("language_model_type")) {  // It overrides the flags, and `args` do not show that.
+    const auto type = args.get<std::string>("language_model_type");
+    if (type.starts_with("nemotron") || type.starts_with("hf://")) {
+      fail("{} has language_model_type {}, which is not supported", args.origin(), type);
+    }
     model.linear_bias = has("mlp.linear_fc2.bias");
     model.qkv_bias = has("self_attention.linear_qkv.bias");
     model.activation = Activation::swiglu;
@@ -146,54 +168,19 @@ GptConfig read_model(const PickleFields& args, const TensorEvidence& tensors, Gp
   return model;
 }
 
-/// Files beside the checkpoint come first: `args` name paths of the machine that trained it.
-std::optional<TokenizerSpec> read_tokenizer(const PickleFields& args, const Path& root) {
-  const auto type = args.get<std::string>("tokenizer_type", "");
-  if (type == "ByteTokenizer") return TokenizerSpec{TokenizerKind::byte};
-  if (type == "NullTokenizer" && args.has("vocab_size")) {
-    return TokenizerSpec{.kind = TokenizerKind::null, .null_vocab_size = size(args, "vocab_size")};
-  }
-  const TokenizerKind kind = megatron_kind(type).value_or(TokenizerKind::transformers);
-  if (auto copied = find_tokenizer(root, kind)) return copied;
-
-  std::error_code ignored;
-  const auto exists = [&](const Path& file) {
-    return std::filesystem::is_regular_file(file, ignored);
-  };
-  const Path vocab = args.get<std::string>("vocab_file", "");
-  const Path merges = args.get<std::string>("merge_file", "");
-  const Path model = args.get<std::string>("tokenizer_model", "");
-  if (type == "GPT2BPETokenizer" && exists(vocab) && exists(merges)) {
-    return TokenizerSpec{TokenizerKind::gpt2_bpe, vocab, merges};
-  }
-  if (is_sentencepiece(kind) && exists(model)) return TokenizerSpec{.kind = kind, .model = model};
-  if (is_folder(kind) && !model.empty()) return find_tokenizer(model);
-  return std::nullopt;
-}
-
-/// Drops the padding rows if some known size explains them.
-void trim_vocabulary(const PickleFields& args, CheckpointInfo& info, const Log& log) {
-  if (args.has("orig_vocab_size") || args.has("extra_vocab_size")) return;  // Pai does not pad.
-  const int64_t rows = info.model.vocab_size;
-  if (args.has("true_vocab_size")) {
-    info.model.vocab_size = std::min(rows, size(args, "true_vocab_size"));
-    return;
-  }
-  int64_t real = args.has("vocab_size") ? size(args, "vocab_size") : 0;
-  try {
-    if (info.tokenizer) real = make_tokenizer(*info.tokenizer)->vocab_size();
-  } catch (const Error& error) {
-    log.warn("the tokenizer of {} cannot be used: {}", info.folder.string(), error.what());
-    info.tokenizer.reset();
-  }
-  const int64_t multiple = info.model.vocab_multiple * size(args, "tensor_model_parallel_size", 1);
-  if (round_up(real, multiple) == rows) {
-    info.model.vocab_size = real;
-    return;
-  }
-  info.vocab_may_be_padded = true;
-  // Newer versions count the end token in --vocab-size, so theirs is not our NullTokenizer.
-  if (real > rows) info.tokenizer.reset();
+/// Converters such as Pai's copy the model's config.json, which has what their `args` lack.
+void read_model_or_config(const PickleFields& args, const TensorEvidence& tensors, const Path& top,
+                          CheckpointInfo& info) {
+  const GptConfig stand_ins{.max_positions = read_size(args, "seq_length", 2048),
+                            .hidden_dropout = 0,
+                            .attention_dropout = 0};
+  info.model = read_model(args, tensors, stand_ins);
+  info.doubts = unrecorded_settings(args, info.model);
+  const Path config = top / hugging_face::kConfigName;
+  const bool sparse = !info.doubts.empty() || !args.has("max_position_embeddings");
+  if (!sparse || !is_present(config)) return;
+  info.model = read_model(args, tensors, hugging_face::read_config(config).model);
+  info.doubts.clear();
 }
 
 TrainingState read_training(const PickleFields& root) {
@@ -224,13 +211,27 @@ TrainingState read_training(const PickleFields& root) {
   }
   if (args.has("dataloader_type")) {
     state.order = {args.get<std::string>("dataloader_type") == "cyclic",
-                   args.get("data_sharding", true), size(args, "micro_batch_size", 1),
-                   static_cast<int>(size(args, "data_parallel_size", 1))};
+                   args.get("data_sharding", true), read_size(args, "micro_batch_size", 1),
+                   static_cast<int>(read_size(args, "data_parallel_size", 1))};
   }
   return state;
 }
 
 }  // namespace
+
+int64_t read_size(const PickleFields& args, std::string_view key, std::optional<int64_t> fallback) {
+  const auto value = fallback ? args.get(key, *fallback) : args.get<int64_t>(key);
+  if (value < 1 || value > 1 << 28) fail("{}: `{}` cannot be {}", args.origin(), key, value);
+  return value;
+}
+
+bool is_our_export(const PickleFields& args) { return args.has("true_vocab_size"); }
+
+bool is_legacy(const PickleFields& args) {
+  // The versions that dropped this flag, and those models, all have --ckpt-format.
+  return args.get("use_legacy_models",
+                  !args.has("ckpt_format") && !args.get("use_mcore_models", false));
+}
 
 CheckpointInfo read_info(const PickleFields& root, const TensorEvidence& tensors,
                          const Path& folder, const Log& log) {
@@ -248,21 +249,24 @@ CheckpointInfo read_info(const PickleFields& root, const TensorEvidence& tensors
   const bool release = resolved.filename() == kReleaseName;
   const bool nested = release || resolved.filename().string().starts_with("iter_");
   const Path top = nested ? resolved.parent_path() : resolved;
-  CheckpointInfo info{CheckpointFormat::megatron, folder,
-                      read_model(args, tensors, read_fallbacks(args, top, log)),
-                      read_tokenizer(args, top)};
-  info.chat_template = find_template_copy(top);
-  check_model_sizes(info.model, root.origin());
-  if (info.model.retro) warn_of_core_retro(args, log);
-  trim_vocabulary(args, info, log);
-  if (info.model.vision) {
-    info.image_format = find_image_format_copy(top);
-    if (!info.image_format) info.image_format = read_image_format(args, *info.model.vision);
-  }
-
+  CheckpointInfo info{CheckpointFormat::megatron, folder};
   const PickleValue* iteration = root.value().find("iteration");
   if (!release && iteration != nullptr && iteration->text != kReleaseName) {
     info.training = read_training(root);
+  }
+  // By Megatron, which is not so for what a converter wrote.
+  const bool trained = args.get<int64_t>("consumed_train_samples", 0) > 0 && !is_our_export(args);
+
+  read_model_or_config(args, tensors, top, info);
+  check_model_sizes(info.model, root.origin());
+  add_idle_settings(args, trained, info);
+  read_vocabulary(args, top, trained, info, log);
+  info.chat_template = find_template_copy(top);
+  if (info.model.retro) add_retro_doubts(args, info.doubts);
+  if (info.model.vision) {
+    add_vision_doubts(args, *info.model.vision, info.doubts);
+    info.image_format = find_image_format_copy(top);
+    if (!info.image_format) info.image_format = read_image_format(args, *info.model.vision);
   }
   return info;
 }

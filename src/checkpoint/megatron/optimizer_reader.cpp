@@ -5,6 +5,7 @@
 #include <map>
 
 #include "checkpoint/megatron/schedule_names.h"
+#include "checkpoint/megatron/vision.h"
 
 namespace bevatron::megatron {
 namespace {
@@ -16,23 +17,13 @@ Style style_named(std::span<const char* const> names, const std::string& name) {
   return static_cast<Style>(found - names.begin());
 }
 
-/// PyTorch's state dict, which Megatron's mixed-precision optimizer wraps in one of its own.
-PickleFields torch_state(const TorchFile& file) {
-  const PickleFields outer = file.root()["optimizer"];
-  const PickleFields state = outer.has("optimizer") ? outer["optimizer"] : outer;
-  if (!state.has("state") || state["state"].value().entries.empty()) {
-    fail("the file holds no Adam tensors, as is the case under --use-distributed-optimizer");
-  }
-  return state;
-}
-
-TorchTensor tensor_like(const TorchFile& file, const PickleValue& value,
+TiledMatrix matrix_like(const TorchFile& file, const PickleValue& value,
                         const TorchTensor& parameter) {
   const auto tensor = file.tensor(value, "the optimizer's state");
   if (!tensor || tensor->dims != parameter.dims || tensor->dtype != DType::f32) {
     fail("its tensors do not line up with the model's parameters");
   }
-  return *tensor;
+  return TiledMatrix(tensor->matrix("the optimizer's state"));
 }
 
 LrScheduleConfig read_schedule(const PickleFields& saved, const PickleFields& args) {
@@ -61,23 +52,46 @@ LrScheduleConfig read_schedule(const PickleFields& saved, const PickleFields& ar
 }
 
 /// Apex and Transformer Engine count steps in each group, and PyTorch in each parameter's state.
-int64_t read_adam_steps(const TorchFile& file) {
-  const PickleFields state = torch_state(file);
+int64_t read_adam_steps(const SavedValue& adam) {
+  const TorchFile& file = *adam.file;
+  const PickleFields state(*adam.value, file.root().origin());
   std::vector<const PickleValue*> holders = state["param_groups"].value().items;
-  holders.push_back(state["state"].value().entries.front().second);
+  if (const PickleValue* by_number = adam.value->find("state")) {
+    holders.push_back(by_number);  // torch_dist keeps one for all.
+    if (!by_number->entries.empty()) holders.push_back(by_number->entries.front().second);
+  }
   for (const PickleValue* holder : holders) {
-    if (holder->find("step") == nullptr) continue;
-    const double steps = file.number({*holder, state.origin()}, "step");
-    if (steps >= 1 && steps < 0x1p53) return static_cast<int64_t>(steps);
+    for (const char* key : {"step", "common_step"}) {
+      if (holder->find(key) == nullptr) continue;
+      const double steps = file.number({*holder, state.origin()}, key);
+      if (steps >= 1 && steps < 0x1p53) return static_cast<int64_t>(steps);
+    }
   }
   fail("it does not record the number of steps");
 }
 
 }  // namespace
 
-std::vector<AdamTensors> read_adam_tensors(const TorchFile& file,
-                                           std::span<const TorchTensor> parameters) {
-  const PickleFields state = torch_state(file);
+void expect_plain_adam(const PickleFields& args) {
+  const auto name = args.get<std::string>("optimizer", "adam");
+  if (name != "adam") fail("it is that of --optimizer {}", name);
+  if (args.has("decoupled_lr")) fail("its embeddings have a rate of their own, --decoupled-lr");
+  if (!args.get("decoupled_weight_decay", true)) fail("its weight decay is part of the gradient");
+}
+
+void expect_one_buffer_each(const PickleFields& args) {
+  if (args.get("fp8_param_gather", false)) fail("--fp8-param-gather has split its flat buffers");
+}
+
+bool was_trained(std::string_view name, const PickleFields& args) {
+  if (name.starts_with("vision_projection.")) return true;
+  return !args.get(name.starts_with(kVisionPrefix) ? "freeze_ViT" : "freeze_LM", false);
+}
+
+std::vector<AdamMatrices> read_numbered_state(const TorchFile& file,
+                                              std::span<const TorchTensor> parameters) {
+  const PickleFields state(*find_optimizer_parts(file, file.root()).adam.value,
+                           file.root().origin());
   std::map<int64_t, const PickleValue*> by_number;
   for (const auto& [number, value] : state["state"].value().entries) {
     by_number[number->integer] = value;
@@ -85,7 +99,7 @@ std::vector<AdamTensors> read_adam_tensors(const TorchFile& file,
   const PickleValue* masters = file.root()["optimizer"].value().find("fp32_from_fp16_params");
   const std::vector<const PickleValue*>& groups = state["param_groups"].value().items;
 
-  std::vector<AdamTensors> tensors(parameters.size());
+  std::vector<std::optional<AdamMatrices>> found(parameters.size());
   for (size_t index = 0; index < groups.size(); ++index) {
     const PickleFields group(*groups[index], state.origin());
     const auto numbers = group.get<std::vector<int64_t>>("params");
@@ -104,37 +118,68 @@ std::vector<AdamTensors> read_adam_tensors(const TorchFile& file,
       if (!by_number.contains(numbers[i])) fail("some parameters have no state");
       const PickleFields adam(*by_number[numbers[i]], state.origin());
       const TorchTensor& parameter = parameters[members[i]];
-      AdamTensors& found = tensors[members[i]];
-      found = {tensor_like(file, adam["exp_avg"].value(), parameter),
-               tensor_like(file, adam["exp_avg_sq"].value(), parameter)};
+      AdamMatrices matrices{matrix_like(file, adam["exp_avg"].value(), parameter),
+                            matrix_like(file, adam["exp_avg_sq"].value(), parameter)};
       if (masters != nullptr) {
-        found.master = tensor_like(file, *masters->items[index]->items[i], parameter);
+        matrices.master = matrix_like(file, *masters->items[index]->items[i], parameter);
       }
+      found[members[i]] = std::move(matrices);
     }
   }
-  if (std::ranges::any_of(tensors, [](const AdamTensors& found) { return !found.mean.file; })) {
-    fail("some parameters have no state");
+  std::vector<AdamMatrices> states;
+  for (std::optional<AdamMatrices>& matrices : found) {
+    if (!matrices) fail("some parameters have no state");
+    states.push_back(*std::move(matrices));
   }
-  return tensors;
+  return states;
 }
 
-OptimizerProgress read_optimizer_progress(const TorchFile& file) {
-  const PickleFields root = file.root();
+OptimizerParts find_optimizer_parts(const TorchFile& file, const PickleFields& root) {
+  const PickleValue* outer = &root["optimizer"].value();
+  // A chain of optimizers is a list or a dict by number, and all of them take the same steps.
+  if (!outer->items.empty()) outer = outer->items.front();
+  if (!outer->entries.empty() && outer->entries.front().first->kind == PickleValue::Kind::integer) {
+    outer = outer->entries.front().second;
+  }
+  const PickleValue* inner = outer->find("optimizer");
+  return {{&file, inner != nullptr ? inner : outer}, {&file, outer->find("grad_scaler")}};
+}
+
+OptimizerProgress read_optimizer_progress(const PickleFields& root, const OptimizerParts& parts) {
   const PickleFields args = root["args"];
   const PickleFields scheduler = root["opt_param_scheduler"];
   OptimizerProgress progress{
-      .adam_steps = read_adam_steps(file),
+      .adam_steps = read_adam_steps(parts.adam),
       .schedule = read_schedule(scheduler, args),
       .schedule_position = {.samples = scheduler.get<int64_t>("num_steps")},
       .adam = AdamSettings{args.get("adam_beta1", 0.9), args.get("adam_beta2", 0.999),
                            args.get("adam_eps", 1e-8)}};
-  const PickleValue* scaler = root["optimizer"].value().find("grad_scaler");
+  const auto [file, scaler] = parts.scaler;
   if (scaler != nullptr && scaler->find("scale") != nullptr) {
     const PickleFields fields(*scaler, root.origin());
-    progress.loss_scale = {file.number(fields, "scale"), fields.get<int64_t>("growth_tracker"),
+    progress.loss_scale = {file->number(fields, "scale"), fields.get<int64_t>("growth_tracker"),
                            fields.get<int64_t>("hysteresis_tracker")};
   }
   return progress;
+}
+
+void add_optimizer(CheckpointInfo& info, const std::function<OptimizerProgress()>& read) {
+  if (!info.training) return;
+  try {
+    info.training->optimizer = read();
+  } catch (const DamagedCheckpoint&) {
+    throw;
+  } catch (const Error& reason) {
+    info.optimizer_fault = reason.what();
+  }
+}
+
+void place_parameter(Importer& importer, const ForeignTensor& tensor, const TiledMatrix& weights,
+                     const AdamMatrices* state) {
+  importer.place(tensor, state != nullptr && state->master ? *state->master : weights);
+  if (state == nullptr) return importer.leave_out_adam(tensor);
+  importer.place(tensor.with_prefix(kAdamMeanPrefix), state->mean);
+  importer.place(tensor.with_prefix(kAdamVariancePrefix), state->variance);
 }
 
 }  // namespace bevatron::megatron

@@ -3,7 +3,7 @@
 
 #include "checkpoint/folders.h"
 #include "checkpoint/megatron/arguments_reader.h"
-#include "checkpoint/megatron/optimizer_reader.h"
+#include "checkpoint/megatron/flat_state.h"
 #include "checkpoint/megatron/reader.h"
 #include "checkpoint/megatron/retro.h"
 #include "checkpoint/megatron/tensors.h"
@@ -12,12 +12,14 @@
 namespace bevatron::megatron {
 namespace {
 
+/// What a legacy model calls the last stage's copy of a tied embedding.
+constexpr const char* kHeadCopy = "word_embeddings_for_head.weight";
+
 /// One rank's run of layers. With interleaving, a rank has several.
 struct Chunk {
   FoundTensors weights;
-  FoundTensors means;
-  FoundTensors variances;
-  FoundTensors masters;
+  std::vector<std::pair<std::string, TorchTensor>> in_order;  ///< The same, as the file has them.
+  std::map<std::string, AdamMatrices> states;
 
   int64_t layer_count() const {
     int64_t count = 0;
@@ -41,23 +43,69 @@ class RankFile {
   const TorchFile& file() const { return file_; }
   std::vector<Chunk>& chunks() { return chunks_; }
 
-  void add_adam_tensors() {
-    const std::vector<AdamTensors> states = read_adam_tensors(file_, parameters_);
-    for (size_t i = 0; i < states.size(); ++i) {
-      const auto& [index, name] = names_[i];
-      Chunk& chunk = chunks_[index];
-      chunk.means.add(name, TiledMatrix(states[i].mean.matrix(name)));
-      chunk.variances.add(name, TiledMatrix(states[i].variance.matrix(name)));
-      if (states[i].master) chunk.masters.add(name, TiledMatrix(states[i].master->matrix(name)));
+  /// `shares_embedding` tells whether two pipeline stages hold it.
+  void add_states(bool shares_embedding) {
+    const PickleFields args = file_.root()["args"];
+    std::vector<Chunk*> trained;
+    for (Chunk& chunk : chunks_) {
+      std::erase_if(chunk.in_order, [&](auto& named) { return !was_trained(named.first, args); });
+      if (!chunk.in_order.empty()) trained.push_back(&chunk);
+    }
+    if (trained.empty()) return;
+    if (args.get("use_distributed_optimizer", false)) {
+      return add_flat_states(trained, shares_embedding, args);
+    }
+    std::vector<TorchTensor> parameters;
+    for (const Chunk& chunk : chunks_) {
+      for (const auto& [name, tensor] : chunk.in_order) parameters.push_back(tensor);
+    }
+    const std::vector<AdamMatrices> states = read_numbered_state(file_, parameters);
+    auto state = states.begin();
+    for (Chunk& chunk : chunks_) {
+      for (const auto& [name, tensor] : chunk.in_order) chunk.states.emplace(name, *state++);
     }
   }
 
+  void add_records(std::vector<ZipRecord>& all) const {
+    all.insert(all.end(), file_.records().begin(), file_.records().end());
+    all.insert(all.end(), state_records_.begin(), state_records_.end());
+  }
+
  private:
+  void add_flat_states(std::span<Chunk* const> chunks, bool shares_embedding,
+                       const PickleFields& args) {
+    expect_one_buffer_each(args);
+    const Path path = Path(file_.root().origin()).replace_filename("distrib_optim.pt");
+    std::vector<StateBuffer> buffers;
+    try {
+      const TorchFile file = TorchFile::open(path);
+      buffers = read_gathered_buffers(file, file.root().value());
+      state_records_ = file.records();
+    } catch (const DamagedCheckpoint& damage) {
+      fail("{}", damage.what());  // The weights are whole without this file.
+    }
+    if (buffers.size() != chunks.size()) {
+      fail("{} has {} buffers for {} runs of layers", path.string(), buffers.size(), chunks.size());
+    }
+    for (size_t index = 0; index < chunks.size(); ++index) {
+      Chunk& chunk = *chunks[index];
+      std::vector<FlatParameter> parameters;
+      for (const auto& [name, tensor] : chunk.in_order) {
+        const bool is_words = name == kEmbeddingName || name == kOutputName || name == kHeadCopy;
+        parameters.push_back({chunk.weights.at(name), is_words && shares_embedding});
+      }
+      const auto states = split_buffer(buffers[index], parameters, args);
+      if (!states) fail("{} does not hold the weights of the model beside it", path.string());
+      for (size_t i = 0; i < states->size(); ++i) {
+        chunk.states.emplace(chunk.in_order[i].first, (*states)[i]);
+      }
+    }
+  }
+
   std::string next_chunk_key() const { return fmt::format("model{}", chunks_.size()); }
 
   void add_chunk(const PickleValue& model) {
-    const FoundTensors none{file_.root().origin()};
-    chunks_.push_back({none, none, none, none});
+    chunks_.push_back({FoundTensors{file_.root().origin()}});
     add_tensors(model, "");
   }
 
@@ -76,16 +124,14 @@ class RankFile {
         const std::string name =
             core_name(prefix + with_cross_attention_norm_named(key->text, dict));
         chunks_.back().weights.add(name, TiledMatrix(tensor->matrix(path)));
-        parameters_.push_back(*tensor);
-        names_.emplace_back(chunks_.size() - 1, name);
+        chunks_.back().in_order.emplace_back(name, *tensor);
       }
     }
   }
 
   TorchFile file_;
   std::vector<Chunk> chunks_;
-  std::vector<TorchTensor> parameters_;                // In the file's order, over all chunks.
-  std::vector<std::pair<size_t, std::string>> names_;  // The chunk and the name of each.
+  std::vector<ZipRecord> state_records_;
   int64_t visited_ = 0;
 };
 
@@ -137,24 +183,15 @@ class RankFiles {
     return files_[run % pp_ * tp_ + tp_rank].chunks()[run / pp_];
   }
 
-  std::optional<OptimizerProgress> read_optimizer(const Log& log) {
-    if (!root().has("optimizer")) return std::nullopt;
-    try {
-      for (RankFile& file : files_) file.add_adam_tensors();
-      return read_optimizer_progress(files_.front().file());
-    } catch (const DamagedCheckpoint&) {
-      throw;
-    } catch (const Error& reason) {
-      log.warn("the optimizer state in {} is left out: {}", root().origin(), reason.what());
-      return std::nullopt;
-    }
+  OptimizerProgress read_optimizer(const GptConfig& model) {
+    expect_plain_adam(root()["args"]);
+    for (RankFile& file : files_) file.add_states(model.tied_output && pp_ > 1);
+    return read_optimizer_progress(root(), find_optimizer_parts(files_.front().file(), root()));
   }
 
   std::vector<ZipRecord> records() const {
     std::vector<ZipRecord> all;
-    for (const RankFile& rank : files_) {
-      all.insert(all.end(), rank.file().records().begin(), rank.file().records().end());
-    }
+    for (const RankFile& rank : files_) rank.add_records(all);
     return all;
   }
 
@@ -173,14 +210,12 @@ void import_chunk(Chunk& chunk, const std::vector<Parameter>& parameters, bool w
     }
     const TiledMatrix weights = chunk.weights.take(tensor);
     if (duplicate) continue;
-    const bool has_master = with_adam && !chunk.masters.matrices.empty();
-    importer.place(tensor, has_master ? chunk.masters.take(tensor) : weights);
-    if (!with_adam) continue;
-    importer.place(tensor.with_prefix(kAdamMeanPrefix), chunk.means.take(tensor));
-    importer.place(tensor.with_prefix(kAdamVariancePrefix), chunk.variances.take(tensor));
+    const auto state = chunk.states.find(tensor.name);
+    place_parameter(importer, tensor, weights,
+                    with_adam && state != chunk.states.end() ? &state->second : nullptr);
   }
   // Copies of the embedding and of the output layer, which Megatron does not load either.
-  chunk.weights.matrices.erase("word_embeddings_for_head.weight");
+  chunk.weights.matrices.erase(kHeadCopy);
   chunk.weights.matrices.erase("lm_head.weight");
   chunk.weights.expect_none_left();
 }
@@ -193,7 +228,9 @@ std::unique_ptr<Checkpoint> open_rank_files(const Path& folder, const Log& log) 
   const TensorEvidence evidence{ranks.chunk(0, 0).weights, ranks.chunk(runs - 1, 0).weights,
                                 ranks.tp()};
   CheckpointInfo info = read_info(ranks.root(), evidence, folder, log);
-  if (info.training) info.training->optimizer = ranks.read_optimizer(log);
+  if (ranks.root().has("optimizer")) {
+    add_optimizer(info, [&] { return ranks.read_optimizer(info.model); });
+  }
   const GptConfig& model = info.model;
   if (model.kv_groups % ranks.tp() != 0) {
     fail("{} splits {} key-value heads over TP {}, which is not supported", folder.string(),

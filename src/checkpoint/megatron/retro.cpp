@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "checkpoint/megatron/arguments_reader.h"
 #include "checkpoint/megatron/tensors.h"
 
 namespace bevatron::megatron {
@@ -22,10 +23,6 @@ constexpr auto kLegacyNames = std::to_array<std::pair<std::string_view, std::str
     {"mlp.linear_fc1.", "mlp.dense_h_to_4h."},
     {"mlp.linear_fc2.", "mlp.dense_4h_to_h."},
 });
-
-bool is_legacy(const PickleFields& args) {
-  return args.get("use_legacy_models", !args.get("use_mcore_models", false));
-}
 
 using NamedTensors = std::vector<std::pair<std::string, Pickled>>;
 
@@ -74,13 +71,13 @@ std::optional<RetroConfig> read_retro(const PickleFields& args, const FoundTenso
   return retro;
 }
 
-void warn_of_core_retro(const PickleFields& args, const Log& log) {
-  if (is_legacy(args)) return;
-  log.warn(
-      "{} holds Megatron Core's Retro, whose encoder adds its cross-attention to the normalised "
-      "input. Here, as in the legacy model, it is added to the input itself, so the outputs differ "
-      "until the model is trained further",
-      args.origin());
+void add_retro_doubts(const PickleFields& args, std::vector<Doubt>& doubts) {
+  // Older versions leave the length to the project.
+  if (args.has("retro_workdir") && !args.has("retro_chunk_length") &&
+      !args.has("retro_gpt_chunk_length")) {
+    doubts.push_back(Doubt::chunk_length);
+  }
+  if (!is_legacy(args)) doubts.push_back(Doubt::core_retro_encoder);
 }
 
 Pickled::Entries retro_arguments(const RetroConfig& retro) {

@@ -14,8 +14,7 @@ namespace bevatron::megatron {
 std::optional<RetroConfig> read_retro(const PickleFields& args, const FoundTensors& tensors,
                                       int64_t layers);
 
-/// Warns if a Retro checkpoint is of Megatron Core's model, whose encoder is not quite ours.
-void warn_of_core_retro(const PickleFields& args, const Log& log);
+void add_retro_doubts(const PickleFields& args, std::vector<Doubt>& doubts);
 
 Pickled::Entries retro_arguments(const RetroConfig& retro);
 

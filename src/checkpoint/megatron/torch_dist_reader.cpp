@@ -1,44 +1,37 @@
+#include <algorithm>
+
 #include "checkpoint/megatron/arguments_reader.h"
 #include "checkpoint/megatron/reader.h"
 #include "checkpoint/megatron/tensors.h"
+#include "checkpoint/megatron/torch_dist_optimizer.h"
+#include "checkpoint/megatron/torch_dist_tensors.h"
 #include "checkpoint/megatron/vision.h"
-#include "checkpoint/safetensors.h"
-#include "checkpoint/torch/distributed_reader.h"
 
 namespace bevatron::megatron {
 namespace {
 
-constexpr int64_t kMaxStackedLayers = 1 << 12;
-
-void place_chunk(TiledMatrix& matrix, std::span<const int64_t> origin, const TorchTensor& values,
-                 std::string_view name) {
-  matrix.place(origin.empty() ? 0 : origin[0], origin.size() < 2 ? 0 : origin[1],
-               TiledMatrix(values.matrix(name)));
+SavedModel saved_model(GptConfig config, const FoundTensors& weights) {
+  config.vocab_size = weights.at(kEmbeddingName).shape().rows;
+  const ModelSlice whole{.layers = config.layers, .padded_vocab = config.vocab_size};
+  std::vector<Parameter> parameters = slice_parameters(config, whole);
+  add_found_vision(parameters, config, whole, weights);
+  SavedModel model{config, {}, weights};
+  FoundTensors left = weights;
+  for (Parameter& parameter : parameters) {
+    left.take(parameter.tensor);
+    model.tensors.push_back(std::move(parameter.tensor));
+  }
+  left.expect_none_left();
+  return model;
 }
 
-void add_tensor(FoundTensors& found, const std::string& name,
-                const DistributedCheckpoint::Array& array) {
-  const size_t layers_at = name.find(kLayerPrefix);  // An image model has two stacks.
-  if (layers_at == name.npos || split_layer_name(name.substr(layers_at), kLayerPrefix)) {
-    TiledMatrix matrix(weight_shape(array.dims).value_or(matrix_shape(array.dims)));
-    for (const auto& [origin, values] : array.chunks) place_chunk(matrix, origin, values, name);
-    return found.add(core_name(name), matrix);
+/// Cuts the vocabulary's segments down to `rows`.
+ForeignTensor within_rows(ForeignTensor tensor, int64_t rows) {
+  for (auto& [name, area] : tensor.segments) {
+    if (!has_vocabulary_rows(name)) continue;
+    area.shape.rows = std::clamp<int64_t>(rows - area.row, 0, area.shape.rows);
   }
-  // Layers of one kind are stacked along a first axis, and their names have no number.
-  if (array.dims.empty() || array.dims[0] > kMaxStackedLayers) {
-    fail("{}: {} is not a stack of layers", found.origin, name);
-  }
-  std::vector layers(array.dims[0], TiledMatrix(matrix_shape(std::span(array.dims).subspan(1))));
-  for (const auto& [origin, values] : array.chunks) {
-    for (int64_t i = 0; i < values.dims[0]; ++i) {
-      place_chunk(layers[origin[0] + i], std::span(origin).subspan(1), values.at(i), name);
-    }
-  }
-  for (size_t layer = 0; layer < layers.size(); ++layer) {
-    std::string numbered = name;
-    numbered.insert(layers_at + kLayerPrefix.size(), fmt::format("{}.", layer));
-    found.add(core_name(numbered), layers[layer]);
-  }
+  return tensor;
 }
 
 }  // namespace
@@ -46,13 +39,8 @@ void add_tensor(FoundTensors& found, const std::string& name,
 std::unique_ptr<Checkpoint> open_distributed(const Path& folder, const Log& log) {
   DistributedCheckpoint stored(folder);
   FoundTensors found{folder.string()};
-  bool has_optimizer = false;
   for (const std::string& name : stored.tensor_names()) {
-    if (name.starts_with("optimizer.") || name.starts_with("chained_")) {
-      has_optimizer = true;
-    } else if (!is_buffer(name)) {
-      add_tensor(found, name, stored.tensor(name));
-    }
+    if (!is_optimizer_key(name) && !is_buffer(name)) add_array(found, name, stored.tensor(name));
   }
 
   // What is not sharded lies in common.pt or, in newer versions, in a list among the chunks.
@@ -61,20 +49,27 @@ std::unique_ptr<Checkpoint> open_distributed(const Path& folder, const Log& log)
   const PickleValue& top = common->root().value();
   const PickleFields root(top.items.empty() ? top : *top.items.front(), common->root().origin());
 
-  const CheckpointInfo info = read_info(root, {found, found}, folder, log);
-  if (has_optimizer && info.training) {
-    log.warn("the optimizer state in {} is left out: only weights are read from torch_dist folders",
-             folder.string());
+  CheckpointInfo info = read_info(root, {found, found}, folder, log);
+  const SavedModel model = saved_model(info.model, found);
+  std::vector<ParameterState> states;
+  if (stored.has_prefix("optimizer.") || stored.has_prefix("chained_")) {
+    add_optimizer(info, [&] {
+      SavedOptimizer optimizer = read_saved_optimizer(stored, *common, root, model);
+      states = std::move(optimizer.states);
+      return optimizer.progress;
+    });
   }
-  const ModelSlice whole{.layers = info.model.layers,
-                         .padded_vocab = found.at(kEmbeddingName).shape().rows};
+
   Importer importer(info);
-  std::vector<Parameter> parameters = slice_parameters(info.model, whole);
-  add_found_vision(parameters, info.model, whole, found);
-  for (const Parameter& parameter : parameters) {
-    importer.place(parameter.tensor, found.take(parameter.tensor));
+  const auto place = [&](const ForeignTensor& tensor, const AdamMatrices* state) {
+    const bool has_master = state != nullptr && state->master;
+    place_parameter(importer, within_rows(tensor, info.model.vocab_size),
+                    has_master ? *state->master : found.at(tensor.name), state);
+  };
+  for (const auto& [tensor, matrices] : states) place(tensor, &matrices);
+  for (const ForeignTensor& tensor : model.tensors) {
+    if (states.empty() || !was_trained(tensor.name, root["args"])) place(tensor, nullptr);
   }
-  found.expect_none_left();
   return std::move(importer).finish(stored.records());
 }
 

@@ -26,6 +26,8 @@ void add_found_vision(std::vector<Parameter>& parameters, const GptConfig& model
 /// record nothing about it in `args`, so the tensors decide what they can.
 std::optional<VisionConfig> read_vision(const PickleFields& args, const FoundTensors& tensors,
                                         int64_t tp, const GptConfig& decoder);
+void add_vision_doubts(const PickleFields& args, const VisionConfig& vision,
+                       std::vector<Doubt>& doubts);
 /// Nothing unless `args` are those of a multimodal run.
 std::optional<ImageFormat> read_image_format(const PickleFields& args, const VisionConfig& vision);
 

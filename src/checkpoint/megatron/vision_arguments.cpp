@@ -41,10 +41,17 @@ TowerConfig read_tower(const PickleFields& args, const Part& tensors, int64_t tp
   TowerKind kind = tensors.has("ln_pre.weight") ? TowerKind::clip : TowerKind::siglip;
   if (layer.has("ls1")) kind = TowerKind::internvit;
   TowerConfig tower = standard_tower(kind);
+  // Its flag has a default, which only a multimodal run makes use of.
+  const auto type = args.get<std::string>("vision_model_type", "");
+  if (args.has("language_model_type") && !type.empty() && !type.starts_with(name_of(kind))) {
+    fail("{} has vision_model_type {}, which is not supported", args.origin(), type);
+  }
 
   const int64_t hidden = tensors.shape("conv1.weight").rows;
   // Megatron's InternViT has the language model's head size.
   if (kind == TowerKind::internvit && hidden != tower.hidden) tower.head_size = decoder.head_size;
+  // Its InternViT-300M has its own.
+  if (kind == TowerKind::internvit && hidden == 1024) tower.head_size = 64;
   tower.hidden = hidden;
   tower.head_size = size_in(args, "vision_kv_channels", tower.head_size, 1 << 14);
   tower.heads = size_in(args, "vision_num_attention_heads", hidden / tower.head_size, 1 << 12);
@@ -88,8 +95,22 @@ std::optional<VisionConfig> read_vision(const PickleFields& args, const FoundTen
   return vision;
 }
 
+void add_vision_doubts(const PickleFields& args, const VisionConfig& vision,
+                       std::vector<Doubt>& doubts) {
+  const TowerConfig& tower = vision.tower;
+  // Another width needs an edit of Megatron's source, which may have changed the heads as well.
+  if (tower.kind != TowerKind::internvit && tower.hidden != standard_tower(tower.kind).hidden &&
+      !args.has("vision_kv_channels")) {
+    doubts.push_back(Doubt::tower_heads);
+  }
+}
+
 std::optional<ImageFormat> read_image_format(const PickleFields& args, const VisionConfig& vision) {
   if (!args.has("tokenizer_prompt_format")) return std::nullopt;
+  for (const char* key : {"use_area_weighted_aspect_ratio", "dynamic_resolution"}) {
+    if (!args.get(key, false)) continue;
+    fail("{} was fed its images with `{}`, which is not supported", args.origin(), key);
+  }
   ImageFormat format = standard_image_format(vision);
   format.prompt_format = args.get<std::string>("tokenizer_prompt_format");
   if (args.get("use_tiling", false)) {
@@ -101,6 +122,9 @@ std::optional<ImageFormat> read_image_format(const PickleFields& args, const Vis
     format.last_tile_tag = "<tile_global>";
   }
   if (const auto tags = args.get<std::string>("image_tag_type", ""); !tags.empty()) {
+    if (tags != "nvlm" && tags != "internvl") {
+      fail("{} has image_tag_type {}, which is not supported", args.origin(), tags);
+    }
     format.before_image = tags == "nvlm" ? "<Image>" : "<img>";
     format.after_image = tags == "nvlm" ? "</Image>" : "</img>";
   }

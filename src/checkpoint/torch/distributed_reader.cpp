@@ -60,6 +60,17 @@ std::vector<std::string> DistributedCheckpoint::tensor_names() const {
   return names;
 }
 
+std::optional<std::string> DistributedCheckpoint::first_tensor(const std::string& prefix) const {
+  const auto found = dims_.lower_bound(prefix);
+  if (found == dims_.end() || !found->first.starts_with(prefix)) return std::nullopt;
+  return found->first;
+}
+
+bool DistributedCheckpoint::has_prefix(const std::string& prefix) const {
+  const auto found = places_.lower_bound(prefix);
+  return found != places_.end() && found->first.starts_with(prefix);
+}
+
 TorchFile DistributedCheckpoint::open(const Place& place) {
   return treating_errors_as_damage([&] {
     const MappedFile mapped(*place.file);

@@ -27,6 +27,12 @@ class DistributedCheckpoint {
   explicit DistributedCheckpoint(const Path& folder);
 
   std::vector<std::string> tensor_names() const;
+  bool has_tensor(const std::string& name) const { return dims_.contains(name); }
+  /// The first whose name begins so, in the order of tensor_names().
+  std::optional<std::string> first_tensor(const std::string& prefix) const;
+  /// Whether the name of any item begins so.
+  bool has_prefix(const std::string& prefix) const;
+  const std::vector<int64_t>& dims(const std::string& name) const { return dims_.at(name); }
   Array tensor(const std::string& name);
   /// An item that is no tensor; nothing if it is absent.
   std::optional<TorchFile> object(const std::string& name);

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/numbers.h"
 #include "checkpoint/join.h"
 #include "cli/commands/commands.h"
 #include "cli/config/execution_settings.h"
@@ -66,6 +67,16 @@ RunFacts read_run_facts(const TrainingState& state) {
   return facts;
 }
 
+/// Whether the rows past the model's own tokenizer are what Megatron pads it with, at some TP size.
+bool has_only_padding_left(const CheckpointInfo& info) {
+  if (!info.vocab_may_be_padded || !info.tokenizer) return false;
+  const int64_t ids = make_tokenizer(*info.tokenizer)->vocab_size();
+  for (int64_t tp = 1; tp <= 64; ++tp) {
+    if (round_up(ids, info.model.vocab_multiple * tp) == info.model.vocab_size) return true;
+  }
+  return false;
+}
+
 }  // namespace
 
 int run_convert(const Flags& flags) {
@@ -76,6 +87,15 @@ int run_convert(const Flags& flags) {
   Source source = read_required_source(flags, findings, log);
   if (names_tokenizer(flags)) {
     options.tokenizer = read_vocabulary(flags, source.info(), findings).spec;
+  } else if (has_only_padding_left(*source.info())) {
+    options.tokenizer = source.info()->tokenizer;
+  }
+  if (const std::string& fault = source.info()->optimizer_fault;
+      !fault.empty() && options.format != CheckpointFormat::hugging_face &&
+      !flags.has("--no-load-optim") && !flags.has("--vision-tower")) {
+    findings.problem(
+        "the optimizer state in {} cannot be read: {}. Add --no-load-optim to convert the rest",
+        source.info()->folder.string(), fault);
   }
   if (flags.has("--vision-tower") && findings.clean()) {
     source.checkpoint = join_tower(std::move(source.checkpoint), flags.text("--vision-tower"), log);

@@ -199,6 +199,8 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
 
   TrainConfig config;
   config.model = read_model(flags, source.info(), vocabulary.size, seq_length, findings);
+  config.vocab_may_be_padded = source.checkpoint && source.info()->vocab_may_be_padded &&
+                               source.info()->model.vocab_size == config.model.vocab_size;
   config.mesh = read_mesh(flags, world_size, findings);
   config.execution = read_execution(flags, deepspeed, config.model, config.mesh, findings);
   config.tokenizer = vocabulary.spec;

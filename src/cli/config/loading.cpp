@@ -1,5 +1,7 @@
 #include "cli/config/loading.h"
 
+#include "cli/config/doubts.h"
+
 namespace bevatron {
 
 std::string nothing_in(std::string_view flag, const Path& folder) {
@@ -56,6 +58,7 @@ Source read_required_source(const Flags& flags, Findings& findings, const Log& l
     findings.stop(fmt::format("{}; {}", nothing_in("--load", folder), kWhatLoads));
   }
   keep_to_newest(source, findings);
+  settle_doubts(source, flags, findings);
   return source;
 }
 

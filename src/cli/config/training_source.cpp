@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/folders.h"
+#include "cli/config/doubts.h"
 #include "cli/config/same_run.h"
 #include "cli/config/saved_data.h"
 
@@ -221,6 +222,7 @@ class SourceChooser {
 Source read_training_source(const Flags& flags, Findings& findings, const Log& log) {
   Source source = SourceChooser(flags, findings, log).choose();
   if (source.resumed() == nullptr || flags.has("--skip-train")) keep_to_newest(source, findings);
+  settle_doubts(source, flags, findings);
   return source;
 }
 

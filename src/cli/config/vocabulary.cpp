@@ -63,6 +63,16 @@ std::optional<TokenizerSpec> as_kind(TokenizerSpec spec, TokenizerKind kind) {
   return spec.kind == kind ? std::optional(spec) : std::nullopt;
 }
 
+/// Since Megatron 0.18, --vocab-size counts the end token. A checkpoint shows which is meant.
+int64_t null_text_ids(const Flags& flags, const CheckpointInfo* saved) {
+  const int64_t size = *flags.integer("--vocab-size");
+  if (saved == nullptr || flags.has("--extra-vocab-size")) return size;
+  const bool was_null = saved->tokenizer && saved->tokenizer->kind == TokenizerKind::null;
+  const bool counts_end = size == saved->model.vocab_size ||
+                          (was_null && size == saved->tokenizer->null_vocab_size + 1);
+  return counts_end ? size - 1 : size;
+}
+
 std::optional<TokenizerSpec> named_tokenizer(const Flags& flags, const CheckpointInfo* saved,
                                              Findings& findings) {
   TokenizerSpec spec{.kind = kind_for_model(flags, saved)};
@@ -83,7 +93,7 @@ std::optional<TokenizerSpec> named_tokenizer(const Flags& flags, const Checkpoin
   }
   if (!std::ranges::all_of(needed, given)) return std::nullopt;
 
-  if (spec.kind == TokenizerKind::null) spec.null_vocab_size = *flags.integer("--vocab-size");
+  if (spec.kind == TokenizerKind::null) spec.null_vocab_size = null_text_ids(flags, saved);
   if (spec.kind == TokenizerKind::gpt2_bpe) {
     spec.vocab_file = flags.text("--vocab-file");
     spec.merge_file = flags.text("--merge-file");
