@@ -39,8 +39,8 @@ Json parse_json(std::string_view text, std::string_view origin) {
   }
 }
 
-Json read_json_file(const Path& path) {
-  return parse_json(read_text_file(path, kMaxJsonFileBytes), path.string());
+Json read_json_file(const Path& path, int64_t max_bytes) {
+  return parse_json(read_text_file(path, max_bytes), path.string());
 }
 
 }  // namespace bevatron

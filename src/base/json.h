@@ -13,10 +13,12 @@ namespace bevatron {
 using Json = nlohmann::json;
 
 inline constexpr int kMaxJsonDepth = 128;
-inline constexpr int64_t kMaxJsonFileBytes = int64_t{1} << 30;
+/// Parsed values take up to thirty times their text, so each kind of file has a limit. This one
+/// suits settings; files that list tokens or tensors are given a larger one.
+inline constexpr int64_t kMaxSettingsBytes = int64_t{8} << 20;
 
 /// Parses `text`. An error names `origin` (a file, or a part of one), the line and the column.
 Json parse_json(std::string_view text, std::string_view origin);
-Json read_json_file(const Path& path);
+Json read_json_file(const Path& path, int64_t max_bytes = kMaxSettingsBytes);
 
 }  // namespace bevatron

@@ -20,8 +20,8 @@ JsonField JsonField::parse(std::string_view text, const std::string& origin) {
   return {std::make_shared<const Json>(parse_json(text, origin)), origin, ""};
 }
 
-JsonField JsonField::read(const Path& file) {
-  return {std::make_shared<const Json>(read_json_file(file)), file.string(), ""};
+JsonField JsonField::read(const Path& file, int64_t max_bytes) {
+  return {std::make_shared<const Json>(read_json_file(file, max_bytes)), file.string(), ""};
 }
 
 JsonField JsonField::child(const Json& value, std::string_view step) const {

@@ -20,7 +20,7 @@ namespace bevatron {
 class JsonField {
  public:
   static JsonField parse(std::string_view text, const std::string& origin);
-  static JsonField read(const Path& file);
+  static JsonField read(const Path& file, int64_t max_bytes = kMaxSettingsBytes);
 
   /// Nothing if the member is absent or null.
   std::optional<JsonField> find(std::string_view key) const;

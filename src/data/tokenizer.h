@@ -12,7 +12,9 @@
 
 namespace bevatron {
 
-inline constexpr int64_t kMaxTokenizerFileBytes = int64_t{1} << 30;
+inline constexpr int64_t kMaxTokenizerFileBytes = int64_t{128} << 20;
+/// tokenizer_config.json lists added tokens, of which some models have tens of thousands.
+inline constexpr int64_t kMaxTokenizerSettingsBytes = int64_t{32} << 20;
 
 /// Checkpoints store these, so what a kind does with a text never changes.
 enum class TokenizerKind {

@@ -77,7 +77,8 @@ TEST_F(Convert, RefusesAnOptimizerThatCannotBeCarried) {
   CheckpointInfo info = run_at(7);
   info.training->optimizer->schedule.decay_tokens = 1000;
   const auto source = saved(info);
-  EXPECT_TRUE(mentions(error_of([&] { converted(*source, {kMegatron}); }), {"tokens", "--no-save-optim"}));
+  EXPECT_TRUE(
+      mentions(error_of([&] { converted(*source, {kMegatron}); }), {"tokens", "--no-save-optim"}));
   for (const CheckpointFormat format : {kMegatron, CheckpointFormat::native}) {
     const auto result = converted(*source, {.format = format, .optimizer = false});
     EXPECT_FALSE(result->info().training.value().optimizer);

@@ -13,8 +13,9 @@ class Folders : public ::testing::Test, protected Workspace {
   using Ids = std::vector<uint16_t>;
 
   Folders() {
-    succeed(fmt::format("cp -r '{}'/* . && for c in stops prefix pad head; do cp -rn model/. $c; done",
-                        source_path("tests/fixtures/folders").string()));
+    succeed(
+        fmt::format("cp -r '{}'/* . && for c in stops prefix pad head; do cp -rn model/. $c; done",
+                    source_path("tests/fixtures/folders").string()));
     write("chat.jsonl", R"({"prompt": "Hi", "completion": "Ho"})");
   }
 

@@ -5,10 +5,9 @@ import argparse
 import pytest
 import torch
 from checkpoint_support import assert_same_tensors, convert
-from conftest import ROOT
+from downloads import shared
 from safetensors.torch import load_file
 
-REFERENCE = ROOT.parent / "shared" / "reference" / "retro" / "tiny.safetensors"
 ARGS = dict(
     num_layers=9,
     hidden_size=16,
@@ -22,12 +21,10 @@ ARGS = dict(
 )
 
 
-@pytest.mark.skipif(not REFERENCE.exists(), reason="needs the reference values in ../shared")
 def test_a_legacy_model_comes_back_under_its_own_names(bevatron, tmp_path):
     prefix = "weight.language_model."
-    weights = {
-        k.removeprefix(prefix): v for k, v in load_file(REFERENCE).items() if k.startswith(prefix)
-    }
+    saved = load_file(shared("reference/retro/tiny.safetensors"))
+    weights = {k.removeprefix(prefix): v for k, v in saved.items() if k.startswith(prefix)}
     layers = {k.removeprefix("encoder."): v for k, v in weights.items() if k.startswith("encoder.")}
     model = {
         "embedding": {"word_embeddings": {"weight": weights["embedding.word_embeddings.weight"]}},

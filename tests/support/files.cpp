@@ -30,6 +30,12 @@ Path source_path(const Path& relative) { return Path(BEVATRON_SOURCE_DIR) / rela
 
 Path shared_path(const Path& relative) { return source_path("../shared") / relative; }
 
+bool lacks_shared() {
+  if (std::filesystem::exists(shared_path("reference"))) return false;
+  if (std::getenv("CI") != nullptr) fail("CI needs the reference values in ../shared");
+  return true;
+}
+
 Path executable_path() { return BEVATRON_EXECUTABLE; }
 
 }  // namespace bevatron::test

@@ -32,10 +32,11 @@ std::string contents_of(const Path& file);
 Path source_path(const Path& relative);
 /// A path inside the optional `shared` folder of reference material beside the repository.
 Path shared_path(const Path& relative);
+/// Whether that folder is absent. In CI, where no test may be skipped for it, this throws.
+bool lacks_shared();
 Path executable_path();
 
 }  // namespace bevatron::test
 
-#define SKIP_WITHOUT_SHARED()                                               \
-  if (!std::filesystem::exists(::bevatron::test::shared_path("reference"))) \
-  GTEST_SKIP() << "needs the reference values in ../shared"
+#define SKIP_WITHOUT_SHARED() \
+  if (::bevatron::test::lacks_shared()) GTEST_SKIP() << "needs the reference values in ../shared"

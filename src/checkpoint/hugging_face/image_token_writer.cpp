@@ -11,8 +11,7 @@ namespace {
 
 /// A file that is absent counts as an empty object.
 void rewrite_json(const Path& file, const std::function<void(Json&)>& edit) {
-  Json json = is_present(file) ? parse_json(read_file(file, kMaxTokenizerFileBytes), file.string())
-                               : Json::object();
+  Json json = is_present(file) ? read_json_file(file, kMaxTokenizerFileBytes) : Json::object();
   if (!json.is_object())
     fail("the tokenizer's {} is not a JSON object; mend it", file.filename().string());
   edit(json);

@@ -27,7 +27,9 @@ std::set<Path> weight_files(const Path& folder, std::set<std::string>& leftovers
     const Path index = folder / (name + ".index.json");
     if (!is_present(index)) continue;
     std::set<Path> files;
-    for (const auto& [tensor, file] : JsonField::read(index)["weight_map"].members()) {
+    constexpr int64_t kMaxIndexBytes = int64_t{64} << 20;
+    for (const auto& [tensor, file] :
+         JsonField::read(index, kMaxIndexBytes)["weight_map"].members()) {
       const auto shard = file.as<std::string>();
       if (shard.find('/') != shard.npos) file.refuse("it must be a plain file name");
       if (is_other_head(unwrapped_name(tensor))) {

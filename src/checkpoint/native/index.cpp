@@ -161,7 +161,8 @@ std::string seal_of(std::string_view text) {
 /// The content of an index that is intact and of a version that we know.
 JsonField unseal(const Path& file) {
   if (!is_present(file)) fail<DamagedCheckpoint>("{} is missing", file.string());
-  const std::string text = read_file(file, kMaxJsonFileBytes);
+  constexpr int64_t kMaxIndexBytes = int64_t{1} << 30;  // It lists every rank's pieces.
+  const std::string text = read_file(file, kMaxIndexBytes);
   const bool intact = text.starts_with(kOpening) && text.size() > kOpening.size() + kDigits &&
                       text.substr(kOpening.size(), kDigits) == seal_of(text);
   JsonField fields =

@@ -11,7 +11,7 @@
 namespace bevatron {
 namespace {
 
-constexpr int64_t kMaxJinjaBytes = 1 << 20;
+constexpr int64_t kMaxTemplateBytes = 1 << 20;
 
 void read_value(std::string_view key, const Json& value, bool& field) {
   if (!value.is_boolean()) fail("\"{}\" must be true or false", key);
@@ -52,7 +52,7 @@ ChatTemplate parse_template(Json fields, const std::string& name) {
 }  // namespace
 
 ChatTemplate read_template_file(const Path& path) {
-  Json fields = read_json_file(path);
+  Json fields = read_json_file(path, kMaxTemplateBytes);
   try {
     return parse_template(std::move(fields), path.stem());
   } catch (const Error& error) {
@@ -65,11 +65,11 @@ std::optional<JinjaFile> find_jinja_template(const TokenizerSpec& spec) {
   if (files.empty()) return std::nullopt;
   const Path folder = files.front().parent_path();
   if (const Path file = folder / kJinjaName; std::filesystem::exists(file)) {
-    return JinjaFile{file, read_text_file(file, kMaxJinjaBytes)};
+    return JinjaFile{file, read_text_file(file, kMaxTemplateBytes)};
   }
   const Path file = folder / "tokenizer_config.json";
   if (!std::filesystem::exists(file)) return std::nullopt;
-  const Json settings = read_json_file(file);
+  const Json settings = read_json_file(file, kMaxTokenizerSettingsBytes);
   const auto entry = settings.find("chat_template");
   if (entry == settings.end() || entry->is_null()) return std::nullopt;
   if (entry->is_string()) return JinjaFile{file, entry->get<std::string>()};

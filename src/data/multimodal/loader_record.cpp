@@ -46,7 +46,8 @@ void check_loader_record(const ImageData& data, int64_t iteration) {
   if (std::error_code ignored; data.loader_folder.empty() || !exists(path, ignored)) return;
   const Json blend = describe_blend(data);
   try {
-    const Json record = read_json_file(path);
+    constexpr int64_t kMaxRecordBytes = int64_t{128} << 20;
+    const Json record = read_json_file(path, kMaxRecordBytes);
     if (!record.contains("blend") || !record.contains("format_version") ||
         record["format_version"] != kFormatVersion) {
       fail("{} is not a record of format_version {}", path.string(), kFormatVersion);

@@ -13,7 +13,6 @@ using Kind = TextStep::Kind;
 using json_reading::checked_id;
 using json_reading::field;
 using json_reading::field_or;
-using json_reading::read_large;
 using json_reading::reading;
 using json_reading::text_field;
 
@@ -210,7 +209,7 @@ void read_special_tokens(std::span<const Path> files, BpeDescription& descriptio
   std::optional<bool> adds_bos;
   for (const Path& file : files) {
     if (!std::filesystem::exists(file)) continue;
-    const Json settings = read_large(file);
+    const Json settings = read_json_file(file, kMaxTokenizerSettingsBytes);
     reading(file, [&] {
       read_later_tokens(settings, description.added_tokens);
       if (const Json* flag = field(settings, "add_bos_token")) adds_bos = flag->get<bool>();
@@ -259,7 +258,7 @@ BpeDescription describe_tokenizer_json(const Json& root) {
 
 BpeVocabulary read_vocabulary_files(const Path& vocab_file, const Path& merge_file) {
   BpeVocabulary vocabulary{.byte_level = true};
-  const Json tokens = read_large(vocab_file);
+  const Json tokens = read_json_file(vocab_file, kMaxTokenizerFileBytes);
   reading(vocab_file, [&] { read_ids(tokens, vocabulary); });
   const std::string merges = read_text_file(merge_file, kMaxTokenizerFileBytes);
   reading(merge_file, [&] {
@@ -284,7 +283,7 @@ BpeDescription read_gpt2_files(const Path& vocab_file, const Path& merge_file) {
 
 BpeDescription read_hugging_face_files(const Path& folder) {
   const Path file = folder / "tokenizer.json";
-  const Json root = read_large(file);
+  const Json root = read_json_file(file, kMaxTokenizerFileBytes);
   BpeDescription description;
   reading(file, [&] { description = describe_tokenizer_json(root); });
   description.origin = file.string();

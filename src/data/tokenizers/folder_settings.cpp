@@ -35,8 +35,8 @@ std::string role_in(const Json& settings, const char* key) {
 
 FolderSettings::FolderSettings(const Path& folder)
     : file_(folder / "tokenizer_config.json"),
-      values_(read_settings(file_)),
-      token_map_(read_settings(folder / "special_tokens_map.json")),
+      values_(read_settings(file_, kMaxTokenizerSettingsBytes)),
+      token_map_(read_settings(folder / "special_tokens_map.json", kMaxTokenizerSettingsBytes)),
       model_config_(read_settings(folder / "config.json")),
       roles_{"bos_token", "eos_token", "unk_token", "sep_token",
              "pad_token", "cls_token", "mask_token"} {
@@ -75,7 +75,7 @@ void FolderSettings::read_older_files(const Path& folder) {
   std::vector<AddedToken> special;
   reading(file_, [&] { special = special_tokens(); });
   const Path file = folder / "added_tokens.json";
-  const Json ids = read_settings(file);
+  const Json ids = read_settings(file, kMaxTokenizerSettingsBytes);
   reading(file, [&] {
     for (const auto& [text, id] : ids.items()) {
       const bool is_special = std::ranges::count(special, text, &AddedToken::content) > 0;

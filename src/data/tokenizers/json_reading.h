@@ -13,14 +13,10 @@
 
 namespace bevatron::json_reading {
 
-inline Json read_large(const Path& file) {
-  return parse_json(read_text_file(file, kMaxTokenizerFileBytes), file.string());
-}
-
 /// An empty object if there is no such file.
-inline Json read_settings(const Path& file) {
+inline Json read_settings(const Path& file, int64_t max_bytes = kMaxSettingsBytes) {
   if (!std::filesystem::exists(file)) return Json::object();
-  Json settings = read_large(file);
+  Json settings = read_json_file(file, max_bytes);
   if (!settings.is_object()) fail("{} is not a JSON object; mend or remove it", file.string());
   return settings;
 }

@@ -48,7 +48,7 @@ WordPiece::WordPiece(const Path& folder) {
 }
 
 void WordPiece::read_description(const Path& file) {
-  const JsonField root = JsonField::read(file);
+  const JsonField root = JsonField::read(file, kMaxVocabularyBytes);
   const JsonField model = root["model"];
   // Early files have no type, but only WordPiece has this limit.
   if (!model.has("max_input_chars_per_word")) {
