@@ -74,8 +74,7 @@ OptimizerProgress progress_to_restore(const TrainConfig& config, const Checkpoin
 }
 
 /// Takes over the saved run's place in the data and its randomness.
-void continue_run(const TrainConfig& config, const CheckpointInfo& info, TrainingState& state,
-                  const Log& log) {
+void continue_run(const TrainConfig& config, const CheckpointInfo& info, TrainingState& state) {
   const TrainingState& saved = *info.training;
   state.progress = saved.progress;
   if (config.load.own) state.origin = saved.origin;
@@ -179,7 +178,7 @@ TrainingState start_or_resume(const TrainConfig& config, const std::optional<Dat
     std::vector<TensorPiece> pieces = optimizer.held_pieces(StateKind::master);
     std::ranges::move(learner.model().params().frozen_pieces(), std::back_inserter(pieces));
     if (info.training && !config.load.weights_only) {
-      continue_run(config, info, state, log);
+      continue_run(config, info, state);
       read_fp8_scales(checkpoint, backend, learner.model(), log);
       const bool has_ended = !info.training->optimizer && config.schedule.finished(state.progress);
       if (config.load.optimizer && !config.skip_training && !has_ended) {

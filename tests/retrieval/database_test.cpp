@@ -136,7 +136,8 @@ TEST_F(Building, RecallIsFullForExactSearchAndRisesWithTheEffort) {
     search = {search.project, {}, index, cells, breadth, 12, 1};
     build();
     Retriever retriever(search, *tokenizer, backend);
-    return measure_recall(search, retriever, *source, {40, 120, 5})->all;
+    const ForbiddenText forbidden(retriever.table(), data);
+    return measure_recall(search, retriever, forbidden, *source, {40, 120, 5})->all;
   };
   EXPECT_NEAR(recall("Flat", 1, 1), 1, 1e-9);
   EXPECT_NEAR(recall("IVF16,Flat", 16, 1), 1, 1e-9);

@@ -183,7 +183,7 @@ CheckpointInfo describe(const Path& folder, const ModelConfig& config) {
 
 }  // namespace
 
-std::unique_ptr<Checkpoint> open(const Path& folder, const Log& /*log*/) {
+std::unique_ptr<Checkpoint> open(const Path& folder, const Log& log) {
   ModelConfig config = read_config(folder / kConfigName);
   Weights weights(folder, config);
   // transformers' InternVL ties by default, but not where the files hold both matrices.
