@@ -44,7 +44,7 @@ class Folders : public ::testing::Test, protected Workspace {
   void tune(std::string_view flags) const {
     succeed(fmt::format(
         "bevatron train --finetune --save tuned --mock-data --seq-length 8 --micro-batch-size 1 "
-        "--train-iters 1 --lr 1e-12 --eval-iters 0 --load {}",
+        "--save-interval 1 --train-iters 1 --lr 1e-12 --eval-iters 0 --load {}",
         flags));
   }
 

@@ -226,7 +226,7 @@ TEST_F(Launch, HostsThatShareNoHomeMeetWithAGivenSecretAndWriteItNowhere) {
   for (const int rank : {0, 1}) {
     start(fmt::format("HOME='{}' BEVATRON_JOB_SECRET={} {} >log{} 2>&1",
                       homes[rank].path().string(), kSecret,
-                      rank_command(rank, "--save run --tensorboard-dir run", kSteps), rank));
+                      rank_command(rank, "--save run --save-interval 9 --tensorboard-dir run", kSteps), rank));
   }
   expect_one_ranks_losses();
   EXPECT_EQ(test::run(fmt::format("grep -r {} .", kSecret), folder().path()).status, 1);

@@ -30,7 +30,7 @@ TEST(Training, LearnsTheTextAndThenWritesIt) {
   EXPECT_EQ(overlong.status, 2);
   EXPECT_TRUE(mentions(overlong.err, {"--prompt makes 25 tokens", "only 24"}));
   const Outcome answer =
-      workspace.succeed(prompting + "x --sft-template plain --temperature 0 --json");
+      workspace.succeed(prompting + "'the quick brown fox' --sft-template plain --temperature 0");
   EXPECT_TRUE(mentions(answer.err, {"the answer ends here"}));
 
   const auto evaluate = [&](std::string_view flags) {

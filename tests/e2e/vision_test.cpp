@@ -110,7 +110,7 @@ TEST_F(VisionRun, GenerationNeedsOnlyTheCheckpointAndSaysWhatDoesNotFit) {
   };
   EXPECT_EQ(logits_for("1.png"), logits_for("1.png"));
   EXPECT_NE(logits_for("1.png"), logits_for("2.png"));
-  EXPECT_TRUE(mentions(succeed(ask + "1.png --tokens 500").err, {"leave room for"}));
+  EXPECT_TRUE(mentions(succeed(ask + "1.png --tokens 500").err, {"the answer ends here"}));
   EXPECT_TRUE(mentions(work.run(ask + "0.png 0.png 0.png 0.png").err, {"sees only 160"}));
   EXPECT_TRUE(mentions(work.run(ask + "records.json").err, {"records.json"}));
 

@@ -219,7 +219,7 @@ TEST(Generation, GoesOnPastTheContextAndEndsAtTheStopId) {
   Rig rig(small_gpt(), mesh);
   const auto continuation = [&](int32_t stop_id) {
     std::vector<int32_t> ids;
-    generate(rig.model, rig.backend, std::vector<int32_t>(20, 3), {{}, 1, 60, 11, 30, stop_id},
+    generate(rig.model, rig.backend, std::vector<int32_t>(9, 3), {{}, 1, 60, 11, 30, stop_id},
              [&](int32_t id) { ids.push_back(id); });
     return ids;
   };

@@ -97,11 +97,14 @@ FlatValues read_bucket_values(DistributedCheckpoint& stored, const std::string& 
   return values;
 }
 
-/// The shardings dp_reshardable and fully_sharded_bucket_space. `sizes` has a list for each buffer.
+/// The shardings dp_reshardable and fully_sharded_bucket_space. For each buffer, `sizes` maps its
+/// types to the sizes of its buckets.
 std::vector<StateBuffer> read_bucket_buffers(DistributedCheckpoint& stored,
                                              const std::string& prefix, const PickleValue& sizes) {
   std::vector<StateBuffer> buffers;
-  for (const PickleValue* list : sizes.items) {
+  for (const PickleValue* by_dtype : sizes.items) {
+    if (by_dtype->entries.size() != 1) fail("a buffer of {} has several types", prefix);
+    const PickleValue* list = by_dtype->entries.front().second;
     // The key goes on with the types of the parameters and the gradients.
     const auto first = stored.first_tensor(fmt::format("{}gbuf_idx_{}.", prefix, buffers.size()));
     if (!first) fail("it lacks buffer {} of {}", buffers.size(), prefix);

@@ -76,6 +76,12 @@ class CommandSet {
     return set;
   }
 
+  constexpr CommandSet without(Command command) const {
+    CommandSet rest = *this;
+    rest.bits_ &= ~bit(command);
+    return rest;
+  }
+
   constexpr bool contains(Command command) const { return (bits_ & bit(command)) != 0; }
   constexpr bool empty() const { return bits_ == 0; }
   constexpr void insert(Command command) { bits_ |= bit(command); }

@@ -51,7 +51,11 @@ class Slots final : public Rows {
 class OnwardPasses final : public Rows {
  public:
   OnwardPasses(std::unique_ptr<Rows> rows, int64_t pass, const LoaderOrder& order)
-      : rows_(std::move(rows)), slots_(cycle_rows(std::make_unique<Slots>(pass), order)) {}
+      : rows_(std::move(rows)) {
+    // With a remainder, the unsharded loader would leave out slots at random.
+    const int64_t round = order.micro_batch * order.dp_size;
+    slots_ = cycle_rows(std::make_unique<Slots>(pass / round * round), order);
+  }
 
   int64_t size() const override { return rows_->size(); }
   SampleOrigin read(int64_t number, std::span<int32_t> row) const override {

@@ -11,7 +11,9 @@ constexpr ForeignFlags kNoEffect[] = {
      "--no-gradient-accumulation-fusion --cross-entropy-loss-fusion --cross-entropy-fusion-impl "
      "--disable-mem-efficient-ln --enable-cuda-graph --cuda-graph-warmup-steps",
      "bevatron picks its own fused kernels"},
-    {"--transformer-impl --use-te --use-mcore-models --use-legacy-models --no-pipeline-parallel "
+    {"--transformer-impl", "there is one implementation of the model",
+     CommandSet::all().without(Command::convert)},
+    {"--use-te --use-mcore-models --use-legacy-models --no-pipeline-parallel "
      "--DDP-impl",
      "there is one implementation of the model"},
     {"--attention-softmax-in-fp32 --accumulate-allreduce-grads-in-fp32 --fp16-lm-cross-entropy "
