@@ -20,7 +20,8 @@ class Convert : public ::testing::Test {
     return open_best_checkpoint(sources.path(), {});
   }
 
-  std::unique_ptr<Checkpoint> converted(const Checkpoint& source, const ConvertOptions& options) {
+  std::unique_ptr<Checkpoint> converted(const Checkpoint& source, ConvertOptions options) {
+    options.allow_differences = true;  // The example's rotary scaling is not Megatron's.
     const Path target = parent / std::to_string(++targets);
     convert_checkpoint(source, target, options, log.log());
     return open_best_checkpoint(target, log.log());
@@ -98,10 +99,11 @@ TEST_F(Convert, FillsAnEmptyFolderButNeverOverwrites) {
 }
 
 TEST_F(Convert, AFailureHalfwayLeavesNothing) {
+  const ConvertOptions options{.format = kMegatron, .allow_differences = true};
   const auto source = saved(run_at(1));
   flip_byte(sources / "iter_0000001/rank_00000.safetensors", -1);
   for (const Path& target : {parent / "new", parent.path()}) {
-    EXPECT_TRUE(mentions(damage_of([&] { convert_checkpoint(*source, target, {kMegatron}, {}); }),
+    EXPECT_TRUE(mentions(damage_of([&] { convert_checkpoint(*source, target, options, {}); }),
                          {"adam_variance.output.weight"}));
     EXPECT_EQ(listing(parent.path()), "");
   }

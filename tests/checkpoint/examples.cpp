@@ -30,7 +30,7 @@ GptConfig small_llama() {
           .vocab_size = 21,
           .max_positions = 16,
           .positions = PositionKind::rotary,
-          .rotary = {.base = 500000, .llama3 = Llama3Scaling{}},
+          .rotary = {.base = 500000, .llama3 = Llama3Scaling{.factor = 32}},
           .norm = {.kind = NormKind::rms, .epsilon = 1e-6},
           .activation = Activation::swiglu,
           .linear_bias = false,

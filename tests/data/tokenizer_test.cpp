@@ -143,7 +143,8 @@ TEST_F(BpeFiles, SpecialTokensComeFromTheFirstFileThatNamesThem) {
 }
 
 TEST_F(BpeFiles, WhatIsUnsupportedIsRefusedByName) {
-  EXPECT_TRUE(mentions(error_of([&] { make_tokenizer(hugging_face); }), {"No such", "tokenizer.json"}));
+  EXPECT_TRUE(
+      mentions(error_of([&] { make_tokenizer(hugging_face); }), {"No such", "tokenizer.json"}));
   folder.write("config.json", R"({"eos_token_id": 10})");
   const auto fault = [&](std::string_view from, std::string_view to) {
     return error_of([&] { llama(metaspace, from, to); });

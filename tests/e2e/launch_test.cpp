@@ -224,9 +224,9 @@ TEST_F(Launch, HostsThatShareNoHomeMeetWithAGivenSecretAndWriteItNowhere) {
   constexpr std::string_view kSecret = "a-secret-for-this-test";
   const std::array<test::TempFolder, 2> homes;
   for (const int rank : {0, 1}) {
-    start(fmt::format("HOME='{}' BEVATRON_JOB_SECRET={} {} >log{} 2>&1",
-                      homes[rank].path().string(), kSecret,
-                      rank_command(rank, "--save run --save-interval 9 --tensorboard-dir run", kSteps), rank));
+    start(fmt::format(
+        "HOME='{}' BEVATRON_JOB_SECRET={} {} >log{} 2>&1", homes[rank].path().string(), kSecret,
+        rank_command(rank, "--save run --save-interval 9 --tensorboard-dir run", kSteps), rank));
   }
   expect_one_ranks_losses();
   EXPECT_EQ(test::run(fmt::format("grep -r {} .", kSecret), folder().path()).status, 1);

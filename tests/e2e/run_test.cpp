@@ -177,7 +177,8 @@ TEST_F(RunTest, LendsASecretToContainersThatShareNoHome) {
   install("bin/srun", fmt::format("#!/bin/bash\nshift 2\n{}", kSrun));
   const ReservedPort port;
   expect_trains(
-      "export SLURM_JOB_ID=7\nsrun --container-image x -n 2 sh -c \"HOME=\\$(mktemp -d -p .) python "
+      "export SLURM_JOB_ID=7\nsrun --container-image x -n 2 sh -c \"HOME=\\$(mktemp -d -p .) "
+      "python "
       "pretrain_gpt.py $FLAGS --dist-url tcp://localhost:" +
       std::to_string(port.number()) + "\"");
 }

@@ -30,8 +30,8 @@ TEST(Training, LearnsTheTextAndThenWritesIt) {
   EXPECT_EQ(overlong.status, 2);
   EXPECT_TRUE(mentions(overlong.err, {"--prompt makes 25 tokens", "only 24"}));
   const Outcome answer =
-      workspace.succeed(prompting + "'the quick brown fox' --sft-template plain --temperature 0");
-  EXPECT_TRUE(mentions(answer.err, {"the answer ends here"}));
+      workspace.succeed(prompting + std::string(22, 'x') + " --sft-template plain --temperature 0");
+  EXPECT_TRUE(mentions(answer.err, {"the answer ends here", "generated 3 tokens"}));
 
   const auto evaluate = [&](std::string_view flags) {
     const Outcome outcome = workspace.run(

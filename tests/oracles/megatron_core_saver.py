@@ -49,6 +49,7 @@ class OnCpu(torch.overrides.TorchFunctionMode):
 
 
 def stepped_model(config, buckets):
+    torch.manual_seed(parallel_state.get_pipeline_model_parallel_rank())
     model = GPTModel(
         config,
         get_gpt_layer_local_spec(),
@@ -75,7 +76,7 @@ def stepped_model(config, buckets):
     optimizer = get_megatron_optimizer(settings, [wrapped])
     (inner,) = optimizer.chained_optimizers
     for parameter in model.parameters():
-        parameter.main_grad.copy_(parameter)
+        parameter.main_grad.copy_(parameter.detach())
     inner.prepare_grads()
     inner.optimizer.step()
     return model, optimizer
@@ -137,7 +138,6 @@ def run_rank(rank, root):
         parallel_state.initialize_model_parallel(
             config.tensor_model_parallel_size, config.pipeline_model_parallel_size
         )
-        torch.manual_seed(parallel_state.get_pipeline_model_parallel_rank())
         with OnCpu():
             stepped = stepped_model(config, buckets=True)
             save_by_rank(root / f"{name}.torch", config, *stepped)

@@ -14,7 +14,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LlamaT
 
 ROOT = Path(__file__).resolve().parents[2]
 TEXTS = [
-    *awkward_texts(150)[:-3],
+    # transformers applies a SentencePiece model's normaliser to one letter at a time, and so does
+    # not compose Korean syllables.
+    *(text.replace("\u1161", "") for text in awkward_texts(150)[:-3]),
     "<|im_start|>user\nHi <|im_end|> <|im_end|>a <ctl> b<own>c <own> <extra><pad> <unk>",
     " <s> a  b",
     "<CLS>a<EOD> b <PAD><SEP></s><MASK>",
@@ -30,7 +32,7 @@ PIECES = {
     "symbols": dict(model_type="bpe", control_symbols=["<ctl>"], user_defined_symbols=["<own>"]),
     "unigram": dict(model_type="unigram", byte_fallback=True),
 }
-SIZE = 600
+SIZE = 440
 
 
 def listed(*tokens, first=SIZE, **options):
@@ -44,7 +46,7 @@ def vocabularies(tmp_path_factory):
     """By name, a folder with nothing but the files of a vocabulary."""
     root = tmp_path_factory.mktemp("vocabularies")
     lines = [line for line in (ROOT / "LICENSE").read_text().splitlines() if line]
-    lines += (ROOT / "docs" / "architecture.md").read_text().splitlines() + ["  12345  6"] * 50
+    lines += ["  12345  6"] * 50
     for name in (*PIECES, "two-files", "bytes", "llama-json"):
         (root / name).mkdir()
     for name, options in PIECES.items():

@@ -83,7 +83,11 @@ def our_tiles(bevatron, folder, *flags):
     result = bevatron("batches", run, folder.parent / "data", "--load", folder, *flags)
     assert "image processor" not in result.stderr
     batch = json.loads(result.stdout)
-    rows = sorted(zip(batch["labels"], batch["tiles"], strict=True), key=lambda row: row[0][-2])
+    answers = [
+        labels[mask.index(1)]
+        for labels, mask in zip(batch["labels"], batch["loss_mask"], strict=True)
+    ]
+    rows = sorted(zip(answers, batch["tiles"], strict=True), key=lambda row: row[0])
     return [[tile["xxh3"] for tile in tiles] for _, tiles in rows]
 
 

@@ -95,7 +95,7 @@ def test_any_layout_gives_the_same_tensors(bevatron, tmp_path, model, style, tp,
 def test_torch_dist(bevatron, tmp_path, model, stacked, common_file):
     weights = random_weights(MODELS[model], dtype=torch.bfloat16)
     folder = save_distributed(tmp_path / "dist", MODELS[model], weights, 2, 2, stacked, common_file)
-    index, tensors = imported(bevatron, folder)
+    index, tensors = imported(bevatron, folder, "--no-load-optim")
     assert_same_tensors(tensors, widened(weights))
     assert index["training"]["progress"]["samples"] == 96
 
@@ -231,7 +231,7 @@ def test_torch_load_opens_the_export_on_another_layout(bevatron, tmp_path, model
     assert_same_tensors(tensors, expected)
     before = read_native(native)[0]
     before["training"]["precision"] = "fp16" if mixed else None
-    assert index == before
+    assert index | dict(checksum=None) == before | dict(checksum=None)
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,9 @@ def test_a_published_model_keeps_its_loss_with_padding(bevatron, megatron, tmp_p
     run = ["--load", source, "--finetune", *preprocess(bevatron, tmp_path, "--load", source)]
     run += ["--seq-length 64 --micro-batch-size 1 --split 100,0,0 --train-iters 1 --lr 1e-4"]
     (batch,) = json_lines(bevatron("batches --json", *run).stdout)
-    ours = json.loads(bevatron("eval --json --part train --eval-iters 1", *run).stdout)["loss"]
+    plain = "--eval-iters 0 --hidden-dropout 0 --attention-dropout 0"
+    bevatron("train", *run, plain, "--metrics-file", tmp_path / "metrics.jsonl")
+    ours = json.loads((tmp_path / "metrics.jsonl").read_text())["loss"]
 
     flags = export(bevatron, source, tmp_path / "the export", layers)
     assert rank_states(tmp_path / "the export")[0]["args"].padded_vocab_size == 50304

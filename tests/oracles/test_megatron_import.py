@@ -141,7 +141,7 @@ def test_padding_rows_that_megatron_trained_with_stay_in_the_loss(bevatron, tmp_
     expected = F.cross_entropy(torch.cat(logits), torch.tensor(batch["labels"]).flatten()).item()
 
     metrics, ours = tmp_path / "metrics.jsonl", tmp_path / "ours"
-    bevatron("train", run, "--load", folder, "--metrics-file", metrics, "--save", ours)
+    bevatron("train", run, "--load", folder, "--metrics-file", metrics, "--save-interval 1 --save", ours)
     assert json.loads(metrics.read_text())["loss"] == pytest.approx(expected, rel=2e-5)
     exported = convert(bevatron, ours, tmp_path / "hf", "hf")
     assert json.loads((exported / "config.json").read_text())["vocab_size"] == VOCAB
@@ -235,7 +235,8 @@ def retro(bevatron, tmp_path):
     bevatron(
         "train --mock-data --vocab-size 32 --num-layers 6 --hidden-size 8 --num-attention-heads 2",
         "--seq-length 8 --micro-batch-size 1 --train-iters 1 --lr 0.01 --eval-iters 0",
-        "--retro-add-retriever --retro-attention-gate 0 --retro-gpt-chunk-length 4 --save",
+        "--retro-add-retriever --retro-attention-gate 0 --retro-gpt-chunk-length 4",
+        "--save-interval 1 --save",
         tmp_path / "retro",
     )
     return tmp_path / "retro"

@@ -234,6 +234,7 @@ class TestMegatron:
         max_position_embeddings=256,
         make_vocab_size_divisible_by=4,
         position_embedding_type="rope",
+        rotary_base=10000,
         normalization="RMSNorm",
         norm_epsilon=1e-6,
         swiglu=True,

@@ -74,9 +74,7 @@ bool read_normalization(const JsonField& processor, ProcessorClass kind, ImageFo
   } else {
     if (kind != ProcessorClass::published) {
       const TowerKind usual = kind == ProcessorClass::siglip ? TowerKind::siglip : TowerKind::clip;
-      const ImageFormat defaults = standard_image_format({standard_tower(usual)});
-      format.mean = defaults.mean;
-      format.deviation = defaults.deviation;
+      normalize_as_usual(usual, format);
     }
     if (const auto mean = processor.find("image_mean")) format.mean = read_per_channel(*mean);
     if (const auto deviation = processor.find("image_std")) {

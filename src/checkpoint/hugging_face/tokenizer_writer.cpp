@@ -87,8 +87,10 @@ std::map<std::string, std::string> byte_level_files(const std::string& vocabular
 /// The generic class runs a model as SentencePiece does. Before version 5 it needs a
 /// tokenizer.json.
 void add_sentencepiece_files(TokenizerCopy& copy, const TokenizerSpec& spec,
-                             const Tokenizer& tokenizer) {
-  const SentencePieceDescription description = read_sentencepiece(spec.model, spec.kind);
+                             const Tokenizer& tokenizer, bool has_images) {
+  SentencePieceDescription description = read_sentencepiece(spec.model, spec.kind);
+  // An image model's texts begin with the start token under any of Megatron's classes.
+  if (has_images && description.bos) description.framing.before_prompt = {*description.bos};
   if (std::string json = sentencepiece_as_json(description); !json.empty()) {
     copy.files[kTokenizerJson] = std::move(json);
   }
@@ -151,7 +153,7 @@ void keep_rules(TokenizerCopy& copy, const TokenizerSpec& spec, std::string_view
 }
 
 TokenizerCopy exported_files(const TokenizerSpec& spec, const Tokenizer& tokenizer,
-                             std::string_view model_type, const Log& log) {
+                             const ModelConfig& config, const Log& log) {
   TokenizerCopy copy = TokenizerCopy::of(spec);
   if (spec.kind == TokenizerKind::null) {
     log.warn("transformers has nothing like NullTokenizer, so the result has no tokenizer");
@@ -162,10 +164,10 @@ TokenizerCopy exported_files(const TokenizerSpec& spec, const Tokenizer& tokeniz
         byte_level_files(read_text_file(spec.vocab_file, kMaxTokenizerFileBytes),
                          read_text_file(spec.merge_file, kMaxTokenizerFileBytes), tokenizer.eod());
   } else if (is_sentencepiece(spec.kind)) {
-    add_sentencepiece_files(copy, spec, tokenizer);
+    add_sentencepiece_files(copy, spec, tokenizer, config.model.vision.has_value());
   } else {
     copy.files.erase(std::string(kConfigName));
-    keep_rules(copy, spec, model_type);
+    keep_rules(copy, spec, model_type(config));
   }
   return copy;
 }
@@ -218,7 +220,7 @@ DeclaredIds write_tokenizer(const CheckpointInfo& info, const ModelConfig& confi
     if (ids.ends.empty()) ids.ends = {eod};
     stops = ids.all_stops();
     if (std::ranges::count(stops, eod) == 0) stops.push_back(eod);
-    copy = exported_files(*spec, *tokenizer, model_type(config), log);
+    copy = exported_files(*spec, *tokenizer, config, log);
     if (info.chat_template && spec->kind != TokenizerKind::null) {
       add_chat_template(
           copy, *tokenizer, *info.chat_template,

@@ -67,11 +67,16 @@ std::string_view name_of(TowerKind kind) { return kNames.at(static_cast<size_t>(
 
 ImageFormat standard_image_format(const VisionConfig& vision) {
   const TowerConfig& tower = vision.tower;
-  return {.tiling = {tower.tile_height, tower.tile_width},
-          .patch = tower.patch,
-          .mean = kMeans.at(static_cast<size_t>(tower.kind)),
-          .deviation = kDeviations.at(static_cast<size_t>(tower.kind)),
-          .embeddings_per_tile = vision.embeddings_per_tile()};
+  ImageFormat format{.tiling = {tower.tile_height, tower.tile_width},
+                     .patch = tower.patch,
+                     .embeddings_per_tile = vision.embeddings_per_tile()};
+  normalize_as_usual(tower.kind, format);
+  return format;
+}
+
+void normalize_as_usual(TowerKind kind, ImageFormat& format) {
+  format.mean = kMeans.at(static_cast<size_t>(kind));
+  format.deviation = kDeviations.at(static_cast<size_t>(kind));
 }
 
 void LanguageModelType::apply_to(GptConfig& decoder) const {

@@ -21,6 +21,8 @@ std::string_view name_of(TowerKind kind);
 
 /// One stretched tile for each image, normalised as towers of this kind expect, and plain text.
 ImageFormat standard_image_format(const VisionConfig& vision);
+/// Sets the mean and deviation alone.
+void normalize_as_usual(TowerKind kind, ImageFormat& format);
 
 /// A value of --language-model-type.
 struct LanguageModelType {
