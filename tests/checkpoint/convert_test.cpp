@@ -71,7 +71,7 @@ TEST_F(Convert, MegatronCarriesTheTrainingState) {
   EXPECT_EQ(state.order->dp_size, 4);
   EXPECT_EQ(state.optimizer->schedule, info.training->optimizer->schedule);
   EXPECT_EQ(state.optimizer->loss_scale->scale, 0x1p32);
-  EXPECT_EQ(log.warnings, "");
+  EXPECT_EQ(std::ranges::count(log.warnings, '\n'), 1) << log.warnings;  // Of that scaling.
 }
 
 TEST_F(Convert, RefusesAnOptimizerThatCannotBeCarried) {

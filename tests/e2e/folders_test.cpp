@@ -132,5 +132,17 @@ TEST_F(Folders, AValueHeadCostsAWarning) {
   EXPECT_TRUE(mentions(outcome.err, {"warning", "v_head"}));
 }
 
+TEST_F(Folders, AnOversizedFileIsRefusedUnread) {
+  for (const char* file :
+       {"config.json", "generation_config.json", "tokenizer_config.json", "tokenizer.json"}) {
+    succeed(fmt::format("rm -rf large && cp -r model large && truncate -s 200M large/{}", file));
+    const Outcome outcome = run("bevatron generate --load large --prompt Hi");
+    EXPECT_TRUE(mentions(outcome.err, {file, "is larger than the"}));
+  }
+  succeed("truncate -s 200M format.json");
+  EXPECT_TRUE(mentions(run("bevatron generate --load model --sft-template format.json").err,
+                       {"format.json", "is larger than the"}));
+}
+
 }  // namespace
 }  // namespace bevatron::test
