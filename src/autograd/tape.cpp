@@ -9,7 +9,7 @@ void GradSlot::add(Backend& backend, const Tensor& grad) const {
     return;
   }
   const Tensor sum = backend.empty_like(grad);
-  backend.dropout_add({.x = grad, .residual = *sum_, .out = sum});
+  backend.run(DropoutAdd{.x = grad, .residual = *sum_, .out = sum});
   *sum_ = sum;
 }
 

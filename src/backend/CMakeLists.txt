@@ -1,5 +1,5 @@
 pkg_check_modules(highway REQUIRED IMPORTED_TARGET libhwy)
-bevatron_layer(backend USES tensor LINKS PkgConfig::highway ${CMAKE_DL_LIBS})
+bevatron_layer(backend USES ops LINKS PkgConfig::highway ${CMAKE_DL_LIBS})
 # Highway includes this file once for each instruction set.
 set_source_files_properties(cpu/kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 

@@ -70,7 +70,7 @@ SelftestSubjects selftest_subjects(const RuntimeConfig& runtime, const Log& log)
   if (cpu::Bf16Units::on_this_cpu()) {
     backends.push_back(make_cpu_backend(threads, DType::bf16, log));
   }
-  return {std::move(backends), selftest::all_checks()};
+  return {std::move(backends), all_checks()};
 }
 
 }  // namespace bevatron

@@ -3,9 +3,10 @@
 #include <memory>
 #include <vector>
 
-#include "backend/selftest/trial.h"
+#include "backend/backend.h"
 #include "cli/config/runtime_config.h"
 #include "comm/launch.h"
+#include "ops/trial.h"
 
 namespace bevatron {
 
@@ -17,7 +18,7 @@ std::unique_ptr<Backend> make_backend(const RuntimeConfig& runtime, DType dtype,
 struct SelftestSubjects {
   /// The same device once for each set of kernels that it can run.
   std::vector<std::unique_ptr<Backend>> backends;
-  std::vector<selftest::Check> checks;
+  std::vector<Check> checks;
   bool is_gpu = false;
 };
 

@@ -51,7 +51,7 @@ struct Pass {
 inline Tensor dropout_gradient(Backend& backend, const Dropout& dropout, const Tensor& grad) {
   if (!dropout) return grad;
   Tensor dropped = backend.empty_like(grad);
-  backend.dropout_add({.x = grad, .dropout = dropout, .out = dropped});
+  backend.run(DropoutAdd{.x = grad, .dropout = dropout, .out = dropped});
   return dropped;
 }
 

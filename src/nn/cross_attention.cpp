@@ -49,7 +49,7 @@ Var CrossAttention::attend(const Pass& pass, const Var& query, const Var& key_va
     if (op->out) return op->out;
     op->out = backend.empty_like(op->query);
     op->log_sum = backend.empty(DType::f32, {op->heads(), op->query.rows()});
-    backend.attention(*op);
+    backend.run(*op);
     return op->out;
   };
   Var y = pass.tape->track(result());
@@ -59,8 +59,9 @@ Var CrossAttention::attend(const Pass& pass, const Var& query, const Var& key_va
                      key_value_grad = key_value.grad, y_grad = y.grad] {
     const Tensor of_query = backend.empty_like(result());
     const Tensor of_key_value = backend.empty(of_query.dtype(), {op->key.rows(), 2 * width});
-    backend.attention_backward(*op, {y_grad.take(), of_query, of_key_value.slice_cols(0, width),
-                                     of_key_value.slice_cols(width, width)});
+    backend.run(AttentionBackward{*op,
+                                  {y_grad.take(), of_query, of_key_value.slice_cols(0, width),
+                                   of_key_value.slice_cols(width, width)}});
     query_grad.add(backend, of_query);
     key_value_grad.add(backend, of_key_value);
   });

@@ -5,12 +5,12 @@ namespace {
 
 Tensor look_up(Backend& backend, const Param& table, const Tensor& ids) {
   Tensor rows = backend.empty(table.value().dtype(), {ids.rows(), table.shape().cols});
-  backend.gather_rows({table.value(), ids, table.first_row()}, rows);
+  backend.run(GatherRows{{table.value(), ids, table.first_row()}, rows});
   return rows;
 }
 
 void add_gradient(Backend& backend, Param& table, const Tensor& ids, const Tensor& grad) {
-  backend.scatter_add_rows(grad, {table.gradient_to_add_to(), ids, table.first_row()});
+  backend.run(ScatterAddRows{grad, {table.gradient_to_add_to(), ids, table.first_row()}});
 }
 
 }  // namespace
@@ -23,11 +23,11 @@ Var Embedding::operator()(const Pass& pass, const Tensor& tokens) const {
 
   const Tensor words = tp.sum_partials(look_up(backend, words_, tokens)).wait();
   Var y{backend.empty_like(words)};
-  backend.dropout_add(
-      {.x = words,
-       .residual = positions_ != nullptr ? look_up(backend, *positions_, places) : Tensor(),
-       .out = y.value});
-  if (dropout) backend.dropout_add({.x = y.value, .dropout = dropout, .out = y.value});
+  backend.run(DropoutAdd{
+      .x = words,
+      .residual = positions_ != nullptr ? look_up(backend, *positions_, places) : Tensor(),
+      .out = y.value});
+  if (dropout) backend.run(DropoutAdd{.x = y.value, .dropout = dropout, .out = y.value});
 
   if (words_.frozen()) return y;  // The positions then are too.
   y = pass.tape->track(y.value);

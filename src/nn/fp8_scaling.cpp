@@ -17,15 +17,15 @@ void Fp8Scaling::allocate() {
   for (Casts& casts : casts_) {
     casts = {backend_.empty(DType::f32, {products}), backend_.empty(DType::f32, {products}),
              backend_.zeros(DType::f32, {products, config_.history_length})};
-    backend_.fill(casts.amax, -1);
-    backend_.fill(casts.scales, 1);
+    backend_.run(Fill{casts.amax, -1});
+    backend_.run(Fill{casts.scales, 1});
   }
   forget_weights();
 }
 
 Fp8Pass Fp8Scaling::begin_forward(bool training) {
   const Tensor scales = backend_.empty_like(casts_[inputs].scales);
-  backend_.copy(casts_[inputs].scales, scales);
+  backend_.run(Copy{casts_[inputs].scales, scales});
   return {scales, training};
 }
 
@@ -66,8 +66,8 @@ DType Fp8Scaling::dtype_of(Role role) const {
 Operand Fp8Scaling::cast(Role role, int64_t product, const Tensor& x, const Tensor& scales,
                          bool measure) {
   Operand operand{backend_.empty(dtype_of(role), x.shape()), scales.slice_rows(product, 1)};
-  backend_.quantize(x, operand.scale, operand.values,
-                    measure ? casts_[role].amax.slice_rows(product, 1) : Tensor());
+  backend_.run(Quantize{x, operand.scale, operand.values,
+                        measure ? casts_[role].amax.slice_rows(product, 1) : Tensor()});
   return operand;
 }
 
@@ -77,10 +77,10 @@ void Fp8Scaling::advance(Role role) {
     group->all_reduce(casts.amax, Reduction::max, "the fp8 magnitudes").wait();
   }
   const SmallFloat& format = dtype_of(role) == DType::e5m2 ? kE5M2 : kE4M3;
-  backend_.update_scales({casts.amax, casts.history, casts.scales,
-                          std::ldexp(format.to_float(format.largest), -config_.margin),
-                          config_.history_max});
-  backend_.fill(casts.amax, -1);
+  backend_.run(ScaleUpdate{casts.amax, casts.history, casts.scales,
+                           std::ldexp(format.to_float(format.largest), -config_.margin),
+                           config_.history_max});
+  backend_.run(Fill{casts.amax, -1});
 }
 
 }  // namespace bevatron

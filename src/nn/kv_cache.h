@@ -18,7 +18,7 @@ class KvCache {
   Tensor extend(const void* layer, const Tensor& rows) {
     Tensor& stored = layers_[layer];
     if (!stored) stored = backend_.empty(rows.dtype(), {capacity_, rows.cols()});
-    backend_.copy(rows, stored.slice_rows(length_, rows.rows()));
+    backend_.run(Copy{rows, stored.slice_rows(length_, rows.rows())});
     return stored.slice_rows(0, length_ + rows.rows());
   }
 

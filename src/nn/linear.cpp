@@ -21,7 +21,7 @@ Param* declare_bias(const LayerContext& context, const LinearSpec& spec, Split s
 }
 
 void add_bias_gradient(Backend& backend, Param* bias, const Tensor& grad) {
-  if (bias != nullptr && !bias->frozen()) backend.sum_rows(grad, bias->gradient());
+  if (bias != nullptr && !bias->frozen()) backend.run(SumRows{grad, bias->gradient()});
 }
 
 }  // namespace
@@ -46,14 +46,14 @@ Tensor Projection::forward(const Tensor& x, const Fp8Pass& fp8, const Tensor& bi
       context_.fp8 != nullptr ? context_.fp8->cast_input(fp8_product_, x, fp8) : Operand{x};
   const Operand weight = weight_operand(fp8);
   Tensor out = context_.backend.empty(x.dtype(), {x.rows(), weight_.shape().rows});
-  context_.backend.matmul({.a = input.values,
-                           .b = weight.values,
-                           .out = out,
-                           .transpose_b = true,
-                           .bias = bias,
-                           .addend = addend,
-                           .a_scale = input.scale,
-                           .b_scale = weight.scale});
+  context_.backend.run(Matmul{.a = input.values,
+                              .b = weight.values,
+                              .out = out,
+                              .transpose_b = true,
+                              .bias = bias,
+                              .addend = addend,
+                              .a_scale = input.scale,
+                              .b_scale = weight.scale});
   return out;
 }
 
@@ -66,11 +66,11 @@ Tensor Projection::input_gradient(const OutputGrad& grad) const {
   const Operand weight = weight_operand({});
   Tensor out =
       context_.backend.empty(grad.plain.dtype(), {grad.plain.rows(), weight_.shape().cols});
-  context_.backend.matmul({.a = grad.operand.values,
-                           .b = weight.values,
-                           .out = out,
-                           .a_scale = grad.operand.scale,
-                           .b_scale = weight.scale});
+  context_.backend.run(Matmul{.a = grad.operand.values,
+                              .b = weight.values,
+                              .out = out,
+                              .a_scale = grad.operand.scale,
+                              .b_scale = weight.scale});
   return out;
 }
 
@@ -81,13 +81,13 @@ void Projection::add_weight_gradient(const OutputGrad& grad, const Tensor& x,
   const Operand input =
       narrow ? context_.fp8->cast_input(fp8_product_, x, {fp8.input_scales}) : Operand{x};
   const GradientSink sink = weight_.gradient();
-  context_.backend.matmul({.a = out_grad.values,
-                           .b = input.values,
-                           .out = sink.sum,
-                           .transpose_a = true,
-                           .addend = sink.accumulate ? sink.sum : Tensor(),
-                           .a_scale = out_grad.scale,
-                           .b_scale = input.scale});
+  context_.backend.run(Matmul{.a = out_grad.values,
+                              .b = input.values,
+                              .out = sink.sum,
+                              .transpose_a = true,
+                              .addend = sink.accumulate ? sink.sum : Tensor(),
+                              .a_scale = out_grad.scale,
+                              .b_scale = input.scale});
 }
 
 ColumnParallelLinear::ColumnParallelLinear(const LayerContext& context, const LinearSpec& spec)
@@ -130,7 +130,7 @@ Var RowParallelLinear::operator()(const Pass& pass, const Var& x, const Var& res
     const Tensor sum = tp.sum_partials(projection_.forward(x.value, pass.fp8, {})).wait();
     // A block of tokens would keep the whole buffer alive.
     out = tp.sequence_parallel() ? context_.backend.empty_like(sum) : sum;
-    context_.backend.dropout_add({sum, bias, residual.value, dropout, out});
+    context_.backend.run(DropoutAdd{sum, bias, residual.value, dropout, out});
   }
 
   Var y = pass.tape->track(out);

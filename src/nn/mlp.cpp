@@ -24,14 +24,14 @@ Var Mlp::activate(const Pass& pass, const Var& x) const {
   const Saved apply = [this, input = x.value] {
     const int64_t width = input.cols() / (is_gated(activation_) ? 2 : 1);
     Tensor out = backend_.empty(input.dtype(), {input.rows(), width});
-    backend_.activation(activation_, input, out);
+    backend_.run(Activate{activation_, input, out});
     return out;
   };
   Var y = pass.tape->track(apply());
   if (replays_) y.replay = apply;
   pass.tape->record([this, input = x.value, x_grad = x.grad, y_grad = y.grad] {
     const Tensor grad = backend_.empty_like(input);
-    backend_.activation_backward(activation_, input, y_grad.take(), grad);
+    backend_.run(ActivateBackward{activation_, input, y_grad.take(), grad});
     x_grad.add(backend_, grad);
   });
   return y;

@@ -22,7 +22,7 @@ Norm::Norm(const LayerContext& context, const std::string& name, int64_t width,
 
 Tensor Norm::apply(const Tensor& x) const {
   Tensor out = backend_.empty_like(x);
-  backend_.norm(options_, x, gain_.value(), value_or_absent(bias_), out);
+  backend_.run(Normalize{options_, x, gain_.value(), value_or_absent(bias_), out});
   return out;
 }
 
@@ -31,14 +31,14 @@ Var Norm::operator()(const Pass& pass, const Var& x) const {
   if (replays_) y.replay = [this, input = x.value] { return apply(input); };
   pass.tape->record([this, input = x.value, x_grad = x.grad, y_grad = y.grad] {
     const Tensor grad = backend_.empty_like(input);
-    backend_.norm_backward({.options = options_,
-                            .x = input,
-                            .gain = gain_.value(),
-                            .out_grad = y_grad.take(),
-                            .addend = x_grad.take(),
-                            .x_grad = grad,
-                            .gain_grad = gain_.gradient(),
-                            .bias_grad = bias_ != nullptr ? bias_->gradient() : GradientSink()});
+    backend_.run(NormBackward{.options = options_,
+                              .x = input,
+                              .gain = gain_.value(),
+                              .out_grad = y_grad.take(),
+                              .addend = x_grad.take(),
+                              .x_grad = grad,
+                              .gain_grad = gain_.gradient(),
+                              .bias_grad = bias_ != nullptr ? bias_->gradient() : GradientSink()});
     x_grad.add(backend_, grad);
   });
   return y;

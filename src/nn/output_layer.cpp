@@ -18,7 +18,7 @@ constexpr int64_t kGpuChunkFactor = 8;
 Tensor select_rows(Backend& backend, const Tensor& rows, const Tensor& ids) {
   if (!ids) return rows;
   Tensor selected = backend.empty(rows.dtype(), {ids.rows(), rows.cols()});
-  backend.gather_rows({rows, ids}, selected);
+  backend.run(GatherRows{{rows, ids}, selected});
   return selected;
 }
 
@@ -56,7 +56,7 @@ Tensor OutputLayer::logits(const Tensor& x, DType dtype) const {
   // Rows start on cache lines, whatever the size of the vocabulary.
   const int64_t ids = weight_.shape().rows;
   Tensor out = context_.backend.empty(dtype, {x.rows(), round_up(ids, 32)}).slice_cols(0, ids);
-  context_.backend.matmul({.a = x, .b = weight_.value(), .out = out, .transpose_b = true});
+  context_.backend.run(Matmul{.a = x, .b = weight_.value(), .out = out, .transpose_b = true});
   return out;
 }
 
@@ -77,19 +77,19 @@ void OutputLayer::add_loss(const Pass& pass, const Var& x, const LossTarget& tar
     const LogitShard shard{logits(chunk, input.dtype()), target.labels.slice_rows(first, count),
                            weight_.first_row()};
     const Tensor stats = backend.empty(DType::f32, {count, stat_count});
-    backend.softmax_stats(shard, stats);
-    backend.cross_entropy({shard, tp.gather_blocks(stats).wait(),
-                           target.mask.slice_rows(first, count), target.total, gradient,
-                           target.gradient_scale});
+    backend.run(SoftmaxStats{shard, stats});
+    backend.run(CrossEntropy{shard, tp.gather_blocks(stats).wait(),
+                             target.mask.slice_rows(first, count), target.total, gradient,
+                             target.gradient_scale});
     if (!gradient) continue;
-    backend.matmul({shard.logits, weight_.value(), input_grad.slice_rows(first, count)});
+    backend.run(Matmul{shard.logits, weight_.value(), input_grad.slice_rows(first, count)});
     if (weight_.frozen()) continue;
     const GradientSink sink = weight_.gradient();
-    backend.matmul({.a = shard.logits,
-                    .b = chunk,
-                    .out = sink.sum,
-                    .transpose_a = true,
-                    .addend = sink.accumulate ? sink.sum : Tensor()});
+    backend.run(Matmul{.a = shard.logits,
+                       .b = chunk,
+                       .out = sink.sum,
+                       .transpose_a = true,
+                       .addend = sink.accumulate ? sink.sum : Tensor()});
   }
   if (!gradient) return;
   x.grad.add(backend, tp.sum_partials(select_rows(backend, input_grad, target.places)).wait());

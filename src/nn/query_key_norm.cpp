@@ -33,9 +33,9 @@ RowNorm QueryKeyNorm::norm_of(const Tensor& squares, int part) const {
 Tensor QueryKeyNorm::sum_products(const Tensor& a, const Tensor& b, bool with_gain) const {
   Tensor sums = context_.backend.empty(DType::f32, {a.rows(), 2});
   for (const int part : {0, 1}) {
-    context_.backend.dot_rows(part_of(a, part), part_of(b, part),
-                              with_gain ? gains_[part]->value() : Tensor(),
-                              sums.slice_cols(part, 1));
+    context_.backend.run(DotRows{part_of(a, part), part_of(b, part),
+                                 with_gain ? gains_[part]->value() : Tensor(),
+                                 sums.slice_cols(part, 1)});
   }
   context_.tp.group().all_reduce(sums, Reduction::sum, "the query-key norm's sum").wait();
   return sums;
@@ -47,20 +47,20 @@ Var QueryKeyNorm::operator()(const Pass& pass, const Var& qkv) const {
   // Without a backward pass, nothing needs the input again.
   Var y = pass.tape->track(pass.tape->recording() ? backend.empty_like(qkv.value) : qkv.value);
   for (const int part : {0, 1}) {
-    backend.scale_channels({.x = part_of(qkv.value, part),
-                            .gain = gains_[part]->value(),
-                            .norm = norm_of(squares, part),
-                            .out = part_of(y.value, part)});
+    backend.run(ChannelScale{.x = part_of(qkv.value, part),
+                             .gain = gains_[part]->value(),
+                             .norm = norm_of(squares, part),
+                             .out = part_of(y.value, part)});
   }
   if (!pass.tape->recording()) return y;
 
-  backend.copy(part_of(qkv.value, 2), part_of(y.value, 2));
+  backend.run(Copy{part_of(qkv.value, 2), part_of(y.value, 2)});
   pass.tape->record(
       [this, &backend, input = qkv.value, squares, x_grad = qkv.grad, y_grad = y.grad] {
         const Tensor grad = y_grad.take();  // Attention made it for this slot alone.
         const Tensor dots = sum_products(input, grad, true);
         for (const int part : {0, 1}) {
-          backend.scale_channels_backward({.x = part_of(input, part),
+          backend.run(ChannelScaleBackward{.x = part_of(input, part),
                                            .gain = gains_[part]->value(),
                                            .norm = norm_of(squares, part),
                                            .out_grad = part_of(grad, part),

@@ -5,7 +5,7 @@ namespace {
 
 Tensor gather(Backend& backend, const Tensor& table, const Tensor& ids) {
   Tensor out = backend.empty(table.dtype(), {ids.rows(), table.cols()});
-  backend.gather_rows({table, ids}, out);
+  backend.run(GatherRows{{table, ids}, out});
   return out;
 }
 

@@ -10,13 +10,13 @@ ScaledResidual::ScaledResidual(const LayerContext& context, const std::string& n
 
 Var ScaledResidual::operator()(const Pass& pass, const Var& x, const Var& residual) const {
   Var y = pass.tape->track(backend_.empty_like(x.value));
-  backend_.scale_channels(
-      {.x = x.value, .gain = gain_.value(), .addend = residual.value, .out = y.value});
+  backend_.run(
+      ChannelScale{.x = x.value, .gain = gain_.value(), .addend = residual.value, .out = y.value});
   pass.tape->record(
       [this, input = x.value, x_grad = x.grad, residual_grad = residual.grad, y_grad = y.grad] {
         const Tensor out_grad = y_grad.take();
         const Tensor grad = backend_.empty_like(input);
-        backend_.scale_channels_backward({.x = input,
+        backend_.run(ChannelScaleBackward{.x = input,
                                           .gain = gain_.value(),
                                           .out_grad = out_grad,
                                           .x_grad = grad,

@@ -73,15 +73,15 @@ Attention SelfAttention::describe(const Pass& pass, const Tensor& qkv) const {
 void SelfAttention::run(Attention& op) const {
   op.out = context_.backend.empty_like(op.query);
   op.log_sum = context_.backend.empty(DType::f32, {op.heads(), op.query.rows()});
-  context_.backend.attention(op);
+  context_.backend.run(op);
 }
 
 Var SelfAttention::attend(const Pass& pass, const Var& qkv) const {
   const auto rotate = [this, positions = pass.positions, table = pass.rotary_table](
                           const Tensor& fused, bool inverse) {
     if (!table) return;
-    context_.backend.rotate({fused.slice_cols(0, query_width_ + kv_width_), positions, table,
-                             config_.head_size, config_.rotary_interleaved, inverse});
+    context_.backend.run(Rotation{fused.slice_cols(0, query_width_ + kv_width_), positions, table,
+                                  config_.head_size, config_.rotary_interleaved, inverse});
   };
   rotate(qkv.value, false);
   const auto op = std::make_shared<Attention>(describe(pass, qkv.value));
@@ -97,10 +97,10 @@ Var SelfAttention::attend(const Pass& pass, const Var& qkv) const {
     const Tensor out = restore();
     const Tensor grad =
         context_.backend.empty(out.dtype(), {out.rows(), query_width_ + 2 * kv_width_});
-    context_.backend.attention_backward(
+    context_.backend.run(AttentionBackward{
         *op,
         {y_grad.take(), grad.slice_cols(0, query_width_), grad.slice_cols(query_width_, kv_width_),
-         grad.slice_cols(query_width_ + kv_width_, kv_width_)});
+         grad.slice_cols(query_width_ + kv_width_, kv_width_)}});
     rotate(grad, true);
     qkv_grad.add(context_.backend, grad);
   });

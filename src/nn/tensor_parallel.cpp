@@ -18,7 +18,7 @@ Tensor TensorParallel::own_block(const Tensor& whole) const {
 Arriving TensorParallel::gather_blocks(const Tensor& own) const {
   if (size() == 1) return Arriving(own);
   const Tensor whole = backend_.empty(own.dtype(), {own.rows() * size(), own.cols()});
-  backend_.copy(own, own_block(whole));
+  backend_.run(Copy{own, own_block(whole)});
   return Arriving(whole, group_.all_gather(whole, "the tensor-parallel gather"));
 }
 

@@ -61,9 +61,9 @@ void GradientReducer::complete_oldest() {
     const auto as_rows = [&](const Tensor& flat) {
       return flat.reshape({flat.rows() / kAlignedElements, kAlignedElements});
     };
-    backend_.dropout_add({.x = as_rows(oldest.grads.slice_rows(first, count)),
-                          .residual = has_reduced_[oldest.bucket] ? as_rows(sum) : Tensor(),
-                          .out = as_rows(sum)});
+    backend_.run(DropoutAdd{.x = as_rows(oldest.grads.slice_rows(first, count)),
+                            .residual = has_reduced_[oldest.bucket] ? as_rows(sum) : Tensor(),
+                            .out = as_rows(sum)});
     has_reduced_[oldest.bucket] = true;
   }
   in_flight_.pop_front();
@@ -102,9 +102,9 @@ void GradientReducer::sum_partial_gradients() {
       at += part.rows();
     }
   };
-  for_each_part([&](const Tensor& part, const Tensor& place) { backend_.copy(part, place); });
+  for_each_part([&](const Tensor& part, const Tensor& place) { backend_.run(Copy{part, place}); });
   mesh_.tp->all_reduce(joined, Reduction::sum, "the sequence-parallel gradient sum").wait();
-  for_each_part([&](const Tensor& part, const Tensor& place) { backend_.copy(place, part); });
+  for_each_part([&](const Tensor& part, const Tensor& place) { backend_.run(Copy{place, part}); });
 }
 
 }  // namespace bevatron

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "backend/step_guard.h"
+#include "ops/step_guard.h"
 
 namespace bevatron {
 namespace {
@@ -78,7 +78,7 @@ void Optimizer::initialize(uint64_t seed) {
 void Optimizer::publish_weights() {
   for (const BucketState& state : states_) {
     if (state.narrow)
-      backend_.copy(state.values[static_cast<int>(StateKind::master)], state.narrow);
+      backend_.run(Copy{state.values[static_cast<int>(StateKind::master)], state.narrow});
     share_weights(state).wait();
   }
 }
@@ -96,22 +96,20 @@ void Optimizer::step(double lr, double weight_decay, double grad_scale, const Te
     const BucketState& state = states_[index];
     for (; slice != held_spans_.end() && slice->state == index; ++slice) {
       const ParamRun& run = slice->run;
-      backend_.adamw({.master = values_of(*slice, StateKind::master),
-                      .grad = values_of(*slice, StateKind::gradient),
-                      .mean = values_of(*slice, StateKind::mean),
-                      .variance = values_of(*slice, StateKind::variance),
-                      .narrow = state.narrow
-                                    ? state.narrow.slice_rows(run.first - state.first, run.count)
-                                    : Tensor(),
-                      .grad_scale = grad_scale,
-                      .lr = lr,
-                      .weight_decay = decays(run) ? weight_decay : 0,
-                      .beta1 = config_.beta1,
-                      .beta2 = config_.beta2,
-                      .epsilon = config_.epsilon,
-                      .step = steps_,
-                      .guard = guard,
-                      .clip_norm = config_.clip_norm});
+      backend_.run(AdamStep{
+          .master = values_of(*slice, StateKind::master),
+          .grad = values_of(*slice, StateKind::gradient),
+          .mean = values_of(*slice, StateKind::mean),
+          .variance = values_of(*slice, StateKind::variance),
+          .narrow =
+              state.narrow ? state.narrow.slice_rows(run.first - state.first, run.count) : Tensor(),
+          .guard = {guard, grad_scale, config_.clip_norm},
+          .lr = lr,
+          .weight_decay = decays(run) ? weight_decay : 0,
+          .beta1 = config_.beta1,
+          .beta2 = config_.beta2,
+          .epsilon = config_.epsilon,
+          .step = steps_});
     }
     gathers.push_back(share_weights(state));
   }
@@ -125,11 +123,11 @@ bool Optimizer::settle_step(std::span<const double> guard, double grad_scale) {
 }
 
 void Optimizer::add_squares(StateKind kind, const Tensor& total) const {
-  for (const Slice& span : share_spans_) backend_.sum_squares(values_of(span, kind), total);
+  for (const Slice& span : share_spans_) backend_.run(SumSquares{values_of(span, kind), total});
 }
 
 void Optimizer::add_zeros(StateKind kind, const Tensor& total) const {
-  for (const Slice& span : share_spans_) backend_.count_zeros(values_of(span, kind), total);
+  for (const Slice& span : share_spans_) backend_.run(CountZeros{values_of(span, kind), total});
 }
 
 Tensor Optimizer::values_of(const Slice& slice, StateKind kind) const {

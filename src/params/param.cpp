@@ -55,7 +55,7 @@ GradientSink Param::gradient() {
 Tensor Param::gradient_to_add_to() {
   require(!frozen(), "a frozen parameter has no gradient");
   const GradientSink sink = gradient();
-  if (!sink.accumulate) bucket_->backend->fill(sink.sum, 0);
+  if (!sink.accumulate) bucket_->backend->run(Fill{sink.sum, 0});
   return sink.sum;
 }
 
@@ -103,10 +103,10 @@ void initialize(Backend& backend, const ParamSpec& spec, const std::vector<Tenso
                 uint64_t seed) {
   for (const TensorPiece& piece : pieces) {
     if (spec.init.deviation > 0) {
-      backend.fill_normal(piece.values, RandomKey{seed}.with("init").with(piece.name),
-                          spec.init.deviation, piece.row, piece.col);
+      backend.run(FillNormal{piece.values, RandomKey{seed}.with("init").with(piece.name),
+                             spec.init.deviation, piece.row, piece.col});
     } else {
-      backend.fill(piece.values, spec.init.constant);
+      backend.run(Fill{piece.values, spec.init.constant});
     }
   }
 }

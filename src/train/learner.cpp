@@ -106,7 +106,7 @@ Tensor Learner::run_passes(std::span<const Microbatch> batch,
   Tensor sums = backend_.zeros(DType::f64, {sum_count});
   const Tensor loss = sums.slice_rows(guard_loss, 1);
   executor_.train(batch, gradient_scales, loss, optimizer_.reducer());
-  if (!counts_batch(mesh_)) backend_.fill(loss, 0);
+  if (!counts_batch(mesh_)) backend_.run(Fill{loss, 0});
   optimizer_.add_squares(StateKind::gradient, sums.slice_rows(guard_squares, 1));
   if (config_.report.num_zeros) {
     optimizer_.add_zeros(StateKind::gradient, sums.slice_rows(sum_zeros, 1));
@@ -139,7 +139,7 @@ std::string Learner::name_non_finite_gradient() {
   std::string name;
   for (const TensorPiece& piece : optimizer_.share_pieces(StateKind::gradient)) {
     const Tensor squares = backend_.zeros(DType::f64, {1});
-    backend_.sum_squares(piece.values, squares);
+    backend_.run(SumSquares{piece.values, squares});
     if (!std::isfinite(*backend_.to_host(squares).data<double>())) name = piece.name;
   }
   std::string last = "the loss";

@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <random>
 
-#include "backend/reference/reference_backend.h"
+#include "backend/reference_backend.h"
 #include "support/messages.h"
 
 namespace bevatron {

@@ -6,8 +6,8 @@
 #include <memory>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/selftest/selftest.h"
-#include "backend/selftest/trial.h"
+#include "backend/selftest.h"
+#include "ops/trial.h"
 #include "tensor/host.h"
 
 namespace bevatron::cpu {
@@ -28,7 +28,7 @@ TEST(CpuBackend, EveryOpMatchesItsReferenceOnEveryTarget) {
     backends.push_back(owned.emplace_back(std::move(with_units)).get());
   }
   const auto results = selftest::compare_with_reference(backends);
-  EXPECT_EQ(results.size(), 3 * selftest::all_checks().size() * backends.size());
+  EXPECT_EQ(results.size(), 3 * all_checks().size() * backends.size());
   for (const selftest::Result& result : results) {
     EXPECT_TRUE(result.passed()) << result.backend << ", " << result.op << ", "
                                  << name_of(result.dtype) << ": " << result.detail;
@@ -38,9 +38,9 @@ TEST(CpuBackend, EveryOpMatchesItsReferenceOnEveryTarget) {
 TEST(CpuBackend, ResultsDoNotDependOnTheThreadCount) {
   CpuBackend one(1);
   CpuBackend five(5);
-  for (const selftest::Check& check : selftest::all_checks()) {
-    selftest::Trial first(one, DType::f32);
-    selftest::Trial second(five, DType::f32);
+  for (const Check& check : all_checks()) {
+    Trial first(one, DType::f32);
+    Trial second(five, DType::f32);
     check.run(first);
     check.run(second);
     for (size_t i = 0; i < first.frames().size(); ++i) {
@@ -73,7 +73,7 @@ TEST(CpuBackend, VectorConversionsEqualScalarOnesAroundEveryValue) {
       const auto mismatches = [&](const Tensor& from, DType to) {
         const Tensor actual = backend.empty(to, from.shape());
         const Tensor expected = backend.empty_like(actual);
-        backend.copy(from, actual);
+        backend.run(Copy{from, actual});
         copy_on_host(from, expected);
         int64_t found = 0;
         for (int64_t i = 0; i < from.rows(); ++i) {
@@ -101,11 +101,11 @@ TEST(CpuBackend, OverflowIsNeverSwallowed) {
       set_element(x, 0, 20, bad);
       for (const auto kind : {Activation::gelu_tanh, Activation::gelu_erf, Activation::squared_relu,
                               Activation::swiglu}) {
-        backend.activation(kind, x, out.slice_cols(0, is_gated(kind) ? 21 : 42));
+        backend.run(Activate{kind, x, out.slice_cols(0, is_gated(kind) ? 21 : 42)});
         EXPECT_FALSE(std::isfinite(element(out, 0, 20)));
       }
       const Tensor stats = backend.empty(DType::f32, {1, stat_count});
-      backend.softmax_stats({x, backend.zeros(DType::i32, {1})}, stats);
+      backend.run(SoftmaxStats{{x, backend.zeros(DType::i32, {1})}, stats});
       EXPECT_TRUE(std::isnan(element(stats, 0, stat_exp_sum)));
     }
   }
@@ -114,7 +114,7 @@ TEST(CpuBackend, OverflowIsNeverSwallowed) {
 TEST(CpuBackend, NormalValuesAndDropoutHaveTheirDistributions) {
   CpuBackend backend(2);
   const Tensor x = backend.empty(DType::f32, {1000, 1000});
-  backend.fill_normal(x, RandomKey{1}, 2, 0, 0);
+  backend.run(FillNormal{x, RandomKey{1}, 2, 0, 0});
   double sum = 0;
   double squares = 0;
   double fourths = 0;
@@ -129,8 +129,8 @@ TEST(CpuBackend, NormalValuesAndDropoutHaveTheirDistributions) {
 
   const Tensor keys = backend.empty(DType::i64, {1000});
   for (int64_t i = 0; i < 1000; ++i) set_element(keys, i, 0, static_cast<double>(i));
-  backend.fill(x, 1);
-  backend.dropout_add({.x = x, .dropout = {0.25, RandomKey{2}, keys}, .out = x});
+  backend.run(Fill{x, 1});
+  backend.run(DropoutAdd{.x = x, .dropout = {0.25, RandomKey{2}, keys}, .out = x});
   const auto values = x.values<float>();
   for (const size_t distance : {0, 1, 2, 16, 1000}) {  // Neighbours are dropped independently.
     double both = 0;

@@ -29,7 +29,7 @@ TEST(Deferred, TheHostCannotReadTheDevice) {
 
 TEST(Deferred, AnOpRefusesHostMemory) {
   const auto backend = make_deferred();
-  EXPECT_TRUE(mentions(error_of([&] { backend->fill(Tensor::on_host(DType::f32, {4}), 1); }),
+  EXPECT_TRUE(mentions(error_of([&] { backend->run(Fill{Tensor::on_host(DType::f32, {4}), 1}); }),
                        {"host memory"}));
 }
 
@@ -43,7 +43,7 @@ std::set<float> seen_by_another_stream(bool waits_for_fill, bool is_waited_for) 
     const Tensor host = Tensor::on_host(DType::f32, {1});
     for (int round = 0; round < 8; ++round) {
       Tensor tensor = backend->empty(DType::f32, {1});
-      backend->fill(tensor, 7);
+      backend->run(Fill{tensor, 7});
       if (waits_for_fill) other->wait(*compute.record());
       other->copy(tensor, host);
       if (is_waited_for) compute.wait(*other->record());
@@ -67,7 +67,7 @@ TEST(AsyncBackend, UploadsNeitherWaitNorMeetTheirPredecessors) {
   const Tensor all = backend->empty(DType::f32, {kCount});
   for (int i = 0; i < kCount; ++i) {
     auto value = static_cast<float>(i);
-    backend->copy(backend->upload(Tensor::borrow(std::span(&value, 1))), all.slice_rows(i, 1));
+    backend->run(Copy{backend->upload(Tensor::borrow(std::span(&value, 1))), all.slice_rows(i, 1)});
   }
   EXPECT_EQ(synchronisations(*backend), 0);
   const Tensor host = backend->to_host(all);
@@ -87,7 +87,7 @@ TEST(AsyncBackend, KnowsUploadedIndicesWithoutWaiting) {
 TEST(AsyncBackend, ADownloadDoesNotWaitForLaterOps) {
   const auto backend = make_deferred();
   const Tensor tensor = backend->empty(DType::f32, {1});
-  backend->fill(tensor, 3);
+  backend->run(Fill{tensor, 3});
   Download download(*backend, tensor);
   auto& device = dynamic_cast<deferred::DeferredDevice&>(backend->device());
   bool released = false;

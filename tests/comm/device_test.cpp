@@ -66,7 +66,7 @@ TEST(DeviceLinks, ADroppedOperationKeepsItsTensorAndStillTakesEffect) {
       for (int round = 0; round < 50; ++round) {
         const bool keeps = group.rank() == round % 2;
         Tensor tensor = backend.empty(DType::f32, {2});
-        backend.fill(tensor, 3);
+        backend.run(Fill{tensor, 3});
         {
           const Pending sum = group.all_reduce(tensor, Reduction::sum, "a sum");
           if (!keeps) tensor = {};

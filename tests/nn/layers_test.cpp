@@ -16,8 +16,8 @@ TEST(RotaryTable, FarPositionsKeepTheirAnglesInBf16) {
   table.covering(10);
   const std::vector<int32_t> positions{256, 257, 4095};
   const Tensor x = backend.zeros(DType::bf16, {3, 4});
-  backend.fill(x.slice_cols(0, 2), 1);
-  backend.rotate({x, Tensor::borrow(std::span(positions)), table.covering(4096), 4});
+  backend.run(Fill{x.slice_cols(0, 2), 1});
+  backend.run(Rotation{x, Tensor::borrow(std::span(positions)), table.covering(4096), 4});
   for (int row = 0; row < 3; ++row) {
     for (const int pair : {0, 1}) {
       const double angle = positions[row] * (pair == 0 ? 1 : 0.01);
@@ -35,7 +35,7 @@ struct OutputRig {
                                .split = Split::rows})),
         layer(context, weight, chunk_logits) {
     params.allocate();
-    backend.fill_normal(weight.value(), RandomKey{1}, 1, 0, 0);
+    backend.run(FillNormal{weight.value(), RandomKey{1}, 1, 0, 0});
   }
 
   /// Adds the loss of tokens that repeat after `period`, and returns their input gradient.
@@ -45,10 +45,10 @@ struct OutputRig {
     const LossTarget target{backend.empty(DType::i32, {count}), backend.empty(DType::f32, {count}),
                             total};
     for (int64_t i = 0; i < count; ++i) {
-      backend.fill_normal(x.value.slice_rows(i, 1), RandomKey{2}, 1, i % period, 0);
+      backend.run(FillNormal{x.value.slice_rows(i, 1), RandomKey{2}, 1, i % period, 0});
       *target.labels.data<int32_t>(i) = random_bits({}, i % period) % weight.shape().rows;
     }
-    backend.fill(target.mask, scale);
+    backend.run(Fill{target.mask, scale});
     layer.add_loss({&tape}, x, target);
     return x.grad.take();
   }
@@ -86,7 +86,7 @@ void expect_skipping_changes_nothing(const std::vector<float>& mask, int64_t sco
   const auto input_gradient = [&](OutputRig& rig, const LossTarget& target) {
     Tape tape(true);
     const Var x = tape.track(rig.backend.empty(DType::f32, {5, 9}));
-    rig.backend.fill_normal(x.value, RandomKey{2}, 1, 0, 0);
+    rig.backend.run(FillNormal{x.value, RandomKey{2}, 1, 0, 0});
     rig.layer.add_loss({&tape}, x, target);
     return x.grad.take();
   };

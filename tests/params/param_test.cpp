@@ -2,7 +2,7 @@
 
 #include <map>
 
-#include "backend/reference/reference_backend.h"
+#include "backend/reference_backend.h"
 #include "params/param_store.h"
 #include "tensor/host.h"
 
@@ -65,7 +65,7 @@ TEST(Param, AStepsFirstGradientOverwritesAndUnwrittenOnesBecomeZero) {
   store.allocate();
   const GradientSink first = param.gradient();
   EXPECT_FALSE(first.accumulate);
-  backend.fill(first.sum, 5);
+  backend.run(Fill{first.sum, 5});
   EXPECT_TRUE(param.gradient().accumulate);
   store.buckets().front().close_gradients();
   EXPECT_EQ(element(first.sum, 2), 5);

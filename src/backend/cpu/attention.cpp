@@ -45,7 +45,7 @@ void attend(AttentionHead& head, int64_t begin, int64_t end) {
 
 }  // namespace
 
-void CpuBackend::attention(const Attention& op) {
+void CpuBackend::compute(const Attention& op) {
   const int64_t heads = op.heads();
   const auto offsets = op.query_offsets.values<int32_t>();
   const int64_t segments = std::ssize(offsets) - 1;

@@ -139,7 +139,9 @@ void sum_groups(Team& team, const Tensor& per_head, const Tensor& per_group, int
 
 }  // namespace
 
-void CpuBackend::attention_backward(const Attention& op, const AttentionGrads& grads) {
+void CpuBackend::compute(const AttentionBackward& backward) {
+  const Attention& op = backward.forward;
+  const AttentionGrads& grads = backward.grads;
   const int64_t heads = op.heads();
   // Heads that share keys get gradients of their own first, so that each head can be a task.
   const bool grouped = op.groups() < heads;

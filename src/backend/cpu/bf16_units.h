@@ -1,7 +1,7 @@
 #pragma once
 
 #include "backend/cpu/team.h"
-#include "backend/ops.h"
+#include "ops/ops.h"
 
 namespace bevatron::cpu {
 

@@ -15,19 +15,19 @@ float factor_of(const RowNorm& norm, int64_t row) {
 
 }  // namespace
 
-void CpuBackend::dot_rows(const Tensor& a, const Tensor& b, const Tensor& gain, const Tensor& out) {
-  team_.for_rows(a.shape(), [&](Worker& worker, int64_t first, int64_t end) {
-    const float* gains = worker.read_vector(gain);
-    float* left = worker.scratch_for(a, a.cols());
-    float* right = worker.scratch_for(b, a.cols());
+void CpuBackend::compute(const DotRows& op) {
+  team_.for_rows(op.a.shape(), [&](Worker& worker, int64_t first, int64_t end) {
+    const float* gains = worker.read_vector(op.gain);
+    float* left = worker.scratch_for(op.a, op.a.cols());
+    float* right = worker.scratch_for(op.b, op.a.cols());
     for (int64_t row = first; row < end; ++row) {
-      *out.data<float>(row) = worker.kernels.row.dot(
-          worker.read_row(a, row, left), worker.read_row(b, row, right), gains, a.cols());
+      *op.out.data<float>(row) = worker.kernels.row.dot(
+          worker.read_row(op.a, row, left), worker.read_row(op.b, row, right), gains, op.a.cols());
     }
   });
 }
 
-void CpuBackend::scale_channels(const ChannelScale& op) {
+void CpuBackend::compute(const ChannelScale& op) {
   const int64_t width = op.x.cols();
   team_.for_rows(op.x.shape(), [&](Worker& worker, int64_t first, int64_t end) {
     const float* gain = worker.read_vector(op.gain);
@@ -43,7 +43,7 @@ void CpuBackend::scale_channels(const ChannelScale& op) {
   });
 }
 
-void CpuBackend::scale_channels_backward(const ChannelScaleBackward& op) {
+void CpuBackend::compute(const ChannelScaleBackward& op) {
   const int64_t width = op.x.cols();
   const int64_t step = rows_per_partial(op.x.shape());
   const Tensor partials = empty(DType::f32, {ceil_div(op.x.rows(), step), width});

@@ -42,48 +42,47 @@ std::string CpuBackend::description() const {
                      team_.kernels().target, bf16_units_ ? ", oneDNN bf16" : "");
 }
 
-void CpuBackend::fill(const Tensor& out, float value) {
-  for_runs(team_, out.shape(), out.contiguous(),
+void CpuBackend::compute(const Fill& op) {
+  for_runs(team_, op.out.shape(), op.out.contiguous(),
            [&](Worker& worker, int64_t row, int64_t col, int64_t count) {
-             if (value == 0) {
-               std::memset(out.address(row, col), 0, count * size_of(out.dtype()));
+             if (op.value == 0) {
+               std::memset(op.out.address(row, col), 0, count * size_of(op.out.dtype()));
                return;
              }
              float* values = worker.scratch(count);
-             std::fill_n(values, count, value);
-             worker.write(values, out, row, col, count);
+             std::fill_n(values, count, op.value);
+             worker.write(values, op.out, row, col, count);
            });
 }
 
-void CpuBackend::fill_normal(const Tensor& out, RandomKey key, double deviation, int64_t first_row,
-                             int64_t first_col) {
-  team_.for_rows(out.shape(), [&](Worker& worker, int64_t first, int64_t end) {
-    float* buffer = worker.scratch_for(out, out.cols());
+void CpuBackend::compute(const FillNormal& op) {
+  team_.for_rows(op.out.shape(), [&](Worker& worker, int64_t first, int64_t end) {
+    float* buffer = worker.scratch_for(op.out, op.out.cols());
     for (int64_t row = first; row < end; ++row) {
-      float* values = Worker::output(out, row, buffer);
-      worker.kernels.row.normal(key.with(first_row + row), first_col, static_cast<float>(deviation),
-                                values, out.cols());
-      worker.write_row(values, out, row);
+      float* values = Worker::output(op.out, row, buffer);
+      worker.kernels.row.normal(op.key.with(op.first_row + row), op.first_col,
+                                static_cast<float>(op.deviation), values, op.out.cols());
+      worker.write_row(values, op.out, row);
     }
   });
 }
 
-void CpuBackend::copy(const Tensor& from, const Tensor& to) {
-  require(from.shape() == to.shape(), "copy: the shapes differ");
-  for_runs(team_, to.shape(), from.contiguous() && to.contiguous(),
+void CpuBackend::compute(const Copy& op) {
+  require(op.from.shape() == op.to.shape(), "copy: the shapes differ");
+  for_runs(team_, op.to.shape(), op.from.contiguous() && op.to.contiguous(),
            [&](Worker& worker, int64_t row, int64_t col, int64_t count) {
-             if (from.dtype() == to.dtype()) {
-               std::memcpy(to.address(row, col), from.address(row, col),
-                           count * size_of(to.dtype()));
+             if (op.from.dtype() == op.to.dtype()) {
+               std::memcpy(op.to.address(row, col), op.from.address(row, col),
+                           count * size_of(op.to.dtype()));
                return;
              }
              const Block values =
-                 worker.read(from, row, col, {1, count}, worker.scratch_for(from, count));
-             worker.write(values.data, to, row, col, count);
+                 worker.read(op.from, row, col, {1, count}, worker.scratch_for(op.from, count));
+             worker.write(values.data, op.to, row, col, count);
            });
 }
 
-void CpuBackend::dropout_add(const DropoutAdd& op) {
+void CpuBackend::compute(const DropoutAdd& op) {
   const int64_t width = op.out.cols();
   team_.for_rows(op.out.shape(), [&](Worker& worker, int64_t first, int64_t end) {
     const float* bias = worker.read_vector(op.bias);
@@ -100,35 +99,35 @@ void CpuBackend::dropout_add(const DropoutAdd& op) {
   });
 }
 
-void CpuBackend::activation(Activation kind, const Tensor& x, const Tensor& out) {
-  team_.for_rows(x.shape(), [&](Worker& worker, int64_t first, int64_t end) {
-    float* input = worker.scratch_for(x, x.cols());
-    float* buffer = worker.scratch_for(out, out.cols());
+void CpuBackend::compute(const Activate& op) {
+  team_.for_rows(op.x.shape(), [&](Worker& worker, int64_t first, int64_t end) {
+    float* input = worker.scratch_for(op.x, op.x.cols());
+    float* buffer = worker.scratch_for(op.out, op.out.cols());
     for (int64_t row = first; row < end; ++row) {
-      float* values = Worker::output(out, row, buffer);
-      worker.kernels.row.activation(kind, worker.read_row(x, row, input), values, out.cols());
-      worker.write_row(values, out, row);
+      float* values = Worker::output(op.out, row, buffer);
+      worker.kernels.row.activation(op.kind, worker.read_row(op.x, row, input), values,
+                                    op.out.cols());
+      worker.write_row(values, op.out, row);
     }
   });
 }
 
-void CpuBackend::activation_backward(Activation kind, const Tensor& x, const Tensor& out_grad,
-                                     const Tensor& x_grad) {
-  team_.for_rows(x.shape(), [&](Worker& worker, int64_t first, int64_t end) {
-    float* input = worker.scratch_for(x, x.cols());
-    float* grad = worker.scratch_for(out_grad, out_grad.cols());
-    float* buffer = worker.scratch_for(x_grad, x.cols());
+void CpuBackend::compute(const ActivateBackward& op) {
+  team_.for_rows(op.x.shape(), [&](Worker& worker, int64_t first, int64_t end) {
+    float* input = worker.scratch_for(op.x, op.x.cols());
+    float* grad = worker.scratch_for(op.out_grad, op.out_grad.cols());
+    float* buffer = worker.scratch_for(op.x_grad, op.x.cols());
     for (int64_t row = first; row < end; ++row) {
-      float* values = Worker::output(x_grad, row, buffer);
-      worker.kernels.row.activation_backward(kind, worker.read_row(x, row, input),
-                                             worker.read_row(out_grad, row, grad), values,
-                                             out_grad.cols());
-      worker.write_row(values, x_grad, row);
+      float* values = Worker::output(op.x_grad, row, buffer);
+      worker.kernels.row.activation_backward(op.kind, worker.read_row(op.x, row, input),
+                                             worker.read_row(op.out_grad, row, grad), values,
+                                             op.out_grad.cols());
+      worker.write_row(values, op.x_grad, row);
     }
   });
 }
 
-void CpuBackend::rotate(const Rotation& op) {
+void CpuBackend::compute(const Rotation& op) {
   const auto positions = op.positions.values<int32_t>();
   const auto turn = op.interleaved ? rotate_interleaved : team_.kernels().row.rotate;
   team_.for_rows(op.x.shape(), [&](Worker& worker, int64_t first, int64_t end) {

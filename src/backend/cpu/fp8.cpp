@@ -4,24 +4,24 @@
 
 namespace bevatron::cpu {
 
-void CpuBackend::quantize(const Tensor& x, const Tensor& scale, const Tensor& out,
-                          const Tensor& amax) {
-  const float factor = *scale.data<float>();
-  const Tensor row_maxima = empty(DType::f32, {x.rows()});
+void CpuBackend::compute(const Quantize& op) {
+  const float factor = *op.scale.data<float>();
+  const Tensor row_maxima = empty(DType::f32, {op.x.rows()});
   const auto maxima = row_maxima.values<float>();
-  team_.for_rows(x.shape(), [&](Worker& worker, int64_t first, int64_t end) {
-    float* buffer = worker.scratch_for(x, x.cols());
+  team_.for_rows(op.x.shape(), [&](Worker& worker, int64_t first, int64_t end) {
+    float* buffer = worker.scratch_for(op.x, op.x.cols());
     for (int64_t row = first; row < end; ++row) {
-      maxima[row] = worker.kernels.convert.quantize(worker.read_row(x, row, buffer), factor,
-                                                    out.dtype(), out.address(row), x.cols());
+      maxima[row] =
+          worker.kernels.convert.quantize(worker.read_row(op.x, row, buffer), factor,
+                                          op.out.dtype(), op.out.address(row), op.x.cols());
     }
   });
-  if (!amax) return;
-  float& largest = *amax.data<float>();
+  if (!op.amax) return;
+  float& largest = *op.amax.data<float>();
   for (const float value : maxima) largest = std::max(largest, value);
 }
 
-void CpuBackend::update_scales(const ScaleUpdate& op) {
+void CpuBackend::compute(const ScaleUpdate& op) {
   const int64_t length = op.history.cols();
   for (int64_t cast = 0; cast < op.history.rows(); ++cast) {
     const float newest = *op.amax.data<float>(cast);

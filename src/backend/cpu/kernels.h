@@ -4,8 +4,8 @@
 #include <string_view>
 #include <vector>
 
-#include "backend/op_options.h"
 #include "base/random.h"
+#include "ops/options.h"
 #include "tensor/tensor.h"
 
 // The single-threaded leaf routines of the CPU backend, compiled once for each SIMD target. All

@@ -32,7 +32,7 @@ DeviceLimits CpuBackend::measure_limits() {
   const Tensor x = zeros(DType::f32, shape);
   const Tensor y = zeros(DType::f32, shape);
   const double bytes = best_rate(5, [&] {
-    dropout_add({.x = x, .residual = y, .out = y});
+    run(DropoutAdd{.x = x, .residual = y, .out = y});
     return 3 * static_cast<double>(x.byte_count());
   });
   return {flops, bytes};

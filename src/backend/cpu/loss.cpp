@@ -34,15 +34,15 @@ Softmax combine_shards(const Tensor& stats, int64_t token, int64_t tokens) {
 
 }  // namespace
 
-void CpuBackend::softmax_stats(const LogitShard& shard, const Tensor& stats) {
-  const Tensor& logits = shard.logits;
+void CpuBackend::compute(const SoftmaxStats& op) {
+  const Tensor& logits = op.shard.logits;
   team_.for_rows(logits.shape(), [&](Worker& worker, int64_t first, int64_t end) {
     float* buffer = worker.scratch_for(logits, logits.cols());
     for (int64_t token = first; token < end; ++token) {
       const float* row = worker.read_row(logits, token, buffer);
       const SoftmaxState state = worker.kernels.softmax.stats(row, logits.cols());
-      const int64_t label = label_column(shard, token);
-      auto* out = stats.data<float>(token);
+      const int64_t label = label_column(op.shard, token);
+      auto* out = op.stats.data<float>(token);
       out[stat_max] = state.max;
       out[stat_exp_sum] = state.sum;
       out[stat_label_logit] = label >= 0 ? row[label] : 0;
@@ -50,7 +50,7 @@ void CpuBackend::softmax_stats(const LogitShard& shard, const Tensor& stats) {
   });
 }
 
-void CpuBackend::cross_entropy(const CrossEntropy& op) {
+void CpuBackend::compute(const CrossEntropy& op) {
   const Tensor& logits = op.shard.logits;
   const auto mask = op.mask.values<float>();
   constexpr int64_t kTokensPerTask = 16;

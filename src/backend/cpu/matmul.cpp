@@ -184,7 +184,7 @@ void finish_product(Worker& worker, const Matmul& op, float* sums, int64_t row, 
   }
 }
 
-void CpuBackend::matmul(const Matmul& op) {
+void CpuBackend::compute(const Matmul& op) {
   const Shape out = op.out.shape();
   require(op.a.shape() ==
                   (op.transpose_a ? Shape{op.depth(), out.rows} : Shape{out.rows, op.depth()}) &&
@@ -194,7 +194,7 @@ void CpuBackend::matmul(const Matmul& op) {
   if (out.count() == 0) return;
   if (op.depth() == 0) {
     const Tensor none = zeros(DType::f32, out);
-    return dropout_add({.x = none, .bias = op.bias, .residual = op.addend, .out = op.out});
+    return compute(DropoutAdd{.x = none, .bias = op.bias, .residual = op.addend, .out = op.out});
   }
   if (out.rows <= kMaxUnpackedRows && op.transpose_b && !op.transpose_a && !op.a_scale) {
     return team_.for_ranges(out.cols, round_up(ceil_div(4 * Team::kTaskElements, op.depth()), 16),

@@ -22,37 +22,36 @@ void CpuBackend::sum_partials(const Tensor& partials, const GradientSink& out) {
   });
 }
 
-void CpuBackend::sum_rows(const Tensor& x, const GradientSink& out) {
-  const int64_t step = rows_per_partial(x.shape());
-  const Tensor partials = empty(DType::f32, {ceil_div(x.rows(), step), x.cols()});
-  team_.for_ranges(x.rows(), step, [&](Worker& worker, int64_t first, int64_t end) {
-    float* buffer = worker.scratch_for(x, x.cols());
+void CpuBackend::compute(const SumRows& op) {
+  const int64_t step = rows_per_partial(op.x.shape());
+  const Tensor partials = empty(DType::f32, {ceil_div(op.x.rows(), step), op.x.cols()});
+  team_.for_ranges(op.x.rows(), step, [&](Worker& worker, int64_t first, int64_t end) {
+    float* buffer = worker.scratch_for(op.x, op.x.cols());
     auto* sum = partials.data<float>(first / step);
-    std::fill_n(sum, x.cols(), 0.0F);
+    std::fill_n(sum, op.x.cols(), 0.0F);
     for (int64_t row = first; row < end; ++row) {
-      worker.add(worker.read_row(x, row, buffer), sum, x.cols());
+      worker.add(worker.read_row(op.x, row, buffer), sum, op.x.cols());
     }
   });
-  sum_partials(partials, out);
+  sum_partials(partials, op.out);
 }
 
-void CpuBackend::norm(const NormOptions& options, const Tensor& x, const Tensor& gain,
-                      const Tensor& bias, const Tensor& out) {
-  team_.for_rows(x.shape(), [&](Worker& worker, int64_t first, int64_t end) {
-    const float* gains = worker.read_vector(gain);
-    const float* biases = worker.read_vector(bias);
-    float* input = worker.scratch_for(x, x.cols());
-    float* buffer = worker.scratch_for(out, x.cols());
+void CpuBackend::compute(const Normalize& op) {
+  team_.for_rows(op.x.shape(), [&](Worker& worker, int64_t first, int64_t end) {
+    const float* gains = worker.read_vector(op.gain);
+    const float* biases = worker.read_vector(op.bias);
+    float* input = worker.scratch_for(op.x, op.x.cols());
+    float* buffer = worker.scratch_for(op.out, op.x.cols());
     for (int64_t row = first; row < end; ++row) {
-      float* values = Worker::output(out, row, buffer);
-      worker.kernels.row.norm(options, worker.read_row(x, row, input), gains, biases, values,
-                              x.cols());
-      worker.write_row(values, out, row);
+      float* values = Worker::output(op.out, row, buffer);
+      worker.kernels.row.norm(op.options, worker.read_row(op.x, row, input), gains, biases, values,
+                              op.x.cols());
+      worker.write_row(values, op.out, row);
     }
   });
 }
 
-void CpuBackend::norm_backward(const NormBackward& op) {
+void CpuBackend::compute(const NormBackward& op) {
   const int64_t width = op.x.cols();
   const int64_t step = rows_per_partial(op.x.shape());
   const Tensor partials = empty(DType::f32, {ceil_div(op.x.rows(), step), 2 * width});

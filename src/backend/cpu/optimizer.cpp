@@ -1,27 +1,27 @@
 #include <cmath>
 
 #include "backend/cpu/cpu_backend.h"
-#include "backend/step_guard.h"
+#include "ops/step_guard.h"
 
 namespace bevatron::cpu {
 
-void CpuBackend::sum_squares(const Tensor& x, const Tensor& total) {
-  const float* values = x.values<float>().data();
-  sum_ranges(x.count(), Team::kTaskElements, total,
+void CpuBackend::compute(const SumSquares& op) {
+  const float* values = op.x.values<float>().data();
+  sum_ranges(op.x.count(), Team::kTaskElements, op.total,
              [&](Worker& worker, int64_t first, int64_t end) {
                return worker.kernels.row.sum_squares(values + first, end - first);
              });
 }
 
-void CpuBackend::count_zeros(const Tensor& x, const Tensor& total) {
-  const float* values = x.values<float>().data();
-  sum_ranges(x.count(), Team::kTaskElements, total, [&](Worker&, int64_t first, int64_t end) {
+void CpuBackend::compute(const CountZeros& op) {
+  const float* values = op.x.values<float>().data();
+  sum_ranges(op.x.count(), Team::kTaskElements, op.total, [&](Worker&, int64_t first, int64_t end) {
     return static_cast<double>(std::count(values + first, values + end, 0.0F));
   });
 }
 
-void CpuBackend::adamw(const AdamStep& op) {
-  const double grad_scale = guarded_grad_scale(op);
+void CpuBackend::compute(const AdamStep& op) {
+  const double grad_scale = op.guard.scale_on_host();
   if (std::isnan(grad_scale)) return;
   const auto step = static_cast<double>(op.step);
   const AdamRow whole{
@@ -45,6 +45,27 @@ void CpuBackend::adamw(const AdamStep& op) {
                      row.variance += first;
                      worker.kernels.row.adamw(row, end - first);
                      if (op.narrow) worker.write(row.master, op.narrow, 0, first, end - first);
+                   });
+}
+
+void CpuBackend::compute(const LinearUpdate& op) {
+  const auto scale = static_cast<float>(op.guard.scale_on_host());
+  if (std::isnan(scale)) return;
+  const auto keep = static_cast<float>(op.keep);
+  const auto factor = static_cast<float>(op.other_factor);
+  float* target = op.target.values<float>().data();
+  const float* other = op.other.values<float>().data();
+  const float* grad = op.grad ? op.grad.values<float>().data() : nullptr;
+  team_.for_ranges(op.target.count(), Team::kTaskElements,
+                   [&](Worker& worker, int64_t first, int64_t end) {
+#pragma omp simd
+                     for (int64_t i = first; i < end; ++i)
+                       target[i] = keep * target[i] + factor * other[i];
+                     if (grad != nullptr) {
+#pragma omp simd
+                       for (int64_t i = first; i < end; ++i) target[i] += scale * grad[i];
+                     }
+                     if (op.narrow) worker.write(target + first, op.narrow, 0, first, end - first);
                    });
 }
 

@@ -2,7 +2,7 @@
 # linked statically and the libraries are opened at run time, so the program starts without them.
 
 add_library(bevatron_cuda_kernels OBJECT launch.cu)
-target_link_libraries(bevatron_cuda_kernels PRIVATE bevatron_tensor)
+target_link_libraries(bevatron_cuda_kernels PRIVATE bevatron_ops)
 target_compile_definitions(bevatron_cuda_kernels PRIVATE FMT_USE_CONSTEXPR=1)  # Off under nvcc.
 target_compile_options(bevatron_cuda_kernels PRIVATE
   --expt-relaxed-constexpr
@@ -12,7 +12,7 @@ target_compile_options(bevatron_cuda_kernels PRIVATE
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 list(FILTER sources EXCLUDE REGEX "/(absent|cudnn|cudnn_loader)\\.cpp$")
 add_library(bevatron_cuda OBJECT ${sources})
-target_link_libraries(bevatron_cuda PRIVATE bevatron_tensor CUDA::toolkit)
+target_link_libraries(bevatron_cuda PRIVATE bevatron_ops CUDA::toolkit)
 bevatron_compile_as_layer(bevatron_cuda)
 target_sources(bevatron_backend PRIVATE
   $<TARGET_OBJECTS:bevatron_cuda> $<TARGET_OBJECTS:bevatron_cuda_kernels>)

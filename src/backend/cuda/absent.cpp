@@ -16,6 +16,6 @@ std::unique_ptr<Backend> make_cuda_backend(int /*index*/, const CudaOptions& /*o
 
 std::string build_description() { return {}; }
 
-std::vector<selftest::Check> gpu_checks() { return {}; }
+std::vector<Check> gpu_checks() { return {}; }
 
 }  // namespace bevatron::cuda

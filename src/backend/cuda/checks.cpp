@@ -3,12 +3,10 @@
 #include <cmath>
 
 #include "backend/cuda/gpus.h"
-#include "backend/selftest/selftest.h"
+#include "backend/selftest.h"
 
 namespace bevatron::cuda {
 namespace {
-
-using selftest::Trial;
 
 /// Rows that take a team of several warps, and columns that take several strips for each lane.
 void check_long_sums(Trial& t) {
@@ -17,22 +15,24 @@ void check_long_sums(Trial& t) {
     const auto sink = [&] { return GradientSink{t.dense(DType::f32, {shape.cols}, -1, 1), true}; };
     const Tensor x = t.matrix(shape);
     const Tensor gain = t.vector(shape.cols);
-    t.backend.norm({}, x, gain, t.vector(shape.cols), t.matrix(shape));
-    t.backend.norm_backward({{}, x, gain, t.matrix(shape), {}, t.matrix(shape), sink(), sink()});
-    t.backend.softmax_stats({x, t.dense(DType::i32, {shape.rows}, 0, 16)},
-                            t.dense(DType::f32, {shape.rows, stat_count}, 0, 1));
-    t.backend.scale_channels({x, t.dense(DType::f32, {shape.cols}, -1, 1), {}, x, t.matrix(shape)});
+    t.run(Normalize{{}, x, gain, t.vector(shape.cols), t.matrix(shape)});
+    t.run(NormBackward{{}, x, gain, t.matrix(shape), {}, t.matrix(shape), sink(), sink()});
+    t.run(SoftmaxStats{{x, t.dense(DType::i32, {shape.rows}, 0, 16)},
+                       t.dense(DType::f32, {shape.rows, stat_count}, 0, 1)});
+    t.run(ChannelScale{x, t.dense(DType::f32, {shape.cols}, -1, 1), {}, x, t.matrix(shape)});
   }
 }
 
 void check_step_guard(Trial& t) {
   constexpr int64_t kCount = 77;
   const auto values = [&](double low) { return t.dense(DType::f32, {kCount}, low, 1); };
-  for (const std::vector<double>& guard :
+  for (const std::vector<double>& sums :
        {std::vector<double>{100, 2}, {0.01, 2}, {INFINITY, 2}, {1, INFINITY}}) {
-    t.backend.adamw({values(-1), values(-1), values(-1), values(0.01),
-                     t.dtype == DType::f32 ? Tensor() : t.vector(kCount), 0.5, 0.1, 0.2, 0.9, 0.95,
-                     1e-2, 3, t.list(DType::f64, guard), 1});
+    const auto narrow = [&] { return t.dtype == DType::f32 ? Tensor() : t.vector(kCount); };
+    const StepGuard guard{t.list(DType::f64, sums), 0.5, 1};
+    t.run(AdamStep{values(-1), values(-1), values(-1), values(0.01), narrow(), guard, 0.1, 0.2, 0.9,
+                   0.95, 1e-2, 3});
+    t.run(LinearUpdate{values(-1), 0.9, values(-1), values(-1), 0.1, narrow(), guard});
   }
 }
 
@@ -45,11 +45,11 @@ void check_linear(Trial& t, int64_t tokens, Shape weight_shape, const MakeOperan
   const auto [weight, weight_scale] = operand(weight_shape, DType::e4m3, 256);
   const auto [grad, grad_scale] = operand(out_shape, DType::e5m2, 4096);
   const Tensor sums = t.matrix(DType::f32, weight_shape);
-  t.backend.matmul({x, weight, t.matrix(out_shape), false, true, t.vector(out_shape.cols),
-                    t.matrix(out_shape), x_scale, weight_scale});
-  t.backend.matmul(
-      {grad, weight, t.matrix(input_shape), false, false, {}, {}, grad_scale, weight_scale});
-  t.backend.matmul({grad, x, sums, true, false, {}, sums, grad_scale, x_scale});
+  t.run(Matmul{x, weight, t.matrix(out_shape), false, true, t.vector(out_shape.cols),
+               t.matrix(out_shape), x_scale, weight_scale});
+  t.run(
+      Matmul{grad, weight, t.matrix(input_shape), false, false, {}, {}, grad_scale, weight_scale});
+  t.run(Matmul{grad, x, sums, true, false, {}, sums, grad_scale, x_scale});
 }
 
 void check_layer_products(Trial& t) {
@@ -63,7 +63,7 @@ void check_layer_products(Trial& t) {
 void check_fp8_units(Trial& t) {
   check_linear(t, 75, {96, 160}, [&](Shape shape, DType dtype, double scale) {
     std::pair operand(t.matrix(dtype, shape), t.list(DType::f32, {scale}));
-    t.backend.quantize(t.matrix(shape), operand.second, operand.first, {});
+    t.run(Quantize{t.matrix(shape), operand.second, operand.first, {}});
     return operand;
   });
 }
@@ -104,15 +104,15 @@ void check_attention_cases(Trial& t, std::initializer_list<AttentionCase> cases)
                  .causal = c.causal,
                  .out = t.dense(t.dtype, query.shape(), -0.01, 0.01),
                  .log_sum = t.dense(DType::f32, {c.heads, query.rows()}, 0, 1)};
-    t.backend.attention(op);
-    t.backend.attention_backward(op, {t.matrix(query.shape()), query_grad, key_grad, value_grad});
+    t.run(op);
+    t.run(AttentionBackward{op, {t.matrix(query.shape()), query_grad, key_grad, value_grad}});
 
     // cuDNN's dropout has bits of its own. So the output is left out of the comparison, and is
     // checked by the probe that every new plan must pass.
     op.dropout = t.dropout(0.1, query.rows());
-    op.out = t.backend.empty_like(op.out);
+    op.out = t.runner.empty_like(op.out);
     op.log_sum = t.dense(DType::f32, op.log_sum.shape(), 0, 1);
-    t.backend.attention(op);
+    t.run(op);
   }
 }
 
@@ -139,19 +139,22 @@ void check_empty_segments(Trial& t) {
 /// Tensor cores take the softmax's weights and their gradients in the model's type, and cuDNN also
 /// rounds each head's share of a group's gradient. Composed attention comes to almost one last
 /// place here, and cuDNN's roundings fall differently.
-double attention_rounding(DType dtype) { return 2 * selftest::last_place(dtype); }
+double attention_rounding(DType dtype) { return 2 * last_place(dtype); }
+double attention_and_output_rounding(DType dtype) {
+  return attention_rounding(dtype) + Attention::check().inner_rounding(dtype);
+}
 
 /// The 8-bit units keep about 14 bits of their running sums.
 double fp8_rounding(DType /*dtype*/) { return 0x1p-9; }
 
 }  // namespace
 
-std::vector<selftest::Check> gpu_checks() {
-  std::vector<selftest::Check> checks;
+std::vector<Check> gpu_checks() {
+  std::vector<Check> checks;
   for (const bool aligned : {false, true}) {
-    for (selftest::Check check : selftest::all_checks()) {
+    for (Check check : all_checks()) {
       check.aligned = aligned;
-      if (check.op == "attention") check.inner_rounding = attention_rounding;
+      if (check.op == "attention") check.inner_rounding = attention_and_output_rounding;
       checks.push_back(check);
     }
   }

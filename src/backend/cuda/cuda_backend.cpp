@@ -73,9 +73,9 @@ DeviceLimits CudaBackend::measure_limits() {
   constexpr Shape kShape{8192, 8192};
   const Tensor x = empty(DType::bf16, kShape);
   const Tensor y = empty_like(x);
-  fill_normal(x, RandomKey{}, 1, 0, 0);
-  const double products = per_second([&] { matmul({x, x, y, false, true}); });
-  const double passes = per_second([&] { dropout_add({.x = x, .residual = y, .out = y}); });
+  run(FillNormal{x, RandomKey{}, 1, 0, 0});
+  const double products = per_second([&] { run(Matmul{x, x, y, false, true}); });
+  const double passes = per_second([&] { run(DropoutAdd{.x = x, .residual = y, .out = y}); });
   return {products * 2 * static_cast<double>(kShape.count() * kShape.cols),
           passes * 3 * static_cast<double>(x.byte_count())};
 }

@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "backend/backend.h"
-#include "backend/selftest/trial.h"
 #include "base/log.h"
+#include "ops/trial.h"
 
 // All that the rest of the program sees of CUDA. It exists in every build, and needs no driver.
 
@@ -37,6 +37,6 @@ std::string build_description();
 
 /// The checks of every backend, again on aligned operands, and on the shapes that take the
 /// libraries' own paths.
-std::vector<selftest::Check> gpu_checks();
+std::vector<Check> gpu_checks();
 
 }  // namespace bevatron::cuda

@@ -1,4 +1,4 @@
-// The ops of a layer's forward and backward passes, products and attention apart.
+// The ops of a layer's forward and backward passes.
 
 #include <algorithm>
 
@@ -33,51 +33,58 @@ bool is_fp8(DType dtype) { return dtype == DType::e4m3 || dtype == DType::e5m2; 
 
 }  // namespace
 
-void CudaBackend::fill(const Tensor& out, float value) {
-  const View view = view_of(out, out.contiguous());
-  if (value == 0) return launch(kernels::MoveBytes{{}, as_bytes(view)});
-  require(is_float(out.dtype()), "fill: only zero suits this type");
-  launch(kernels::Fill{view, value});
+void CudaBackend::compute(const Fill& op) {
+  const View view = view_of(op.out, op.out.contiguous());
+  if (op.value == 0) return launch(kernels::MoveBytes{{}, as_bytes(view)});
+  require(is_float(op.out.dtype()), "fill: only zero suits this type");
+  launch(kernels::Fill{view, op.value});
 }
 
-void CudaBackend::fill_normal(const Tensor& out, RandomKey key, double deviation, int64_t first_row,
-                              int64_t first_col) {
-  launch(kernels::FillNormal{out, key, static_cast<float>(deviation), first_row, first_col});
+void CudaBackend::compute(const FillNormal& op) {
+  launch(kernels::FillNormal{op.out, op.key, static_cast<float>(op.deviation), op.first_row,
+                             op.first_col});
 }
 
-void CudaBackend::copy(const Tensor& from, const Tensor& to) {
-  require(from.shape() == to.shape(), "copy: the shapes differ");
-  const bool flat = all_contiguous({&from, &to});
-  const View source = view_of(from, flat);
-  const View target = view_of(to, flat);
-  if (from.dtype() == to.dtype()) {
+void CudaBackend::compute(const Copy& op) {
+  require(op.from.shape() == op.to.shape(), "copy: the shapes differ");
+  const bool flat = all_contiguous({&op.from, &op.to});
+  const View source = view_of(op.from, flat);
+  const View target = view_of(op.to, flat);
+  if (op.from.dtype() == op.to.dtype()) {
     launch(kernels::MoveBytes{as_bytes(source), as_bytes(target)});
-  } else if (is_float(from.dtype()) && is_fp8(to.dtype())) {
-    quantize(from, {}, to, {});
-  } else if (is_fp8(from.dtype()) && is_float(to.dtype())) {
+  } else if (is_float(op.from.dtype()) && is_fp8(op.to.dtype())) {
+    compute(Quantize{op.from, {}, op.to, {}});
+  } else if (is_fp8(op.from.dtype()) && is_float(op.to.dtype())) {
     launch(kernels::Widen{source, target});
   } else {
-    require(is_float(from.dtype()) && is_float(to.dtype()), "copy: no such conversion");
+    require(is_float(op.from.dtype()) && is_float(op.to.dtype()), "copy: no such conversion");
     launch(kernels::DropoutAdd{.x = source, .out = target});
   }
 }
 
-void CudaBackend::dropout_add(const DropoutAdd& op) {
+void CudaBackend::compute(const DropoutAdd& op) {
   const bool flat = !op.bias && !op.dropout && all_contiguous({&op.x, &op.residual, &op.out});
   launch(kernels::DropoutAdd{view_of(op.x, flat), as_row(op.bias), view_of(op.residual, flat),
                              DropoutMask(op.dropout), view_of(op.out, flat)});
 }
 
-void CudaBackend::activation(Activation kind, const Tensor& x, const Tensor& out) {
-  const auto [gate, up] = halves_of(kind, x);
-  launch(kernels::Activate{kind, gate, up, out});
+void CudaBackend::compute(const Activate& op) {
+  const auto [gate, up] = halves_of(op.kind, op.x);
+  launch(kernels::Activate{op.kind, gate, up, op.out});
 }
 
-void CudaBackend::activation_backward(Activation kind, const Tensor& x, const Tensor& out_grad,
-                                      const Tensor& x_grad) {
-  const auto [gate, up] = halves_of(kind, x);
-  const auto [gate_grad, up_grad] = halves_of(kind, x_grad);
-  launch(kernels::ActivateBackward{kind, gate, up, out_grad, gate_grad, up_grad});
+void CudaBackend::compute(const ActivateBackward& op) {
+  const auto [gate, up] = halves_of(op.kind, op.x);
+  const auto [gate_grad, up_grad] = halves_of(op.kind, op.x_grad);
+  launch(kernels::ActivateBackward{op.kind, gate, up, op.out_grad, gate_grad, up_grad});
+}
+
+void CudaBackend::compute(const Matmul& op) { products_.multiply(op); }
+
+void CudaBackend::compute(const Attention& op) { attention_.forward(op); }
+
+void CudaBackend::compute(const AttentionBackward& op) {
+  attention_.backward(op.forward, op.grads);
 }
 
 Tensor CudaBackend::strips_for(const Tensor& x, const GradientSink& sink) {
@@ -89,18 +96,18 @@ void CudaBackend::sum_strips(const Tensor& strips, const GradientSink& sink) {
   if (sink.sum) launch(kernels::SumStrips{strips, as_row(sink.sum), sink.accumulate});
 }
 
-void CudaBackend::sum_rows(const Tensor& x, const GradientSink& out) {
-  const Tensor strips = strips_for(x, out);
-  launch(kernels::SumRows{x, strips});
-  sum_strips(strips, out);
+void CudaBackend::compute(const SumRows& op) {
+  const Tensor strips = strips_for(op.x, op.out);
+  launch(kernels::SumRows{op.x, strips});
+  sum_strips(strips, op.out);
 }
 
-void CudaBackend::norm(const NormOptions& options, const Tensor& x, const Tensor& gain,
-                       const Tensor& bias, const Tensor& out) {
-  launch(kernels::Norm{kernels::NormSettings(options), x, as_row(gain), as_row(bias), out});
+void CudaBackend::compute(const Normalize& op) {
+  launch(kernels::Norm{kernels::NormSettings(op.options), op.x, as_row(op.gain), as_row(op.bias),
+                       op.out});
 }
 
-void CudaBackend::norm_backward(const NormBackward& op) {
+void CudaBackend::compute(const NormBackward& op) {
   const Tensor gain_strips = strips_for(op.x, op.gain_grad);
   const Tensor bias_strips = strips_for(op.x, op.bias_grad);
   const kernels::NormGradients operands{kernels::NormSettings(op.options),
@@ -123,40 +130,40 @@ void CudaBackend::norm_backward(const NormBackward& op) {
   sum_strips(bias_strips, op.bias_grad);
 }
 
-void CudaBackend::dot_rows(const Tensor& a, const Tensor& b, const Tensor& gain,
-                           const Tensor& out) {
-  launch(kernels::DotRows{a, b, as_row(gain), out});
+void CudaBackend::compute(const DotRows& op) {
+  launch(kernels::DotRows{op.a, op.b, as_row(op.gain), op.out});
 }
 
-void CudaBackend::scale_channels(const ChannelScale& op) {
+void CudaBackend::compute(const ChannelScale& op) {
   launch(kernels::ScaleChannels{op.x, as_row(op.gain), kernels::RowFactor(op.norm), op.addend,
                                 op.out});
 }
 
-void CudaBackend::scale_channels_backward(const ChannelScaleBackward& op) {
+void CudaBackend::compute(const ChannelScaleBackward& op) {
   const Tensor strips = strips_for(op.x, op.gain_grad);
   launch(kernels::ScaleChannelsBackward{op.x, as_row(op.gain), kernels::RowFactor(op.norm),
                                         op.out_grad, op.dots, op.x_grad, strips});
   sum_strips(strips, op.gain_grad);
 }
 
-void CudaBackend::rotate(const Rotation& op) {
+void CudaBackend::compute(const Rotation& op) {
   launch(kernels::Rotate{op.x, array_of<int32_t>(op.positions), op.table, op.head_size,
                          op.interleaved, op.inverse ? -1.0F : 1.0F});
 }
 
-void CudaBackend::gather_rows(const RowLookup& lookup, const Tensor& out) {
-  require(is_float(lookup.table.dtype()), "gather_rows: not a floating-point table");
-  launch(kernels::GatherRows{lookup.table, array_of<int32_t>(lookup.ids), lookup.first_id, out});
+void CudaBackend::compute(const GatherRows& op) {
+  require(is_float(op.lookup.table.dtype()), "gather_rows: not a floating-point table");
+  launch(kernels::GatherRows{op.lookup.table, array_of<int32_t>(op.lookup.ids), op.lookup.first_id,
+                             op.out});
 }
 
 // The host has the ids and runs ahead of the GPU, so it is the host that sorts them.
-void CudaBackend::scatter_add_rows(const Tensor& rows, const RowLookup& lookup) {
-  const Tensor ids = uploaded_values(lookup.ids);
+void CudaBackend::compute(const ScatterAddRows& op) {
+  const Tensor ids = uploaded_values(op.lookup.ids);
   std::vector<std::pair<int32_t, int32_t>> rows_and_tokens;
   for (int32_t token = 0; const int32_t id : ids.values<int32_t>()) {
-    const int64_t row = id - lookup.first_id;
-    if (row >= 0 && row < lookup.table.rows()) rows_and_tokens.emplace_back(row, token);
+    const int64_t row = id - op.lookup.first_id;
+    if (row >= 0 && row < op.lookup.table.rows()) rows_and_tokens.emplace_back(row, token);
     ++token;
   }
   if (rows_and_tokens.empty()) return;
@@ -179,7 +186,7 @@ void CudaBackend::scatter_add_rows(const Tensor& rows, const RowLookup& lookup) 
   lists.insert(lists.end(), run_starts.begin(), run_starts.end());
   lists.insert(lists.end(), tokens.begin(), tokens.end());
   const Tensor uploaded = upload(Tensor::borrow(std::span(lists)));
-  launch(kernels::ScatterAddRows{rows, lookup.table, runs, uploaded.data<int32_t>(),
+  launch(kernels::ScatterAddRows{op.rows, op.lookup.table, runs, uploaded.data<int32_t>(),
                                  uploaded.data<int32_t>(runs),
                                  uploaded.data<int32_t>(2 * runs + 1)});
 }

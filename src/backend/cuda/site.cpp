@@ -12,7 +12,7 @@ Tensor Site::aligned(DType dtype, Shape shape) const {
 
 Tensor Site::converted(const Tensor& tensor, DType dtype) const {
   Tensor copy = aligned(dtype, tensor.shape());
-  backend.copy(tensor, copy);
+  backend.run(Copy{tensor, copy});
   return copy;
 }
 

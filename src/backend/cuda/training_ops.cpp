@@ -6,12 +6,12 @@
 
 namespace bevatron::cuda {
 
-void CudaBackend::softmax_stats(const LogitShard& shard, const Tensor& stats) {
-  launch(
-      kernels::SoftmaxStats{shard.logits, array_of<int32_t>(shard.labels), shard.first_id, stats});
+void CudaBackend::compute(const SoftmaxStats& op) {
+  launch(kernels::SoftmaxStats{op.shard.logits, array_of<int32_t>(op.shard.labels),
+                               op.shard.first_id, op.stats});
 }
 
-void CudaBackend::cross_entropy(const CrossEntropy& op) {
+void CudaBackend::compute(const CrossEntropy& op) {
   const LogitShard& shard = op.shard;
   const Tensor losses = empty(DType::f64, {shard.logits.rows()});
   launch(kernels::CrossEntropy{shard.logits, array_of<int32_t>(shard.labels), shard.first_id,
@@ -26,20 +26,18 @@ void CudaBackend::measure(const Tensor& x, bool count_zeros, const Tensor& total
   launch(kernels::AddToTotal{sums.data<double>(), sums.rows(), total.data<double>()});
 }
 
-void CudaBackend::sum_squares(const Tensor& x, const Tensor& total) { measure(x, false, total); }
+void CudaBackend::compute(const SumSquares& op) { measure(op.x, false, op.total); }
 
-void CudaBackend::count_zeros(const Tensor& x, const Tensor& total) { measure(x, true, total); }
+void CudaBackend::compute(const CountZeros& op) { measure(op.x, true, op.total); }
 
-void CudaBackend::adamw(const AdamStep& op) {
+void CudaBackend::compute(const AdamStep& op) {
   const auto single = [](double value) { return static_cast<float>(value); };
   launch(kernels::AdamW{.master = as_row(op.master),
                         .grad = as_row(op.grad),
                         .mean = as_row(op.mean),
                         .variance = as_row(op.variance),
                         .narrow = as_row(op.narrow),
-                        .guard = array_of<double>(op.guard),
-                        .grad_scale = op.grad_scale,
-                        .clip_norm = op.clip_norm,
+                        .guard = kernels::Guard(op.guard),
                         .mean_keep = single(op.beta1),
                         .mean_gain = single(1 - op.beta1),
                         .variance_keep = single(op.beta2),
@@ -50,12 +48,17 @@ void CudaBackend::adamw(const AdamStep& op) {
                         .decay = single(op.lr * op.weight_decay)});
 }
 
-void CudaBackend::quantize(const Tensor& x, const Tensor& scale, const Tensor& out,
-                           const Tensor& amax) {
-  launch(kernels::Quantize{x, array_of<float>(scale), out, array_of<float>(amax)});
+void CudaBackend::compute(const LinearUpdate& op) {
+  launch(kernels::LinearUpdate{as_row(op.target), as_row(op.grad), as_row(op.other),
+                               as_row(op.narrow), kernels::Guard(op.guard),
+                               static_cast<float>(op.keep), static_cast<float>(op.other_factor)});
 }
 
-void CudaBackend::update_scales(const ScaleUpdate& op) {
+void CudaBackend::compute(const Quantize& op) {
+  launch(kernels::Quantize{op.x, array_of<float>(op.scale), op.out, array_of<float>(op.amax)});
+}
+
+void CudaBackend::compute(const ScaleUpdate& op) {
   const Tensor old_history = site_.converted(op.history, DType::f32);
   launch(
       kernels::UpdateScales{op.amax, old_history, op.history, op.scales, op.limit, op.use_largest});

@@ -22,17 +22,19 @@ std::string rate(double amount, double seconds, double limit) {
 void Profile::Total::add(const Total& other) {
   calls += other.calls;
   seconds += other.seconds;
-  cost = {cost.flops + other.cost.flops, cost.bytes + other.cost.bytes};
+  flops += other.flops;
+  bytes += other.bytes;
 }
 
 void Profile::keep(Event event) {
   if (keep_trace_ && events_.size() < kMaxTraceEvents) events_.push_back(std::move(event));
 }
 
-void Profile::add(std::string_view op, std::string sizes, const OpCost& cost,
-                  Clock::time_point start, Clock::time_point end) {
-  open_step_[{op, sizes}].add({1, seconds_between(start, end), cost});
-  keep({op, std::move(sizes), start, end});
+void Profile::add(const OpCost& cost, Clock::time_point start, Clock::time_point end) {
+  std::string sizes = fmt::format("{} x {}", cost.shape.rows, cost.shape.cols);
+  if (cost.depth >= 0) sizes += fmt::format(" x {}", cost.depth);
+  open_step_[{cost.label, sizes}].add({1, seconds_between(start, end), cost.flops, cost.bytes});
+  keep({cost.label, std::move(sizes), start, end});
 }
 
 void Profile::end_step() {
@@ -58,7 +60,7 @@ std::string Profile::table(const DeviceLimits& limits, bool by_size) const {
   std::sort(rows.begin(), rows.end(),
             [](const auto& a, const auto& b) { return a.second.seconds > b.second.seconds; });
   rows.emplace_back("between ops", Total{0, seconds_ - all.seconds});
-  rows.emplace_back("whole step", Total{all.calls, seconds_, {all.cost.flops}});
+  rows.emplace_back("whole step", Total{all.calls, seconds_, all.flops});
 
   const auto steps = static_cast<double>(std::max<int64_t>(steps_ - 1, 1));
   std::string text = fmt::format(
@@ -70,8 +72,8 @@ std::string Profile::table(const DeviceLimits& limits, bool by_size) const {
     text += fmt::format("\n{:<44} {:>7.0f} {:>10.3f} {:>5.1f}% {} {}", name,
                         static_cast<double>(total.calls) / steps, 1e3 * total.seconds / steps,
                         100 * total.seconds / seconds_,
-                        rate(total.cost.flops, total.seconds, limits.flops_per_second),
-                        rate(total.cost.bytes, total.seconds, limits.bytes_per_second));
+                        rate(total.flops, total.seconds, limits.flops_per_second),
+                        rate(total.bytes, total.seconds, limits.bytes_per_second));
   }
   return text;
 }

@@ -10,12 +10,6 @@
 
 namespace bevatron {
 
-/// The least that one call of an op must do.
-struct OpCost {
-  double flops = 0;  ///< Of matrix products only, and of causal attention only the seen part.
-  double bytes = 0;  ///< Each operand read or written once.
-};
-
 /// The ops of a stretch of a run, with their times.
 class Profile {
  public:
@@ -26,8 +20,7 @@ class Profile {
 
   explicit Profile(bool keep_trace) : keep_trace_(keep_trace) {}
 
-  void add(std::string_view op, std::string sizes, const OpCost& cost, Clock::time_point start,
-           Clock::time_point end);
+  void add(const OpCost& cost, Clock::time_point start, Clock::time_point end);
   /// Totals cover the whole steps after the first, which also pays for start-up; or that one, if
   /// there is no other. What precedes a step, such as an evaluation, counts as a part of it.
   void end_step();
@@ -41,7 +34,8 @@ class Profile {
   struct Total {
     int64_t calls = 0;
     double seconds = 0;
-    OpCost cost;
+    double flops = 0;
+    double bytes = 0;
 
     void add(const Total& other);
   };

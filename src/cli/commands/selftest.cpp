@@ -1,4 +1,4 @@
-#include "backend/selftest/selftest.h"
+#include "backend/selftest.h"
 
 #include <limits>
 
@@ -50,7 +50,7 @@ int run_selftest(const Flags& flags) {
     print_result(fmt::format("{:<15} {:<5} {:<28} {}\n", result.op, name_of(result.dtype),
                              result.backend, result.passed() ? "ok" : "FAILED: " + result.detail));
   };
-  for (const selftest::Check& check : subjects.checks) {
+  for (const Check& check : subjects.checks) {
     for (const auto& result : selftest::compare_with_reference(backends, {check})) report(result);
   }
   if (subjects.is_gpu) {

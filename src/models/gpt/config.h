@@ -5,10 +5,10 @@
 #include <string>
 #include <vector>
 
-#include "backend/op_options.h"
 #include "models/retro/config.h"
 #include "models/vision/config.h"
 #include "nn/rotary_config.h"
+#include "ops/options.h"
 #include "tensor/tensor.h"
 
 namespace bevatron {

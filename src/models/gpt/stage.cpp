@@ -14,7 +14,7 @@ Saved save_partitioned(const LayerContext& context, const Tensor& whole) {
   if (tp.sequence_parallel() || whole.count() % tp.size() != 0) return Var{whole}.save();
   const Tensor block = tp.own_block(whole.flatten());
   const Tensor kept = context.backend.empty_like(block);
-  context.backend.copy(block, kept);
+  context.backend.run(Copy{block, kept});
   return
       [&tp, kept, shape = whole.shape()] { return tp.gather_blocks(kept).wait().reshape(shape); };
 }

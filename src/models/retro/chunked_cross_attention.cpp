@@ -37,7 +37,7 @@ std::shared_ptr<RetroPass> RetroPass::begin(Backend& backend, const GptConfig& c
       .gate = backend.empty(DType::f32, {config.hidden}),
       .encoded = pass.tape->track({}),
       .reading = reading});
-  backend.fill(shared->gate, static_cast<float>(retro.attention_gate));
+  backend.run(Fill{shared->gate, static_cast<float>(retro.attention_gate)});
   shared->plan = std::move(plan);
   return shared;
 }
@@ -89,14 +89,14 @@ Var ChunkedCrossAttention::keys_and_values(const Pass& pass, const RetroPass& re
 /// The result takes the place of `branch`.
 Var ChunkedCrossAttention::add_gated(const Pass& pass, const Tensor& gate, const Var& branch,
                                      const Var& residual) const {
-  backend_.scale_channels(
-      {.x = branch.value, .gain = gate, .addend = residual.value, .out = branch.value});
+  backend_.run(
+      ChannelScale{.x = branch.value, .gain = gate, .addend = residual.value, .out = branch.value});
   Var y = pass.tape->track(branch.value);
   pass.tape->record(
       [this, gate, branch_grad = branch.grad, residual_grad = residual.grad, y_grad = y.grad] {
         const Tensor grad = y_grad.take();
         const Tensor scaled = backend_.empty_like(grad);
-        backend_.scale_channels({.x = grad, .gain = gate, .out = scaled});
+        backend_.run(ChannelScale{.x = grad, .gain = gate, .out = scaled});
         residual_grad.add(backend_, grad);
         branch_grad.add(backend_, scaled);
       });

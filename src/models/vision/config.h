@@ -4,7 +4,7 @@
 #include <optional>
 #include <string_view>
 
-#include "backend/op_options.h"
+#include "ops/options.h"
 
 namespace bevatron {
 

@@ -51,7 +51,7 @@ Tensor ImageEncoder::upload_patches(std::span<const ImageTile> tiles) const {
   int64_t row = 0;
   for (const ImageTile& tile : tiles) {
     require(tile.patches && tile.patches.shape() == each, "a tile does not fit the tower");
-    backend.copy(backend.upload(tile.patches), all.slice_rows(row, each.rows));
+    backend.run(Copy{backend.upload(tile.patches), all.slice_rows(row, each.rows)});
     row += each.rows;
   }
   return all;
@@ -98,8 +98,8 @@ Var ImageEncoder::merge(const Pass& pass, const Var& text, const Var& images,
   const Tensor own_places = decoder_tp_.own_tokens(upload(backend, places.sources));
 
   Var y = pass.tape->track(look_up_rows(backend, text.value, own_kept));
-  backend.dropout_add(
-      {.x = y.value, .residual = look_up_rows(backend, images.value, own_places), .out = y.value});
+  backend.run(DropoutAdd{
+      .x = y.value, .residual = look_up_rows(backend, images.value, own_places), .out = y.value});
   pass.tape->record([this, &backend, places, own_kept, text_grad = text.grad,
                      images_grad = images.grad, y_grad = y.grad] {
     const Tensor grad = y_grad.take();

@@ -50,17 +50,18 @@ Var PatchEmbedding::operator()(const Pass& pass, const Var& patches) const {
   // The class token is a table of one row, in which every later place reads as zeros.
   for (const Param* table : {class_token_, positions_}) {
     if (table == nullptr) continue;
-    backend_.dropout_add(
-        {.x = y.value, .residual = look_up_rows(backend_, table->value(), places), .out = y.value});
+    backend_.run(DropoutAdd{
+        .x = y.value, .residual = look_up_rows(backend_, table->value(), places), .out = y.value});
   }
 
   pass.tape->record([this, places, spread, patches, y_grad = y.grad] {
     const Tensor grad = y_grad.take();
     for (Param* table : {class_token_, positions_}) {
-      if (table != nullptr) backend_.scatter_add_rows(grad, {table->gradient_to_add_to(), places});
+      if (table != nullptr)
+        backend_.run(ScatterAddRows{grad, {table->gradient_to_add_to(), places}});
     }
     const auto patch_grad = projection_.prepare(spread.inverse().apply(backend_, grad));
-    if (bias_ != nullptr) backend_.sum_rows(patch_grad.plain, bias_->gradient());
+    if (bias_ != nullptr) backend_.run(SumRows{patch_grad.plain, bias_->gradient()});
     projection_.add_weight_gradient(patch_grad, patches.value, {});
     if (patches.grad.wanted()) patches.grad.add(backend_, projection_.input_gradient(patch_grad));
   });

@@ -4,7 +4,7 @@ namespace bevatron {
 
 Tensor look_up_rows(Backend& backend, const Tensor& table, const Tensor& ids) {
   Tensor rows = backend.empty(table.dtype(), {ids.rows(), table.cols()});
-  backend.gather_rows({table, ids}, rows);
+  backend.run(GatherRows{{table, ids}, rows});
   return rows;
 }
 

@@ -119,8 +119,8 @@ class BertEmbedder final : public Embedder {
                     .segment_offsets = upload(backend, packed.offsets)};
     Var x = embedding_(pass, upload(backend, packed.tokens));
     if (types_ != nullptr) {  // Every token is of the first type.
-      backend.dropout_add(
-          {.x = x.value, .bias = types_->value().slice_rows(0, 1).flatten(), .out = x.value});
+      backend.run(DropoutAdd{
+          .x = x.value, .bias = types_->value().slice_rows(0, 1).flatten(), .out = x.value});
     }
     x = embedding_norm_(pass, x);
     for (const BertBlock& block : blocks_) x = block(pass, x);

@@ -3,8 +3,8 @@
 #include <map>
 #include <string>
 
-#include "backend/op_options.h"
 #include "checkpoint/foreign/file_matrix.h"
+#include "ops/options.h"
 
 namespace bevatron::retrieval {
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 
-#include "backend/meta/meta_backend.h"
+#include "backend/meta_backend.h"
 #include "comm/recording/replay.h"
 #include "train/plan/rehearsal.h"
 

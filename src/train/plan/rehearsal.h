@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "backend/meta/meta_backend.h"
+#include "backend/meta_backend.h"
 #include "comm/recording/recording_mesh.h"
 #include "data/microbatch.h"
 #include "train/train_config.h"

@@ -3,7 +3,7 @@
 #include <numeric>
 
 #include "backend/cuda/host_gpu.h"
-#include "backend/selftest/selftest.h"
+#include "backend/selftest.h"
 #include "tensor/host.h"
 
 namespace bevatron::cuda {
@@ -15,8 +15,8 @@ using test::mentions;
 
 /// Runs the checks with these names, or all.
 void expect_reference_results(HostMachine& machine, const std::set<std::string_view>& ops = {}) {
-  std::vector<selftest::Check> checks = gpu_checks();
-  std::erase_if(checks, [&](const selftest::Check& check) {
+  std::vector<Check> checks = gpu_checks();
+  std::erase_if(checks, [&](const Check& check) {
     return !ops.empty() && !(check.aligned && ops.contains(check.op));
   });
   ASSERT_GE(checks.size(), std::max<size_t>(ops.size(), 1));
@@ -55,8 +55,8 @@ TEST(CudaBackend, DoesWithoutTheKernelsThatALibraryLacks) {
 TEST(CudaBackend, SelftestFailsWhereALibraryGoesUnused) {
   const auto expect_failure = [](HostMachine machine, std::string_view op,
                                  std::string_view reason) {
-    std::vector<selftest::Check> checks = gpu_checks();
-    std::erase_if(checks, [&](const selftest::Check& check) { return check.op != op; });
+    std::vector<Check> checks = gpu_checks();
+    std::erase_if(checks, [&](const Check& check) { return check.op != op; });
     ASSERT_EQ(checks.size(), 1);
     const auto backend = make_host_backend(machine, {.may_fall_back = false});
     for (const auto& result : selftest::compare_with_reference(std::array{backend.get()}, checks)) {
@@ -73,7 +73,7 @@ TEST(CudaBackend, SelftestFailsWhereALibraryGoesUnused) {
 
 Tensor random(Backend& backend, DType dtype, Shape shape, int64_t seed) {
   Tensor values = backend.empty(dtype, shape);
-  backend.fill_normal(values, RandomKey{}.with(seed), 1, 0, 0);
+  backend.run(FillNormal{values, RandomKey{}.with(seed), 1, 0, 0});
   return values;
 }
 
@@ -82,7 +82,7 @@ TEST(CudaBackend, AWrongProductStopsTheRun) {
   const auto backend = make_host_backend(machine);
   const Tensor x = random(*backend, DType::bf16, {40, 16}, 1);
   const Tensor sums = random(*backend, DType::f32, {16, 16}, 2);
-  EXPECT_TRUE(mentions(error_of([&] { backend->matmul({x, x, sums, true, false, {}, sums}); }),
+  EXPECT_TRUE(mentions(error_of([&] { backend->run(Matmul{x, x, sums, true, false, {}, sums}); }),
                        {"16 x 16 x 40", "bf16 transposed by bf16 to fp32", "selftest"}));
 }
 
@@ -95,20 +95,20 @@ TEST(CudaBackend, OverflowIsNeverSwallowedNorTakenForAFault) {
     set_element(x, 0, 20, bad);
     for (const auto kind : {Activation::gelu_tanh, Activation::gelu_erf, Activation::squared_relu,
                             Activation::swiglu, Activation::quick_gelu}) {
-      backend->activation(kind, x, out.slice_cols(0, is_gated(kind) ? 24 : 48));
+      backend->run(Activate{kind, x, out.slice_cols(0, is_gated(kind) ? 24 : 48)});
       EXPECT_FALSE(std::isfinite(element(out, 0, 20)));
     }
     const Tensor stats = backend->empty(DType::f32, {1, stat_count});
-    backend->softmax_stats({x, backend->zeros(DType::i32, {1})}, stats);
+    backend->run(SoftmaxStats{{x, backend->zeros(DType::i32, {1})}, stats});
     EXPECT_TRUE(std::isnan(element(stats, 0, stat_exp_sum)));
     const Tensor amax = backend->zeros(DType::f32, {1});
-    backend->quantize(x, {}, backend->empty(DType::e4m3, x.shape()), amax);
+    backend->run(Quantize{x, {}, backend->empty(DType::e4m3, x.shape()), amax});
     EXPECT_EQ(element(amax, 0), INFINITY);
   }
   const Tensor large = backend->empty(DType::f16, {8, 8});
   const Tensor product = backend->empty_like(large);
-  backend->fill(large, 300);
-  backend->matmul({large, large, product});
+  backend->run(Fill{large, 300});
+  backend->run(Matmul{large, large, product});
   EXPECT_EQ(element(product, 0), INFINITY);
 }
 
@@ -137,8 +137,8 @@ struct AttentionRig {
 
   /// The bytes of the output and of the keys' gradient.
   std::string run() const {
-    backend.attention(op);
-    backend.attention_backward(op, grads);
+    backend.run(op);
+    backend.run(AttentionBackward{op, grads});
     std::string bytes;
     for (const Tensor& result : {op.out, grads.key}) {
       bytes.append(reinterpret_cast<const char*>(result.address()), result.byte_count());

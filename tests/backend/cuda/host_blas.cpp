@@ -170,7 +170,7 @@ void multiply(const Problem& p, float alpha, float beta, const std::array<Tensor
   const auto& [a, b, c, d] = matrices;
   const Tensor sums = Tensor::on_host(DType::f32, d.shape());
   static auto& cpu = *new cpu::CpuBackend(1);  // Queued work may outlive main().
-  cpu.matmul({widened(b), widened(a), sums, p.b.transposed, p.a.transposed});
+  cpu.run(Matmul{widened(b), widened(a), sums, p.b.transposed, p.a.transposed});
   const double scale = double{alpha} * (p.a_scale != nullptr ? *p.a_scale : 1) *
                        (p.b_scale != nullptr ? *p.b_scale : 1);
   const Tensor addend = beta != 0 ? widened(c) : Tensor();

@@ -107,7 +107,7 @@ class PassKernel {
         .dropout = dropout_of(s, token_keys),
         .out = matrix(operand_out),
         .log_sum = Tensor::on_host(DType::f32, {shape_.heads, queries[1]})};
-    if (!backward_) cpu_.attention(op);
+    if (!backward_) cpu_.run(op);
     for (int64_t head = 0; head < shape_.heads; ++head) {
       for (int64_t query = 0; query < queries[1]; ++query) {
         float& ours = op.log_sum.data<float>(head)[query];
@@ -118,7 +118,7 @@ class PassKernel {
     const AttentionGrads grads{
         s.matrix(operand_out_grad, operand_out), s.matrix(operand_query_grad, operand_query),
         s.matrix(operand_key_grad, operand_key), s.matrix(operand_value_grad, operand_value)};
-    cpu_.attention_backward(op, grads);
+    cpu_.run(AttentionBackward{op, grads});
     if (machine_.fault == Fault::cudnn_makes_one_nan) set_element(grads.key, keys[1] - 1, 0, NAN);
   }
 

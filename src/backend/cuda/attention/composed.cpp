@@ -116,7 +116,7 @@ void ComposedAttention::forward(const Attention& op) {
 void ComposedAttention::backward(const Attention& op, const AttentionGrads& grads) {
   const Tensor key_sums = site_.backend.zeros(DType::f32, op.key.shape());
   const Tensor value_sums = site_.backend.zeros(DType::f32, op.value.shape());
-  site_.backend.fill(grads.query, 0);  // For tokens in no segment.
+  site_.backend.run(Fill{grads.query, 0});  // For tokens in no segment.
   for_each_block(site_, products_, op, [&](const Block& block) {
     const Tensor scores = block.scores(op.query, op.key);
     const Tensor weight_grads = block.scores(grads.out, op.value);
@@ -129,8 +129,8 @@ void ComposedAttention::backward(const Attention& op, const AttentionGrads& grad
     block.add_to_keys(score_grads, op.query, key_sums);
     block.add_to_keys(weights, grads.out, value_sums);
   });
-  site_.backend.copy(key_sums, grads.key);
-  site_.backend.copy(value_sums, grads.value);
+  site_.backend.run(Copy{key_sums, grads.key});
+  site_.backend.run(Copy{value_sums, grads.value});
 }
 
 }  // namespace bevatron::cuda

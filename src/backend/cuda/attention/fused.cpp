@@ -16,13 +16,13 @@ class Staging {
 
   void read(AttentionOperand operand, const Tensor& tensor, int64_t stride) {
     const Tensor& placed = place(operand, tensor, stride);
-    if (placed.address() != tensor.address()) backend_.copy(tensor, placed);
+    if (placed.address() != tensor.address()) backend_.run(Copy{tensor, placed});
   }
 
   /// `clear` is for a tensor of which the plan may leave rows unwritten.
   void write(AttentionOperand operand, const Tensor& tensor, int64_t stride, bool clear) {
     const Tensor& placed = place(operand, tensor, stride);
-    if (clear) backend_.fill(placed, 0);
+    if (clear) backend_.run(Fill{placed, 0});
     if (placed.address() != tensor.address()) results_.emplace_back(placed, tensor);
   }
 
@@ -35,7 +35,7 @@ class Staging {
   const AttentionOperands& operands() const { return operands_; }
 
   void finish() {
-    for (const auto& [placed, tensor] : results_) backend_.copy(placed, tensor);
+    for (const auto& [placed, tensor] : results_) backend_.run(Copy{placed, tensor});
   }
 
  private:
@@ -100,7 +100,7 @@ void FusedAttention::run(AttentionPass& pass, const Attention& op,
   const Tensor offsets = site_.aligned(DType::i64, {kernels::ragged_count, s.batch + 1});
   const Tensor seed = site_.aligned(DType::i64, {2, 1});
   if (spoils_scratch_) {
-    for (const Tensor& scratch : {workspace, stats}) site_.backend.fill(scratch, NAN);
+    for (const Tensor& scratch : {workspace, stats}) site_.backend.run(Fill{scratch, NAN});
   }
   operands[operand_stats] = stats.address();
   if (s.ragged) {
@@ -136,7 +136,7 @@ void FusedAttention::run(AttentionPass& pass, const Attention& op,
     const kernels::MoveLogSums move{batch,      s.queries,  s.packed(), stats.data<float>(),
                                     op.log_sum, is_backward};
     // Whole tiles of statistics are read, and a NaN among the unused ones would spread.
-    if (is_backward && s.ragged) site_.backend.fill(stats, 0);
+    if (is_backward && s.ragged) site_.backend.run(Fill{stats, 0});
     if (is_backward) site_.gpu.launch(move);
     pass.run(operands, workspace.address());
     if (!is_backward) site_.gpu.launch(move);

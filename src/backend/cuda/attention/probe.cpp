@@ -53,7 +53,7 @@ class Comparer {
 
   std::vector<float> row_dots(const Tensor& a, const Tensor& b) const {
     const Tensor dots = backend_.empty(DType::f32, {a.rows()});
-    backend_.dot_rows(a, b, {}, dots);
+    backend_.run(DotRows{a, b, {}, dots});
     const Tensor host = backend_.to_host(dots);
     return {host.values<float>().begin(), host.values<float>().end()};
   }
@@ -84,7 +84,7 @@ std::string probe(Backend& backend, const Attention& op, const FusedAttention& f
                   ComposedAttention& composed) {
   const auto random = [&](const Tensor& like, std::string_view name) {
     Tensor values = backend.empty_like(like);
-    backend.fill_normal(values, RandomKey{}.with(name), 1, 0, 0);
+    backend.run(FillNormal{values, RandomKey{}.with(name), 1, 0, 0});
     return values;
   };
   Attention inputs = op;

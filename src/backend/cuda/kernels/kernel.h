@@ -19,8 +19,8 @@ using AnyBody = std::variant<MoveBytes, Fill, FillNormal, DropoutAdd, Activate, 
                              NormBackwardRows, NormBackwardStrips, SumRows, SumStrips, DotRows,
                              ScaleChannels, ScaleChannelsBackward, SoftmaxStats, CrossEntropy,
                              AttentionWeights, AttentionWeightsBackward, MeasureSpans, AddToTotal,
-                             AdamW, Quantize, Widen, TransposeBytes, InvertScales, UpdateScales,
-                             SegmentTables, DropoutSeed, MoveLogSums, SampleProduct>;
+                             AdamW, LinearUpdate, Quantize, Widen, TransposeBytes, InvertScales,
+                             UpdateScales, SegmentTables, DropoutSeed, MoveLogSums, SampleProduct>;
 
 }  // namespace kernels
 

@@ -2,7 +2,7 @@
 
 #include "backend/cuda/kernels/access.h"
 #include "backend/cuda/kernels/team.h"
-#include "backend/step_guard.h"
+#include "ops/step_guard.h"
 
 namespace bevatron::cuda::kernels {
 
@@ -49,15 +49,52 @@ struct AddToTotal {
   }
 };
 
+struct Guard {
+  explicit Guard(const StepGuard& guard)
+      : sums(array_of<double>(guard.sums)),
+        grad_scale(guard.grad_scale),
+        clip_norm(guard.clip_norm) {}
+
+  BEVATRON_ANYWHERE double scale() const {
+    return sums != nullptr ? guarded_grad_scale(sums, grad_scale, clip_norm) : grad_scale;
+  }
+
+  const double* sums;
+  double grad_scale;
+  double clip_norm;
+};
+
+struct LinearUpdate {
+  View target;
+  View grad;
+  View other;
+  View narrow;
+  Guard guard;
+  float keep;
+  float other_factor;
+
+  Extent extent() const { return target.extent(); }
+
+  template <class Access>
+  BEVATRON_ANYWHERE void at(Access, int64_t row, int64_t chunk) const {
+    const int64_t col = chunk * kChunk;
+    Chunk sum =
+        Floats::load(target, row, col) * keep + Floats::load(other, row, col) * other_factor;
+    const double scale = guard.scale();
+    if (std::isnan(scale)) return;
+    if (grad) sum = sum + Floats::load(grad, row, col) * static_cast<float>(scale);
+    Floats::store(target, row, col, sum);
+    if (narrow) Access::store(narrow, row, col, sum);
+  }
+};
+
 struct AdamW {
   View master;
   View grad;
   View mean;
   View variance;
   View narrow;
-  const double* guard;
-  double grad_scale;
-  double clip_norm;
+  Guard guard;
   float mean_keep, mean_gain;  ///< beta1 and 1 - beta1, each rounded from fp64.
   float variance_keep, variance_gain;
   float step_size;            ///< lr / (1 - beta1^step)
@@ -74,8 +111,7 @@ struct AdamW {
     Chunk m = Floats::load(mean, row, col);
     Chunk v = Floats::load(variance, row, col);
     Chunk weight = Floats::load(master, row, col);
-    const double scale =
-        guard != nullptr ? guarded_grad_scale(guard, grad_scale, clip_norm) : grad_scale;
+    const double scale = guard.scale();
     if (std::isnan(scale)) return;
 
     const Chunk g = raw * static_cast<float>(scale);

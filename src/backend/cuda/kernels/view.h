@@ -3,7 +3,7 @@
 #include <initializer_list>
 
 #include "backend/cuda/kernels/chunk.h"
-#include "backend/ops.h"
+#include "ops/ops.h"
 
 namespace bevatron::cuda {
 

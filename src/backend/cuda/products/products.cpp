@@ -173,7 +173,7 @@ void Products::multiply_in_steps(const Matmul& op) {
   const Matmul plain{op.a, op.b, sums, op.transpose_a, op.transpose_b};
   const int64_t even = even_depth(op);
   if (even == 0) {
-    site_.backend.fill(sums, 0);
+    site_.backend.run(Fill{sums, 0});
   } else {
     multiply_plainly(some_depth(plain, 0, even));
   }

@@ -1,6 +1,9 @@
 #pragma once
 
-#include "backend/ops.h"
+#include <algorithm>
+#include <limits>
+
+#include "ops/op.h"
 #include "tensor/host.h"
 
 // The vocabulary in which the reference ops are written.
@@ -22,6 +25,15 @@ double sum_over(int64_t count, const Term& term) {
   return sum;
 }
 
+inline constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
+template <class Term>
+double max_over(int64_t count, const Term& term) {
+  double max = -kInfinity;
+  for (int64_t i = 0; i < count; ++i) max = std::max(max, term(i));
+  return max;
+}
+
 inline double element_or(double absent, const Tensor& tensor, int64_t row, int64_t col = 0) {
   return tensor ? element(tensor, row, col) : absent;
 }
@@ -30,6 +42,25 @@ inline int64_t index_at(const Tensor& indices, int64_t row) { return *indices.da
 
 inline void add_to(const Tensor& tensor, int64_t row, int64_t col, double value) {
   set_element(tensor, row, col, element(tensor, row, col) + value);
+}
+
+template <class Term>
+void sum_into(const GradientSink& sink, int64_t rows, const Term& term) {
+  if (!sink.sum) return;
+  define(sink.sum, [&](int64_t c, int64_t) {
+    return (sink.accumulate ? element(sink.sum, c) : 0) +
+           sum_over(rows, [&](int64_t r) { return term(r, c); });
+  });
+}
+
+/// `matrix`, or its transpose, in double precision.
+inline Tensor as_doubles(const Tensor& matrix, bool transpose) {
+  Tensor wide =
+      Tensor::on_host(DType::f64, transpose ? Shape{matrix.cols(), matrix.rows()} : matrix.shape());
+  define(wide, [&](int64_t r, int64_t c) {
+    return transpose ? element(matrix, c, r) : element(matrix, r, c);
+  });
+  return wide;
 }
 
 inline RandomKey token_stream(const Dropout& dropout, int64_t token) {

@@ -5,7 +5,8 @@
 #include <string_view>
 #include <vector>
 
-#include "backend/selftest/trial.h"
+#include "backend/backend.h"
+#include "ops/trial.h"
 
 namespace bevatron::selftest {
 
@@ -23,8 +24,5 @@ struct Result {
 /// Runs every op, in fp32, bf16 and fp16, on each backend and on the reference.
 std::vector<Result> compare_with_reference(std::span<Backend* const> backends,
                                            const std::vector<Check>& checks = all_checks());
-
-/// One unit in the last place, relative to the value: a tie may round either way.
-double last_place(DType dtype);
 
 }  // namespace bevatron::selftest

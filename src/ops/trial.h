@@ -4,9 +4,9 @@
 #include <string_view>
 #include <vector>
 
-#include "backend/backend.h"
+#include "ops/ops.h"
 
-namespace bevatron::selftest {
+namespace bevatron {
 
 /// One run of a check on one backend. Every backend gets the same operands, each inside a frame of
 /// spare elements, and all frames are compared afterwards: so a check states no expectations, and a
@@ -14,11 +14,13 @@ namespace bevatron::selftest {
 class Trial {
  public:
   /// With `aligned`, operands and the rows of matrices start on 16 bytes; otherwise few do.
-  Trial(Backend& backend_under_test, DType element_type, bool aligned = false)
-      : backend(backend_under_test), dtype(element_type), aligned_(aligned) {}
+  Trial(OpRunner& under_test, DType element_type, bool aligned = false)
+      : runner(under_test), dtype(element_type), aligned_(aligned) {}
 
-  Backend& backend;
+  OpRunner& runner;
   const DType dtype;  ///< Of the activations.
+
+  void run(const auto& op) { runner.run(op); }
 
   /// Values uniform in (-range, range), with spare columns between the rows.
   Tensor matrix(Shape shape, double range = 1) { return matrix(dtype, shape, range); }
@@ -47,7 +49,12 @@ struct Check {
   double (*inner_rounding)(DType dtype) = nullptr;
 };
 
-/// A check for each op of Backend, at sizes that leave remainders in every kind of tiling.
+inline constexpr Shape kRowShapes[] = {{1, 1}, {3, 7}, {5, 64}, {130, 333}, {0, 5}};
+
+/// One unit in the last place, relative to the value: a tie may round either way.
+double last_place(DType dtype);
+
+/// Every op's check(), at sizes that leave remainders in every kind of tiling.
 std::vector<Check> all_checks();
 
-}  // namespace bevatron::selftest
+}  // namespace bevatron

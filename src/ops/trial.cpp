@@ -1,19 +1,24 @@
-#include "backend/selftest/trial.h"
+#include "ops/trial.h"
 
 #include "base/numbers.h"
 #include "tensor/host.h"
 
-namespace bevatron::selftest {
+namespace bevatron {
 namespace {
 
 constexpr int64_t kAlignment = 16;
+
+template <class Op>
+void add_check_of(std::vector<Check>& checks) {
+  if constexpr (requires { Op::check(); }) checks.push_back(Op::check());
+}
 
 }  // namespace
 
 Tensor Trial::frame(DType type, Shape shape, const std::function<double(int64_t)>& value) {
   const Tensor host = Tensor::on_host(type, {shape.count()});
   for (int64_t i = 0; i < host.rows(); ++i) set_element(host, i, 0, value(i));
-  return frames_.emplace_back(backend.upload(host.reshape(shape)));
+  return frames_.emplace_back(runner.upload(host.reshape(shape)));
 }
 
 Tensor Trial::random_frame(DType type, Shape shape, double low, double high) {
@@ -43,4 +48,17 @@ Dropout Trial::dropout(double rate, int64_t tokens) {
   return {rate, RandomKey{}.with("selftest"), dense(DType::i64, {tokens}, 0, 0x1p50)};
 }
 
-}  // namespace bevatron::selftest
+double last_place(DType dtype) {
+  if (dtype == DType::bf16) return 0x1p-7;
+  return dtype == DType::f16 ? 0x1p-10 : 0;
+}
+
+std::vector<Check> all_checks() {
+  std::vector<Check> checks;
+#define BEVATRON_ADD_CHECK(Op) add_check_of<Op>(checks);
+  BEVATRON_FOR_EACH_OP(BEVATRON_ADD_CHECK)
+#undef BEVATRON_ADD_CHECK
+  return checks;
+}
+
+}  // namespace bevatron

@@ -1,10 +1,10 @@
-#include "backend/selftest/selftest.h"
+#include "backend/selftest.h"
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
 
-#include "backend/reference/reference_backend.h"
+#include "backend/reference_backend.h"
 #include "tensor/host.h"
 
 namespace bevatron::selftest {
@@ -34,11 +34,6 @@ void compare(const Tensor& actual, const Tensor& expected, double share_of_large
 
 }  // namespace
 
-double last_place(DType dtype) {
-  if (dtype == DType::bf16) return 0x1p-7;
-  return dtype == DType::f16 ? 0x1p-10 : 0;
-}
-
 std::vector<Result> compare_with_reference(std::span<Backend* const> backends,
                                            const std::vector<Check>& checks) {
   ReferenceBackend reference;
@@ -47,10 +42,9 @@ std::vector<Result> compare_with_reference(std::span<Backend* const> backends,
     for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
       Trial expected(reference, dtype, check.aligned);
       check.run(expected);
-      // The error of fp32 sums. Attention's backward pass also reads its rounded output, in which
-      // the two backends may have broken a tie differently.
-      const double share = 1e-5 + (check.op == "attention" ? last_place(dtype) / 2 : 0) +
-                           (check.inner_rounding != nullptr ? check.inner_rounding(dtype) : 0);
+      // The first term is the error of fp32 sums.
+      const double share =
+          1e-5 + (check.inner_rounding != nullptr ? check.inner_rounding(dtype) : 0);
       for (Backend* backend : backends) {
         Trial actual(*backend, dtype, check.aligned);
         Result& result = results.emplace_back(Result{backend->description(), check.op, dtype});

@@ -1,0 +1,62 @@
+#pragma once
+
+#include <limits>
+
+#include "backend/arena.h"
+#include "backend/backend.h"
+
+namespace bevatron {
+
+/// What a device sustains, per second.
+struct DeviceRates {
+  double fp32_flops = 1;
+  double half_flops = 1;  ///< With bf16 or fp16 operands.
+  double fp8_flops = 1;
+  double fused_share = 1;  ///< Of those rates, for products that are fused with other work.
+  double bytes = 1;
+  double op_seconds = 0;  ///< Added to every op.
+};
+
+/// All the ops that a MetaBackend has been given.
+struct MetaWork {
+  double flops = 0;    ///< Of matrix products.
+  double seconds = 0;  ///< Each op takes as long as its FLOPs or its bytes, whichever is longer.
+};
+
+/// A backend that computes nothing, and counts the memory and work that a real one would need.
+///
+/// The host steers by indices and sums, so tensors of int32, int64 and fp64 do have memory: it
+/// holds what was uploaded or received, or else zeros. No other tensor's address may be read or
+/// written.
+class MetaBackend final : public Backend {
+ public:
+  static constexpr bool has_memory(DType dtype) {
+    return dtype == DType::i32 || dtype == DType::i64 || dtype == DType::f64;
+  }
+
+  explicit MetaBackend(const DeviceRates& rates = {});
+
+  const MetaWork& work() const { return work_; }
+
+  std::string description() const override { return "meta"; }
+  DeviceLimits measure_limits() override { return {rates_.fp32_flops, rates_.bytes}; }
+
+  Tensor empty(DType dtype, Shape shape) override;
+  MemoryUse memory_use() const override { return arena_.use(); }
+  int64_t memory_available() const override { return std::numeric_limits<int64_t>::max(); }
+  Tensor upload(const Tensor& host) override;
+  Tensor to_host(const Tensor& tensor) override;
+  Tensor staging_for(const Tensor& tensor) override { return to_host(tensor); }
+  void from_host(const Tensor&, const Tensor&) override {}
+
+  void run_any(AnyOp any) override;
+
+ private:
+  double product_rate(DType factors) const;
+
+  DeviceRates rates_;
+  Arena arena_;
+  MetaWork work_;
+};
+
+}  // namespace bevatron

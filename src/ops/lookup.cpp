@@ -1,0 +1,39 @@
+#include "ops/lookup.h"
+
+#include "ops/reference.h"
+#include "ops/trial.h"
+
+namespace bevatron {
+
+using namespace reference;
+
+namespace {
+
+void check_lookup(Trial& t) {
+  for (const Shape shape : kRowShapes) {
+    const Tensor ids = t.dense(DType::i32, {shape.rows}, 0, 30);
+    t.run(GatherRows{{t.matrix({17, shape.cols}), ids, 5}, t.matrix(shape)});
+    t.run(ScatterAddRows{t.matrix(shape), {t.matrix(DType::f32, {17, shape.cols}), ids, 5}});
+  }
+}
+
+}  // namespace
+
+void GatherRows::reference() const {
+  define(out, [&](int64_t token, int64_t c) {
+    const int64_t row = index_at(lookup.ids, token) - lookup.first_id;
+    return row >= 0 && row < lookup.table.rows() ? element(lookup.table, row, c) : 0;
+  });
+}
+
+void ScatterAddRows::reference() const {
+  for (int64_t token = 0; token < rows.rows(); ++token) {
+    const int64_t row = index_at(lookup.ids, token) - lookup.first_id;
+    if (row < 0 || row >= lookup.table.rows()) continue;
+    for (int64_t c = 0; c < rows.cols(); ++c) add_to(lookup.table, row, c, element(rows, token, c));
+  }
+}
+
+Check GatherRows::check() { return {"embedding", check_lookup}; }
+
+}  // namespace bevatron

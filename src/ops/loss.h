@@ -1,0 +1,45 @@
+#pragma once
+
+#include "ops/op.h"
+
+namespace bevatron {
+
+/// The columns of a row of softmax statistics.
+enum SoftmaxStat : int { stat_max, stat_exp_sum, stat_label_logit, stat_count };
+
+/// One rank's share of the logits: column c stands for the id first_id + c.
+struct LogitShard {
+  Tensor logits;  ///< [tokens, ids]; a shard may have no ids.
+  Tensor labels;  ///< int32 [tokens]
+  int64_t first_id = 0;
+
+  auto operands() { return std::tie(logits, labels); }
+};
+
+struct SoftmaxStats {
+  LogitShard shard;
+  /// fp32 [tokens, stat_count]. The label's logit is 0 where another shard has it.
+  Tensor stats;
+
+  auto operands() { return std::tie(shard, stats); }
+  OpCost cost() const { return pass_over("loss, statistics", shard.logits); }
+  void reference() const;
+  static Check check();
+};
+
+/// Adds the sum of mask * loss to `total`. With `gradient`, also replaces the logits by the
+/// gradient of gradient_scale times that sum.
+struct CrossEntropy {
+  LogitShard shard;
+  Tensor stats;  ///< fp32 [shards * tokens, stat_count]: softmax_stats of every shard in turn.
+  Tensor mask;   ///< fp32 [tokens]
+  Tensor total;  ///< fp64 [1]
+  bool gradient = false;
+  float gradient_scale = 1;
+
+  auto operands() { return std::tie(shard, stats, mask, total); }
+  OpCost cost() const;
+  void reference() const;
+};
+
+}  // namespace bevatron

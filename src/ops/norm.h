@@ -1,0 +1,36 @@
+#pragma once
+
+#include "ops/op.h"
+#include "ops/options.h"
+
+namespace bevatron {
+
+struct Normalize {
+  NormOptions options;
+  Tensor x;
+  Tensor gain;
+  Tensor bias;  ///< Optional.
+  Tensor out;
+
+  auto operands() { return std::tie(x, gain, bias, out); }
+  OpCost cost() const { return pass_over("norm", x, out); }
+  void reference() const;
+  static Check check();
+};
+
+struct NormBackward {
+  NormOptions options;
+  Tensor x;
+  Tensor gain;
+  Tensor out_grad;
+  Tensor addend;  ///< Optional: the gradient that x already has from the residual path.
+  Tensor x_grad;
+  GradientSink gain_grad;
+  GradientSink bias_grad;
+
+  auto operands() { return std::tie(x, gain, out_grad, addend, x_grad, gain_grad, bias_grad); }
+  OpCost cost() const { return pass_over("norm, backward", x, out_grad, addend, x_grad); }
+  void reference() const;
+};
+
+}  // namespace bevatron

@@ -1,0 +1,67 @@
+#pragma once
+
+#include "ops/op.h"
+#include "ops/step_guard.h"
+
+namespace bevatron {
+
+/// Adds to the fp64 [1] `total`; x is contiguous fp32.
+struct SumSquares {
+  Tensor x;
+  Tensor total;
+
+  auto operands() { return std::tie(x, total); }
+  OpCost cost() const { return pass_over("sum of squares", x); }
+  void reference() const;
+  static Check check();
+};
+
+/// Likewise.
+struct CountZeros {
+  Tensor x;
+  Tensor total;
+
+  auto operands() { return std::tie(x, total); }
+  OpCost cost() const { return pass_over("count of zeros", x); }
+  void reference() const;
+};
+
+/// One AdamW step over contiguous fp32 vectors.
+struct AdamStep {
+  Tensor master;
+  Tensor grad;
+  Tensor mean;
+  Tensor variance;
+  Tensor narrow;  ///< Optional 16-bit copy of the new weights.
+  StepGuard guard;
+  double lr = 0;
+  double weight_decay = 0;
+  double beta1 = 0;
+  double beta2 = 0;
+  double epsilon = 0;
+  int64_t step = 1;  ///< From 1, for the bias correction.
+
+  auto operands() { return std::tie(master, grad, mean, variance, narrow, guard); }
+  OpCost cost() const {
+    return pass_over("adamw", grad, master, master, mean, mean, variance, variance, narrow);
+  }
+  void reference() const;
+};
+
+/// target = keep * target + grad + other_factor * other, over contiguous fp32 vectors. Update rules
+/// without a kernel of their own are made of these.
+struct LinearUpdate {
+  Tensor target;
+  double keep = 1;
+  Tensor grad;  ///< Optional. The guard scales and clips it.
+  Tensor other;
+  double other_factor = 0;
+  Tensor narrow;  ///< Optional 16-bit copy of the new target.
+  StepGuard guard;
+
+  auto operands() { return std::tie(target, grad, other, narrow, guard); }
+  OpCost cost() const { return pass_over("linear update", target, target, grad, other, narrow); }
+  void reference() const;
+};
+
+}  // namespace bevatron
