@@ -11,7 +11,7 @@ endif()
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_library(test_support STATIC ${support_sources})
 target_include_directories(test_support PUBLIC ${CMAKE_CURRENT_SOURCE_DIR})
-target_link_libraries(test_support PUBLIC bevatron_base GTest::gtest_main)
+target_link_libraries(test_support PUBLIC bevatron_comm GTest::gtest_main)
 target_precompile_headers(test_support PRIVATE ${BEVATRON_COMMON_HEADERS} <gtest/gtest.h>)
 bevatron_join_files(test_support)
 set_source_files_properties(support/files.cpp PROPERTIES COMPILE_DEFINITIONS

@@ -1,40 +1,83 @@
 #pragma once
 
+#include <array>
+#include <functional>
 #include <memory>
-#include <utility>
 
 #include "comm/communicator.h"
 
 namespace bevatron {
 
-/// Ranks per axis. As in Megatron, the tensor index varies fastest, then data, then pipeline.
+/// Ranks per axis.
 struct MeshShape {
   int tp = 1;
   int pp = 1;
   int dp = 1;
 
-  int world_size() const { return tp * pp * dp; }
+  int world_size() const;
 };
+
+/// In Megatron's order: from one rank to the next, the first varies fastest.
+enum class Axis { tensor, data, pipeline };
+inline constexpr std::array kAxisSizes{&MeshShape::tp, &MeshShape::dp, &MeshShape::pp};
+
+/// What a group of ranks is for.
+enum class Group { world, tensor, batch, gradients, shards, pipeline, pipeline_ends };
+
+/// One group's world ranks: `size` of them, `stride` apart.
+struct RankGroup {
+  int first = 0;
+  int stride = 1;
+  int size = 1;
+
+  int member(int index) const { return first + index * stride; }
+  int index_of(int rank) const { return (rank - first) / stride; }
+};
+
+/// The group for that purpose which holds the world rank `rank`.
+RankGroup group_of(const MeshShape& shape, Group purpose, int rank = 0);
 
 /// This rank's groups. Default-constructed, it is the mesh of a one-rank run.
 struct Mesh {
-  std::unique_ptr<Communicator> world = make_lone_communicator();
-  std::unique_ptr<Communicator> tp = make_lone_communicator();
-  std::unique_ptr<Communicator> pp = make_lone_communicator();
-  std::unique_ptr<Communicator> dp = make_lone_communicator();
+  using Member = std::shared_ptr<Communicator>;
+
+  MeshShape shape;
+  Member world = make_lone_communicator();
+  Member tp = make_lone_communicator();
+  Member batch = make_lone_communicator();      ///< Ranks that read different samples.
+  Member gradients = make_lone_communicator();  ///< Ranks that sum a weight's gradient.
+  Member shards = make_lone_communicator();     ///< Ranks that divide its optimizer state.
+  Member pp = make_lone_communicator();
   /// The first and last stage of this rank's pipeline, which share tied embeddings. It is a lone
   /// group on the stages between them.
-  std::unique_ptr<Communicator> pipeline_ends = make_lone_communicator();
+  Member pipeline_ends = make_lone_communicator();
 
-  MeshShape shape() const { return {tp->size(), pp->size(), dp->size()}; }
+  Communicator& operator[](Group purpose) const;
 };
 
-/// Each group of a mesh, and its name in errors.
-inline constexpr std::pair<std::unique_ptr<Communicator> Mesh::*, const char*> kMeshGroups[] = {
-    {&Mesh::world, "world"},
-    {&Mesh::tp, "tensor-parallel"},
-    {&Mesh::dp, "data-parallel"},
-    {&Mesh::pp, "pipeline"},
-    {&Mesh::pipeline_ends, "embedding"}};
+/// A group's ranks differ only along a run of neighbouring axes.
+struct GroupSpec {
+  Group purpose;
+  Mesh::Member Mesh::* member;
+  const char* name;  ///< For errors. Groups of one name have the same ranks, and one Communicator.
+  Axis first_axis;
+  Axis last_axis;
+};
+
+/// In the order of Group.
+inline constexpr auto kGroups = std::to_array<GroupSpec>({
+    {Group::world, &Mesh::world, "world", Axis::tensor, Axis::pipeline},
+    {Group::tensor, &Mesh::tp, "tensor-parallel", Axis::tensor, Axis::tensor},
+    {Group::batch, &Mesh::batch, "data-parallel", Axis::data, Axis::data},
+    {Group::gradients, &Mesh::gradients, "data-parallel", Axis::data, Axis::data},
+    {Group::shards, &Mesh::shards, "data-parallel", Axis::data, Axis::data},
+    {Group::pipeline, &Mesh::pp, "pipeline", Axis::pipeline, Axis::pipeline},
+    {Group::pipeline_ends, &Mesh::pipeline_ends, "embedding", Axis::pipeline, Axis::pipeline},
+});
+
+/// The mesh of the world rank `rank`. It calls `connect` once for each name whose group has several
+/// ranks, in the same order on every rank.
+Mesh make_mesh(const MeshShape& shape, int rank,
+               const std::function<Mesh::Member(const GroupSpec&, const RankGroup&)>& connect);
 
 }  // namespace bevatron

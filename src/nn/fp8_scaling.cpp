@@ -73,7 +73,7 @@ Operand Fp8Scaling::cast(Role role, int64_t product, const Tensor& x, const Tens
 
 void Fp8Scaling::advance(Role role) {
   const Casts& casts = casts_[role];
-  for (Communicator* group : {mesh_.tp.get(), mesh_.dp.get()}) {
+  for (Communicator* group : {mesh_.tp.get(), mesh_.gradients.get()}) {
     group->all_reduce(casts.amax, Reduction::max, "the fp8 magnitudes").wait();
   }
   const SmallFloat& format = dtype_of(role) == DType::e5m2 ? kE5M2 : kE4M3;

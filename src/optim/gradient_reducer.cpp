@@ -13,7 +13,7 @@ GradientReducer::GradientReducer(ParamStore& params, Backend& backend, Mesh& mes
     : buckets_(params.buckets()),
       backend_(backend),
       mesh_(mesh),
-      sharding_(mesh.dp->size() > 1 ? sharding : OptimizerSharding::none),
+      sharding_(mesh.shards->size() > 1 ? sharding : OptimizerSharding::none),
       has_reduced_(buckets_.size()) {
   for (Bucket& bucket : buckets_) {
     const auto [first, count] = updated_range(bucket);
@@ -28,8 +28,11 @@ GradientReducer::GradientReducer(ParamStore& params, Backend& backend, Mesh& mes
 
 std::pair<int64_t, int64_t> GradientReducer::updated_range(const Bucket& bucket) const {
   if (sharding_ == OptimizerSharding::none) return {0, bucket.size};
-  const int64_t count = bucket.size / mesh_.dp->size();
-  return {mesh_.dp->rank() * count, count};
+  const Communicator& shards = mesh_[bucket.groups.shards];
+  require(&shards == &mesh_[bucket.groups.gradients] || mesh_[bucket.groups.gradients].size() == 1,
+          "all who sum a gradient get a shard of it");
+  const int64_t count = bucket.size / shards.size();
+  return {shards.rank() * count, count};
 }
 
 void GradientReducer::on_gradients(size_t first, size_t end, bool last_microbatch) {
@@ -43,10 +46,11 @@ void GradientReducer::start(size_t bucket) {
   constexpr std::string_view kWhat = "the data-parallel gradient sum";
   buckets_[bucket].close_gradients();
   const Tensor grads = buckets_[bucket].grads;
+  Communicator& ranks = mesh_[buckets_[bucket].groups.gradients];
   in_flight_.push_back({bucket, grads,
                         sharding_ == OptimizerSharding::none
-                            ? mesh_.dp->all_reduce(grads, Reduction::sum, kWhat)
-                            : mesh_.dp->reduce_scatter(grads, kWhat)});
+                            ? ranks.all_reduce(grads, Reduction::sum, kWhat)
+                            : ranks.reduce_scatter(grads, kWhat)});
   if (sharding_ != OptimizerSharding::gradients) return;
   buckets_[bucket].grads = {};
   if (in_flight_.size() >= kMaxWholeBuckets) complete_oldest();

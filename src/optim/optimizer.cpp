@@ -29,8 +29,9 @@ Optimizer::Optimizer(const OptimizerConfig& config, ParamStore& params, Backend&
                        {narrow ? zeros() : weights, reducer_.gradients(index), zeros(), zeros()}});
 
     for (const ParamRun& run : bucket.runs_within(first, count)) held_.push_back({index, run});
-    const int64_t shard = bucket.size / mesh.dp->size();
-    for (const ParamRun& run : bucket.runs_within(mesh.dp->rank() * shard, shard)) {
+    const Communicator& shards = mesh[bucket.groups.shards];
+    const int64_t shard = bucket.size / shards.size();
+    for (const ParamRun& run : bucket.runs_within(shards.rank() * shard, shard)) {
       const ParamSpec& spec = run.param->spec();
       const bool replica =
           spec.tie == Tie::copy || (spec.split == Split::none && mesh.tp->rank() > 0);
@@ -85,7 +86,8 @@ void Optimizer::publish_weights() {
 
 Pending Optimizer::share_weights(const BucketState& state) {
   if (config_.sharding == OptimizerSharding::none) return {};
-  return mesh_.dp->all_gather(state.bucket->weights, "the gather of updated weights");
+  return mesh_[state.bucket->groups.shards].all_gather(state.bucket->weights,
+                                                       "the gather of updated weights");
 }
 
 void Optimizer::step(double lr, double weight_decay, double grad_scale, const Tensor& guard) {

@@ -1,1 +1,1 @@
-bevatron_layer(params USES backend)
+bevatron_layer(params USES comm)

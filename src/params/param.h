@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "backend/backend.h"
+#include "comm/mesh.h"
 #include "tensor/piece.h"
 
 namespace bevatron {
@@ -26,6 +27,14 @@ struct Init {
   float constant = 0;
 };
 
+/// The ranks that hold the same elements of a parameter.
+struct ParamGroups {
+  Group gradients = Group::gradients;
+  Group shards = Group::shards;
+
+  bool operator==(const ParamGroups&) const = default;
+};
+
 /// All there is to know about a parameter. It drives allocation, initialisation, the optimizer and
 /// checkpoints, so a layer describes its parameters once.
 struct ParamSpec {
@@ -45,6 +54,7 @@ struct ParamSpec {
   int64_t unit = 0;
   /// It has no gradient and no optimizer state, and so no fp32 copy.
   bool frozen = false;
+  ParamGroups groups;
 };
 
 /// Consecutive rows, columns or elements.
@@ -118,7 +128,8 @@ struct Bucket {
   Backend* backend = nullptr;
   std::vector<Param*> params;
   size_t first_param = 0;  ///< Its number in the store.
-  int64_t size = 0;        ///< Elements; a multiple of the data-parallel size.
+  int64_t size = 0;        ///< Elements; a multiple of the size of its shards' group.
+  ParamGroups groups;      ///< Those of all its parameters.
   Tensor weights;
   Tensor grads;  ///< fp32, allocated on first use.
 

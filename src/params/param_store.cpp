@@ -8,15 +8,22 @@
 
 namespace bevatron {
 
+std::pair<int, int> ParamStore::place_in(Group purpose) const {
+  const RankGroup group = group_of(layout_.mesh, purpose, layout_.rank);
+  return {group.index_of(layout_.rank), group.size};
+}
+
 Param& ParamStore::declare(ParamSpec spec) {
   if (layout_.freezes && layout_.freezes(spec.segments.front().name)) spec.frozen = true;
-  Param& param = params_.emplace_back(std::move(spec), layout_.tp_rank, layout_.tp_size);
+  const auto [tp_rank, tp_size] = place_in(Group::tensor);
+  Param& param = params_.emplace_back(std::move(spec), tp_rank, tp_size);
   if (param.frozen()) return param;
   // A tied weight has a bucket to itself. Both ends of the pipeline then shard it alike and sum
   // its gradient in the same order, which keeps the two copies bit-equal.
   const bool tied = param.spec().tie != Tie::none;
-  if (tied || !bucket_open_) {
-    buckets_.push_back({.backend = &backend_, .first_param = params_.size() - 1});
+  const ParamGroups groups = param.spec().groups;
+  if (tied || !bucket_open_ || buckets_.back().groups != groups) {
+    buckets_.push_back({.backend = &backend_, .first_param = params_.size() - 1, .groups = groups});
     bucket_used_ = 0;
   }
   Bucket& bucket = buckets_.back();
@@ -24,7 +31,7 @@ Param& ParamStore::declare(ParamSpec spec) {
   param.bucket_ = &bucket;
   param.offset_ = bucket_used_;
   bucket_used_ += round_up(param.reserved_rows_ * param.reserved_cols_, kAlignedElements);
-  bucket.size = round_up(bucket_used_, kAlignedElements * layout_.dp_size);
+  bucket.size = round_up(bucket_used_, kAlignedElements * place_in(groups.shards).second);
   bucket_open_ = !tied && bucket_used_ < layout_.bucket_elements;
   return param;
 }
@@ -62,14 +69,15 @@ std::vector<TensorPiece> ParamStore::frozen_pieces() const {
   return pieces;
 }
 
-std::vector<TensorPiece> ParamStore::frozen_share(int dp_rank) const {
+std::vector<TensorPiece> ParamStore::frozen_share() const {
   std::vector<TensorPiece> pieces;
   for (const Param& param : params_) {
     const ParamSpec& spec = param.spec();
     const bool replica =
-        spec.tie == Tie::copy || (spec.split == Split::none && layout_.tp_rank > 0);
+        spec.tie == Tie::copy || (spec.split == Split::none && place_in(Group::tensor).first > 0);
     if (!param.frozen() || replica) continue;
-    const IndexRange rows = deal_units(param.shape().rows, 1, dp_rank, layout_.dp_size);
+    const auto [rank, ranks] = place_in(spec.groups.gradients);
+    const IndexRange rows = deal_units(param.shape().rows, 1, rank, ranks);
     std::ranges::move(param.pieces(param.value().slice_rows(rows.first, rows.count),
                                    rows.first * param.shape().cols),
                       std::back_inserter(pieces));

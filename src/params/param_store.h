@@ -10,9 +10,8 @@ namespace bevatron {
 
 struct StoreLayout {
   DType dtype = DType::f32;
-  int tp_rank = 0;
-  int tp_size = 1;
-  int dp_size = 1;
+  MeshShape mesh;
+  int rank = 0;  ///< In the world.
   int64_t bucket_elements = int64_t{1} << 22;
   /// Optional: freezes the parameters whose names it accepts.
   std::function<bool(std::string_view name)> freezes;
@@ -45,10 +44,13 @@ class ParamStore {
   /// This rank's frozen weights.
   std::vector<TensorPiece> frozen_pieces() const;
   /// A part of them: over all ranks, each frozen element of the model is in exactly one.
-  std::vector<TensorPiece> frozen_share(int dp_rank) const;
+  std::vector<TensorPiece> frozen_share() const;
   void initialize_frozen(uint64_t seed);
 
  private:
+  /// This rank's place in a group, and the size of that.
+  std::pair<int, int> place_in(Group purpose) const;
+
   Backend& backend_;
   StoreLayout layout_;
   std::deque<Param> params_;

@@ -29,8 +29,8 @@ BatchRequest batch_request(const GptModel& model, const Mesh& mesh, int64_t firs
   return {.first_sample = first_sample,
           .global_batch = global_batch,
           .micro_batch = micro_batch,
-          .dp_rank = mesh.dp->rank(),
-          .dp_size = mesh.dp->size(),
+          .dp_rank = mesh.batch->rank(),
+          .dp_size = mesh.batch->size(),
           .token_multiple = model.token_multiple()};
 }
 

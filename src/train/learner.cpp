@@ -61,7 +61,7 @@ StepRecord Learner::step(const Progress& done, const StepSize& size,
 
   // The scales count all ranks' microbatches, so that 16-bit gradients round and overflow alike on
   // any layout. Both means start from a full batch, and are corrected below.
-  const auto microbatches = static_cast<double>(batch.size() * mesh_.dp->size());
+  const auto microbatches = static_cast<double>(batch.size() * mesh_.batch->size());
   const auto all_tokens = static_cast<double>(size.batch_size * size.seq_length);
   std::vector<float> scales;
   for (const Microbatch& microbatch : batch) {

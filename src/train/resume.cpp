@@ -213,12 +213,12 @@ std::vector<TensorPiece> pieces_to_save(Learner& learner, bool with_optimizer, B
     }
   };
   add("", learner.optimizer().share_pieces(StateKind::master));
-  add("", learner.model().params().frozen_share(mesh.dp->rank()));
+  add("", learner.model().params().frozen_share());
   if (with_optimizer) {
     for (const auto& [kind, prefix] : kMoments) add(prefix, learner.optimizer().share_pieces(kind));
   }
   const Fp8Scaling* fp8 = learner.model().fp8();
-  if (fp8 != nullptr && mesh.tp->rank() == 0 && mesh.dp->rank() == 0) {
+  if (fp8 != nullptr && mesh.tp->rank() == 0 && mesh.gradients->rank() == 0) {
     add(kFp8HistoryPrefix, fp8->pieces());
   }
   return pieces;

@@ -3,7 +3,7 @@
 #include "checkpoint/examples.h"
 #include "checkpoint/native/checksum.h"
 #include "checkpoint/safetensors.h"
-#include "comm/local_mesh.h"
+#include "support/local_mesh.h"
 #include "tensor/host.h"
 
 namespace bevatron::test {

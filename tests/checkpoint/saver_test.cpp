@@ -11,7 +11,7 @@
 #include <thread>
 
 #include "checkpoint/examples.h"
-#include "comm/local_mesh.h"
+#include "support/local_mesh.h"
 
 namespace bevatron::test {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "base/random.h"
 #include "comm/collectives.h"
-#include "comm/local_mesh.h"
+#include "support/local_mesh.h"
 #include "support/messages.h"
 #include "tensor/host.h"
 
@@ -19,7 +19,7 @@ using test::error_of;
 using test::mentions;
 
 void on_ranks(int count, const std::function<void(Communicator&)>& body, double timeout = 120) {
-  run_on_local_mesh({.dp = count}, [&](Mesh& mesh) { body(*mesh.dp); }, timeout);
+  run_on_local_mesh({.dp = count}, [&](Mesh& mesh) { body(*mesh.batch); }, timeout);
 }
 
 /// Values of very different sizes, so that another order of summation would round differently.
@@ -221,11 +221,11 @@ TEST(Mesh, GroupsFollowMegatronsOrder) {
     };
     const int tp = rank % 2, dp = rank / 2 % 2, pp = rank / 4, first = rank % 4;
     EXPECT_EQ(members(*mesh.tp), (std::vector{rank - tp, rank - tp + 1}));
-    EXPECT_EQ(members(*mesh.dp), (std::vector{rank - 2 * dp, rank - 2 * dp + 2}));
+    EXPECT_EQ(members(*mesh.batch), (std::vector{rank - 2 * dp, rank - 2 * dp + 2}));
     EXPECT_EQ(members(*mesh.pp), (std::vector{first, first + 4, first + 8}));
     EXPECT_EQ(members(*mesh.pipeline_ends),
               (pp == 1 ? std::vector{rank} : std::vector{first, first + 8}));
-    EXPECT_EQ(std::tuple(mesh.tp->rank(), mesh.dp->rank(), mesh.pp->rank()),
+    EXPECT_EQ(std::tuple(mesh.tp->rank(), mesh.batch->rank(), mesh.pp->rank()),
               std::tuple(tp, dp, pp));
   });
 }

@@ -49,11 +49,36 @@ void check_operations(Communicator& group, Backend& backend, DType dtype) {
             (Values{2, 8, 4, 4, 4, -2}));
 }
 
+TEST(DeviceLinks, AllToAllMovesBlocksOfAnySize) {
+  // The sizes differ, and rank 0 sends nothing.
+  const auto block = [](int from, int to) {
+    return std::vector<float>(from * (1 + 2 * to), 10.0F * from + to);
+  };
+  for (const DeviceLinks links : {DeviceLinks::gloo, DeviceLinks::nccl}) {
+    SimulatedCluster{.links = links}.run({.dp = 4}, [&](Job& job, Backend& backend) {
+      Communicator& group = *job.mesh().batch;
+      std::vector<Tensor> sent;
+      std::vector<Tensor> received;
+      for (int peer = 0; peer < group.size(); ++peer) {
+        const std::vector<float> values = block(group.rank(), peer);
+        sent.push_back(backend.upload(Tensor::borrow(std::span(values))));
+        received.push_back(backend.zeros(DType::f32, {std::ssize(block(peer, group.rank()))}));
+      }
+      group.all_to_all(sent, received, "the test's blocks").wait();
+      for (int peer = 0; peer < group.size(); ++peer) {
+        if (peer == group.rank()) continue;
+        const Tensor host = backend.to_host(received[peer]);
+        EXPECT_TRUE(std::ranges::equal(host.values<float>(), block(peer, group.rank())));
+      }
+    });
+  }
+}
+
 TEST(DeviceLinks, CarryEveryOperationAndType) {
   for (const DeviceLinks links : {DeviceLinks::nccl, DeviceLinks::gloo}) {
     SimulatedCluster{.links = links}.run({.dp = 3}, [](Job& job, Backend& backend) {
       for (const DType dtype : {DType::f32, DType::f64, DType::bf16, DType::f16}) {
-        check_operations(*job.mesh().dp, backend, dtype);
+        check_operations(*job.mesh().batch, backend, dtype);
       }
     });
   }
@@ -62,7 +87,7 @@ TEST(DeviceLinks, CarryEveryOperationAndType) {
 TEST(DeviceLinks, ADroppedOperationKeepsItsTensorAndStillTakesEffect) {
   for (const DeviceLinks links : {DeviceLinks::nccl, DeviceLinks::gloo}) {
     SimulatedCluster{.links = links}.run({.dp = 2}, [](Job& job, Backend& backend) {
-      Communicator& group = *job.mesh().dp;
+      Communicator& group = *job.mesh().batch;
       for (int round = 0; round < 50; ++round) {
         const bool keeps = group.rank() == round % 2;
         Tensor tensor = backend.empty(DType::f32, {2});
@@ -133,10 +158,10 @@ std::string failure_of_a_lonely_sum(SimulatedCluster cluster,
       if (job.placement().rank == 1) return released.wait();
       const std::shared_ptr<void> release(nullptr, [&](void*) { released.count_down(); });
       const Tensor tensor = backend.zeros(DType::f32, {4});
-      job.mesh().dp->all_reduce(tensor, Reduction::sum, "a lonely sum").wait();
+      job.mesh().batch->all_reduce(tensor, Reduction::sum, "a lonely sum").wait();
       once_issued();
       backend.synchronize();  // Only the abort ends this.
-      job.mesh().dp->all_reduce(tensor, Reduction::sum, "the next sum").wait();
+      job.mesh().batch->all_reduce(tensor, Reduction::sum, "the next sum").wait();
     });
   });
   EXPECT_FALSE(thrown.empty());

@@ -1,9 +1,9 @@
 #include <array>
 
 #include "comm/collectives.h"
-#include "comm/local_mesh.h"
 #include "comm/recording/recording_mesh.h"
 #include "comm/recording/replay.h"
+#include "support/local_mesh.h"
 #include "support/messages.h"
 
 namespace bevatron::test {
@@ -30,10 +30,10 @@ TEST(Recording, GroupsAreThoseOfARealMesh) {
   constexpr MeshShape kShape{.tp = 2, .pp = 3, .dp = 2};
   run_on_local_mesh(kShape, [&](Mesh& mesh) {
     const int rank = mesh.world->rank();
-    for (const auto& [axis, real] : {std::pair{Axis::tp, mesh.tp.get()},
-                                     {Axis::pp, mesh.pp.get()},
-                                     {Axis::dp, mesh.dp.get()},
-                                     {Axis::pipeline_ends, mesh.pipeline_ends.get()}}) {
+    for (const auto& [axis, real] : {std::pair{Group::tensor, mesh.tp.get()},
+                                     {Group::pipeline, mesh.pp.get()},
+                                     {Group::batch, mesh.batch.get()},
+                                     {Group::pipeline_ends, mesh.pipeline_ends.get()}}) {
       const RankGroup group = group_of(kShape, axis, rank);
       std::vector<std::string> members(group.size);
       for (int at = 0; at < group.size; ++at) members[at] = std::to_string(group.member(at));
@@ -57,7 +57,7 @@ TEST(Recording, RanksThatDisagreeAreNamedWithBothCalls) {
   EXPECT_TRUE(mentions(fault_of({.tp = 2, .dp = 2},
                                 [](Mesh& mesh) {
                                   const int64_t count = mesh.world->rank() == 3 ? 6 : 4;
-                                  mesh.dp->all_gather(floats(count), "weights").wait();
+                                  mesh.batch->all_gather(floats(count), "weights").wait();
                                 }),
                        {"rank 1 issues a gather of 4 fp32", "rank 3 issues a gather of 6 fp32"}));
   EXPECT_TRUE(mentions(
@@ -77,7 +77,8 @@ TEST(Recording, RanksThatDisagreeAreNamedWithBothCalls) {
 TEST(Recording, EachWayToHangIsFound) {
   EXPECT_TRUE(mentions(fault_of({.dp = 3},
                                 [](Mesh& mesh) {
-                                  if (mesh.dp->rank() != 1) barrier(*mesh.dp, "the skipped one");
+                                  if (mesh.batch->rank() != 1)
+                                    barrier(*mesh.batch, "the skipped one");
                                 }),
                        {"hang", "the skipped one"}));
   EXPECT_TRUE(mentions(fault_of({.tp = 2},
@@ -106,9 +107,9 @@ TEST(Recording, AnErrorOnOneStageEndsThoseThatAwaitIt) {
 
 TEST(Recording, ACollectiveStartsWithItsLastRankAndOverlapsWhatPrecedesTheWait) {
   const auto body = [](Mesh& mesh, Recorder& recorder) {
-    double busy = mesh.dp->rank() == 0 ? 1 : 3;
+    double busy = mesh.batch->rank() == 0 ? 1 : 3;
     recorder.follow_clock(busy);
-    Pending sum = mesh.dp->all_reduce(floats(100), Reduction::sum, "gradients");
+    Pending sum = mesh.batch->all_reduce(floats(100), Reduction::sum, "gradients");
     busy += 2;
     sum.wait();
     recorder.mark();

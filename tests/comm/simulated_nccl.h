@@ -8,7 +8,7 @@
 #include "backend/deferred/deferred_backend.h"
 #include "comm/device/device_job.h"
 #include "comm/gloo/reduce.h"
-#include "comm/local_mesh.h"
+#include "support/local_mesh.h"
 
 // NCCL's functions as its manual describes them, for deferred devices that share a process and a
 // scheduler. Each operation occupies its stream until all of its ranks have reached it.

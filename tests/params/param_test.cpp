@@ -16,7 +16,7 @@ Elements initial_elements(const ParamSpec& spec, int tp, int dp) {
   ReferenceBackend backend;
   Elements found;
   for (int tp_rank = 0; tp_rank < tp; ++tp_rank) {
-    ParamStore store(backend, {DType::f32, tp_rank, tp, dp});
+    ParamStore store(backend, {DType::f32, {.tp = tp, .dp = dp}, tp_rank});
     const Param& param = store.declare(spec);
     store.allocate();
     const Bucket& bucket = store.buckets().front();

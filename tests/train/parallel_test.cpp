@@ -4,7 +4,7 @@
 
 #include <random>
 
-#include "comm/local_mesh.h"
+#include "support/local_mesh.h"
 #include "train/rig.h"
 
 namespace bevatron::test {

@@ -3,9 +3,9 @@
 #include <algorithm>
 
 #include "checkpoint/safetensors.h"
-#include "comm/local_mesh.h"
 #include "nn/kv_cache.h"
 #include "support/files.h"
+#include "support/local_mesh.h"
 #include "tensor/host.h"
 #include "train/generation.h"
 #include "train/retro_rig.h"

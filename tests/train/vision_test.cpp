@@ -7,11 +7,11 @@
 #include "checkpoint/json_fields.h"
 #include "checkpoint/megatron/vision.h"
 #include "checkpoint/safetensors.h"
-#include "comm/local_mesh.h"
 #include "models/vision/presets.h"
 #include "models/vision/row_map.h"
 #include "models/vision/tensors.h"
 #include "support/files.h"
+#include "support/local_mesh.h"
 #include "tensor/host.h"
 #include "train/rig.h"
 
@@ -271,7 +271,7 @@ TEST(VisionReference, InternVitOnOneRankAndOnEight) {
   for (const int tp : {1, 8}) {
     run_on_local_mesh({.tp = tp}, [&](Mesh& mesh) {
       cpu::CpuBackend backend(1);
-      ParamStore params(backend, {.tp_rank = mesh.tp->rank(), .tp_size = tp});
+      ParamStore params(backend, {.mesh = mesh.shape, .rank = mesh.world->rank()});
       const LayerContext context{backend, params, TensorParallel(backend, *mesh.tp, false)};
       const Tower tower(context, vision.tower, 0, false);
       params.allocate();

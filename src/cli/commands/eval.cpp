@@ -52,7 +52,7 @@ LossSum measure(const EvalConfig& config, Job& job, Backend& backend, const Log&
 
   // Enough microbatches at a time to keep a pipeline busy.
   const int64_t microbatches = mesh.pp->size() > 1 ? 4 * mesh.pp->size() : 1;
-  const int64_t batch_size = config.micro_batch * microbatches * mesh.dp->size();
+  const int64_t batch_size = config.micro_batch * microbatches * mesh.batch->size();
   const int64_t batches = ceil_div(part.count, batch_size);
   auto reported = std::chrono::steady_clock::now();
   const auto show_progress = [&](int64_t done) {

@@ -33,11 +33,9 @@ using GroupMaker =
 /// Makes a device's group for each group of `host` that has several ranks, in one order on every
 /// rank. `host` must outlive the result.
 inline Mesh map_groups(Mesh& host, const GroupMaker& make) {
-  Mesh mesh;
-  for (const auto& [group, name] : kMeshGroups) {
-    if ((host.*group)->size() > 1) mesh.*group = make(*(host.*group), name);
-  }
-  return mesh;
+  return make_mesh(host.shape, host.world->rank(), [&](const GroupSpec& spec, const RankGroup&) {
+    return make(host[spec.purpose], spec.name);
+  });
 }
 
 }  // namespace bevatron

@@ -1,6 +1,7 @@
 #include "comm/device/probe.h"
 
 #include <functional>
+#include <set>
 #include <vector>
 
 namespace bevatron {
@@ -87,11 +88,12 @@ void probe_group(Communicator& group, const char* name, Backend& backend) {
 }
 
 void probe_mesh(Mesh& mesh, Backend& backend) {
-  for (const auto& [group, name] : kMeshGroups) {
-    if ((mesh.*group)->size() == 1) continue;
-    Probe probe(*(mesh.*group), name, backend);
+  std::set<std::string_view> probed;
+  for (const GroupSpec& spec : kGroups) {
+    if (mesh[spec.purpose].size() == 1 || !probed.insert(spec.name).second) continue;
+    Probe probe(mesh[spec.purpose], spec.name, backend);
     probe.collectives();
-    if (group == &Mesh::pp) probe.messages();
+    if (spec.purpose == Group::pipeline) probe.messages();
   }
 }
 

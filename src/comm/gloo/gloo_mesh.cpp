@@ -113,34 +113,14 @@ class GlooCommunicator final : public Communicator {
   std::map<Route, std::shared_ptr<Lane>> lanes_;
 };
 
-/// The ranks that differ from `rank` only along one axis.
-std::vector<int> along_axis(int rank, int stride, int size) {
-  const int first = rank - rank / stride % size * stride;
-  std::vector<int> members(size);
-  for (int i = 0; i < size; ++i) members[i] = first + i * stride;
-  return members;
-}
-
 }  // namespace
 
 Mesh make_gloo_mesh(const std::shared_ptr<Transport>& transport, MeshShape shape) {
-  const auto group = [&](const char* name, std::vector<int> members) {
-    if (members.size() == 1) return make_lone_communicator();
-    return std::unique_ptr<Communicator>(
-        std::make_unique<GlooCommunicator>(transport, name, std::move(members)));
-  };
-  const int rank = transport->rank();
-  const std::vector<int> stages = along_axis(rank, shape.tp * shape.dp, shape.pp);
-
-  Mesh mesh;
-  mesh.world = group("world", along_axis(rank, 1, shape.world_size()));
-  mesh.tp = group("tensor-parallel", along_axis(rank, 1, shape.tp));
-  mesh.dp = group("data-parallel", along_axis(rank, shape.tp, shape.dp));
-  mesh.pp = group("pipeline", stages);
-  if (shape.pp > 1 && (rank == stages.front() || rank == stages.back())) {
-    mesh.pipeline_ends = group("embedding", {stages.front(), stages.back()});
-  }
-  return mesh;
+  return make_mesh(shape, transport->rank(), [&](const GroupSpec& spec, const RankGroup& ranks) {
+    std::vector<int> members(ranks.size);
+    for (int index = 0; index < ranks.size; ++index) members[index] = ranks.member(index);
+    return std::make_shared<GlooCommunicator>(transport, spec.name, std::move(members));
+  });
 }
 
 }  // namespace bevatron

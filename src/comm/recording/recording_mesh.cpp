@@ -97,10 +97,11 @@ struct Delivery {
   std::function<void()> await;
 };
 
-/// It holds its tensor for as long as a real transfer would, so that memory is counted alike.
+/// It holds its tensors for as long as a real transfer would, so that memory is counted alike.
 class RecordedWork final : public Pending::Work {
  public:
-  RecordedWork(Recorder& recorder, const Transfer& transfer, Tensor values, Delivery delivery)
+  RecordedWork(Recorder& recorder, const Transfer& transfer, std::vector<Tensor> values,
+               Delivery delivery)
       : recorder_(recorder),
         transfer_(recorder.issue(transfer)),
         values_(std::move(values)),
@@ -115,14 +116,15 @@ class RecordedWork final : public Pending::Work {
  private:
   Recorder& recorder_;
   size_t transfer_;
-  Tensor values_;
+  std::vector<Tensor> values_;
   Delivery delivery_;
 };
 
 class RecordingCommunicator final : public Communicator {
  public:
-  RecordingCommunicator(Axis axis, const RankGroup& group, Recorder& recorder, PostOffice& office)
-      : axis_(axis), group_(group), recorder_(recorder), office_(office) {}
+  RecordingCommunicator(Group purpose, const RankGroup& group, Recorder& recorder,
+                        PostOffice& office)
+      : purpose_(purpose), group_(group), recorder_(recorder), office_(office) {}
 
   int rank() const override { return group_.index_of(recorder_.rank()); }
   int size() const override { return group_.size; }
@@ -138,6 +140,18 @@ class RecordingCommunicator final : public Communicator {
   Pending reduce_scatter(Tensor whole, std::string_view what) override {
     return record({.kind = TransferKind::reduce_scatter, .what = what}, std::move(whole));
   }
+  Pending all_to_all(std::span<const Tensor> sent, std::span<const Tensor> received,
+                     std::string_view what) override {
+    Transfer transfer{.group = purpose_, .kind = TransferKind::all_to_all, .what = what};
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer != rank()) transfer.scattered_bytes += sent[peer].byte_count();
+    }
+    std::vector<Tensor> held(sent.begin(), sent.end());
+    held.insert(held.end(), received.begin(), received.end());
+    return Pending(
+        std::make_unique<RecordedWork>(recorder_, transfer, std::move(held), Delivery{}));
+  }
+
   Pending broadcast(Tensor values, int root, std::string_view what) override {
     return record({.kind = TransferKind::broadcast, .peer = root, .what = what}, std::move(values));
   }
@@ -173,38 +187,31 @@ class RecordingCommunicator final : public Communicator {
 
  private:
   int64_t next_number(int from, int to, Channel channel) {
-    require(axis_ == Axis::pp, "recorded messages travel along the pipeline");
+    require(purpose_ == Group::pipeline, "recorded messages travel along the pipeline");
     return messages_[{from, to, channel}]++;
   }
 
   Pending record(Transfer transfer, Tensor values, Delivery delivery = {}) {
     require(values.contiguous(), "only contiguous tensors travel");
-    transfer.axis = axis_;
+    transfer.group = purpose_;
     transfer.dtype = values.dtype();
     transfer.count = values.count();
-    return Pending(std::make_unique<RecordedWork>(recorder_, transfer, std::move(values),
-                                                  std::move(delivery)));
+    return Pending(std::make_unique<RecordedWork>(
+        recorder_, transfer, std::vector{std::move(values)}, std::move(delivery)));
   }
 
-  Axis axis_;
+  Group purpose_;
   RankGroup group_;
   Recorder& recorder_;
   PostOffice& office_;
-  Receipts receipts_{axis_ == Axis::pp ? group_.size : 0};
+  Receipts receipts_{purpose_ == Group::pipeline ? group_.size : 0};
   std::map<std::tuple<int, int, Channel>, int64_t> messages_;
 };
 
 Mesh recording_mesh(const MeshShape& shape, Recorder& recorder, PostOffice& office) {
-  const auto along = [&](Axis axis) -> std::unique_ptr<Communicator> {
-    const RankGroup group = group_of(shape, axis, recorder.rank());
-    if (group.size == 1) return make_lone_communicator();
-    return std::make_unique<RecordingCommunicator>(axis, group, recorder, office);
-  };
-  return {.world = along(Axis::world),
-          .tp = along(Axis::tp),
-          .pp = along(Axis::pp),
-          .dp = along(Axis::dp),
-          .pipeline_ends = along(Axis::pipeline_ends)};
+  return make_mesh(shape, recorder.rank(), [&](const GroupSpec& spec, const RankGroup& ranks) {
+    return std::make_shared<RecordingCommunicator>(spec.purpose, ranks, recorder, office);
+  });
 }
 
 }  // namespace
@@ -221,7 +228,7 @@ void Recorder::add(Moment::Kind kind, size_t transfer) {
 
 std::vector<Trace> record_pipeline(const MeshShape& shape, int rank,
                                    const std::function<void(Mesh&, Recorder&)>& body) {
-  const RankGroup pipeline = group_of(shape, Axis::pp, rank);
+  const RankGroup pipeline = group_of(shape, Group::pipeline, rank);
   PostOffice office(pipeline.size);
   std::vector<Trace> traces(pipeline.size);
   const auto run_stage = [&](int stage) {

@@ -84,7 +84,7 @@ class Replay {
   }
 
   Lane& lane_of(int rank, const Transfer& transfer) {
-    RankGroup group = group_of(shape_, transfer.axis, rank);
+    RankGroup group = group_of(shape_, transfer.group, rank);
     if (transfer.is_message()) {
       const int peer = group.member(transfer.peer);
       group = transfer.kind == TransferKind::send ? RankGroup{rank, peer - rank, 2}
@@ -92,7 +92,7 @@ class Replay {
     }
     const auto channel = transfer.is_message() ? std::optional(transfer.channel) : std::nullopt;
     const auto [entry, is_new] =
-        lanes_.try_emplace({transfer.axis, group.first, group.stride, channel});
+        lanes_.try_emplace({transfer.group, group.first, group.stride, channel});
     Lane& lane = entry->second;
     if (is_new) {
       lane.group = group;
@@ -133,7 +133,7 @@ class Replay {
   MeshShape shape_;
   Network network_;
   std::map<int, Player> players_;
-  std::map<std::tuple<Axis, int, int, std::optional<Channel>>, Lane> lanes_;
+  std::map<std::tuple<Group, int, int, std::optional<Channel>>, Lane> lanes_;
   std::vector<double> marks_;
 };
 

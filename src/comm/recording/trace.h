@@ -7,31 +7,24 @@
 
 namespace bevatron {
 
-/// The groups of a Mesh.
-enum class Axis { tp, pp, dp, pipeline_ends, world };
-inline constexpr int kAxisCount = 5;
-
-/// One group's world ranks: `size` of them, `stride` apart.
-struct RankGroup {
-  int first = 0;
-  int stride = 1;
-  int size = 1;
-
-  int member(int index) const { return first + index * stride; }
-  int index_of(int rank) const { return (rank - first) / stride; }
+enum class TransferKind {
+  sum,
+  max,
+  all_gather,
+  reduce_scatter,
+  all_to_all,
+  broadcast,
+  send,
+  receive
 };
-
-/// The group along `axis` that holds the world rank `rank`.
-RankGroup group_of(const MeshShape& shape, Axis axis, int rank);
-
-enum class TransferKind { sum, max, all_gather, reduce_scatter, broadcast, send, receive };
 
 /// One call of a Communicator.
 struct Transfer {
-  Axis axis = Axis::world;
+  Group group = Group::world;  ///< The first of those that share the Communicator.
   TransferKind kind = TransferKind::sum;
   DType dtype = DType::f32;
-  int64_t count = 0;
+  int64_t count = 0;            ///< 0 for an all-to-all, whose sizes differ among the ranks.
+  int64_t scattered_bytes = 0;  ///< What an all-to-all sends to others.
   int peer = 0;  ///< In the group: a broadcast's root, or the other end of a message.
   Channel channel = Channel::forward;
   std::string_view what;

@@ -13,8 +13,8 @@ auto freezer(const GptConfig& config, const FrozenParts& frozen) {
 
 GptModel::GptModel(const GptConfig& config, const ExecutionConfig& execution, Backend& backend,
                    Mesh& mesh, int64_t bucket_elements)
-    : params_(backend, {execution.dtype, mesh.tp->rank(), mesh.tp->size(), mesh.dp->size(),
-                        bucket_elements, freezer(config, execution.frozen)}),
+    : params_(backend, {execution.dtype, mesh.shape, mesh.world->rank(), bucket_elements,
+                        freezer(config, execution.frozen)}),
       context_{backend, params_, TensorParallel(backend, *mesh.tp, execution.sequence_parallel)} {
   context_.keep_cheap_values = execution.keep_cheap_values;
   if (execution.fp8) context_.fp8 = &fp8_.emplace(*execution.fp8, backend, mesh);

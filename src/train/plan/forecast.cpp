@@ -30,21 +30,22 @@ std::vector<int> pipelines_of(const TrainConfig& config, const Rehearsal& rehear
 }
 
 Traffic traffic_of(const Trace& trace, const MeshShape& mesh, const Rehearsal& rehearsal) {
-  std::array<double, kAxisCount> sent{};
-  std::array<std::vector<double>, kAxisCount> at_marks;
+  std::array<double, kGroups.size()> sent{};
+  std::array<std::vector<double>, kGroups.size()> at_marks;
   for (const Moment& moment : trace.moments) {
     if (moment.kind == Moment::Kind::issue) {
       const Transfer& transfer = trace.transfers[moment.transfer];
-      sent[static_cast<int>(transfer.axis)] +=
-          transfer.bytes_sent(group_of(mesh, transfer.axis, trace.rank).size);
+      sent[static_cast<int>(transfer.group)] +=
+          transfer.bytes_sent(group_of(mesh, transfer.group, trace.rank).size);
     } else if (moment.kind == Moment::Kind::mark) {
-      for (int axis = 0; axis < kAxisCount; ++axis) at_marks[axis].push_back(sent[axis]);
+      for (size_t group = 0; group < sent.size(); ++group) at_marks[group].push_back(sent[group]);
     }
   }
-  const auto along = [&](Axis axis) {
-    return rehearsal.per_step(at_marks[static_cast<int>(axis)]);
+  const auto along = [&](Group group) {
+    return rehearsal.per_step(at_marks[static_cast<int>(group)]);
   };
-  return {along(Axis::tp), along(Axis::pp) + along(Axis::pipeline_ends), along(Axis::dp)};
+  return {along(Group::tensor), along(Group::pipeline) + along(Group::pipeline_ends),
+          along(Group::batch)};
 }
 
 double bubble_of(const TrainConfig& config) {

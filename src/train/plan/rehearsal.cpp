@@ -98,8 +98,9 @@ RehearsedRank Rehearsal::run_rank(Mesh& mesh, Recorder& recorder) const {
     if (config_.skip_training) {
       evaluate_on(batch);
     } else {
-      learner.step(
-          {}, {count * std::ssize(samples_) * mesh.dp->size(), config_.schedule.seq_length}, batch);
+      learner.step({},
+                   {count * std::ssize(samples_) * mesh.batch->size(), config_.schedule.seq_length},
+                   batch);
     }
     mark();
   }

@@ -1,4 +1,4 @@
-#include "comm/local_mesh.h"
+#include "support/local_mesh.h"
 
 #include <condition_variable>
 #include <thread>
