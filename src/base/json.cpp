@@ -43,4 +43,8 @@ Json read_json_file(const Path& path, int64_t max_bytes) {
   return parse_json(read_text_file(path, max_bytes), path.string());
 }
 
+std::string json_quoted(std::string_view bytes) {
+  return Json(bytes).dump(-1, ' ', false, Json::error_handler_t::replace);
+}
+
 }  // namespace bevatron

@@ -6,6 +6,7 @@
 
 #include <string_view>
 
+#include <string>
 #include "base/files.h"
 
 namespace bevatron {
@@ -20,5 +21,8 @@ inline constexpr int64_t kMaxSettingsBytes = int64_t{8} << 20;
 /// Parses `text`. An error names `origin` (a file, or a part of one), the line and the column.
 Json parse_json(std::string_view text, std::string_view origin);
 Json read_json_file(const Path& path, int64_t max_bytes = kMaxSettingsBytes);
+
+/// `bytes` as a JSON string, quotes included. What is not UTF-8 becomes U+FFFD.
+std::string json_quoted(std::string_view bytes);
 
 }  // namespace bevatron

@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "cli/config/configs.h"
-#include "cli/device.h"
 #include "cli/program.h"
-#include "cli/text_request.h"
 #include "cli/version.h"
-#include "train/loading.h"
+#include "config/configs.h"
+#include "config/device.h"
+#include "config/text_request.h"
+#include "formats/loading.h"
 #include "train/memory_check.h"
 
 namespace bevatron {
@@ -49,7 +49,7 @@ struct LanguageModel::Parts {
   std::unique_ptr<Tokenizer> tokenizer;
   std::unique_ptr<Backend> backend;
   Mesh mesh;
-  GptModel model;
+  Model model;
 };
 
 LanguageModel::LanguageModel(const std::string& checkpoint, std::vector<std::string> flags) {

@@ -5,10 +5,7 @@
 
 #include "base/random.h"
 #include "checkpoint/folders.h"
-#include "checkpoint/hugging_face/reader.h"
-#include "checkpoint/megatron/reader.h"
 #include "checkpoint/native/checksum.h"
-#include "checkpoint/native/reader.h"
 
 namespace bevatron {
 namespace {
@@ -91,36 +88,6 @@ std::vector<Path> find_checkpoints(const Path& folder, const Log& log) {
   std::vector<Path> candidates(saved.size());
   std::ranges::transform(saved, candidates.begin(), &IterationFolder::path);
   return candidates;
-}
-
-std::unique_ptr<Checkpoint> open_checkpoint(const Path& folder, const Log& log) {
-  const auto format = format_of(folder);
-  if (!format) {
-    fail<DamagedCheckpoint>("{} holds no native, Megatron or Hugging Face checkpoint",
-                            folder.string());
-  }
-  if (format == CheckpointFormat::native) return open_native_checkpoint(folder);
-  if (format == CheckpointFormat::hugging_face) return hugging_face::open(folder, log);
-  const bool by_rank = std::ranges::any_of(list_folder(folder), [](const Path& entry) {
-    return entry.filename().string().starts_with("mp_rank_");
-  });
-  return by_rank ? megatron::open_rank_files(folder, log) : megatron::open_distributed(folder, log);
-}
-
-std::unique_ptr<Checkpoint> open_best_checkpoint(const Path& folder, const Log& log) {
-  const std::vector<Path> candidates = find_checkpoints(folder, log);
-  if (candidates.empty()) {
-    fail("{} {}; name a native, Megatron or Hugging Face checkpoint folder", folder.string(),
-         is_present(folder) ? "holds no checkpoint" : "does not exist");
-  }
-  for (size_t next = 1; next < candidates.size(); ++next) {
-    try {
-      return open_checkpoint(candidates[next - 1], log);
-    } catch (const DamagedCheckpoint& damage) {
-      log.warn("{}; trying {}", damage.what(), candidates[next].string());
-    }
-  }
-  return open_checkpoint(candidates.back(), log);
 }
 
 }  // namespace bevatron

@@ -13,12 +13,12 @@
 #include "data/chat/chat_template.h"
 #include "data/images/image_format.h"
 #include "data/tokenizer.h"
-#include "models/gpt/config.h"
+#include "models/spec.h"
 #include "tensor/piece.h"
 
 namespace bevatron {
 
-/// Weights have the names of gpt_tensors(), and a native checkpoint holds them in fp32: under
+/// Weights have the names of logical_tensors(), and a native checkpoint holds them in fp32: under
 /// 16-bit training they are the master weights. Frozen ones have the type that the run held them
 /// in. Other state has these prefixes.
 inline constexpr std::string_view kAdamMeanPrefix = "adam_mean.";
@@ -27,7 +27,7 @@ inline constexpr std::string_view kFp8HistoryPrefix = "fp8_history.";
 
 enum class CheckpointFormat { native, hugging_face, megatron };
 
-/// What another trainer's checkpoint leaves uncertain about its model. The model has a stand-in
+/// What another trainer's checkpoint leaves uncertain about its model. The model has a guess
 /// for each, which no command may use until a flag settles it.
 enum class Doubt {
   norm_epsilon,
@@ -43,7 +43,7 @@ enum class Doubt {
 struct CheckpointInfo {
   CheckpointFormat format = CheckpointFormat::native;
   Path folder;
-  GptConfig model;
+  ModelSpec model;
   std::optional<TokenizerSpec> tokenizer;
   std::optional<TrainingState> training;  ///< Absent where there are only weights.
   /// Megatron does not always record the real vocabulary, and then model.vocab_size may count
@@ -95,12 +95,5 @@ class Checkpoint {
 /// then older ones, or `folder` itself if it is a single checkpoint. Empty if the folder is missing
 /// or holds nothing committed yet.
 std::vector<Path> find_checkpoints(const Path& folder, const Log& log);
-
-/// Opens one result of find_checkpoints.
-std::unique_ptr<Checkpoint> open_checkpoint(const Path& folder, const Log& log);
-
-/// The first of find_checkpoints(folder) that opens, with a warning for each damaged one before it.
-/// A folder with no checkpoint is an error.
-std::unique_ptr<Checkpoint> open_best_checkpoint(const Path& folder, const Log& log);
 
 }  // namespace bevatron

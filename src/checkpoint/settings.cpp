@@ -102,7 +102,7 @@ void fields(auto& visit, RetroConfig& retro) {
   visit("attention_gate", retro.attention_gate);
 }
 
-void fields(auto& visit, GptConfig& model) {
+void fields(auto& visit, ModelSpec& model) {
   visit("layers", model.layers);
   visit("hidden", model.hidden);
   visit("ffn_hidden", model.ffn_hidden);
@@ -317,7 +317,7 @@ auto size_check(const Path& origin) {
 
 }  // namespace
 
-JsonText settings_json(const GptConfig& model, JsonText::Spacing spacing) {
+JsonText settings_json(const ModelSpec& model, JsonText::Spacing spacing) {
   return encode(model, spacing);
 }
 
@@ -333,7 +333,7 @@ JsonText settings_json(const ImageFormat& format, JsonText::Spacing spacing) {
   return encode(format, spacing);
 }
 
-GptConfig parse_model(const JsonField& fields) { return decode<GptConfig>(fields); }
+ModelSpec parse_model(const JsonField& fields) { return decode<ModelSpec>(fields); }
 
 TrainingState parse_training_state(const JsonField& fields) {
   return decode<TrainingState>(fields);
@@ -382,7 +382,7 @@ std::string_view setting_name(TokenizerKind kind) {
 
 TokenizerKind parse_tokenizer_kind(const JsonField& field) { return decode<TokenizerKind>(field); }
 
-void check_model_sizes(const GptConfig& model, const Path& origin) {
+void check_model_sizes(const ModelSpec& model, const Path& origin) {
   const auto check = size_check(origin);
   check("number of layers", model.layers, 1 << 12);
   check("hidden size", model.hidden, 1 << 20);

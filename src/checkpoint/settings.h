@@ -9,11 +9,11 @@
 
 namespace bevatron {
 
-JsonText settings_json(const GptConfig& model, JsonText::Spacing spacing);
+JsonText settings_json(const ModelSpec& model, JsonText::Spacing spacing);
 JsonText settings_json(const TrainingState& state, JsonText::Spacing spacing);
 JsonText settings_json(const ChatTemplate& format, JsonText::Spacing spacing);
 JsonText settings_json(const ImageFormat& format, JsonText::Spacing spacing);
-GptConfig parse_model(const JsonField& fields);
+ModelSpec parse_model(const JsonField& fields);
 TrainingState parse_training_state(const JsonField& fields);
 ChatTemplate parse_chat_template(const JsonField& fields);
 ImageFormat parse_image_format(const JsonField& fields);
@@ -26,7 +26,7 @@ std::string_view setting_name(TokenizerKind kind);
 TokenizerKind parse_tokenizer_kind(const JsonField& field);
 
 /// Refuses sizes that no model can have, so that later arithmetic on them is safe.
-void check_model_sizes(const GptConfig& model, const Path& origin);
+void check_model_sizes(const ModelSpec& model, const Path& origin);
 void check_vision_sizes(const VisionConfig& vision, const Path& origin);
 
 }  // namespace bevatron

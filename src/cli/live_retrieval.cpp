@@ -4,9 +4,9 @@
 
 #include <bit>
 
-#include "cli/config/model_settings.h"
-#include "cli/config/retrieval_settings.h"
-#include "cli/quoting.h"
+#include "base/json.h"
+#include "config/model_settings.h"
+#include "config/retrieval_settings.h"
 #include "data/questions/question_encoder.h"
 
 namespace bevatron {

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "cli/config/configs.h"
+#include "config/configs.h"
 #include "models/retro/reading.h"
 #include "retrieval/retriever.h"
 

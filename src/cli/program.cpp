@@ -6,15 +6,15 @@
 #include <new>
 
 #include "base/error.h"
+#include "base/standard_output.h"
 #include "cli/commands/commands.h"
-#include "cli/config/retro_project.h"
-#include "cli/config/traps.h"
-#include "cli/flags/help.h"
-#include "cli/flags/words.h"
-#include "cli/run/stand_in.h"
-#include "cli/standard_output.h"
 #include "cli/version.h"
+#include "config/flags/help.h"
+#include "config/flags/words.h"
+#include "config/retro_project.h"
+#include "config/traps.h"
 #include "data/mapped_inputs.h"
+#include "launch/shim.h"
 
 namespace bevatron {
 namespace {
@@ -104,8 +104,7 @@ int run_program(std::string_view name, std::vector<std::string> words) {
   name_files_that_fault();
   try {
     const std::string called = Path(name).filename();
-    const int status =
-        is_stand_in(called) ? run_stand_in(called, words) : dispatch(std::move(words));
+    const int status = is_shim(called) ? run_shim(called, words) : dispatch(std::move(words));
     if (status == 0) check_standard_output();
     return status;
   } catch (const OutputClosed&) {

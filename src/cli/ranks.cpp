@@ -1,7 +1,7 @@
 #include "cli/ranks.h"
 
-#include "cli/device.h"
 #include "comm/device/device_job.h"
+#include "config/device.h"
 
 namespace bevatron {
 namespace {

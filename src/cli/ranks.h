@@ -4,8 +4,8 @@
 
 #include "backend/backend.h"
 #include "base/log.h"
-#include "cli/flags/flags.h"
 #include "comm/job.h"
+#include "config/flags/flags.h"
 
 namespace bevatron {
 

@@ -2,8 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "base/json.h"
 #include "base/numbers.h"
-#include "cli/quoting.h"
 #include "retrieval/database.h"
 
 namespace bevatron {

@@ -3,8 +3,8 @@
 #include <fmt/core.h>
 
 #include "backend/cpu/cpu_backend.h"
-#include "cli/flags/words.h"
-#include "cli/gpus.h"
+#include "config/flags/words.h"
+#include "config/gpus.h"
 
 namespace bevatron {
 

@@ -10,7 +10,7 @@
 #include <vector>
 
 #include "base/files.h"
-#include "comm/launch.h"
+#include "comm/placement.h"
 
 namespace bevatron {
 

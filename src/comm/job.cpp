@@ -4,8 +4,8 @@
 
 #include "comm/control/membership.h"
 #include "comm/gloo/gloo_mesh.h"
-#include "comm/launch/host.h"
-#include "comm/launch/job_secret.h"
+#include "comm/placement/host.h"
+#include "comm/placement/job_secret.h"
 
 namespace bevatron {
 namespace {

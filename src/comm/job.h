@@ -5,8 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "comm/launch.h"
 #include "comm/mesh.h"
+#include "comm/placement.h"
 
 namespace bevatron {
 

@@ -6,9 +6,9 @@
 
 namespace bevatron {
 
-Executor make_executor(GptModel& model, Backend& backend, Mesh& mesh) {
+Executor make_executor(Model& model, Backend& backend, Mesh& mesh) {
   std::vector<Stage*> chunks;
-  for (GptStage& stage : model.stages()) chunks.push_back(&stage);
+  for (DecoderStage& stage : model.stages()) chunks.push_back(&stage);
   return {std::move(chunks), model.fp8(), backend, *mesh.pp};
 }
 
@@ -24,7 +24,7 @@ LossSum own_loss_term(Backend& backend, const Mesh& mesh, const Tensor& loss_tot
   return term;
 }
 
-BatchRequest batch_request(const GptModel& model, const Mesh& mesh, int64_t first_sample,
+BatchRequest batch_request(const Model& model, const Mesh& mesh, int64_t first_sample,
                            int64_t global_batch, int64_t micro_batch) {
   return {.first_sample = first_sample,
           .global_batch = global_batch,
@@ -34,7 +34,7 @@ BatchRequest batch_request(const GptModel& model, const Mesh& mesh, int64_t firs
           .token_multiple = model.token_multiple()};
 }
 
-std::optional<LossSum> evaluate(GptModel& model, Backend& backend, Mesh& mesh,
+std::optional<LossSum> evaluate(Model& model, Backend& backend, Mesh& mesh,
                                 const BatchSource& source, const BatchRequest& first,
                                 int64_t batches, const std::function<bool(int64_t)>& carry_on) {
   Executor executor = make_executor(model, backend, mesh);

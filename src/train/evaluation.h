@@ -3,7 +3,7 @@
 #include <functional>
 #include <optional>
 
-#include "models/gpt/model.h"
+#include "models/model.h"
 #include "pipeline/executor.h"
 
 namespace bevatron {
@@ -16,7 +16,7 @@ struct LossSum {
   double mean() const { return weight > 0 ? loss / weight : 0; }
 };
 
-Executor make_executor(GptModel& model, Backend& backend, Mesh& mesh);
+Executor make_executor(Model& model, Backend& backend, Mesh& mesh);
 
 /// Whether this is the one rank of its replica that adds the batch to sums over the world.
 bool counts_batch(const Mesh& mesh);
@@ -26,12 +26,12 @@ LossSum own_loss_term(Backend& backend, const Mesh& mesh, const Tensor& loss_tot
                       std::span<const Microbatch> batch);
 
 /// The request for this rank's part of a global batch.
-BatchRequest batch_request(const GptModel& model, const Mesh& mesh, int64_t first_sample,
+BatchRequest batch_request(const Model& model, const Mesh& mesh, int64_t first_sample,
                            int64_t global_batch, int64_t micro_batch);
 
 /// The loss over `batches` consecutive global batches, from `first` on. After each it calls
 /// `carry_on(batches done)`; if that is false on any rank, all give up and return nothing.
-std::optional<LossSum> evaluate(GptModel& model, Backend& backend, Mesh& mesh,
+std::optional<LossSum> evaluate(Model& model, Backend& backend, Mesh& mesh,
                                 const BatchSource& source, const BatchRequest& first,
                                 int64_t batches, const std::function<bool(int64_t)>& carry_on);
 

@@ -38,14 +38,14 @@ Pending sum_over(Communicator& ranks, BatchCounts& counts) {
   return ranks.on_host().all_reduce(fields, Reduction::sum, "the count of tokens");
 }
 
-ParamStore& allocated(GptModel& model) {
+ParamStore& allocated(Model& model) {
   model.allocate();
   return model.params();
 }
 
 }  // namespace
 
-Learner::Learner(const TrainConfig& config, GptModel& model, Backend& backend, Mesh& mesh)
+Learner::Learner(const TrainConfig& config, Model& model, Backend& backend, Mesh& mesh)
     : config_(config),
       model_(model),
       backend_(backend),

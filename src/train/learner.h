@@ -12,7 +12,7 @@ namespace bevatron {
 class Learner {
  public:
   /// Allocates `model` and the optimizer's state, but gives the weights no values.
-  Learner(const TrainConfig& config, GptModel& model, Backend& backend, Mesh& mesh);
+  Learner(const TrainConfig& config, Model& model, Backend& backend, Mesh& mesh);
 
   /// Trains on the global batch that follows `done`, of which `batch` is this rank's part. A step
   /// that overflows fp16 is skipped; any other that is not finite is an error. Collective.
@@ -23,7 +23,7 @@ class Learner {
   /// Of the master weights. Collective.
   double params_norm();
 
-  GptModel& model() { return model_; }
+  Model& model() { return model_; }
   Optimizer& optimizer() { return optimizer_; }
   OptimizerProgress progress() const;
   /// `saved.schedule` replaces the configured one.
@@ -36,7 +36,7 @@ class Learner {
   std::string name_non_finite_gradient();
 
   const TrainConfig& config_;
-  GptModel& model_;
+  Model& model_;
   Backend& backend_;
   Mesh& mesh_;
   Optimizer optimizer_;

@@ -1,8 +1,8 @@
 #include "train/memory_check.h"
 
 #include "base/numbers.h"
-#include "train/plan/rehearsal.h"
-#include "train/plan/stand_in_batch.h"
+#include "train/largest_batch.h"
+#include "train/rehearsal.h"
 
 namespace bevatron {
 namespace {
@@ -66,7 +66,7 @@ ExecutionConfig with_spare_memory_used(const TrainConfig& config, Backend& backe
   return keeping.execution;
 }
 
-void check_inference_memory(GptModel& model, const Backend& backend, int sharing_ranks) {
+void check_inference_memory(Model& model, const Backend& backend, int sharing_ranks) {
   const ParamStore& params = model.params();
   const int64_t needed =
       (params.element_count() + params.frozen_element_count()) * size_of(params.dtype());

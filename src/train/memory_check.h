@@ -1,6 +1,6 @@
 #pragma once
 
-#include "models/gpt/model.h"
+#include "models/model.h"
 #include "train/train_config.h"
 
 namespace bevatron {
@@ -17,6 +17,6 @@ ExecutionConfig with_spare_memory_used(const TrainConfig& config, Backend& backe
                                        const Mesh& mesh, int sharing_ranks, const Log& log);
 
 /// The same check for a model that is only run.
-void check_inference_memory(GptModel& model, const Backend& backend, int sharing_ranks);
+void check_inference_memory(Model& model, const Backend& backend, int sharing_ranks);
 
 }  // namespace bevatron

@@ -6,7 +6,7 @@
 
 #include "checkpoint/rectangles.h"
 #include "data/multimodal/loader_record.h"
-#include "train/loading.h"
+#include "formats/loading.h"
 
 namespace bevatron {
 namespace {
@@ -113,14 +113,14 @@ void initialize_weights(Learner& learner, uint64_t seed) {
 }
 
 /// Whether the tensor is of a tower, a projector or Retro's parts, and new to the saved model.
-bool is_new_part(const GptConfig& saved, std::string_view name) {
+bool is_new_part(const ModelSpec& saved, std::string_view name) {
   if (is_retro_tensor(name)) return !saved.retro;
   if (name.starts_with(kTowerPrefix)) return !saved.vision;
   return name.starts_with(kProjectorPrefix) && !(saved.vision && saved.vision->has_projector());
 }
 
 /// What was frozen, or absent, has no optimizer state to go on with.
-void expect_moments(const Checkpoint& checkpoint, const GptConfig& model,
+void expect_moments(const Checkpoint& checkpoint, const ModelSpec& model,
                     const std::vector<TensorPiece>& moments) {
   for (const TensorPiece& piece : moments) {
     if (!model.vision || checkpoint.find(piece.name)) continue;

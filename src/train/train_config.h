@@ -11,7 +11,7 @@
 #include "data/instruction_data.h"
 #include "data/tokenizer.h"
 #include "models/execution.h"
-#include "models/gpt/config.h"
+#include "models/spec.h"
 #include "optim/loss_scaler.h"
 #include "optim/lr_schedule.h"
 #include "optim/optimizer_config.h"
@@ -41,7 +41,7 @@ struct LoadConfig {
 
 /// A whole training run, checked and with every default filled in.
 struct TrainConfig {
-  GptConfig model;
+  ModelSpec model;
   bool vocab_may_be_padded = false;  ///< As in the checkpoint that it comes from.
   ExecutionConfig execution;
   MeshShape mesh;

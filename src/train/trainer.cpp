@@ -4,6 +4,7 @@
 
 #include "base/numbers.h"
 #include "base/random.h"
+#include "checkpoint/same_inputs.h"
 #include "comm/collectives.h"
 #include "data/data_survey.h"
 #include "data/multimodal/loader_record.h"
@@ -15,7 +16,6 @@
 #include "train/memory_check.h"
 #include "train/resume.h"
 #include "train/run_data.h"
-#include "train/same_inputs.h"
 
 namespace bevatron {
 namespace {
@@ -301,7 +301,7 @@ class Trainer {
   const TrainSite& site_;
   Communicator& world_;
   Log log_;
-  GptModel model_;
+  Model model_;
   std::optional<CheckpointSaver> saver_;
   PerPart<std::unique_ptr<BatchSource>> sources_;
   std::optional<MappedInputs> inputs_;  ///< The files of sources_.

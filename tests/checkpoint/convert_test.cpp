@@ -1,11 +1,12 @@
 // tests/oracles checks the foreign formats against PyTorch and transformers. Here are the promises
 // that do not depend on those: reading in pieces, the target folder, and the descriptions.
 
-#include "checkpoint/convert.h"
+#include "formats/convert.h"
 
 #include "checkpoint/examples.h"
-#include "checkpoint/inspect.h"
 #include "checkpoint/json_fields.h"
+#include "formats/inspect.h"
+#include "formats/open.h"
 
 namespace bevatron::test {
 namespace {
@@ -43,7 +44,7 @@ std::vector<TensorPiece> middles_of(std::vector<TensorPiece> tensors) {
 }
 
 TEST_F(Convert, ForeignCheckpointsAreReadInAnyPieces) {
-  for (GptConfig model : {small_gpt2(), small_llama()}) {
+  for (ModelSpec model : {small_gpt2(), small_llama()}) {
     model.ffn_hidden = 2200;  // Wide enough that a piece's rows are read one by one.
     CheckpointInfo info = run_at(3, model);
     info.training->optimizer.reset();

@@ -9,7 +9,7 @@
 
 namespace bevatron::test {
 
-GptConfig small_gpt2() {
+ModelSpec small_gpt2() {
   return {.layers = 2,
           .hidden = 8,
           .ffn_hidden = 32,
@@ -20,7 +20,7 @@ GptConfig small_gpt2() {
           .max_positions = 16};
 }
 
-GptConfig small_llama() {
+ModelSpec small_llama() {
   return {.layers = 2,
           .hidden = 8,
           .ffn_hidden = 12,
@@ -41,7 +41,7 @@ GptConfig small_llama() {
           .init_std = 0.006};
 }
 
-CheckpointInfo run_at(int64_t iteration, const GptConfig& model) {
+CheckpointInfo run_at(int64_t iteration, const ModelSpec& model) {
   const LrScheduleConfig schedule{.max_lr = 0.1 + 0.2,
                                   .min_lr = 5e-324,
                                   .initial_lr = 1e-7,
@@ -91,7 +91,7 @@ std::vector<TensorPiece> known_state(const CheckpointInfo& info) {
     prefixes.insert(prefixes.end(), {kAdamMeanPrefix, kAdamVariancePrefix});
   }
   std::vector<TensorPiece> pieces;
-  for (const LogicalTensor& tensor : gpt_tensors(info.model)) {
+  for (const LogicalTensor& tensor : logical_tensors(info.model)) {
     for (const std::string_view prefix : prefixes) {
       pieces.push_back(known_tensor(std::string(prefix) + tensor.name, tensor.shape,
                                     info.training ? info.training->progress.iteration : 0));

@@ -13,11 +13,11 @@
 
 namespace bevatron::test {
 
-GptConfig small_gpt2();
-GptConfig small_llama();
+ModelSpec small_gpt2();
+ModelSpec small_llama();
 
 /// A run at `iteration`, with no setting at its default.
-CheckpointInfo run_at(int64_t iteration, const GptConfig& model = small_llama());
+CheckpointInfo run_at(int64_t iteration, const ModelSpec& model = small_llama());
 
 /// A multiple of 1/64 below 2, and so exact in every 16-bit type.
 double known_value(std::string_view name, int64_t iteration, int64_t row, int64_t col);

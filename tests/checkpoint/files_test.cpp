@@ -2,8 +2,8 @@
 
 #include "checkpoint/examples.h"
 #include "checkpoint/safetensors.h"
-#include "checkpoint/torch/torch_reader.h"
-#include "checkpoint/torch/zip_format.h"
+#include "formats/torch/torch_reader.h"
+#include "formats/torch/zip_format.h"
 #include "tensor/host.h"
 
 namespace bevatron::test {

@@ -3,6 +3,7 @@
 #include "checkpoint/examples.h"
 #include "checkpoint/native/checksum.h"
 #include "checkpoint/safetensors.h"
+#include "formats/open.h"
 #include "support/local_mesh.h"
 #include "tensor/host.h"
 
@@ -45,7 +46,7 @@ TEST(Native, KeepsEverySettingAndTensorExactly) {
   const auto checkpoint = open_best_checkpoint(folder / "run", {});
   expect_state_of_iteration_7(checkpoint->info());
   EXPECT_TRUE(holds(*checkpoint, known_state(run_at(7))));
-  EXPECT_EQ(checkpoint->tensor_names().size(), 3 * gpt_tensors(small_llama()).size());
+  EXPECT_EQ(checkpoint->tensor_names().size(), 3 * logical_tensors(small_llama()).size());
 }
 
 TEST(Native, ReadsFormatVersion1) {

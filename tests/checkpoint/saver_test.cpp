@@ -11,6 +11,7 @@
 #include <thread>
 
 #include "checkpoint/examples.h"
+#include "formats/open.h"
 #include "support/local_mesh.h"
 
 namespace bevatron::test {

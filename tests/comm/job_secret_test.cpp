@@ -1,4 +1,4 @@
-#include "comm/launch/job_secret.h"
+#include "comm/placement/job_secret.h"
 
 #include <gtest/gtest.h>
 #include <unistd.h>

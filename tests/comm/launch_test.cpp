@@ -1,10 +1,10 @@
-#include "comm/launch.h"
+#include "comm/placement.h"
 
 #include <gtest/gtest.h>
 
 #include "base/error.h"
-#include "comm/launch/host.h"
-#include "comm/launch/launchers.h"
+#include "comm/placement/host.h"
+#include "comm/placement/launchers.h"
 #include "support/files.h"
 #include "support/messages.h"
 

@@ -1,6 +1,6 @@
 #include <algorithm>
 
-#include "cli/command_lines.h"
+#include "config/command_lines.h"
 #include "support/process.h"
 
 namespace bevatron {

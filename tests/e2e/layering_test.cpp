@@ -36,8 +36,9 @@ TEST(Layering, EachFolderIncludesOnlyThoseBelowIt) {
         SCOPED_TRACE(file.path().string() + ": " + line);
         EXPECT_LE(level(used), level(layer));
         if (layer == "data") EXPECT_TRUE(used == "base" || used == "tensor" || used == "data");
-        // Only the command line chooses a backend.
-        if (layer != "backend" && layer != "cli") EXPECT_FALSE(header.starts_with("backend/cpu/"));
+        // Only the flags choose a backend.
+        if (layer != "backend" && layer != "config")
+          EXPECT_FALSE(header.starts_with("backend/cpu/"));
       }
     }
   }

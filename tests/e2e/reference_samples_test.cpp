@@ -3,7 +3,7 @@
 #include <nlohmann/json.hpp>
 
 #include "base/json.h"
-#include "cli/flags/words.h"
+#include "config/flags/words.h"
 #include "support/process.h"
 
 namespace bevatron {

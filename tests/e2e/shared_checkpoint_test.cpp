@@ -4,6 +4,7 @@
 #include "checkpoint/checkpoint.h"
 #include "checkpoint/native/checksum.h"
 #include "e2e/workspace.h"
+#include "formats/open.h"
 
 namespace bevatron::test {
 namespace {

@@ -2,9 +2,9 @@
 
 #include <gtest/gtest.h>
 
-#include "cli/command_lines.h"
-#include "cli/config/retro_project.h"
 #include "comm/simulated_nccl.h"
+#include "config/command_lines.h"
+#include "config/retro_project.h"
 #include "e2e/workspace.h"
 #include "support/images.h"
 #include "train/trainer.h"

@@ -4,6 +4,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "e2e/workspace.h"
+#include "formats/open.h"
 #include "support/images.h"
 
 namespace bevatron::test {

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
+#include "infer/generation.h"
 #include "nn/kv_cache.h"
 #include "support/messages.h"
 #include "tensor/host.h"
-#include "train/generation.h"
 #include "train/rig.h"
 
 namespace bevatron::test {
@@ -199,7 +199,7 @@ TEST(Generation, TheCacheGivesTheLogitsOfTheWholeText) {
   for (const TrainConfig& config : {small_gpt(), small_llama()}) {
     Mesh mesh;
     Rig rig(config, mesh);
-    GptStage& stage = rig.model.stages().front();
+    DecoderStage& stage = rig.model.stages().front();
     const std::vector<int32_t> text = TextSource(config).sample(0).tokens;
     const auto logits = [&](size_t first, size_t end, KvCache& cache) {
       const Tensor row = stage.next_logits(std::span(text).subspan(first, end - first), cache);

@@ -73,7 +73,7 @@ TEST(Parallel, RandomLayoutsAndShapesMatchOneRank) {
 
     ExecutionConfig& execution = config.execution;
     const int chunks = execution.pipeline.chunks_per_rank = mesh.pp > 1 ? pick(1, 3) : 1;
-    GptConfig& model = config.model;
+    ModelSpec& model = config.model;
     model.layers = mesh.pp * chunks * pick(1, 2);
     if (mesh.pp > 1 && pick(0, 1) == 1) {
       const int64_t first = chunks * pick(1, 3);

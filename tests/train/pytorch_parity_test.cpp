@@ -14,7 +14,7 @@ namespace {
 
 TrainConfig config_of(const std::string& name) {
   TrainConfig config = name == "gpt2" ? small_gpt() : small_llama();
-  GptConfig& model = config.model;
+  ModelSpec& model = config.model;
   model.hidden = 14;
   model.ffn_hidden = 22;
   model.vocab_multiple = 128;
@@ -64,7 +64,7 @@ TEST_P(PyTorchParity, LossAndEveryGradient) {
   step_and_compare(0, 1e-4);
   const NamedValues gradients = rig.values(StateKind::gradient);
   EXPECT_EQ(3 * gradients.size() + 2, fixture.entries().size());
-  for (const LogicalTensor& tensor : gpt_tensors(rig.config.model)) {
+  for (const LogicalTensor& tensor : logical_tensors(rig.config.model)) {
     const std::vector<float>& actual = gradients.at(tensor.name);
     if (tensor.name.ends_with("key.bias")) {  // The softmax ignores it: its true gradient is zero.
       for (const float value : actual) EXPECT_LT(std::abs(value), 1e-7) << tensor.name;

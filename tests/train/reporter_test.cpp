@@ -4,7 +4,7 @@
 
 #include "support/files.h"
 #include "support/messages.h"
-#include "train/report/event_file.h"
+#include "train/logging/event_file.h"
 
 namespace bevatron {
 namespace {

@@ -19,7 +19,7 @@ constexpr double kChance = 3.4;
 
 TrainConfig proof_config() {
   TrainConfig config = small_retro();
-  GptConfig& model = config.model;
+  ModelSpec& model = config.model;
   model.layers = 6;
   model.hidden = 32;
   model.ffn_hidden = 128;

@@ -6,7 +6,8 @@
 #include <cmath>
 
 #include "checkpoint/safetensors.h"
-#include "checkpoint/torch/torch_writer.h"
+#include "formats/open.h"
+#include "formats/torch/torch_writer.h"
 #include "support/files.h"
 #include "tensor/host.h"
 #include "train/retro_rig.h"

@@ -3,11 +3,11 @@
 #include <algorithm>
 
 #include "checkpoint/safetensors.h"
+#include "infer/generation.h"
 #include "nn/kv_cache.h"
 #include "support/files.h"
 #include "support/local_mesh.h"
 #include "tensor/host.h"
-#include "train/generation.h"
 #include "train/retro_rig.h"
 
 namespace bevatron::test {
@@ -19,7 +19,7 @@ TEST(Retro, DeclaresTheTensorsThatCheckpointsName) {
     config.model.layers = layers;
     Mesh mesh;
     const NamedValues values = Rig(config, mesh).values(StateKind::master);
-    const std::vector<LogicalTensor> tensors = gpt_tensors(config.model);
+    const std::vector<LogicalTensor> tensors = logical_tensors(config.model);
     EXPECT_EQ(values.size(), tensors.size());
     for (const auto& [name, shape] : tensors) EXPECT_EQ(values.at(name).size(), shape.count());
     EXPECT_EQ(values.contains("layers.5.cross_attention.key.weight"), layers == 6 || layers == 15);
@@ -30,7 +30,7 @@ TEST(Retro, DeclaresTheTensorsThatCheckpointsName) {
 // tests/fixtures/decoders/make_retro.py writes the expected values.
 TEST(Retro, LossAndEveryGradientMatchPyTorch) {
   TrainConfig config = small_retro();
-  GptConfig& model = config.model;
+  ModelSpec& model = config.model;
   model.hidden = 8;
   model.ffn_hidden = 6;
   model.kv_groups = model.head_size = 2;
@@ -126,7 +126,7 @@ TEST_P(RetroCausality, NeighboursFirstReachTheLastTokenOfTheirChunk) {
 
 TEST_P(RetroCausality, ACutSampleKeepsItsChunks) {
   const TextSource source = retro_source(rig.config);
-  GptStage& stage = rig.model.stages().front();
+  DecoderStage& stage = rig.model.stages().front();
   const Tensor whole = stage.logits(microbatch_of(source, 0, 1));
   for (int64_t length = 1; length < GetParam(); ++length) {
     const Tensor cut = stage.logits(load_microbatches(source, {.max_length = length})[0]);
@@ -178,7 +178,7 @@ std::vector<float> history(const TrainConfig& config) {
 }
 
 TrainConfig with_dropout(TrainConfig config) {
-  GptConfig& model = config.model;
+  ModelSpec& model = config.model;
   model.hidden_dropout = model.attention_dropout = 0.1;
   model.retro->encoder_hidden_dropout = model.retro->encoder_attention_dropout = 0.2;
   return config;

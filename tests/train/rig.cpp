@@ -32,7 +32,7 @@ TrainConfig small_gpt() {
 
 TrainConfig small_llama() {
   TrainConfig config = small_gpt();
-  GptConfig& model = config.model;
+  ModelSpec& model = config.model;
   model.kv_groups = 2;
   model.positions = PositionKind::rotary;
   model.norm.kind = NormKind::rms;

@@ -40,7 +40,7 @@ struct Rig {
   TrainConfig config;
   Mesh& mesh;
   cpu::CpuBackend backend;
-  GptModel model;
+  Model model;
   Learner learner;
   Progress progress;
 };

@@ -5,8 +5,8 @@
 #include <random>
 
 #include "checkpoint/json_fields.h"
-#include "checkpoint/megatron/vision.h"
 #include "checkpoint/safetensors.h"
+#include "formats/megatron/vision.h"
 #include "models/vision/presets.h"
 #include "models/vision/row_map.h"
 #include "models/vision/tensors.h"
@@ -163,7 +163,7 @@ TEST(Vision, TheModelDeclaresTheTensorsThatCheckpointsList) {
     for (const TensorPiece& piece : rig.learner.optimizer().held_pieces(StateKind::master)) {
       declared[piece.name] = piece.logical_shape;
     }
-    for (const auto& [name, shape] : gpt_tensors(rig.config.model)) listed[name] = shape;
+    for (const auto& [name, shape] : logical_tensors(rig.config.model)) listed[name] = shape;
     EXPECT_EQ(declared, listed) << name_of(kind);
   }
 }
@@ -190,7 +190,7 @@ TEST(Vision, FrozenWeightsKeepTheirBitsAndTakeNoOtherMemory) {
 
     EXPECT_EQ(frozen_values(), frozen_before);
     const NamedValues trained = rig.values(StateKind::master);
-    for (const auto& [name, shape] : gpt_tensors(config.model)) {
+    for (const auto& [name, shape] : logical_tensors(config.model)) {
       EXPECT_EQ(frozen_before.contains(name), frozen.holds(name)) << name;
       EXPECT_EQ(trained.contains(name), !frozen.holds(name)) << name;
       if (!frozen.holds(name)) {
@@ -241,7 +241,7 @@ Tensor as_patches(const Tensor& images) {
 }
 
 /// The whole tensors of `model`'s tower, from a file that has Megatron's.
-std::map<std::string, Tensor> read_tower(const SafetensorsReader& file, const GptConfig& model) {
+std::map<std::string, Tensor> read_tower(const SafetensorsReader& file, const ModelSpec& model) {
   std::map<std::string, Tensor> whole;
   for (const auto& [name, shape] : tower_tensors(model.vision.value().tower)) {
     whole[name] = Tensor::on_host(DType::f32, shape);

@@ -4,13 +4,13 @@
 #include <limits>
 #include <utility>
 
+#include "base/json.h"
+#include "base/standard_output.h"
 #include "checkpoint/native/checksum.h"
 #include "cli/commands/commands.h"
-#include "cli/config/configs.h"
-#include "cli/config/data_settings.h"
-#include "cli/quoting.h"
 #include "cli/shown_neighbours.h"
-#include "cli/standard_output.h"
+#include "config/configs.h"
+#include "config/data_settings.h"
 #include "data/multimodal/marker_tokenizer.h"
 #include "data/parallel_for.h"
 #include "train/run_data.h"

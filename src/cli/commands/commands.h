@@ -3,7 +3,7 @@
 // One function per command. Each returns the exit status or throws: a UsageError ends the program
 // with status 2, and any other exception with status 1.
 
-#include "cli/flags/flags.h"
+#include "config/flags/flags.h"
 
 namespace bevatron {
 

@@ -1,11 +1,11 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/standard_output.h"
 #include "cli/commands/commands.h"
-#include "cli/flags/flag_table.h"
-#include "cli/flags/words.h"
-#include "cli/run/shell_words.h"
-#include "cli/standard_output.h"
+#include "config/flags/flag_table.h"
+#include "config/flags/words.h"
+#include "launch/shell_words.h"
 
 namespace bevatron {
 namespace {

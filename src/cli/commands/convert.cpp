@@ -1,17 +1,17 @@
-#include "checkpoint/convert.h"
+#include "formats/convert.h"
 
 #include <algorithm>
 
 #include "base/numbers.h"
-#include "checkpoint/join.h"
 #include "cli/commands/commands.h"
-#include "cli/config/execution_settings.h"
-#include "cli/config/image_settings.h"
-#include "cli/config/loading.h"
-#include "cli/config/saved_data.h"
-#include "cli/config/vocabulary.h"
-#include "cli/flags/flag_table.h"
-#include "cli/run/shell_words.h"
+#include "config/execution_settings.h"
+#include "config/flags/flag_table.h"
+#include "config/image_settings.h"
+#include "config/loading.h"
+#include "config/saved_data.h"
+#include "config/vocabulary.h"
+#include "formats/join.h"
+#include "launch/shell_words.h"
 
 namespace bevatron {
 namespace {

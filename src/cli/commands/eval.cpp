@@ -2,17 +2,17 @@
 #include <cmath>
 
 #include "base/numbers.h"
+#include "base/standard_output.h"
+#include "checkpoint/same_inputs.h"
 #include "cli/commands/commands.h"
-#include "cli/config/configs.h"
 #include "cli/ranks.h"
-#include "cli/standard_output.h"
+#include "config/configs.h"
 #include "data/data_survey.h"
 #include "data/multimodal/image_data.h"
+#include "formats/loading.h"
 #include "train/data_log.h"
 #include "train/evaluation.h"
-#include "train/loading.h"
 #include "train/memory_check.h"
-#include "train/same_inputs.h"
 
 namespace bevatron {
 namespace {
@@ -46,7 +46,7 @@ LossSum measure(const EvalConfig& config, Job& job, Backend& backend, const Log&
   }
   const MappedInputs inputs;
   const Log log = mesh.world->rank() == 0 ? notes : Log();
-  GptModel model(config.model, config.execution, backend, mesh);
+  Model model(config.model, config.execution, backend, mesh);
   check_inference_memory(model, backend, job.ranks_sharing_device());
   load_for_inference(model, config.candidates, backend, *mesh.world, log);
 

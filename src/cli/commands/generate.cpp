@@ -2,18 +2,18 @@
 
 #include <algorithm>
 
+#include "base/json.h"
+#include "base/standard_output.h"
 #include "base/stopwatch.h"
 #include "checkpoint/safetensors.h"
 #include "cli/commands/commands.h"
-#include "cli/config/configs.h"
-#include "cli/device.h"
 #include "cli/live_retrieval.h"
-#include "cli/quoting.h"
-#include "cli/standard_output.h"
-#include "cli/text_request.h"
+#include "config/configs.h"
+#include "config/device.h"
+#include "config/text_request.h"
 #include "data/multimodal/image_prompt.h"
-#include "train/generation.h"
-#include "train/loading.h"
+#include "formats/loading.h"
+#include "infer/generation.h"
 #include "train/memory_check.h"
 
 namespace bevatron {
@@ -66,7 +66,7 @@ int run_generate(const Flags& flags) {
   }
 
   Mesh mesh;
-  GptModel model(config.model, {.dtype = config.dtype}, *backend, mesh);
+  Model model(config.model, {.dtype = config.dtype}, *backend, mesh);
   check_inference_memory(model, *backend, 1);
   load_for_inference(model, config.candidates, *backend, *mesh.world, log);
 

@@ -1,12 +1,13 @@
-#include "checkpoint/inspect.h"
+#include "formats/inspect.h"
 
+#include "base/json.h"
 #include "base/numbers.h"
+#include "base/standard_output.h"
 #include "cli/commands/commands.h"
 #include "cli/commands/inspect_images.h"
-#include "cli/config/vocabulary.h"
-#include "cli/quoting.h"
-#include "cli/standard_output.h"
+#include "config/vocabulary.h"
 #include "data/indexed_dataset.h"
+#include "formats/open.h"
 
 namespace bevatron {
 namespace {

@@ -6,9 +6,9 @@
 #include <array>
 #include <thread>
 
-#include "cli/config/image_settings.h"
-#include "cli/quoting.h"
-#include "cli/standard_output.h"
+#include "base/json.h"
+#include "base/standard_output.h"
+#include "config/image_settings.h"
 #include "data/images/decode.h"
 #include "data/images/tiling.h"
 #include "data/multimodal/verify.h"

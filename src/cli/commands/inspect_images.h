@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "base/files.h"
-#include "cli/flags/flags.h"
+#include "config/flags/flags.h"
 
 namespace bevatron {
 

@@ -1,7 +1,7 @@
-#include "cli/plan/plan.h"
+#include "plan/plan.h"
 
+#include "base/standard_output.h"
 #include "cli/commands/commands.h"
-#include "cli/standard_output.h"
 
 namespace bevatron {
 

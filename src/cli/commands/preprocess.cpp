@@ -1,9 +1,9 @@
 #include "data/preprocess.h"
 
 #include "cli/commands/commands.h"
-#include "cli/config/data_settings.h"
-#include "cli/config/loading.h"
-#include "cli/config/vocabulary.h"
+#include "config/data_settings.h"
+#include "config/loading.h"
+#include "config/vocabulary.h"
 #include "data/multimodal/llava_import.h"
 
 namespace bevatron {

@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "cli/commands/commands.h"
-#include "cli/config/output_files.h"
-#include "cli/report/page.h"
+#include "config/output_files.h"
+#include "report/page.h"
 
 namespace bevatron {
 namespace {

@@ -1,15 +1,15 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "base/standard_output.h"
 #include "cli/commands/commands.h"
-#include "cli/flags/help.h"
-#include "cli/flags/words.h"
-#include "cli/run/python_call.h"
-#include "cli/run/script.h"
-#include "cli/run/stand_in.h"
-#include "cli/run/supervisor.h"
-#include "cli/standard_output.h"
-#include "comm/launch/launchers.h"
+#include "comm/placement/launchers.h"
+#include "config/flags/help.h"
+#include "config/flags/words.h"
+#include "launch/python_call.h"
+#include "launch/script.h"
+#include "launch/shim.h"
+#include "launch/supervisor.h"
 
 namespace bevatron {
 namespace {
@@ -20,7 +20,7 @@ int run_task(const RunOptions& options) {
     session->report(Report::Kind::task_joined);
     become(task_program(*session, options.command, process_environment()));
   }
-  const OwnedSession session(options, stand_ins_for(join_words(options.command)));
+  const OwnedSession session(options, shims_for(join_words(options.command)));
   const ScriptOutcome outcome =
       supervise(session, task_program(session, options.command, process_environment()), true);
   return outcome.trainer_status.value_or(*outcome.script_status);
@@ -62,7 +62,7 @@ int run_script(const std::vector<std::string>& words) {
   if (!options.trains() && is_further_task()) return 0;
 
   const Script script(options.command[0]);
-  const OwnedSession session(options, stand_ins_for(script.text()));
+  const OwnedSession session(options, shims_for(script.text()));
   const Log log = session.log();
   for (const std::string_view option : {"--plan", "--set", "--unset"}) {
     if (std::ranges::count(options.command, option) == 0) continue;

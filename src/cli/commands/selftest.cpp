@@ -3,11 +3,11 @@
 #include <limits>
 
 #include "backend/async_backend.h"
+#include "base/standard_output.h"
 #include "cli/commands/commands.h"
-#include "cli/device.h"
-#include "cli/standard_output.h"
 #include "comm/device/probe.h"
 #include "comm/nccl/nccl_mesh.h"
+#include "config/device.h"
 
 namespace bevatron {
 namespace {

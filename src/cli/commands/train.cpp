@@ -3,8 +3,8 @@
 
 #include "backend/profile/profiled_backend.h"
 #include "cli/commands/commands.h"
-#include "cli/config/configs.h"
 #include "cli/ranks.h"
+#include "config/configs.h"
 #include "train/trainer.h"
 
 namespace bevatron {

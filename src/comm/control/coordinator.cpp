@@ -5,7 +5,7 @@
 #include "comm/control/diagnosis.h"
 #include "comm/control/rendezvous.h"
 #include "comm/control/roster.h"
-#include "comm/launch/job_secret.h"
+#include "comm/placement/job_secret.h"
 
 namespace bevatron {
 namespace {

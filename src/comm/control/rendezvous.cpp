@@ -1,6 +1,6 @@
 #include "comm/control/rendezvous.h"
 
-#include "comm/launch/job_secret.h"
+#include "comm/placement/job_secret.h"
 
 namespace bevatron {
 namespace {

@@ -5,8 +5,8 @@
 #include "comm/collectives.h"
 #include "comm/device/probe.h"
 #include "comm/device/staged_mesh.h"
-#include "comm/launch.h"
 #include "comm/nccl/nccl_mesh.h"
+#include "comm/placement.h"
 
 namespace bevatron {
 namespace {

@@ -35,7 +35,7 @@ class IndexCache {
   bool writable_ = true;
 };
 
-/// A short stand-in for `bytes` in a key.
+/// A short digest of `bytes` for a key.
 uint64_t fingerprint(std::span<const std::byte> bytes);
 
 }  // namespace bevatron

@@ -10,7 +10,7 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "data/tokenizers/spelling.h"
-#include "data/tokenizers/stand_ins.h"
+#include "data/tokenizers/substitutes.h"
 
 namespace bevatron {
 namespace {
@@ -44,7 +44,7 @@ void Pattern::split(std::string_view text, std::vector<std::string_view>& pieces
   if (!match) throw std::bad_alloc();
   const PCRE2_SIZE* bounds = pcre2_get_ovector_pointer(match.get());
   std::string storage;
-  const auto* subject = reinterpret_cast<PCRE2_SPTR>(with_stand_ins(text, storage).data());
+  const auto* subject = reinterpret_cast<PCRE2_SPTR>(with_substitutes(text, storage).data());
 
   size_t done = 0;
   const auto cut_at = [&](size_t end) {

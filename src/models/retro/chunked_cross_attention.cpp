@@ -5,7 +5,7 @@
 namespace bevatron {
 namespace {
 
-std::optional<NeighbourEncoder> make_encoder(const LayerContext& context, const GptConfig& config,
+std::optional<NeighbourEncoder> make_encoder(const LayerContext& context, const ModelSpec& config,
                                              int64_t layer, const Embedding& embedding,
                                              bool recompute_attention) {
   if (layer != first_cross_attention_layer(config.layers)) return std::nullopt;
@@ -15,7 +15,7 @@ std::optional<NeighbourEncoder> make_encoder(const LayerContext& context, const 
 
 }  // namespace
 
-std::shared_ptr<RetroPass> RetroPass::begin(Backend& backend, const GptConfig& config,
+std::shared_ptr<RetroPass> RetroPass::begin(Backend& backend, const ModelSpec& config,
                                             const Pass& pass, const Microbatch& batch,
                                             RetroReading* reading) {
   if (!config.retro || !reads_neighbours(config)) return nullptr;
@@ -42,7 +42,7 @@ std::shared_ptr<RetroPass> RetroPass::begin(Backend& backend, const GptConfig& c
   return shared;
 }
 
-ChunkedCrossAttention::ChunkedCrossAttention(const LayerContext& context, const GptConfig& config,
+ChunkedCrossAttention::ChunkedCrossAttention(const LayerContext& context, const ModelSpec& config,
                                              int64_t layer, const Embedding& embedding,
                                              bool recompute_attention)
     : backend_(context.backend),

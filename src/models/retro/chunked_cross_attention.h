@@ -13,7 +13,7 @@ namespace bevatron {
 struct RetroPass {
   /// Null where no neighbour reaches any token, which at gate 0 is always.
   /// `reading` is null except in generation.
-  static std::shared_ptr<RetroPass> begin(Backend& backend, const GptConfig& config,
+  static std::shared_ptr<RetroPass> begin(Backend& backend, const ModelSpec& config,
                                           const Pass& pass, const Microbatch& batch,
                                           RetroReading* reading);
 
@@ -34,7 +34,7 @@ struct RetroPass {
 class ChunkedCrossAttention {
  public:
   /// The model's first one holds the encoder, which reads through `embedding`.
-  ChunkedCrossAttention(const LayerContext& context, const GptConfig& config, int64_t layer,
+  ChunkedCrossAttention(const LayerContext& context, const ModelSpec& config, int64_t layer,
                         const Embedding& embedding, bool recompute_attention);
 
   Var operator()(const Pass& pass, RetroPass& retro, const Var& x) const;

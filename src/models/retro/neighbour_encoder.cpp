@@ -8,7 +8,7 @@ namespace {
 std::string layer_prefix(int64_t layer) { return fmt::format("{}{}.", kEncoderLayers, layer); }
 
 /// Cross-attention drops its weights at the decoder's rate even here, as in Megatron.
-AttentionConfig chunk_attention_config(const GptConfig& config, const RetroConfig& retro,
+AttentionConfig chunk_attention_config(const ModelSpec& config, const RetroConfig& retro,
                                        bool recompute_attention) {
   AttentionConfig attention = cross_attention_config(config, recompute_attention);
   attention.output_dropout = retro.encoder_hidden_dropout;
@@ -17,7 +17,7 @@ AttentionConfig chunk_attention_config(const GptConfig& config, const RetroConfi
 
 }  // namespace
 
-AttentionConfig cross_attention_config(const GptConfig& config, bool recompute_attention) {
+AttentionConfig cross_attention_config(const ModelSpec& config, bool recompute_attention) {
   AttentionConfig attention = attention_config(config, recompute_attention);
   attention.qkv_bias = config.linear_bias;
   return attention;
@@ -30,7 +30,7 @@ Tensor even_offsets(Backend& backend, int64_t count, int64_t length) {
   return upload(backend, offsets);
 }
 
-NeighbourEncoder::NeighbourEncoder(const LayerContext& context, const GptConfig& config,
+NeighbourEncoder::NeighbourEncoder(const LayerContext& context, const ModelSpec& config,
                                    const Embedding& embedding, bool recompute_attention)
     : backend_(context.backend),
       retro_(config.retro.value()),
@@ -39,7 +39,7 @@ NeighbourEncoder::NeighbourEncoder(const LayerContext& context, const GptConfig&
                             config.norm),
       cross_attention_(context, layer_prefix(0) + "cross_attention.",
                        chunk_attention_config(config, retro_, recompute_attention)) {
-  GptConfig encoder = config;
+  ModelSpec encoder = config;
   encoder.hidden_dropout = retro_.encoder_hidden_dropout;
   encoder.attention_dropout = retro_.encoder_attention_dropout;
   for (int64_t layer = 0; layer < retro_.encoder_layers; ++layer) {

@@ -2,7 +2,7 @@
 
 #include <deque>
 
-#include "models/gpt/block.h"
+#include "models/decoder/block.h"
 #include "models/retro/chunks.h"
 #include "nn/cross_attention.h"
 #include "nn/embedding.h"
@@ -10,14 +10,14 @@
 namespace bevatron {
 
 /// A decoder's attention settings, as its cross-attention takes them.
-AttentionConfig cross_attention_config(const GptConfig& config, bool recompute_attention);
+AttentionConfig cross_attention_config(const ModelSpec& config, bool recompute_attention);
 
 /// Bidirectional layers over each neighbour by itself. The first also attends to the chunk that
 /// the neighbour was found for. There is no rotation and no final norm.
 class NeighbourEncoder {
  public:
   /// It shares `embedding` with the decoder that `config` describes.
-  NeighbourEncoder(const LayerContext& context, const GptConfig& config, const Embedding& embedding,
+  NeighbourEncoder(const LayerContext& context, const ModelSpec& config, const Embedding& embedding,
                    bool recompute_attention);
 
   /// From the decoder's states of the plan's chunks, [chunks * chunk length, hidden], to
@@ -28,7 +28,7 @@ class NeighbourEncoder {
   Backend& backend_;
   RetroConfig retro_;
   const Embedding& embedding_;
-  std::deque<GptBlock> blocks_;
+  std::deque<DecoderBlock> blocks_;
   Norm cross_attention_norm_;
   CrossAttention cross_attention_;
 };

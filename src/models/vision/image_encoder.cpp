@@ -16,7 +16,7 @@ std::optional<Norm> make_projector_norm(const LayerContext& context, const Visio
 
 }  // namespace
 
-ImageEncoder::ImageEncoder(const LayerContext& context, const GptConfig& config,
+ImageEncoder::ImageEncoder(const LayerContext& context, const ModelSpec& config,
                            const ExecutionConfig& execution)
     : decoder_tp_(context.tp),
       context_{context.backend, context.params,

@@ -5,7 +5,7 @@
 
 #include "data/attachments.h"
 #include "models/execution.h"
-#include "models/gpt/config.h"
+#include "models/spec.h"
 #include "models/vision/tower.h"
 
 namespace bevatron {
@@ -16,7 +16,7 @@ namespace bevatron {
 class ImageEncoder {
  public:
   /// `config` has a vision part.
-  ImageEncoder(const LayerContext& context, const GptConfig& config,
+  ImageEncoder(const LayerContext& context, const ModelSpec& config,
                const ExecutionConfig& execution);
   ImageEncoder(const ImageEncoder&) = delete;
   ImageEncoder& operator=(const ImageEncoder&) = delete;

@@ -79,7 +79,7 @@ void normalize_as_usual(TowerKind kind, ImageFormat& format) {
   format.deviation = kDeviations.at(static_cast<size_t>(kind));
 }
 
-void LanguageModelType::apply_to(GptConfig& decoder) const {
+void LanguageModelType::apply_to(ModelSpec& decoder) const {
   decoder.ffn_hidden = ffn_hidden;
   decoder.activation = Activation::swiglu;
   decoder.linear_bias = false;
@@ -87,7 +87,7 @@ void LanguageModelType::apply_to(GptConfig& decoder) const {
   decoder.norm.zero_centered = false;
 }
 
-ProjectorConfig LanguageModelType::projector(const GptConfig& decoder) const {
+ProjectorConfig LanguageModelType::projector(const ModelSpec& decoder) const {
   ProjectorConfig config{.width = projector_width > 0 ? projector_width : decoder.ffn_hidden,
                          .bias = projector_bias};
   if (projector_norm == none) return config;
@@ -102,7 +102,7 @@ const LanguageModelType& language_model_type(std::string_view name) {
   return *type;
 }
 
-ProjectorConfig plain_projector(const GptConfig& model) {
+ProjectorConfig plain_projector(const ModelSpec& model) {
   ProjectorConfig config{.width = model.hidden, .bias = true};
   if (model.vision.value().pixel_shuffle) config.norm = {NormKind::layer, kTorchNormEpsilon};
   return config;

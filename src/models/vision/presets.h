@@ -3,7 +3,7 @@
 #include <string_view>
 
 #include "data/images/image_format.h"
-#include "models/gpt/config.h"
+#include "models/spec.h"
 
 // The fixed parts behind Megatron's names for vision-language models.
 
@@ -35,13 +35,13 @@ struct LanguageModelType {
   ProjectorNorm projector_norm = ProjectorNorm::none;
   bool projector_bias = false;  ///< Its norm then has PyTorch's default epsilon too.
 
-  void apply_to(GptConfig& decoder) const;
-  ProjectorConfig projector(const GptConfig& decoder) const;
+  void apply_to(ModelSpec& decoder) const;
+  ProjectorConfig projector(const ModelSpec& decoder) const;
 };
 
 const LanguageModelType& language_model_type(std::string_view name);
 
 /// LLaVA's projector or, after a pixel shuffle, InternVL's. `model` has a vision part.
-ProjectorConfig plain_projector(const GptConfig& model);
+ProjectorConfig plain_projector(const ModelSpec& model);
 
 }  // namespace bevatron

@@ -79,19 +79,19 @@ bool has_head_rows(std::string_view tensor) {
   return tensor.find(".attention.") != tensor.npos && tensor.find(".output.") == tensor.npos;
 }
 
-bool is_frozen(const GptConfig& model, const FrozenParts& frozen, std::string_view tensor) {
+bool is_frozen(const ModelSpec& model, const FrozenParts& frozen, std::string_view tensor) {
   return frozen.holds(tensor) || (model.vision && is_past_features(model.vision->tower, tensor));
 }
 
-int64_t trainable_parameter_count(const GptConfig& model, const FrozenParts& frozen) {
+int64_t trainable_parameter_count(const ModelSpec& model, const FrozenParts& frozen) {
   int64_t count = 0;
-  for (const auto& [name, shape] : gpt_tensors(model)) {
+  for (const auto& [name, shape] : logical_tensors(model)) {
     if (!is_frozen(model, frozen, name)) count += shape.count();
   }
   return count;
 }
 
-double vision_flops_per_tile(const GptConfig& model, const FrozenParts& frozen) {
+double vision_flops_per_tile(const ModelSpec& model, const FrozenParts& frozen) {
   if (!model.vision) return 0;
   const VisionConfig& vision = *model.vision;
   const TowerConfig& tower = vision.tower;

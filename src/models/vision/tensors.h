@@ -3,7 +3,7 @@
 #include <string_view>
 #include <vector>
 
-#include "models/gpt/config.h"
+#include "models/spec.h"
 
 namespace bevatron {
 
@@ -28,10 +28,10 @@ bool has_head_rows(std::string_view tensor);
 
 /// Whether a tensor of `model` never changes: its part is frozen, or it lies past the tower's
 /// feature layer.
-bool is_frozen(const GptConfig& model, const FrozenParts& frozen, std::string_view tensor);
-int64_t trainable_parameter_count(const GptConfig& model, const FrozenParts& frozen);
+bool is_frozen(const ModelSpec& model, const FrozenParts& frozen, std::string_view tensor);
+int64_t trainable_parameter_count(const ModelSpec& model, const FrozenParts& frozen);
 
 /// Counted as flops_per_sample() does, but with no backward pass for a frozen tower.
-double vision_flops_per_tile(const GptConfig& model, const FrozenParts& frozen);
+double vision_flops_per_tile(const ModelSpec& model, const FrozenParts& frozen);
 
 }  // namespace bevatron

@@ -3,10 +3,10 @@
 #include <algorithm>
 #include <array>
 
-#include "checkpoint/foreign/foreign_tensor.h"
 #include "checkpoint/json_fields.h"
 #include "checkpoint/safetensors.h"
-#include "checkpoint/torch/torch_reader.h"
+#include "formats/foreign/foreign_tensor.h"
+#include "formats/torch/torch_reader.h"
 
 namespace bevatron::retrieval {
 namespace {

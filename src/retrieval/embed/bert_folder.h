@@ -3,7 +3,7 @@
 #include <map>
 #include <string>
 
-#include "checkpoint/foreign/file_matrix.h"
+#include "formats/foreign/file_matrix.h"
 #include "ops/options.h"
 
 namespace bevatron::retrieval {

@@ -1,6 +1,7 @@
-#include "checkpoint/inspect.h"
 #include "checkpoint/native/checksum.h"
-#include "checkpoint/torch/pickle_reader.h"
+#include "formats/inspect.h"
+#include "formats/open.h"
+#include "formats/torch/pickle_reader.h"
 #include "fuzz/target.h"
 
 namespace bevatron::test {

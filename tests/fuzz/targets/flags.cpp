@@ -1,8 +1,8 @@
 #include <algorithm>
 
-#include "cli/config/configs.h"
-#include "cli/flags/flag_table.h"
-#include "cli/flags/words.h"
+#include "config/configs.h"
+#include "config/flags/flag_table.h"
+#include "config/flags/words.h"
 #include "fuzz/target.h"
 
 namespace bevatron::test {

@@ -1,0 +1,91 @@
+#include "checkpoint/same_inputs.h"
+
+#include <algorithm>
+#include <array>
+
+#include "checkpoint/native/checksum.h"
+#include "checkpoint/settings.h"
+#include "comm/collectives.h"
+#include "data/data_survey.h"
+
+namespace bevatron {
+namespace {
+
+std::string packed_facts(const std::vector<DataFact>& facts) {
+  std::string text;
+  for (const auto& [name, value, files] : facts) {
+    for (const std::string& field : {name, value, files}) text.append(field).push_back('\0');
+  }
+  return text;
+}
+
+std::vector<DataFact> unpacked_facts(std::string_view text) {
+  const auto next = [&] {
+    std::string field(text.substr(0, text.find('\0')));
+    text.remove_prefix(field.size() + 1);
+    return field;
+  };
+  std::vector<DataFact> facts;
+  while (!text.empty()) facts.push_back({next(), next(), next()});
+  return facts;
+}
+
+}  // namespace
+
+void expect_same_inputs(Communicator& world, const std::vector<DataFact>& facts) {
+  if (world.size() == 1) return;
+  constexpr std::string_view kWhat = "the comparison of inputs";
+  const std::vector<DataFact> first =
+      unpacked_facts(broadcast_text(world, packed_facts(facts), 0, kWhat));
+  std::string differences =
+      fact_differences(first, "rank 0 has", facts, fmt::format("rank {} has", world.rank()));
+  if (differences.empty() && first.size() != facts.size()) {
+    differences = "\n  the parts or sets that its data has";
+  }
+  const std::vector<std::string> reports = all_gather_text(world, differences, kWhat);
+  const auto report = std::ranges::find_if_not(reports, &std::string::empty);
+  if (report == reports.end()) return;
+  fail(
+      "rank {} has other inputs than rank 0:{}\nGive every host the same files, and each job its "
+      "own port",
+      report - reports.begin(), *report);
+}
+
+void expect_unchanged(Communicator& world, const MappedInputs& inputs,
+                      const std::function<void()>& keep_work) {
+  constexpr std::string_view kWhat = "the check for changed files";
+  const std::optional<MappedInputs::Rewrite> rewrite = inputs.find_rewrite();
+  std::array found{rewrite ? 1.0 : 0.0, rewrite && !rewrite->looks_the_same ? 1.0 : 0.0};
+  all_reduce(world, found, Reduction::max, kWhat);
+  if (found[0] == 0) return;
+  const bool differs = found[1] > 0;
+  const bool tells = rewrite && rewrite->looks_the_same != differs;
+  const std::string file =
+      std::ranges::max(all_gather_text(world, tells ? rewrite->file.string() : "", kWhat));
+  if (differs) {
+    fail(
+        "{} was rewritten while it was in use, so nothing that may come from it is kept. Restore "
+        "it and run the command again; what was saved before is intact",
+        file);
+  }
+  if (keep_work) keep_work();
+  fail(
+      "{} was written to while it was in use, though what is compared of it is the same. If it was "
+      "only touched, run the command again; otherwise restore it, and go back to before the change",
+      file);
+}
+
+std::vector<DataFact> model_facts(const ModelSpec& model, const TokenizerSpec& tokenizer,
+                                  const std::optional<ImageFormat>& image_format,
+                                  const std::vector<Path>& candidates) {
+  constexpr auto kCompact = JsonText::Spacing::compact;
+  std::string settings = settings_json(model, kCompact).text();
+  if (image_format) settings += settings_json(*image_format, kCompact).text();
+  const std::string source = candidates.empty() ? "the flags" : candidates.front().string();
+  const Path& tokens = tokenizer.model.empty() ? tokenizer.vocab_file : tokenizer.model;
+  return {{"a checkpoint to start from", candidates.empty() ? "none" : "one"},
+          digest_fact("the model's settings", checksum_of(settings), source),
+          digest_fact("the tokenizer", vocabulary_digest(*make_tokenizer(tokenizer)), tokens)};
+}
+
+}  // namespace bevatron

@@ -1,0 +1,26 @@
+#pragma once
+
+#include <functional>
+
+#include "checkpoint/checkpoint.h"
+#include "comm/communicator.h"
+#include "data/mapped_inputs.h"
+
+// Ranks compare their flags as they join. These compare what the flags' files hold.
+
+namespace bevatron {
+
+/// Fails on every rank unless all have the facts of rank 0. Collective.
+void expect_same_inputs(Communicator& world, const std::vector<DataFact>& facts);
+
+/// Fails on every rank if any finds one of its `inputs` rewritten. If the file may only have been
+/// touched, `keep_work` runs first. Collective.
+void expect_unchanged(Communicator& world, const MappedInputs& inputs,
+                      const std::function<void()>& keep_work = {});
+
+/// Of all that may come from a checkpoint's description instead of flags.
+std::vector<DataFact> model_facts(const ModelSpec& model, const TokenizerSpec& tokenizer,
+                                  const std::optional<ImageFormat>& image_format,
+                                  const std::vector<Path>& candidates);
+
+}  // namespace bevatron

@@ -1,0 +1,1 @@
+bevatron_layer(config USES train)

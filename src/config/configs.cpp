@@ -1,0 +1,356 @@
+#include "config/configs.h"
+
+#include <algorithm>
+
+#include "config/data_settings.h"
+#include "config/execution_settings.h"
+#include "config/image_settings.h"
+#include "config/instruction_settings.h"
+#include "config/model_settings.h"
+#include "config/optimizer_settings.h"
+#include "config/output_files.h"
+#include "config/question_settings.h"
+#include "config/retrieval_settings.h"
+#include "config/retro_settings.h"
+#include "config/saved_data.h"
+#include "config/schedule_settings.h"
+#include "config/template_settings.h"
+#include "config/training_source.h"
+#include "config/traps.h"
+#include "config/vision_settings.h"
+#include "data/data_survey.h"
+
+namespace bevatron {
+namespace {
+
+/// Enough for efficient matrix products; the result of an evaluation does not depend on it.
+constexpr int64_t kEvalMicrobatchTokens = 2048;
+
+int64_t read_sample_length(const Flags& flags, const CheckpointInfo* saved, Findings& findings) {
+  if (const auto length = flags.integer("--decoder-seq-length")) {
+    if (flags.has("--seq-length")) findings.note("--decoder-seq-length replaces --seq-length");
+    return *length;
+  }
+  return reads_instructions(flags) ? read_record_length(flags, saved, findings)
+                                   : read_seq_length(flags, saved, findings);
+}
+
+/// The records of a run, if it has any, which give its schedule their epochs.
+template <class Config>
+void read_run_instructions(Config& config, const Flags& flags, const Vocabulary& vocabulary,
+                           const Source& source, Findings& findings) {
+  config.instructions =
+      read_instructions(flags, vocabulary, source.info(), config.schedule.seq_length,
+                        {!flags.has("--skip-train"), true, true}, findings);
+  if (!config.instructions) return;
+  plan_epochs(*config.instructions, config.schedule, config.data.order, flags, source, findings);
+}
+
+PerPart<bool> only(Part part) {
+  PerPart<bool> parts{};
+  parts[static_cast<size_t>(part)] = true;
+  return parts;
+}
+
+PretrainingDataConfig read_ordered_data(const Flags& flags, const Vocabulary& vocabulary,
+                                        const RunSchedule& schedule, int dp, Findings& findings) {
+  PretrainingDataConfig data = read_data(flags, vocabulary, schedule.seq_length, findings);
+  data.order.micro_batch = schedule.micro_batch;
+  data.order.dp_size = dp;
+  return data;
+}
+
+/// Takes over the place and the order of the run that `train` would resume with these flags.
+void read_resumed_position(BatchesConfig& config, const Source& source, Findings& findings) {
+  const CheckpointInfo* saved = source.info();
+  if (source.resumed() == nullptr) {
+    findings.note("--resumed: these flags resume no run, so it starts at iteration 1");
+    return;
+  }
+  const std::optional<LoaderOrder>& order = saved->training->order;
+  LoaderOrder& given = config.data.order;
+  if (order && order->cyclic == given.cyclic && order->sharded == given.sharded) given = *order;
+  if (config.part != Part::train) return;
+  config.start = saved->training->progress;
+  findings.note("the run resumes after iteration {} of {}", config.start.iteration,
+                saved->folder.string());
+}
+
+void read_saving(TrainConfig& config, const Flags& flags, const Source& source,
+                 Findings& findings) {
+  config.exit_interval = flags.integer("--exit-interval").value_or(0);
+  config.exit_after_seconds = 60 * flags.real("--exit-duration-in-mins").value_or(0);
+  if (!flags.has("--save")) {
+    findings.idle_without("--save", {"--save-interval", "--keep-last-checkpoints", "--async-save",
+                                     "--no-save-optim"});
+    return;
+  }
+  if (!flags.has("--save-interval") && !reads_instructions(flags)) {
+    findings.missing("--save-interval", "--save needs it");
+  }
+  config.save = SaveConfig{.folder = flags.text("--save"),
+                           .async = flags.has("--async-save"),
+                           .keep_last = flags.integer("--keep-last-checkpoints").value_or(0),
+                           .expects_vacant = source.save_is_vacant,
+                           .replaces_from = source.replaces_from};
+  config.save_interval = flags.integer("--save-interval").value_or(0);
+  config.save_optimizer = !flags.has("--no-save-optim");
+}
+
+/// Records differ in length, so a mean of microbatch means would depend on the micro batch size. A
+/// run that has begun keeps its way.
+bool averages_over_tokens(const Flags& flags, const ModelSpec& model, const Source& source,
+                          Findings& findings) {
+  findings.at_most_one_of({"--calculate-per-token-loss", "--no-calculate-per-token-loss"});
+  if (flags.has("--no-calculate-per-token-loss")) return false;
+  if (flags.has("--calculate-per-token-loss")) return true;
+  if (!reads_instructions(flags) && !flags.has("--data-folder") && !model.vision) return false;
+  return source.resumed() == nullptr || source.resumed()->per_token_loss.value_or(true);
+}
+
+void check_log_files(const Flags& flags, int world_size, Findings& findings) {
+  check_appended_file(
+      {"--metrics-file", flags.text("--metrics-file"), "a file of metrics", R"({"iteration": )"},
+      findings);
+  if (!flags.has("--trace-file")) return;
+  for (int rank = 0; rank < world_size; ++rank) {
+    if (rank > 0 && !std::filesystem::exists(trace_file_of(flags, rank))) continue;
+    check_replaced_file({"--trace-file", trace_file_of(flags, rank), "a trace",
+                         R"({"traceEvents": [{"name": "process_name")"},
+                        flags, findings);
+  }
+}
+
+ReportConfig read_report(const Flags& flags) {
+  return {.log_interval = *flags.integer("--log-interval"),
+          .throughput = flags.has("--log-throughput"),
+          .params_norm = flags.has("--log-params-norm"),
+          .num_zeros = flags.has("--log-num-zeros-in-grad"),
+          .consumed_tokens = flags.has("--deepspeed") || flags.has("--train-tokens") ||
+                             flags.has("--lr-decay-tokens"),
+          .metrics_file = flags.text("--metrics-file"),
+          .tensorboard_folder = flags.text("--tensorboard-dir"),
+          .tensorboard_interval = *flags.integer("--tensorboard-log-interval"),
+          .tensorboard_timers = flags.has("--log-timers-to-tensorboard"),
+          .tensorboard_perplexity = flags.has("--log-validation-ppl-to-tensorboard")};
+}
+
+/// The part that `eval` measures. With neither --part nor --split, all the data is made that part.
+Part read_measured_part(const Flags& flags, PretrainingDataConfig& data, Findings& findings) {
+  Part part = Part::valid;
+  if (flags.has("--part")) {
+    part = flags.choice<Part>("--part");
+  } else {
+    if (!flags.has("--split") && !data.images) data.split = {0, 1, 0};
+    if (!has_part(data, part)) part = has_part(data, Part::test) ? Part::test : Part::train;
+    if (part != Part::valid) {
+      findings.note("there is no validation data, so the {} part is measured",
+                    part == Part::test ? "test" : "train");
+    }
+  }
+  require_part(data, part, findings);
+  return part;
+}
+
+Conversation read_conversation(const Flags& flags, bool has_template, Findings& findings) {
+  for (const std::string_view flag : {"--system-prompt", "--prompt-input"}) {
+    if (flags.has(flag) && !has_template && findings.clean()) {
+      findings.problem("{} needs a chat format; add --sft-template auto, or name one", flag);
+    }
+  }
+  Conversation conversation;
+  if (flags.has("--system-prompt")) {
+    conversation.push_back({Role::system, flags.text("--system-prompt")});
+  }
+  conversation.push_back({Role::user, flags.text("--prompt"), flags.text("--prompt-input")});
+  return conversation;
+}
+
+/// The same words are another run if the DeepSpeed file has been edited, or if the global batch
+/// follows the number of ranks.
+void read_implied_settings(TrainConfig& config, const Flags& flags, const Source& source,
+                           Findings& findings) {
+  if (flags.command() != Command::train || !config.save || !findings.clean()) return;
+  config.implied = {{"the global batch size", std::to_string(config.schedule.global_batch)}};
+  if (const std::string file = flags.text("--deepspeed_config");
+      !file.empty() && flags.has("--deepspeed")) {
+    config.implied.push_back(digest_fact("--deepspeed_config", file_digest(file), file));
+  }
+  if (!source.unasked || !source.resumed()->implied) return;
+  const std::string differences =
+      fact_differences(*source.resumed()->implied, "saved", config.implied, "given");
+  if (differences.empty()) return;
+  findings.problem(
+      "--save {0} holds a run of this command with other settings:{1}\nRestore them, name another "
+      "folder, or resume with the new ones by --load {0} and no --finetune",
+      flags.text("--save"), differences);
+}
+
+}  // namespace
+
+TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
+  Findings findings(flags);
+  if (flags.command() != Command::plan) check_machine(flags, findings);
+  const DeepSpeedFile deepspeed = read_deepspeed_file(flags, findings);
+  const Source source = read_training_source(flags, findings, log);
+  const Vocabulary vocabulary = read_vocabulary(flags, source.info(), findings);
+  check_same_tokens(flags, source, vocabulary, findings);
+  const int64_t seq_length = read_sample_length(flags, source.info(), findings);
+
+  TrainConfig config;
+  config.model = read_model(flags, source.info(), vocabulary.size, seq_length, findings);
+  config.vocab_may_be_padded = source.checkpoint && source.info()->vocab_may_be_padded &&
+                               source.info()->model.vocab_size == config.model.vocab_size;
+  config.mesh = read_mesh(flags, world_size, findings);
+  config.execution = read_execution(flags, deepspeed, config.model, config.mesh, findings);
+  config.tokenizer = vocabulary.spec;
+  config.declared_ids = vocabulary.declared_ids;
+  config.schedule = read_run_schedule(flags, deepspeed, seq_length, config.mesh.dp, findings);
+  config.data = read_ordered_data(flags, vocabulary, config.schedule, config.mesh.dp, findings);
+  read_run_instructions(config, flags, vocabulary, source, findings);
+  config.image_format =
+      read_image_data(config.data, flags, config.model.vision, vocabulary, source.info(),
+                      config.schedule.eval_iters * config.schedule.global_batch, findings);
+  const bool validates = config.schedule.eval_iters > 0;
+  read_question_data(config.data, flags, vocabulary, source.info(), config.model.retro,
+                     {!flags.has("--skip-train"), validates, validates}, findings);
+  config.optimizer = read_optimizer(flags, deepspeed, findings);
+  config.learning_rate = read_learning_rate(flags, deepspeed, config.schedule, findings);
+  read_cyclic_length(config.schedule, flags, config.model.retro.has_value(), findings);
+  config.loss_scale = read_loss_scale(flags, deepspeed, config.execution.dtype, findings);
+  config.per_token_loss = averages_over_tokens(flags, config.model, source, findings);
+  config.seed = config.data.seed;
+  config.skip_training = flags.has("--skip-train");
+  config.load = read_load_config(flags, source, findings);
+  read_saving(config, flags, source, findings);
+  read_implied_settings(config, flags, source, findings);
+  config.report = read_report(flags);
+  if (flags.command() == Command::train) check_log_files(flags, world_size, findings);
+  config.flags = flags.words();
+  config.neighbours = read_neighbours(flags, config.model.retro, config.data, findings);
+  check_traps(flags, process_environment(), findings);
+
+  if (!config.skip_training) require_part(config.data, Part::train, findings);
+  if (config.execution.pipeline.chunks_per_rank > 1) {
+    check_interleaving(config.schedule, config.mesh, findings);
+  }
+  findings.finish(log);
+  return config;
+}
+
+Path trace_file_of(const Flags& flags, int rank) {
+  const std::string file = flags.text("--trace-file");
+  return rank == 0 ? file : fmt::format("{}.{}", file, rank);
+}
+
+BatchesConfig batches_config(const Flags& flags, const Log& log) {
+  Findings findings(flags);
+  const DeepSpeedFile deepspeed = read_deepspeed_file(flags, findings);
+  const Source source = read_training_source(flags, findings, log);
+  const Vocabulary vocabulary = read_vocabulary(flags, source.info(), findings);
+  const int64_t seq_length = read_sample_length(flags, source.info(), findings);
+  const int64_t replica = *flags.integer("--tensor-model-parallel-size") *
+                          *flags.integer("--pipeline-model-parallel-size");
+  const auto world_size = static_cast<int>(flags.integer("--world-size").value_or(replica));
+  const int dp = read_mesh(flags, world_size, findings).dp;
+
+  BatchesConfig config{.tokenizer = vocabulary.spec, .part = flags.choice<Part>("--part")};
+  config.schedule = read_run_schedule(flags, deepspeed, seq_length, dp, findings);
+  config.data = read_ordered_data(flags, vocabulary, config.schedule, dp, findings);
+  read_image_data(config.data, flags, read_tower(flags, source.info(), findings), vocabulary,
+                  source.info(), config.schedule.eval_iters * config.schedule.global_batch,
+                  findings);
+  require_part(config.data, config.part, findings);
+  read_run_instructions(config, flags, vocabulary, source, findings);
+  config.layout = config.data.order;
+  if (flags.has("--resumed")) read_resumed_position(config, source, findings);
+  const std::optional<RetroConfig> retro = read_retro(flags, source.info(), findings);
+  read_question_data(config.data, flags, vocabulary, source.info(), retro, only(config.part),
+                     findings);
+  read_cyclic_length(config.schedule, flags, retro.has_value(), findings);
+  config.neighbours = read_neighbours(flags, retro, config.data, findings);
+  if (config.part != Part::train && config.schedule.eval_iters == 0) {
+    findings.problem("--eval-iters 0 leaves --part {} without batches", flags.text("--part"));
+  }
+  findings.finish(log);
+  if (flags.has("--resumed") && config.part == Part::train) {
+    config.data.history = history_to_resume(flags, source, config.data, config.instructions,
+                                            config.schedule.requested_samples()[0]);
+  }
+  return config;
+}
+
+EvalConfig eval_config(const Flags& flags, int world_size, const Log& log) {
+  Findings findings(flags);
+  check_machine(flags, findings);
+  const Source source = read_required_source(flags, findings, log);
+  const Vocabulary vocabulary = read_vocabulary(flags, source.info(), findings);
+  const int64_t seq_length = read_sample_length(flags, source.info(), findings);
+
+  EvalConfig config;
+  config.model = read_model(flags, source.info(), vocabulary.size, seq_length, findings);
+  config.mesh = read_mesh(flags, world_size, findings);
+  config.execution = read_execution(flags, {}, config.model, config.mesh, findings);
+  config.tokenizer = vocabulary.spec;
+  config.data = read_data(flags, vocabulary, seq_length, findings);
+  read_image_data(config.data, flags, config.model.vision, vocabulary, source.info(), 0, findings);
+  config.part = read_measured_part(flags, config.data, findings);
+  const PerPart<bool> measured = only(config.part);
+  read_question_data(config.data, flags, vocabulary, source.info(), config.model.retro, measured,
+                     findings);
+  config.instructions =
+      read_instructions(flags, vocabulary, source.info(), seq_length, measured, findings);
+  config.micro_batch = flags.integer("--micro-batch-size")
+                           .value_or(kEvalMicrobatchTokens /
+                                     std::clamp<int64_t>(seq_length, 1, kEvalMicrobatchTokens));
+  config.candidates = source.candidates;
+  config.json = flags.has("--json");
+  config.neighbours = read_neighbours(flags, config.model.retro, config.data, findings);
+  check_microbatch_tokens(config.micro_batch, seq_length, findings);
+  findings.finish(log);
+  return config;
+}
+
+GenerateConfig generate_config(const Flags& flags, const Log& log) {
+  Findings findings(flags);
+  check_machine(flags, findings);
+  if (!flags.has("--prompt")) findings.missing("--prompt", "give the text to continue");
+  const Source source = read_required_source(flags, findings, log);
+  const Vocabulary vocabulary = read_vocabulary(flags, source.info(), findings);
+  GenerateConfig config{.model = read_model(flags, source.info(), vocabulary.size, 0, findings),
+                        .dtype = read_dtype(flags, {}, findings),
+                        .tokenizer = vocabulary.spec,
+                        .declared_ids = vocabulary.declared_ids,
+                        .candidates = source.candidates,
+                        .prompt = flags.text("--prompt"),
+                        .tokens = *flags.integer("--tokens"),
+                        .temperature = *flags.real("--temperature"),
+                        .top_k = *flags.integer("--top-k"),
+                        .top_p = *flags.real("--top-p"),
+                        .seed = static_cast<uint64_t>(*flags.integer("--seed")),
+                        .json = flags.has("--json")};
+  for (const std::string& image : flags.list("--image")) config.images.emplace_back(image);
+  if (const auto& vision = config.model.vision) {
+    config.image_format = read_image_format(flags, *vision, vocabulary, source.info(), findings);
+    if (flags.has("--task")) findings.problem("--task is for models of text; remove it");
+  } else {
+    config.chat_template =
+        flags.has("--task") ? read_question_template(flags, vocabulary, source.info(), findings)
+                            : read_chat_template(flags, vocabulary, source.info(), false, findings);
+    if (!config.images.empty()) {
+      findings.problem("--image needs an image model, but {} has no vision tower",
+                       flags.text("--load"));
+    }
+  }
+  // The logits are written in place, so they may also go to a pipe.
+  if (const Path logits = flags.text("--logits-file"); !std::filesystem::is_other(logits)) {
+    check_replaced_file({"--logits-file", logits, "a file of logits", R"("logits": {"dtype")"},
+                        flags, findings);
+  }
+  config.conversation =
+      read_conversation(flags, config.chat_template || config.image_format, findings);
+  findings.finish(log);
+  return config;
+}
+
+}  // namespace bevatron

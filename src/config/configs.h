@@ -1,0 +1,77 @@
+#pragma once
+
+// From flags to a command's checked configuration. Each function throws one UsageError that lists
+// every invalid setting, and then writes its notes and warnings to `log`: give the ranks that
+// should stay quiet a silent Log. They read checkpoint descriptions and the tokenizer (for the
+// vocabulary's size and the end token), and the records of instruction tuning (whose number is the
+// length of the run), and they write nothing. Weights and preprocessed data are only sampled, and
+// only to tell whether a saved run is the one to go on with.
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "base/log.h"
+#include "config/flags/flags.h"
+#include "train/train_config.h"
+
+namespace bevatron {
+
+TrainConfig train_config(const Flags& flags, int world_size, const Log& log);
+
+/// Where a rank writes under --trace-file.
+Path trace_file_of(const Flags& flags, int rank);
+
+/// The part of a training run that decides what it is fed.
+struct BatchesConfig {
+  TokenizerSpec tokenizer;
+  PretrainingDataConfig data;
+  std::optional<InstructionData> instructions;
+  std::optional<NeighbourConfig> neighbours;
+  RunSchedule schedule;
+  Part part = Part::train;
+  LoaderOrder layout;  ///< As the flags say. `data.order` is that of the resumed run, if any.
+  Progress start;      ///< Where that run is.
+};
+
+BatchesConfig batches_config(const Flags& flags, const Log& log);
+
+struct EvalConfig {
+  ModelSpec model;
+  ExecutionConfig execution;
+  MeshShape mesh;
+  TokenizerSpec tokenizer;
+  PretrainingDataConfig data;                   ///< For open_whole_part(data, part).
+  std::optional<InstructionData> instructions;  ///< Takes its place.
+  std::optional<NeighbourConfig> neighbours;
+  Part part = Part::valid;
+  int64_t micro_batch = 1;
+  std::vector<Path> candidates;  ///< As LoadConfig's, but never empty.
+  bool json = false;
+};
+
+EvalConfig eval_config(const Flags& flags, int world_size, const Log& log);
+
+struct GenerateConfig {
+  ModelSpec model;
+  DType dtype = DType::f32;
+  TokenizerSpec tokenizer;
+  DeclaredIds declared_ids;
+  std::vector<Path> candidates;  ///< As LoadConfig's, but never empty.
+  std::string prompt;            ///< May be empty.
+  /// With a template, the model answers `conversation`, whose last turn is the prompt.
+  std::optional<ChatTemplate> chat_template;
+  Conversation conversation;
+  std::optional<ImageFormat> image_format;  ///< An image model's, in place of `chat_template`.
+  std::vector<Path> images;
+  int64_t tokens = 0;      ///< The most new tokens.
+  double temperature = 1;  ///< 0 is greedy.
+  int64_t top_k = 0;       ///< 0 keeps all.
+  double top_p = 1;        ///< In (0, 1]; 1 keeps all.
+  uint64_t seed = 1234;
+  bool json = false;
+};
+
+GenerateConfig generate_config(const Flags& flags, const Log& log);
+
+}  // namespace bevatron

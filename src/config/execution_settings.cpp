@@ -1,0 +1,189 @@
+#include "config/execution_settings.h"
+
+#include <algorithm>
+
+#include "config/gpus.h"
+#include "config/retro_settings.h"
+#include "config/vision_settings.h"
+
+namespace bevatron {
+namespace {
+
+constexpr std::string_view kTensorSize = "--tensor-model-parallel-size";
+constexpr std::string_view kPipelineSize = "--pipeline-model-parallel-size";
+constexpr std::string_view kFirstLayers = "--decoder-first-pipeline-num-layers";
+constexpr std::string_view kLastLayers = "--decoder-last-pipeline-num-layers";
+constexpr std::string_view kChunks = "--num-virtual-stages-per-pipeline-rank";
+constexpr std::string_view kChunkLayers = "--num-layers-per-virtual-pipeline-stage";
+
+void check_tensor_split(const ModelSpec& model, int tp, Findings& findings) {
+  const auto check = [&](std::string_view flag, int64_t size) {
+    if (size % tp == 0) return;
+    findings.problem("{} {} is not a multiple of {} {}", flag, size, kTensorSize, tp);
+  };
+  check("--num-attention-heads", model.heads);
+  if (model.kv_groups != model.heads) check("--num-query-groups", model.kv_groups);
+  check("--ffn-hidden-size", model.ffn_hidden);
+}
+
+/// The layer counts that stages have, in any order. Empty if the layers cannot be dealt out.
+std::vector<int64_t> stage_sizes(const PipelineSplit& split, int64_t layers, int pp,
+                                 Findings& findings) {
+  std::vector<int64_t> sizes{split.first_stage_layers, split.last_stage_layers};
+  std::erase(sizes, 0);
+  if (!sizes.empty() && pp == 1) {
+    findings.problem("{} needs a {} above 1",
+                     split.first_stage_layers > 0 ? kFirstLayers : kLastLayers, kPipelineSize);
+    return {};
+  }
+  const int64_t stages = pp - std::ssize(sizes);
+  const int64_t rest = layers - split.first_stage_layers - split.last_stage_layers;
+  if (stages == 0 ? rest == 0 : rest >= stages && rest % stages == 0) {
+    if (stages > 0) sizes.push_back(rest / stages);
+    return sizes;
+  }
+  if (sizes.empty()) {
+    findings.problem("--num-layers {} is not a multiple of {} {}; change one, or give {}", layers,
+                     kPipelineSize, pp, kFirstLayers);
+  } else {
+    findings.problem(
+        "after {} and {}, {} of --num-layers {} remain for {} other stages, which need "
+        "an equal share of at least one each",
+        kFirstLayers, kLastLayers, rest, layers, stages);
+  }
+  return {};
+}
+
+PipelineSplit read_pipeline(const Flags& flags, int64_t layers, int pp, Findings& findings) {
+  PipelineSplit split{.first_stage_layers = flags.integer(kFirstLayers).value_or(0),
+                      .last_stage_layers = flags.integer(kLastLayers).value_or(0)};
+  findings.at_most_one_of({kChunks, kChunkLayers});
+  if (layers == 0) return split;
+  const std::vector<int64_t> sizes = stage_sizes(split, layers, pp, findings);
+  if (sizes.empty()) return split;
+
+  int64_t chunks = flags.integer(kChunks).value_or(1);
+  if (const auto chunk_layers = flags.integer(kChunkLayers)) {
+    if (std::ranges::count(sizes, sizes[0]) != std::ssize(sizes)) {
+      findings.problem("{} needs stages of equal size; use {}", kChunkLayers, kChunks);
+    } else if (sizes[0] % *chunk_layers != 0) {
+      findings.problem("{} {} does not divide a stage's {} layers", kChunkLayers, *chunk_layers,
+                       sizes[0]);
+    } else {
+      chunks = sizes[0] / *chunk_layers;
+    }
+  }
+  const auto uneven = std::ranges::find_if(sizes, [&](int64_t size) { return size % chunks != 0; });
+  if (chunks > 1 && pp == 1) {
+    findings.problem("{} interleaves a pipeline, so it needs a {} above 1",
+                     flags.has(kChunks) ? kChunks : kChunkLayers, kPipelineSize);
+  } else if (uneven != sizes.end()) {
+    findings.problem("{} {} does not divide a stage's {} layers", kChunks, chunks, *uneven);
+  } else {
+    split.chunks_per_rank = static_cast<int>(chunks);
+  }
+  return split;
+}
+
+Recompute read_recompute(const Flags& flags, int64_t layers, Findings& findings) {
+  const std::string granularity = flags.text("--recompute-granularity");
+  const bool full = granularity == "full" || flags.has("--checkpoint-activations");
+  const bool selective = granularity == "selective" || flags.has("--recompute-activations");
+  if (!full) {
+    findings.idle_without(
+        "--recompute-granularity full",
+        {"--recompute-method", "--recompute-num-layers", "--distribute-saved-activations"});
+    return {.mode = selective ? RecomputeMode::selective : RecomputeMode::none};
+  }
+  if (selective) findings.warn("flags ask for both selective and full recomputation; full wins");
+  const int64_t count = *flags.integer("--recompute-num-layers");
+  if (layers > 0 && count > layers) {
+    findings.problem("--recompute-num-layers {} is above --num-layers {}", count, layers);
+  }
+  return {
+      flags.text("--recompute-method") == "block" ? RecomputeMode::block : RecomputeMode::uniform,
+      count};
+}
+
+std::optional<Fp8Config> read_fp8(const Flags& flags, Findings& findings) {
+  const bool hybrid = flags.text("--fp8-format") == "hybrid" || flags.has("--fp8-hybrid");
+  const bool e4m3 = flags.text("--fp8-format") == "e4m3" || flags.has("--fp8-e4m3");
+  if (hybrid && e4m3) findings.problem("flags ask for both the hybrid and the e4m3 --fp8-format");
+  if (!hybrid && !e4m3) {
+    findings.idle_without("--fp8-format", {"--fp8-margin", "--fp8-amax-history-len",
+                                           "--fp8-amax-compute-algo", "--no-fp8-wgrad"});
+    return std::nullopt;
+  }
+  return Fp8Config{.hybrid = hybrid,
+                   .margin = static_cast<int>(*flags.integer("--fp8-margin")),
+                   .history_length = *flags.integer("--fp8-amax-history-len"),
+                   .history_max = flags.text("--fp8-amax-compute-algo") == "max",
+                   .weight_gradient = !flags.has("--no-fp8-wgrad")};
+}
+
+}  // namespace
+
+void check_machine(const Flags& flags, Findings& findings) {
+  const std::string device = flags.text("--device");
+  if (flags.text("--distributed-backend") == "nccl" &&
+      (device == "cpu" || (device == "auto" && gpu_count() == 0))) {
+    findings.note("--distributed-backend nccl: on CPU, ranks talk through Gloo");
+  }
+}
+
+MeshShape read_mesh(const Flags& flags, int world_size, Findings& findings) {
+  const auto tp = static_cast<int>(*flags.integer(kTensorSize));
+  const auto pp = static_cast<int>(*flags.integer(kPipelineSize));
+  if (world_size % (tp * pp) == 0) return {tp, pp, world_size / (tp * pp)};
+  findings.problem(
+      "{} {} with {} {} needs a multiple of {} ranks, but there {} {}; start more, for "
+      "example with --nproc {}",
+      kTensorSize, tp, kPipelineSize, pp, tp * pp, world_size == 1 ? "is" : "are", world_size,
+      (world_size / (tp * pp) + 1) * tp * pp);
+  return {tp, pp, 1};
+}
+
+DType read_dtype(const Flags& flags, const DeepSpeedFile& deepspeed, Findings& findings) {
+  findings.at_most_one_of({"--fp16", "--bf16"});
+  std::optional<DType> flagged;
+  if (flags.has("--fp16")) flagged = DType::f16;
+  if (flags.has("--bf16")) flagged = DType::bf16;
+
+  std::optional<DType> filed;
+  for (const auto& [key, dtype] :
+       {std::pair{"fp16.enabled", DType::f16}, std::pair{"bf16.enabled", DType::bf16},
+        std::pair{"bfloat16.enabled", DType::bf16}}) {
+    if (deepspeed.text(key).empty()) continue;
+    const bool on = deepspeed.is_on(key);
+    if (flagged && on != (dtype == *flagged)) {
+      findings.warn("{} is {}, but --{} is given; the flag wins", deepspeed.place(key), on,
+                    name_of(*flagged));
+    }
+    if (on && filed && *filed != dtype) {
+      findings.problem("{} is true, and so is fp16.enabled; keep one", deepspeed.place(key));
+    }
+    if (on && !flagged) findings.note("{} sets the precision", deepspeed.place(key));
+    if (on) filed = dtype;
+  }
+  return flagged.value_or(filed.value_or(DType::f32));
+}
+
+ExecutionConfig read_execution(const Flags& flags, const DeepSpeedFile& deepspeed,
+                               const ModelSpec& model, const MeshShape& mesh, Findings& findings) {
+  check_tensor_split(model, mesh.tp, findings);
+  check_retro_layout(flags, model, mesh, findings);
+  ExecutionConfig execution{.dtype = read_dtype(flags, deepspeed, findings),
+                            .fp8 = read_fp8(flags, findings),
+                            .sequence_parallel = flags.has("--sequence-parallel") && mesh.tp > 1,
+                            .pipeline = read_pipeline(flags, model.layers, mesh.pp, findings),
+                            .recompute = read_recompute(flags, model.layers, findings)};
+  const RecomputeMode mode = execution.recompute.mode;
+  execution.partition_saved_inputs =
+      (mode == RecomputeMode::uniform || mode == RecomputeMode::block) &&
+      (flags.has("--distribute-saved-activations") ||
+       deepspeed.is_on("activation_checkpointing.partition_activations"));
+  read_vision_execution(execution, flags, model, mesh.tp, findings);
+  return execution;
+}
+
+}  // namespace bevatron

@@ -1,0 +1,95 @@
+#include "config/flags/flag_table.h"
+
+namespace bevatron {
+namespace {
+
+using namespace takes;
+using enum Command;
+
+constexpr FlagSpec kTokenizer[] = {
+    flag("--tokenizer-type",
+         choice("GPT2BPETokenizer|HuggingFaceTokenizer|GPTSentencePieceTokenizer|ByteTokenizer|"
+                "NullTokenizer|Llama2Tokenizer|SentencePieceTokenizer|HFTokenizer|"
+                "PretrainedFromHF|MultimodalTokenizer"),
+         "By default it follows from the files given, or comes from the checkpoint. ByteTokenizer "
+         "has 256 bytes and an end token; NullTokenizer reads ids written as numbers."),
+    flag("--vocab-file", path("FILE"), "The vocab.json of GPT2BPETokenizer."),
+    flag("--merge-file", path("FILE"), "The merges.txt of GPT2BPETokenizer."),
+    flag("--tokenizer-model", path("PATH"), "A SentencePiece model, or a Hugging Face folder.")
+        .also("--tokenizer-name-or-path"),
+    flag("--vocab-size", integer(2, 1 << 28),
+         "NullTokenizer's ids, to which an end token is added. With no tokenizer at all: the whole "
+         "vocabulary, whose last id is the end token."),
+    flag("--patch-tokenizer-type", choice("LLamaTokenizer"),
+         "The tokenizer in the --load folder, as transformers runs it: <s> and </s> in a text are "
+         "those tokens."),
+    flag("--extra-vocab-size", integer(0, 1 << 24),
+         "Give the embedding N rows more than the tokenizer has ids. Those that the checkpoint "
+         "lacks start random.")
+        .used_by({train}),
+};
+
+constexpr ValueType kBlend = path("[WEIGHT] PREFIX...").list();
+
+constexpr FlagSpec kData[] = {
+    flag("--data-path", kBlend,
+         "Preprocessed data sets, named without .bin or .idx. Without weights they are blended by "
+         "length. For an image model: an Energon metadataset or data set."),
+    flag("--data-args-path", path("FILE"), "A text file that holds the words of --data-path."),
+    flag("--split", text("A,B,C"), "Shares of --data-path for training, validation and test.")
+        .by_default("969,30,1"),
+    flag("--train-data-path", kBlend, "Training data, in place of --data-path and --split.")
+        .also("--train-data"),
+    flag("--valid-data-path", kBlend, "Validation data, likewise.").also("--valid-data"),
+    flag("--test-data-path", kBlend, "Test data, likewise."),
+    toggle("--mock-data", "Use made-up documents and no files."),
+    flag("--seq-length", integer(1, kMaxLength),
+         "Tokens per sample; by default the loaded checkpoint's.")
+        .also("--encoder-seq-length"),
+    flag("--dataloader-type", choice("single|cyclic|external"),
+         "Read the shuffled samples once in order, or reshuffle them for each pass. Image data is "
+         "always external.")
+        .by_default("single")
+        .used_by({train, batches, retro}),
+    toggle("--no-data-sharding", "With the cyclic loader, shuffle across ranks, not within each.")
+        .used_by({train, batches, retro}),
+    flag("--data-cache-path", path("DIR"), "Where to keep the sample order between runs.").local(),
+    toggle("--eod-mask-loss", "Leave out of the loss each position whose input is the end token."),
+    toggle("--reset-position-ids", "Restart positions after each end token."),
+    toggle("--reset-attention-mask", "Keep attention inside each document."),
+};
+
+constexpr FlagSpec kInstructions[] = {
+    flag("--dataset", choice("LLama-SFT"),
+         "Read --train-data and --valid-data as JSON records of instructions or conversations, and "
+         "learn their answers."),
+    flag("--epochs", integer(1, 1 << 20),
+         "The run's length in passes over the records. Each ends with a validation and a "
+         "checkpoint.")
+        .used_by({train, batches}),
+    toggle("--keep-last", "End each epoch with a short batch of the records that are left over.")
+        .used_by({train, batches}),
+    flag("--max-padding-length", integer(2, kMaxLength),
+         "Drop records of more tokens than this; by default --seq-length, or else the model's "
+         "limit. Nothing is padded."),
+    flag("--sft-template", path("FORMAT"),
+         "How a conversation is written: instruction, chatml, llama2, llama3, retro, plain or a "
+         "JSON file. auto takes the checkpoint's, else the tokenizer's, else instruction. Without "
+         "the flag, generate uses only the checkpoint's, and with none it continues the prompt as "
+         "it is.")
+        .used_by({train, batches, eval, generate}),
+};
+
+constexpr FlagGroup kDataGroups[] = {
+    {"Tokenizer",
+     {preprocess, train, batches, eval, generate, convert, inspect, retro},
+     kTokenizer},
+    {"Data", {train, batches, eval, retro}, kData},
+    {"Instruction tuning", {train, batches, eval}, kInstructions},
+};
+
+}  // namespace
+
+std::span<const FlagGroup> data_flags() { return kDataGroups; }
+
+}  // namespace bevatron

@@ -1,0 +1,118 @@
+#include "config/flags/flag_table.h"
+
+namespace bevatron {
+namespace {
+
+using namespace takes;
+using enum Command;
+
+constexpr FlagSpec kPrecision[] = {
+    toggle("--bf16", "Weights and activations in bfloat16, with fp32 master weights.")
+        .used_by({train, eval, generate}),
+    toggle("--fp16", "The same in float16, with loss scaling.").used_by({train, eval, generate}),
+    flag("--loss-scale", kPositive, "A fixed loss scale for --fp16, in place of a dynamic one."),
+    flag("--initial-loss-scale", kPositive, "Where the dynamic scale starts.")
+        .by_default("4294967296"),
+    flag("--min-loss-scale", kPositive, "The lowest that it may fall.").by_default("1"),
+    flag("--loss-scale-window", integer(1, kMaxCount), "Steps without overflow that double it.")
+        .by_default("1000"),
+    flag("--hysteresis", integer(1, kMaxCount), "Overflows after which it starts to halve.")
+        .by_default("2"),
+};
+
+constexpr FlagSpec kFp8[] = {
+    flag("--fp8-format", choice("e4m3|hybrid"),
+         "Give the layers' matrix products 8-bit operands; hybrid keeps gradients in e5m2."),
+    toggle("--fp8-hybrid", "The same as --fp8-format hybrid."),
+    toggle("--fp8-e4m3", "The same as --fp8-format e4m3."),
+    flag("--fp8-margin", integer(0, 64), "Lower each scale by N powers of two.").by_default("0"),
+    flag("--fp8-amax-history-len", integer(1, 1 << 16),
+         "How many past magnitudes each operand remembers.")
+        .by_default("1"),
+    flag("--fp8-amax-compute-algo", choice("most_recent|max"), "Which of them sets the scale.")
+        .by_default("most_recent"),
+    toggle("--no-fp8-wgrad", "Compute weight gradients from wide operands."),
+};
+
+constexpr FlagSpec kParallelism[] = {
+    flag("--tensor-model-parallel-size", integer(1, 4096), "Ranks that share each layer.")
+        .by_default("1")
+        .used_by({train, batches, eval}),
+    flag("--pipeline-model-parallel-size", integer(1, 4096),
+         "Stages that the layers are dealt to. Further ranks become data-parallel replicas.")
+        .by_default("1")
+        .used_by({train, batches, eval}),
+    toggle("--sequence-parallel", "Also share norms and dropout among the tensor-parallel ranks."),
+    flag("--decoder-first-pipeline-num-layers", integer(1, 10'000),
+         "Layers on the first stage; the other stages share the rest equally.")
+        .also("--num-layers-in-first-pipeline-stage --first-pipeline-num-layers"),
+    flag("--decoder-last-pipeline-num-layers", integer(1, 10'000), "Layers on the last stage.")
+        .also("--num-layers-in-last-pipeline-stage --last-pipeline-num-layers"),
+    flag("--num-virtual-stages-per-pipeline-rank", integer(1, 10'000),
+         "Interleave the pipeline: give each stage N separate chunks of layers.")
+        .also("--virtual-pipeline-model-parallel-size")
+        .used_by({train}),
+    flag("--num-layers-per-virtual-pipeline-stage", integer(1, 10'000),
+         "Interleave the pipeline, with N layers in each chunk.")
+        .used_by({train}),
+    toggle("--use-distributed-optimizer", "Shard the optimizer's state over the replicas.")
+        .used_by({train}),
+    flag("--ddp-bucket-size", integer(1, 1e12), "Gradient elements that are reduced together.")
+        .by_default("4194304")
+        .used_by({train}),
+};
+
+constexpr FlagSpec kRecomputation[] = {
+    flag("--recompute-granularity", choice("selective|full"),
+         "Save memory by running attention, or whole layers, again in the backward pass."),
+    toggle("--recompute-activations", "The same as --recompute-granularity selective."),
+    toggle("--checkpoint-activations", "The same as --recompute-granularity full."),
+    flag("--recompute-method", choice("uniform|block"),
+         "Under full: recompute all layers in groups of N, or only each chunk's first N.")
+        .by_default("uniform"),
+    flag("--recompute-num-layers", integer(1, 10'000), "That N.")
+        .by_default("1")
+        .also("--checkpoint-num-layers"),
+    toggle("--distribute-saved-activations",
+           "Under full: share each saved input among the tensor-parallel ranks.")
+        .also("--partition-activations --distribute-checkpointed-activations"),
+};
+
+constexpr FlagSpec kMachine[] = {
+    flag("--device", choice("auto|cpu|cuda"),
+         "Where to compute; auto takes an NVIDIA GPU if there is one.")
+        .by_default("auto"),
+    toggle("--deterministic-mode",
+           "Makes attention on a GPU repeat to the bit, which is slower; all else always does."),
+    flag("--threads", integer(1, 4096), "Threads per rank; by default its share of the cores.")
+        .local(),
+};
+
+constexpr FlagSpec kLaunch[] = {
+    flag("--nproc", integer(1, 4096), "Start N ranks on this machine.").local(),
+    flag("--rank", integer(-1, kMaxRanks), "This process's rank, if no launcher sets it.").local(),
+    flag("--world-size", integer(1, kMaxRanks), "The number of ranks, likewise.").local(),
+    flag("--local-rank", integer(-1, kMaxRanks), "Its rank on this machine, likewise.").local(),
+    flag("--dist-url", text("tcp://HOST:PORT"), "Where rank 0 awaits the others.").local(),
+    flag("--distributed-backend", choice("nccl|gloo"),
+         "What links GPUs: NCCL unless ranks share one. On CPU, ranks always talk through Gloo."),
+    flag("--distributed-timeout-minutes", {ValueKind::real, "X", 0, 1e6, true},
+         "How long to wait for another rank before the job fails.")
+        .by_default("10")
+        .local(),
+};
+
+constexpr FlagGroup kExecutionGroups[] = {
+    {"Precision", {train}, kPrecision},
+    {"FP8", {train, eval}, kFp8},
+    {"Parallelism", {train, eval}, kParallelism},
+    {"Recomputation", {train}, kRecomputation},
+    {"Machine", {train, eval, generate, retro, selftest}, kMachine},
+    {"Launching ranks", {train, eval}, kLaunch},
+};
+
+}  // namespace
+
+std::span<const FlagGroup> execution_flags() { return kExecutionGroups; }
+
+}  // namespace bevatron

@@ -1,0 +1,107 @@
+#include "config/flags/flag_table.h"
+
+namespace bevatron {
+namespace {
+
+using namespace takes;
+using enum Command;
+
+constexpr FlagSpec kSizes[] = {
+    flag("--num-layers", integer(1, 10'000), "Transformer layers.").also("--encoder-num-layers"),
+    flag("--hidden-size", integer(1, 1 << 18), "Width of the residual stream."),
+    flag("--ffn-hidden-size", integer(1, 1 << 20),
+         "Width inside the MLP; by default 4 x hidden, or with --swiglu 8/3 x hidden rounded down "
+         "to a multiple of 64."),
+    flag("--num-attention-heads", integer(1, 4096), "Query heads."),
+    flag("--kv-channels", integer(1, 1 << 14), "Width of one head; by default hidden / heads."),
+    toggle("--group-query-attention", "Let several query heads share one key and value head."),
+    flag("--num-query-groups", integer(1, 4096),
+         "Key and value heads under --group-query-attention.")
+        .by_default("1"),
+    flag("--num-key-value-heads", integer(1, 4096),
+         "The same as --group-query-attention --num-query-groups N."),
+    flag("--max-position-embeddings", integer(1, kMaxLength),
+         "The longest sequence that the model takes; by default --seq-length."),
+    flag("--make-vocab-size-divisible-by", integer(1, 1 << 16),
+         "Pad each shard of the vocabulary to a multiple of N. Padding never affects results.")
+        .by_default("128"),
+};
+
+constexpr FlagSpec kArchitecture[] = {
+    flag("--position-embedding-type", choice("learned_absolute|rope|none"),
+         "How the model sees positions.")
+        .by_default("learned_absolute"),
+    toggle("--use-rotary-position-embeddings", "The same as --position-embedding-type rope.")
+        .also("--use-llama2-rotary-position-embeddings"),
+    toggle("--no-position-embedding",
+           "No table of learned positions; valid only beside rope or none, which imply it."),
+    flag("--rotary-base", kPositive, "Base of the rotary wavelengths.")
+        .by_default("10000")
+        .also("--rotary-position-embeddings-theta"),
+    flag("--rotary-percent", kUpToOne, "The share of each head's channels that rotates.")
+        .by_default("1"),
+    toggle("--rotary-interleaved", "Rotate neighbouring channels together, not the two halves."),
+    flag("--rotary-seq-len-interpolation-factor", kPositive, "Divide positions by X.")
+        .by_default("1"),
+    toggle("--use-rope-scaling", "Stretch the long wavelengths as LLaMA 3 does."),
+    flag("--rope-scaling-factor", kPositive, "The stretch of --use-rope-scaling.").by_default("8"),
+    toggle("--keep-rope-scaling-factor",
+           "Confirm that a Megatron checkpoint was trained with the factor that it records.")
+        .used_by({train, eval, generate, convert}),
+    flag("--normalization", choice("LayerNorm|RMSNorm"), "The kind of every norm.")
+        .by_default("LayerNorm"),
+    flag("--norm-epsilon", kPositive, "Added under the norm's square root.")
+        .by_default("1e-5")
+        .also("--layernorm-epsilon"),
+    toggle("--apply-layernorm-1p", "Store each norm's gain minus one."),
+    toggle("--swiglu", "A gated MLP with SiLU, in place of GELU."),
+    toggle("--squared-relu", "Squared ReLU in place of GELU."),
+    toggle("--openai-gelu", "GELU's tanh form, which is the default where the MLP has biases."),
+    toggle("--no-bias-gelu-fusion", "GELU's exact form, which is the default without biases."),
+    toggle("--disable-bias-linear", "No biases in attention or the MLP; norms keep theirs."),
+    toggle("--add-qkv-bias", "Keep the query, key and value biases under --disable-bias-linear."),
+    toggle("--untie-embeddings-and-output-weights", "Give the output layer a matrix of its own."),
+    toggle("--use-checkpoint-args",
+           "Where flags and the loaded checkpoint disagree on architecture or dropout, take the "
+           "checkpoint's. Settings without a flag always come from it."),
+};
+
+constexpr FlagSpec kRandomness[] = {
+    flag("--seed", integer(0, 4'294'967'295),
+         "Fixes the initial weights, dropout, the order of the data, and sampling.")
+        .by_default("1234")
+        .used_by({train, batches, eval, generate, retro}),
+    flag("--init-method-std", kPositive, "Standard deviation of the initial weights.")
+        .by_default("0.02"),
+    flag("--hidden-dropout", kBelowOne, "Dropout on the embeddings and on each residual branch.")
+        .by_default("0.1"),
+    flag("--attention-dropout", kBelowOne, "Dropout on the attention probabilities.")
+        .by_default("0.1"),
+};
+
+constexpr FlagSpec kUnrecorded[] = {
+    flag("--norm-epsilon", kPositive, "Added under the norm's square root.")
+        .also("--layernorm-epsilon"),
+    flag("--rotary-base", kPositive, "Base of the rotary wavelengths.")
+        .also("--rotary-position-embeddings-theta"),
+    flag("--rope-scaling-factor", kPositive, "The stretch that the model was trained with."),
+    flag("--max-position-embeddings", integer(1, kMaxLength),
+         "The longest sequence that the model takes."),
+    flag("--vision-num-attention-heads", integer(1, 4096), "The tower's heads."),
+    flag("--retro-gpt-chunk-length", integer(1, 1 << 16), "Retro's tokens per chunk.")
+        .also("--retro-chunk-length"),
+    toggle("--no-load-optim", "Leave out optimizer state that cannot be read."),
+};
+
+constexpr FlagGroup kModelGroups[] = {
+    {"Model size", {train, eval, generate}, kSizes},
+    {"Architecture", {train, eval, generate}, kArchitecture},
+    {"What a Megatron checkpoint leaves open", {convert}, kUnrecorded},
+    {"Randomness", {train}, kRandomness},
+};
+
+}  // namespace
+
+std::span<const FlagGroup> model_flags() { return kModelGroups; }
+
+}  // namespace bevatron

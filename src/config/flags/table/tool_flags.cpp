@@ -1,0 +1,141 @@
+#include "config/flags/flag_table.h"
+
+namespace bevatron {
+namespace {
+
+using namespace takes;
+using enum Command;
+
+constexpr FlagSpec kPreprocess[] = {
+    flag("--input", path("FILE...").list(),
+         "JSON Lines, or plain text with a document per paragraph; either may be gzipped."),
+    flag("--output-prefix", path("PREFIX"), "Key K is written to PREFIX_K_document.bin and .idx."),
+    flag("--json-keys", text("KEY...").list(), "The fields of each record that hold text.")
+        .by_default("text"),
+    toggle("--append-eod", "End each document with the tokenizer's end-of-document id."),
+    toggle("--tokenizer-hf-no-include-special-tokens",
+           "Leave out the start token, and any other that the tokenizer puts around a text."),
+    flag("--workers", integer(1, 4096),
+         "Tokenizing threads; by default one per core. The output does not depend on it."),
+};
+
+constexpr FlagSpec kBatches[] = {
+    flag("--part", choice("train|valid|test"), "Which part of the data to show.")
+        .by_default("train"),
+    flag("--count", integer(0, kMaxCount),
+         "How many global batches to show; by default one as text, and all with --json."),
+    flag("--world-size", integer(1, kMaxRanks),
+         "The ranks of the run; by default those of one model replica.")
+        .also("--nproc"),
+    toggle("--resumed", "Start where the run of --load would resume, and not at its beginning."),
+    toggle("--json", "Print one JSON object per global batch."),
+};
+
+constexpr FlagSpec kEval[] = {
+    flag("--part", choice("train|valid|test"),
+         "Which part of the data to measure. With --split the default is valid; with neither "
+         "flag, all of --data-path is measured."),
+    toggle("--json", "Print the result as one JSON object."),
+};
+
+constexpr FlagSpec kGenerate[] = {
+    flag("--prompt", text("TEXT"), "The text to continue or, in a chat format, to answer."),
+    flag("--prompt-input", text("TEXT"), "In a chat format: the input that goes with the prompt."),
+    flag("--system-prompt", text("TEXT"), "In a chat format: the system message."),
+    flag("--tokens", integer(1, kMaxLength), "The most tokens to add.").by_default("128"),
+    flag("--temperature", kNotNegative, "Divides the logits; 0 always takes the likeliest token.")
+        .by_default("1"),
+    flag("--top-k", integer(0, kMaxCount), "Draw from the N likeliest tokens only; 0 keeps all.")
+        .by_default("0"),
+    flag("--top-p", kUpToOne, "Draw from the likeliest tokens whose probabilities add up to X.")
+        .by_default("1"),
+    toggle("--json", "Print the text and the new token ids as one JSON object."),
+    flag("--logits-file", path("FILE"),
+         "Write the logits behind each new token as safetensors, to compare with other programs."),
+};
+
+constexpr FlagSpec kConvert[] = {
+    flag("--save", path("DIR"),
+         "Where to write; without --overwrite, the folder must be absent or empty."),
+    flag("--to", choice("native|hf|megatron"), "The format to write."),
+    flag("--dtype", choice("fp32|bf16|fp16"),
+         "The type of the written weights; by default the one that they are stored in, or the "
+         "run's precision where Megatron gets Adam's state."),
+    toggle("--bf16", "The same as --dtype bf16."),
+    toggle("--fp16", "The same as --dtype fp16."),
+    flag("--tensor-model-parallel-size", integer(1, 4096),
+         "With --to megatron: the tensor-parallel ranks that will load the result.")
+        .by_default("1")
+        .also("--target-tensor-parallel-size"),
+    flag("--pipeline-model-parallel-size", integer(1, 4096),
+         "With --to megatron: the pipeline stages that will load the result.")
+        .by_default("1")
+        .also("--target-pipeline-parallel-size"),
+    flag("--transformer-impl", choice("transformer_engine|local"),
+         "With --to megatron: the layers that will load the result; by default those that the run "
+         "had, or else transformer_engine."),
+    flag("--make-vocab-size-divisible-by", integer(1, 1 << 16),
+         "With --to megatron: pad each shard of the vocabulary to a multiple of N; by default as "
+         "the source does."),
+    toggle("--no-save-optim", "Leave the optimizer's state out."),
+    toggle("--allow-differences",
+           "Write an export that the other program, unless you adapt it, computes or feeds "
+           "otherwise than bevatron does."),
+    flag("--max-shard-bytes", integer(1, kMaxCount),
+         "With --to hf: start a new weights file at this size; by default 5 GiB."),
+};
+
+constexpr FlagSpec kInspect[] = {
+    toggle("--json", "Print the description as one JSON object."),
+};
+
+// For the help; run/run_options.cpp reads these, since their values are flags themselves.
+constexpr FlagSpec kRun[] = {
+    toggle("--plan", "Forecast the script's first training run, and stop there."),
+    toggle("--json", "With --plan: print the plan as one JSON object."),
+    toggle("--dry-run", "Print the `bevatron train` command of that run, and stop there."),
+    flag("--set", text("'FLAGS'"),
+         "Add flags or replace the script's. They also win over presets and DeepSpeed's file. May "
+         "be repeated."),
+    flag("--unset", text("'FLAGS'"), "Remove flags of the script, with their values. Likewise."),
+    flag("--world-size", integer(1, kMaxRanks),
+         "Start N ranks on this machine, whatever the script asks of its launcher."),
+    flag("--entry-point", text("FILE"), "Another Python file that the trainer is to replace."),
+};
+
+constexpr FlagSpec kOverrides[] = {
+    toggle("--overrides",
+           "The flags after this one win over presets, DeepSpeed's file and --use-checkpoint-args. "
+           "`bevatron run --set` puts its flags there."),
+};
+
+constexpr FlagSpec kReport[] = {
+    flag("--output", path("FILE"), "The page to write.").by_default("report.html"),
+    flag("--title", text("TEXT"), "Its heading.").by_default("Training runs"),
+    flag("--names", text("NAME...").list(), "A name for each run; by default from its file's."),
+};
+
+constexpr FlagSpec kSource[] = {
+    flag("--load", path("DIR"),
+         "A native, Megatron or Hugging Face checkpoint. It supplies the architecture, and the "
+         "tokenizer unless flags name one."),
+};
+
+constexpr FlagGroup kToolGroups[] = {
+    {"Preprocessing", {preprocess}, kPreprocess},
+    {"Showing batches", {batches}, kBatches},
+    {"Evaluation", {eval}, kEval},
+    {"Generation", {generate}, kGenerate},
+    {"Conversion", {convert}, kConvert},
+    {"Inspection", {inspect}, kInspect},
+    {"Running a script", {run}, kRun},
+    {"Overriding", {train, batches, eval, generate, convert, inspect}, kOverrides},
+    {"Reporting", {report}, kReport},
+    {"Checkpoint to read", {eval, generate, convert, preprocess}, kSource},
+};
+
+}  // namespace
+
+std::span<const FlagGroup> tool_flags() { return kToolGroups; }
+
+}  // namespace bevatron

@@ -1,0 +1,96 @@
+#include "config/flags/flag_table.h"
+
+namespace bevatron {
+namespace {
+
+using namespace takes;
+using enum Command;
+
+constexpr FlagSpec kLength[] = {
+    flag("--micro-batch-size", integer(1, kMaxBatch), "Samples that one rank runs at a time.")
+        .used_by({train, batches, eval, retro}),
+    flag("--global-batch-size", integer(1, kMaxBatch),
+         "Samples per step over all ranks; by default one microbatch on each replica."),
+    flag("--rampup-batch-size",
+         integer(0, kMaxCount).counted(3, 3).shown_as("START INCREMENT SAMPLES"),
+         "Grow the global batch from START, by INCREMENT at a time, over the first SAMPLES. Needs "
+         "--train-samples."),
+    flag("--train-iters", integer(0, kMaxIterations), "The run's length in steps."),
+    flag("--train-samples", integer(1, kMaxCount), "The run's length in samples."),
+    flag("--train-tokens", integer(1, kMaxCount), "End sooner, once N tokens are consumed."),
+    flag("--eval-interval", integer(1, kMaxCount), "Steps between validations.").by_default("1000"),
+    flag("--eval-iters", integer(0, kMaxIterations), "Global batches per validation; 0 for none.")
+        .by_default("100"),
+    toggle("--skip-train", "Run only the final validation and test."),
+    flag("--exit-interval", integer(0, kMaxCount), "Save and stop at the next multiple of N steps.")
+        .used_by({train}),
+    flag("--exit-duration-in-mins", kNotNegative, "Save and stop once X minutes have passed.")
+        .used_by({train}),
+};
+
+constexpr FlagSpec kLearningRate[] = {
+    flag("--lr", kNotNegative, "The learning rate after warm-up."),
+    flag("--min-lr", kNotNegative, "The learning rate after decay.").by_default("0"),
+    flag("--lr-decay-style", choice("constant|linear|cosine|inverse-square-root|WSD"),
+         "The shape of the decay. WSD holds the rate, and decays only at the end.")
+        .by_default("linear"),
+    flag("--lr-decay-iters", integer(1, kMaxIterations),
+         "The step at which decay ends; by default the last."),
+    flag("--lr-decay-samples", integer(1, kMaxCount), "The same, for --train-samples."),
+    flag("--lr-decay-tokens", integer(1, kMaxCount).counted(0, 1),
+         "The same in consumed tokens. Without N: the run's samples x --seq-length."),
+    flag("--lr-warmup-iters", integer(0, kMaxIterations), "Steps of linear warm-up.")
+        .by_default("0"),
+    flag("--lr-warmup-samples", integer(0, kMaxCount), "The same, for --train-samples.")
+        .by_default("0"),
+    flag("--lr-warmup-tokens", integer(0, kMaxCount), "The same, for --lr-decay-tokens."),
+    flag("--lr-warmup-fraction", kBelowOne, "Warm-up as a share of the decay's length."),
+    flag("--lr-warmup-init", kNotNegative, "The rate at which warm-up starts.").by_default("0"),
+    flag("--lr-wsd-decay-iters", integer(1, kMaxIterations), "Steps in WSD's final decay."),
+    flag("--lr-wsd-decay-samples", integer(1, kMaxCount), "The same, for --train-samples."),
+    flag("--lr-wsd-decay-style", choice("exponential|linear|cosine"), "The shape of that decay.")
+        .by_default("exponential"),
+};
+
+constexpr FlagSpec kOptimizer[] = {
+    flag("--adam-beta1", kBelowOne, "Decay of the gradient's running mean.").by_default("0.9"),
+    flag("--adam-beta2", kBelowOne, "Decay of its running square.").by_default("0.999"),
+    flag("--adam-eps", kPositive, "Added to the update's denominator.").by_default("1e-8"),
+    flag("--weight-decay", kNotNegative, "Decoupled decay of matrices and embeddings.")
+        .by_default("0.01"),
+    flag("--weight-decay-incr-style", choice("constant|linear|cosine"),
+         "How weight decay grows over the run.")
+        .by_default("constant"),
+    flag("--start-weight-decay", kNotNegative, "Where that growth starts."),
+    flag("--end-weight-decay", kNotNegative, "Where it ends."),
+    flag("--clip-grad", kNotNegative, "The largest norm of the whole gradient; 0 for no limit.")
+        .by_default("1"),
+    toggle("--calculate-per-token-loss",
+           "Average the gradient over all tokens of the step, not over microbatch means. "
+           "This is the default for records, questions and images."),
+    toggle("--no-calculate-per-token-loss",
+           "Average it over microbatch means, as Megatron does. This is the default for text."),
+};
+
+constexpr FlagSpec kDeepSpeed[] = {
+    toggle("--deepspeed", "Follow Megatron-DeepSpeed, with the file below."),
+    flag("--deepspeed_config", path("FILE"),
+         "DeepSpeed's JSON: batch sizes, clipping, precision, ZeRO and the curriculum."),
+    flag("--zero-stage", integer(0, 3),
+         "1 shards the optimizer's state and 2 also the gradients; 3 is refused. The file's stage "
+         "wins.")
+        .used_by({train}),
+};
+
+constexpr FlagGroup kTrainingGroups[] = {
+    {"Batches and length of the run", {train, batches, retro}, kLength},
+    {"Learning rate", {train}, kLearningRate},
+    {"Optimizer (AdamW)", {train}, kOptimizer},
+    {"DeepSpeed", {train, batches, retro}, kDeepSpeed},
+};
+
+}  // namespace
+
+std::span<const FlagGroup> training_flags() { return kTrainingGroups; }
+
+}  // namespace bevatron

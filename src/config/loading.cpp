@@ -1,0 +1,66 @@
+#include "config/loading.h"
+
+#include "config/doubts.h"
+#include "formats/open.h"
+
+namespace bevatron {
+
+std::string nothing_in(std::string_view flag, const Path& folder) {
+  std::error_code ignored;
+  return fmt::format(
+      "{} {} {}", flag, folder.string(),
+      std::filesystem::exists(folder, ignored) ? "holds no checkpoint" : "does not exist");
+}
+
+Source open_source(const Path& folder, Findings& findings, const Log& log) {
+  Source source;
+  try {
+    source.candidates = find_checkpoints(folder, log);
+    while (!source.checkpoint && !source.candidates.empty()) {
+      try {
+        source.checkpoint = open_checkpoint(source.candidates.front(), log);
+      } catch (const DamagedCheckpoint& damage) {
+        if (source.damage.empty()) source.damage = damage.what();
+        source.candidates.erase(source.candidates.begin());
+        if (!source.candidates.empty()) {
+          findings.warn("{}; trying {}", damage.what(), source.candidates.front().string());
+        }
+      }
+    }
+  } catch (const Error& error) {
+    findings.stop(error.what());
+  }
+  if (!source.checkpoint && !source.damage.empty()) {
+    findings.stop(
+        fmt::format("no checkpoint in {} can be used: {}. Restore one, or name another "
+                    "folder",
+                    folder.string(), source.damage));
+  }
+  return source;
+}
+
+void keep_to_newest(Source& source, Findings& findings) {
+  if (!source.checkpoint) return;
+  if (!source.damage.empty()) {
+    findings.stop(fmt::format("{}. Restore it, or name the older checkpoint {}", source.damage,
+                              source.candidates.front().string()));
+  }
+  source.candidates.resize(1);
+}
+
+Source read_required_source(const Flags& flags, Findings& findings, const Log& log) {
+  if (!flags.has("--load")) {
+    findings.missing("--load", kWhatLoads);
+    findings.finish(log);
+  }
+  const Path folder = flags.text("--load");
+  Source source = open_source(folder, findings, log);
+  if (!source.checkpoint) {
+    findings.stop(fmt::format("{}; {}", nothing_in("--load", folder), kWhatLoads));
+  }
+  keep_to_newest(source, findings);
+  settle_doubts(source, flags, findings);
+  return source;
+}
+
+}  // namespace bevatron

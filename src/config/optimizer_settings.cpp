@@ -1,0 +1,245 @@
+#include "config/optimizer_settings.h"
+
+#include <cmath>
+
+namespace bevatron {
+namespace {
+
+constexpr int kDeepSpeedScalePower = 16;
+
+/// The file's value, if it has one, in place of the flag's. `filed` is in the flag's unit.
+std::optional<double> file_wins(const Flags& flags, std::string_view flag,
+                                const DeepSpeedFile& deepspeed, std::string_view key,
+                                std::optional<double> filed, Findings& findings) {
+  const std::optional<double> flagged = flags.real(flag);
+  const bool overrides = flags.overrides(flag);
+  if (filed && flags.has(flag) && filed != flagged) {
+    findings.warn("{} is {}, but {} is {}; the {} wins", flag, *flagged, deepspeed.place(key),
+                  deepspeed.text(key), overrides ? "flag" : "file");
+  }
+  return filed && !overrides ? filed : flagged;
+}
+
+/// The flag's value. Megatron-DeepSpeed builds its own optimizer, whatever the file says.
+double flag_wins(const Flags& flags, std::string_view flag, const DeepSpeedFile& deepspeed,
+                 std::string_view key, Findings& findings, size_t entry = 0) {
+  const double value = *flags.real(flag);
+  const std::vector<double> filed = deepspeed.reals(key);
+  if (entry < filed.size() && filed[entry] != value) {
+    findings.warn("{} is {}, but {} is {}{}; the flag wins", deepspeed.place(key), filed[entry],
+                  flag, value, flags.has(flag) ? "" : " by default");
+  }
+  return value;
+}
+
+int zero_stage(const Flags& flags, const DeepSpeedFile& deepspeed) {
+  if (!flags.has("--deepspeed")) return 0;
+  if (flags.overrides("--zero-stage")) return static_cast<int>(*flags.integer("--zero-stage"));
+  return static_cast<int>(deepspeed.integer("zero_optimization.stage")
+                              .value_or(flags.integer("--zero-stage").value_or(0)));
+}
+
+OptimizerSharding read_sharding(const Flags& flags, const DeepSpeedFile& deepspeed,
+                                Findings& findings) {
+  constexpr std::string_view kKey = "zero_optimization.stage";
+  if (!flags.has("--deepspeed")) findings.idle_without("--deepspeed", {"--zero-stage"});
+  file_wins(flags, "--zero-stage", deepspeed, kKey, deepspeed.real(kKey), findings);
+  const int stage = zero_stage(flags, deepspeed);
+  if (stage == 3) {
+    findings.problem(
+        "{} is 3, but ZeRO stage 3 is not supported; use stage 2, with tensor or "
+        "pipeline parallelism to divide the weights",
+        deepspeed.integer(kKey) ? deepspeed.place(kKey) : "--zero-stage");
+  }
+  if (stage == 2) return OptimizerSharding::gradients;
+  return stage == 1 || flags.has("--use-distributed-optimizer") ? OptimizerSharding::state
+                                                                : OptimizerSharding::none;
+}
+
+void read_rates(LrScheduleConfig& config, const Flags& flags, const DeepSpeedFile& deepspeed,
+                Findings& findings) {
+  constexpr std::string_view kKey = "optimizer.params.lr";
+  config.min_lr = *flags.real("--min-lr");
+  config.initial_lr = *flags.real("--lr-warmup-init");
+  if (flags.has("--lr")) {
+    config.max_lr = flag_wins(flags, "--lr", deepspeed, kKey, findings);
+  } else if (const auto filed = deepspeed.real(kKey)) {
+    config.max_lr = *filed;
+    findings.note("--lr is not given, so it is {}, from {}", *filed, deepspeed.place(kKey));
+  } else {
+    if (!flags.has("--skip-train")) findings.missing("--lr");
+    return;
+  }
+  for (const std::string_view flag : {"--min-lr", "--lr-warmup-init"}) {
+    const double rate = *flags.real(flag);
+    if (rate > config.max_lr) findings.problem("{} {} is above --lr {}", flag, rate, config.max_lr);
+  }
+}
+
+/// A length that has one flag in iterations and one in samples; only the run's own unit will do.
+std::optional<int64_t> read_samples(const Flags& flags, std::string_view stem,
+                                    const RunSchedule& run, Findings& findings) {
+  const std::string_view unit = run.train_samples ? "samples" : "iters";
+  const std::string own = fmt::format("{}-{}", stem, unit);
+  const std::string other = fmt::format("{}-{}", stem, run.train_samples ? "iters" : "samples");
+  const std::string length = flags.has("--epochs") ? "--epochs" : fmt::format("--train-{}", unit);
+  if (flags.integer(other).value_or(0) != 0 && flags.has(length)) {
+    findings.problem("{} does not go with {}; use {}", other, length, own);
+  }
+  if (!flags.has(own)) return std::nullopt;
+  return *flags.integer(own) * (run.train_samples ? 1 : run.global_batch);
+}
+
+void read_token_lengths(LrScheduleConfig& config, const Flags& flags, int64_t run_tokens,
+                        Findings& findings) {
+  config.warmup_tokens = flags.integer("--lr-warmup-tokens");
+  if (!flags.has("--lr-decay-tokens")) {
+    if (config.warmup_tokens) findings.missing("--lr-decay-tokens", "--lr-warmup-tokens needs it");
+    return;
+  }
+  config.decay_tokens = flags.integer("--lr-decay-tokens");
+  if (!config.decay_tokens) {
+    config.decay_tokens = run_tokens;
+    findings.warn(
+        "--lr-decay-tokens has no value. The likely cause is a shell variable left empty: bash "
+        "cannot compute with numbers that have underscores, as in $((1_000 * 1024)). The rate "
+        "decays over the run's samples x --seq-length, {} tokens",
+        run_tokens);
+  }
+  if (config.style == DecayStyle::wsd) {
+    findings.problem("--lr-decay-style WSD cannot count in tokens; remove --lr-decay-tokens");
+  }
+  if (config.warmup_tokens && config.warmup_samples > 0) {
+    findings.problem(
+        "--lr-warmup-tokens and a warm-up in steps or samples are both given; keep one");
+  }
+  if (config.warmup_tokens.value_or(0) > 0 && config.warmup_tokens >= config.decay_tokens) {
+    findings.problem("--lr-warmup-tokens {} must be below --lr-decay-tokens {}",
+                     *config.warmup_tokens, *config.decay_tokens);
+  }
+}
+
+void read_lengths(LrScheduleConfig& config, const Flags& flags, const RunSchedule& run,
+                  Findings& findings) {
+  const std::string_view unit = run.train_samples ? "samples" : "iters";
+  const int64_t run_samples = run.requested_samples()[0];
+  const auto decay = read_samples(flags, "--lr-decay", run, findings);
+  const int64_t warmup = read_samples(flags, "--lr-warmup", run, findings).value_or(0);
+  const auto wsd = read_samples(flags, "--lr-wsd-decay", run, findings);
+  config.decay_samples = decay.value_or(run_samples);
+  config.weight_decay_samples = run_samples;
+  config.warmup_samples = static_cast<double>(warmup);
+  if (const auto fraction = flags.real("--lr-warmup-fraction")) {
+    config.warmup_samples = *fraction * static_cast<double>(config.decay_samples);
+    if (warmup > 0) {
+      findings.problem("--lr-warmup-fraction and --lr-warmup-{} exclude each other; keep one",
+                       unit);
+    }
+  }
+  read_token_lengths(config, flags, run_samples * run.seq_length, findings);
+
+  if (decay && !config.decay_tokens && warmup >= *decay) {
+    findings.problem("--lr-warmup-{0} must be below --lr-decay-{0}", unit);
+  } else if (warmup > 0 && warmup >= run_samples) {
+    findings.warn("--lr-warmup-{0} is not below --train-{0}, so the run ends during warm-up", unit);
+  }
+  if (config.style != DecayStyle::wsd) {
+    findings.idle_without("--lr-decay-style WSD", {"--lr-wsd-decay-iters", "--lr-wsd-decay-samples",
+                                                   "--lr-wsd-decay-style"});
+  } else if (!wsd) {
+    findings.missing(fmt::format("--lr-wsd-decay-{}", unit), "--lr-decay-style WSD needs it");
+  } else if (run_samples > 0 && *wsd > config.decay_samples) {
+    findings.problem(
+        "--lr-wsd-decay-{0} is longer than the whole decay; lower it, or raise "
+        "--lr-decay-{0}",
+        unit);
+  } else {
+    config.wsd_decay_samples = *wsd;
+    config.wsd_style = flags.choice<WsdDecayStyle>("--lr-wsd-decay-style");
+  }
+}
+
+void read_weight_decay(LrScheduleConfig& config, const Flags& flags, const DeepSpeedFile& deepspeed,
+                       Findings& findings) {
+  config.weight_decay_style = flags.choice<WeightDecayStyle>("--weight-decay-incr-style");
+  const bool grows = config.weight_decay_style != WeightDecayStyle::constant;
+  const double fixed =
+      flag_wins(flags, "--weight-decay", deepspeed, "optimizer.params.weight_decay", findings);
+  config.start_weight_decay = flags.real("--start-weight-decay").value_or(fixed);
+  config.end_weight_decay = flags.real("--end-weight-decay").value_or(fixed);
+  for (const std::string_view flag : {"--start-weight-decay", "--end-weight-decay"}) {
+    if (grows && !flags.has(flag)) findings.missing(flag, "--weight-decay-incr-style needs it");
+    if (!grows && flags.has(flag)) {
+      findings.problem("{} needs --weight-decay-incr-style linear or cosine", flag);
+    }
+  }
+  if (grows && config.start_weight_decay > config.end_weight_decay) {
+    findings.problem("--start-weight-decay {} is above --end-weight-decay {}",
+                     config.start_weight_decay, config.end_weight_decay);
+  }
+}
+
+}  // namespace
+
+OptimizerConfig read_optimizer(const Flags& flags, const DeepSpeedFile& deepspeed,
+                               Findings& findings) {
+  constexpr std::string_view kBetas = "optimizer.params.betas";
+  constexpr std::string_view kClipping = "gradient_clipping";
+  return {.beta1 = flag_wins(flags, "--adam-beta1", deepspeed, kBetas, findings, 0),
+          .beta2 = flag_wins(flags, "--adam-beta2", deepspeed, kBetas, findings, 1),
+          .epsilon = flag_wins(flags, "--adam-eps", deepspeed, "optimizer.params.eps", findings),
+          .clip_norm = *file_wins(flags, "--clip-grad", deepspeed, kClipping,
+                                  deepspeed.real(kClipping), findings),
+          .sharding = read_sharding(flags, deepspeed, findings),
+          .bucket_elements = *flags.integer("--ddp-bucket-size")};
+}
+
+LrScheduleConfig read_learning_rate(const Flags& flags, const DeepSpeedFile& deepspeed,
+                                    const RunSchedule& run, Findings& findings) {
+  LrScheduleConfig config{.style = flags.choice<DecayStyle>("--lr-decay-style")};
+  read_rates(config, flags, deepspeed, findings);
+  read_lengths(config, flags, run, findings);
+  read_weight_decay(config, flags, deepspeed, findings);
+  return config;
+}
+
+LossScaleConfig read_loss_scale(const Flags& flags, const DeepSpeedFile& deepspeed, DType dtype,
+                                Findings& findings) {
+  if (dtype != DType::f16) {
+    findings.idle_without("--fp16", {"--loss-scale", "--initial-loss-scale", "--min-loss-scale",
+                                     "--loss-scale-window", "--hysteresis"});
+    return {};
+  }
+  const auto setting = [&](std::string_view flag, std::string_view key) {
+    return file_wins(flags, flag, deepspeed, key, deepspeed.real(key), findings);
+  };
+  const double fixed = setting("--loss-scale", "fp16.loss_scale").value_or(0);
+  if (fixed > 0 && (flags.has("--loss-scale") || !flags.overrides("--initial-loss-scale"))) {
+    return {.initial = fixed};
+  }
+
+  constexpr std::string_view kPower = "fp16.initial_scale_power";
+  LossScaleRule rule = LossScaleRule::megatron;
+  std::optional<int64_t> power = deepspeed.integer(kPower);
+  if (deepspeed.is_on("fp16.enabled")) {
+    const bool zero = zero_stage(flags, deepspeed) > 0;
+    rule = zero ? LossScaleRule::deepspeed_zero : LossScaleRule::deepspeed;
+    if (!power && !flags.has("--initial-loss-scale")) power = kDeepSpeedScalePower;
+  }
+  std::optional<double> filed_initial;
+  if (power) filed_initial = std::ldexp(1.0, static_cast<int>(*power));
+  const LossScaleConfig config{
+      .rule = rule,
+      .initial =
+          *file_wins(flags, "--initial-loss-scale", deepspeed, kPower, filed_initial, findings),
+      .minimum = *setting("--min-loss-scale", "fp16.min_loss_scale"),
+      .window = static_cast<int64_t>(*setting("--loss-scale-window", "fp16.loss_scale_window")),
+      .hysteresis = static_cast<int64_t>(*setting("--hysteresis", "fp16.hysteresis"))};
+  if (config.minimum > config.initial) {
+    findings.problem("--min-loss-scale {} is above --initial-loss-scale {}", config.minimum,
+                     config.initial);
+  }
+  return config;
+}
+
+}  // namespace bevatron

@@ -1,0 +1,223 @@
+#include "formats/convert.h"
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "base/numbers.h"
+#include "checkpoint/folder_claim.h"
+#include "checkpoint/folders.h"
+#include "checkpoint/native/shard.h"
+#include "formats/hugging_face/config.h"
+#include "formats/hugging_face/writer.h"
+#include "formats/inspect.h"
+#include "formats/megatron/writer.h"
+
+namespace bevatron {
+namespace {
+
+void check_options(const ConvertOptions& options) {
+  const DType dtype = options.dtype.value_or(DType::f32);
+  if (dtype != DType::f32 && dtype != DType::bf16 && dtype != DType::f16) {
+    fail<UsageError>("weights cannot be converted to {}; choose fp32, bf16 or fp16",
+                     name_of(dtype));
+  }
+  if (options.format == CheckpointFormat::native && dtype != DType::f32) {
+    fail<UsageError>("--to native always holds fp32 weights, so it cannot be {}", name_of(dtype));
+  }
+  if (options.format != CheckpointFormat::megatron && (options.tp != 1 || options.pp != 1)) {
+    fail<UsageError>(
+        "parallel sizes apply only to --to megatron; other formats load on any layout");
+  }
+}
+
+void expect_vacant(const Path& target) {
+  if (!is_present(target)) return;
+  if (std::filesystem::is_directory(target) &&
+      std::ranges::all_of(list_folder(target), [](const Path& entry) {
+        return is_claim_entry(entry) || entry.filename() == "lost+found";
+      })) {
+    return;
+  }
+  fail(
+      "--save {} already exists and is not an empty folder; name a new one, or add --overwrite to "
+      "replace the checkpoint in it",
+      target.string());
+}
+
+void expect_apart(const Path& source, const Path& target) {
+  if (!lies_in(source, target)) return;
+  fail<UsageError>("--save {} holds the checkpoint that is being converted; name another folder",
+                   target.string());
+}
+
+/// Whether a checkpoint of some format has an entry of this name, which would mislead the readers
+/// of a new one beside it.
+bool belongs_to_checkpoint(const std::string& name) {
+  constexpr std::array<std::string_view, 16> kNames{kTrackerName,
+                                                    kReleaseName,
+                                                    "config.json",
+                                                    "generation_config.json",
+                                                    "processor_config.json",
+                                                    "preprocessor_config.json",
+                                                    "tokenizer.json",
+                                                    "tokenizer.model",
+                                                    "tokenizer_config.json",
+                                                    "special_tokens_map.json",
+                                                    "added_tokens.json",
+                                                    "vocab.json",
+                                                    "merges.txt",
+                                                    "chat_template.jinja",
+                                                    "sft_template.json",
+                                                    "image_format.json"};
+  const bool is_weights = (name.starts_with("model") && name.find(".safetensors") != name.npos) ||
+                          (name.starts_with("pytorch_model") && name.find(".bin") != name.npos);
+  return is_weights || std::ranges::count(kNames, name) > 0;
+}
+
+/// Moves the checkpoint in `folder` into `bin`, first the files that make it one.
+void move_checkpoint(const Path& folder, const Path& bin) {
+  std::vector<Path> entries = list_folder(folder);
+  std::erase_if(entries,
+                [](const Path& entry) { return !belongs_to_checkpoint(entry.filename()); });
+  std::ranges::stable_partition(entries, [](const Path& entry) {
+    return entry.filename() == kTrackerName || entry.filename() == hugging_face::kConfigName;
+  });
+  for (const IterationFolder& saved : list_iterations(folder)) entries.push_back(saved.path);
+  create_folder(bin);
+  for (const Path& entry : entries) rename_path(entry, bin / entry.filename());
+}
+
+/// transformers has no Retro, but a model that reads no neighbours is exactly its decoder.
+void keep_decoder_only(CheckpointInfo& info, const Log& log) {
+  if (reads_neighbours(info.model)) {
+    fail<UsageError>(
+        "--to hf: transformers has no Retro model, and {} attends to neighbours; use --to megatron "
+        "or native, or first fine-tune it with --retro-attention-gate 0",
+        info.folder.string());
+  }
+  info.model.retro.reset();
+  log.info("Leaving out Retro's encoder and cross-attention, which this model does not use.");
+}
+
+/// An export is made to be shared, and the paths of a run are nobody else's concern.
+void forget_paths(TrainingState& state) {
+  state.flags.clear();
+  state.implied.reset();
+  if (!state.data) return;
+  for (DataFact& fact : state.data->facts) fact.files.clear();
+}
+
+/// The source's settings, with the chosen tokenizer and without the padding that it reveals.
+CheckpointInfo target_info(const Checkpoint& source, const ConvertOptions& options,
+                           const Log& log) {
+  CheckpointInfo info = source.info();
+  if (info.training) {
+    TrainingState& state = *info.training;
+    forget_paths(state);
+    if (options.run.planned_samples) state.planned_samples = options.run.planned_samples;
+    if (!state.precision) state.precision = options.run.precision;
+    if (!state.local_layers) state.local_layers = options.run.local_layers;
+    if (!options.optimizer) state.optimizer.reset();
+  }
+  if (options.image_format) info.image_format = options.image_format;
+  if (info.model.retro && options.format == CheckpointFormat::hugging_face) {
+    keep_decoder_only(info, log);
+  }
+  if (options.tokenizer) {
+    info.tokenizer = options.tokenizer;
+    const int64_t ids = make_tokenizer(*options.tokenizer)->vocab_size();
+    if (ids > info.model.vocab_size && options.tokenizer->id_limit == 0) {
+      fail<UsageError>("the tokenizer has {} ids, but the model only {}; name its own tokenizer",
+                       format_count(ids), format_count(info.model.vocab_size));
+    }
+    if (std::exchange(info.vocab_may_be_padded, false) && ids < info.model.vocab_size) {
+      log.info("Dropping the padding rows of the vocabulary from {} to {}.", ids,
+               info.model.vocab_size - 1);
+      info.model.vocab_size = ids;
+    }
+  }
+  if (!info.tokenizer) {
+    log.warn("{} has no tokenizer, so the result has none{}; name one with --tokenizer-type",
+             info.folder.string(),
+             info.vocab_may_be_padded ? ", and its vocabulary may include padding rows" : "");
+  }
+  return info;
+}
+
+void write_native(const Checkpoint& source, const CheckpointInfo& info, const Path& folder) {
+  std::vector<StoredPiece> pieces;
+  const bool with_adam = info.training && info.training->optimizer;
+  for (const std::string& name : source.tensor_names()) {
+    if (!with_adam &&
+        (name.starts_with(kAdamMeanPrefix) || name.starts_with(kAdamVariancePrefix))) {
+      continue;
+    }
+    auto [shape, dtype] = source.find(name).value();
+    if (has_vocabulary_rows(name)) shape.rows = info.model.vocab_size;
+    const bool widen = dtype == DType::bf16 || dtype == DType::f16 || dtype == DType::f64;
+    pieces.push_back({name, shape, widen ? DType::f32 : dtype, {0, 0, shape}});
+  }
+  RunBuffer buffer;
+  const auto read_block = [&](size_t index, const Rectangle& block) {
+    const StoredPiece& stored = pieces[index];
+    const TensorPiece piece{stored.name, stored.logical_shape, block.row, block.col,
+                            buffer.take(stored.dtype, block.shape)};
+    source.read({&piece, 1});
+    return piece.values;
+  };
+  const Path iteration = folder / tracked_folder_name(info);
+  create_folder(iteration);
+  std::optional<TokenizerCopy> tokenizer;
+  if (info.tokenizer) tokenizer = TokenizerCopy::of(*info.tokenizer);
+  write_index(iteration, info, tokenizer, {write_shard(iteration, 0, pieces, read_block)});
+  write_durably(folder / kTrackerName, tracker_text(info));
+}
+
+}  // namespace
+
+LoadingAdvice convert_checkpoint(const Checkpoint& source, const Path& target,
+                                 const ConvertOptions& options, const Log& log) {
+  check_options(options);
+  const auto check_target = [&] {
+    options.overwrite ? expect_apart(source.info().folder, target) : expect_vacant(target);
+  };
+  check_target();
+  expect_complete(source);
+  CheckpointInfo info = target_info(source, options, log);
+  // The files of other formats are not checked as they are read.
+  source.verify_files();
+
+  FolderClaim claim(target, log);
+  check_target();  // Again, now that no other job can fill it.
+  info.folder = claim.folder();
+  const Path scratch = claim.make_scratch();
+  Path keystone = kTrackerName;
+  LoadingAdvice advice;
+  switch (options.format) {
+    case CheckpointFormat::native: write_native(source, info, scratch); break;
+    case CheckpointFormat::megatron:
+      advice = megatron::write(source, info, scratch, options, log);
+      break;
+    case CheckpointFormat::hugging_face:
+      hugging_face::write(source, info, scratch, options, log);
+      keystone = hugging_face::kConfigName;
+      break;
+  }
+
+  // In a folder that existed, the file that makes it a checkpoint arrives last.
+  const Path home = claim.home();
+  check_target();
+  const std::vector<Path> written = list_folder(scratch);
+  for (const Path& entry : written) copy_access(home / entry.filename(), entry);
+  if (options.overwrite) move_checkpoint(home, scratch / "replaced");
+  for (const Path& entry : written) {
+    if (entry.filename() != keystone) rename_path(entry, home / entry.filename());
+  }
+  sync_folder(home);
+  rename_path(scratch / keystone, home / keystone);
+  claim.publish();
+  return advice;
+}
+
+}  // namespace bevatron

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <array>
+#include <optional>
+#include <string_view>
+
+#include "checkpoint/json_fields.h"
+#include "data/tokenizer.h"
+#include "models/spec.h"
+
+// Between config.json and ModelSpec.
+
+namespace bevatron::hugging_face {
+
+inline constexpr std::string_view kConfigName = "config.json";
+inline constexpr std::string_view kProcessorName = "processor_config.json";
+inline constexpr std::string_view kImageProcessorName = "preprocessor_config.json";
+
+enum class Architecture { gpt2, llama, mistral, qwen2 };
+
+/// The first two are transformers' own classes; the others come with their code.
+enum class VisionLayout { llava, internvl, internvl_chat, nvlm };
+inline constexpr std::array<std::string_view, 4> kVisionModelTypes{"llava", "internvl",
+                                                                   "internvl_chat", "NVLM_D"};
+/// Fixed in transformers' InternVL.
+inline constexpr double kInternVlQueryKeyEpsilon = 1e-6;
+
+struct ModelConfig {
+  Architecture architecture = Architecture::gpt2;
+  ModelSpec model;
+  VisionLayout layout = VisionLayout::llava;  ///< These two are for a model with a vision part.
+  int64_t padding_heads = 0;                  ///< Zeros, stored after the tower's own.
+};
+
+/// Understands the spellings of transformers 4 and 5. What we cannot compute is refused by name.
+ModelConfig read_config(const Path& file);
+/// A language model's part of `file`. `nested` is for one inside an image model's.
+ModelConfig read_decoder_config(const JsonField& config, const Path& file, bool nested);
+
+/// The model of transformers that can compute exactly what `model` does, given rearranged weights:
+/// it may have more biases, positions or key-value heads, and has plain gains and half-split
+/// rotary pairs. Where there is none, a UsageError says why.
+ModelConfig nearest_config(const ModelSpec& model);
+
+std::string_view model_type(const ModelConfig& config);
+
+/// The text of config.json, in both spellings.
+JsonText config_json(const ModelConfig& config, DType dtype, const DeclaredIds& ids);
+
+}  // namespace bevatron::hugging_face

@@ -1,0 +1,214 @@
+#include "formats/hugging_face/reader.h"
+
+#include <algorithm>
+#include <iterator>
+#include <set>
+
+#include "checkpoint/folders.h"
+#include "checkpoint/safetensors.h"
+#include "checkpoint/tokenizer_copy.h"
+#include "data/declared_ids.h"
+#include "formats/foreign/importer.h"
+#include "formats/hugging_face/leftovers.h"
+#include "formats/hugging_face/tensors.h"
+#include "formats/hugging_face/vision.h"
+#include "formats/image_format_copy.h"
+#include "formats/template_copy.h"
+#include "formats/torch/torch_reader.h"
+#include "models/vision/tensors.h"
+
+namespace bevatron::hugging_face {
+namespace {
+
+/// In the order in which transformers prefers them.
+std::set<Path> weight_files(const Path& folder, std::set<std::string>& leftovers) {
+  for (const std::string name : {"model.safetensors", "pytorch_model.bin"}) {
+    if (is_present(folder / name)) return {folder / name};
+    const Path index = folder / (name + ".index.json");
+    if (!is_present(index)) continue;
+    std::set<Path> files;
+    constexpr int64_t kMaxIndexBytes = int64_t{64} << 20;
+    for (const auto& [tensor, file] :
+         JsonField::read(index, kMaxIndexBytes)["weight_map"].members()) {
+      const auto shard = file.as<std::string>();
+      if (shard.find('/') != shard.npos) file.refuse("it must be a plain file name");
+      if (is_other_head(unwrapped_name(tensor))) {
+        leftovers.insert(tensor);  // Its shard need not be there.
+      } else {
+        files.insert(folder / shard);
+      }
+    }
+    return files;
+  }
+  fail(
+      "{} has no model.safetensors or pytorch_model.bin, and no index of their shards; download "
+      "the model's weights too",
+      folder.string());
+}
+
+/// "a, b and 3 more"
+std::string some_of(const std::set<std::string>& names) {
+  std::string text = *names.begin();
+  if (names.size() > 1) text += (names.size() > 2 ? ", " : " and ") + *std::next(names.begin());
+  return names.size() > 2 ? fmt::format("{} and {} more", text, names.size() - 2) : text;
+}
+
+class Weights {
+ public:
+  FoundTensors tensors;
+  std::vector<ZipRecord> records;
+  const ModelConfig& config;
+
+  Weights(const Path& folder, const ModelConfig& model) : tensors{folder.string()}, config(model) {
+    for (const Path& file : weight_files(folder, leftovers_)) {
+      if (file.extension() == ".safetensors") {
+        add_safetensors(file);
+      } else {
+        add_pickled(file);
+      }
+    }
+  }
+
+  void report_leftovers(const Log& log) const {
+    if (!leftovers_.empty()) {
+      log.warn("{} holds {}, which cannot change the model's logits and will be left out",
+               tensors.origin, some_of(leftovers_));
+    }
+    if (!repeated_.empty()) {
+      log.warn("{} holds {} twice, with the same values", tensors.origin, some_of(repeated_));
+    }
+  }
+
+ private:
+  /// Without a prefix on the body, a tensor beside it cannot be told from one within it.
+  void note_key(std::string_view key) {
+    if (unwrapped_name(key).starts_with(body_prefix(config.architecture))) has_body_prefix_ = true;
+  }
+
+  /// Empty for a tensor that nothing is lost without.
+  std::string name_of(const std::string& stored) {
+    const std::string key = unwrapped_name(stored);
+    if (is_buffer(key)) return {};
+    if (is_other_head(key) ||
+        (!config.model.vision && has_body_prefix_ && is_apart_from_decoder(key))) {
+      leftovers_.insert(stored);
+      return {};
+    }
+    std::string name = config.model.vision ? canonical_name(key, config) : key;
+    const bool in_decoder = !config.model.vision || key.find(kDecoderPrefix) != key.npos;
+    const std::string_view prefix = body_prefix(config.architecture);
+    if (in_decoder && !name.starts_with(prefix) && name != kOutputName) name.insert(0, prefix);
+    return name;
+  }
+
+  void add(const std::string& name, TiledMatrix matrix) {
+    const auto earlier = tensors.matrices.find(name);
+    if (earlier == tensors.matrices.end()) return tensors.add(name, std::move(matrix));
+    if (earlier->second.shape() != matrix.shape() || !earlier->second.same_values(matrix)) {
+      fail("{} holds {} twice, with different values; remove the stale one", tensors.origin, name);
+    }
+    repeated_.insert(name);
+  }
+
+  void add_safetensors(const Path& path) {
+    const auto reader = treating_errors_as_damage([&] { return SafetensorsReader(path); });
+    const auto file = std::make_shared<const Path>(path);
+    for (const SafetensorsEntry& entry : reader.entries()) note_key(entry.name);
+    for (const SafetensorsEntry& entry : reader.entries()) {
+      const std::string name = name_of(entry.name);
+      if (name.empty()) continue;
+      const Shape shape = weight_shape(entry.dims).value_or(entry.shape());
+      add(name, TiledMatrix(FileMatrix{file, entry.offset, entry.dtype, shape, shape.cols}));
+    }
+  }
+
+  void add_pickled(const Path& path) {
+    const TorchFile file = TorchFile::open(path);
+    records.insert(records.end(), file.records().begin(), file.records().end());
+    const PickleValue& state = file.root().value();
+    for (const auto& [key, value] : state.entries) note_key(key->text);
+    for (const auto& [key, value] : state.entries) {
+      const std::string name = name_of(key->text);
+      if (name.empty()) continue;
+      const auto tensor = file.tensor(*value, key->text);
+      if (!tensor) fail("{}: `{}` is no tensor; is it a state dict?", path.string(), key->text);
+      add(name, TiledMatrix(tensor->matrix(key->text)));
+    }
+  }
+
+  std::set<std::string> leftovers_;
+  std::set<std::string> repeated_;
+  bool has_body_prefix_ = false;
+};
+
+/// A tied matrix may be stored under either of its names, or under both.
+void merge_tied_output(FoundTensors& found, const std::string& embedding) {
+  const auto output = found.matrices.find(kOutputName);
+  if (output == found.matrices.end()) return;
+  if (!found.matrices.contains(embedding)) {
+    found.add(embedding, output->second);
+  } else if (!found.at(embedding).same_values(output->second)) {
+    fail("{}: config.json ties {} to {}, but they differ; set tie_word_embeddings to false",
+         found.origin, kOutputName, embedding);
+  }
+  found.matrices.erase(output);
+}
+
+/// NVLM stores more heads than its config.json counts.
+int64_t count_padding_heads(const FoundTensors& found, const TowerConfig& tower) {
+  const auto output = found.matrices.find("vision_model.encoder.layers.0.attn.proj.weight");
+  if (output == found.matrices.end()) return 0;
+  return std::max<int64_t>(output->second.shape().cols / tower.head_size - tower.heads, 0);
+}
+
+std::unique_ptr<Checkpoint> import_all(Importer importer, Weights& weights,
+                                       std::vector<ForeignTensor> tensors) {
+  ModelConfig config = weights.config;
+  if (config.model.vision) {
+    config.padding_heads = count_padding_heads(weights.tensors, config.model.vision->tower);
+    std::ranges::move(vision_model_tensors(config), std::back_inserter(tensors));
+  }
+  for (const ForeignTensor& tensor : tensors) importer.place(tensor, weights.tensors.take(tensor));
+  weights.tensors.expect_none_left();
+  return std::move(importer).finish(std::move(weights.records));
+}
+
+CheckpointInfo describe(const Path& folder, const ModelConfig& config) {
+  CheckpointInfo info{CheckpointFormat::hugging_face, folder, config.model};
+  if (!config.model.vision) return info;
+  info.image_format = find_image_format_copy(folder);
+  if (!info.image_format) info.image_format = read_image_format(config, folder);
+  return info;
+}
+
+}  // namespace
+
+std::unique_ptr<Checkpoint> open(const Path& folder, const Log& log) {
+  ModelConfig config = read_config(folder / kConfigName);
+  Weights weights(folder, config);
+  // transformers' InternVL ties by default, but not where the files hold both matrices.
+  if (config.model.vision && config.layout == VisionLayout::internvl) {
+    config.model.tied_output = !weights.tensors.matrices.contains(kOutputName);
+  }
+  const std::vector<ForeignTensor> tensors = model_tensors(config);
+  if (config.model.tied_output) merge_tied_output(weights.tensors, tensors.front().name);
+  CheckpointInfo info = describe(folder, config);
+  info.tokenizer = find_tokenizer(folder);
+  info.chat_template = find_template_copy(folder);
+  info.declared_ids = read_declared_ids(folder);
+  std::unique_ptr<Checkpoint> checkpoint = import_all(Importer(info), weights, tensors);
+  weights.report_leftovers(log);
+  return checkpoint;
+}
+
+std::unique_ptr<Checkpoint> open_lone_tower(const Path& folder) {
+  const Path file = folder / kConfigName;
+  if (!is_present(file)) return nullptr;
+  const std::optional<ModelConfig> config = read_lone_tower_config(JsonField::read(file), file);
+  if (!config) return nullptr;
+  Weights weights(folder, *config);
+  return import_all({describe(folder, *config), tower_tensors(config->model.vision.value().tower)},
+                    weights, {});
+}
+
+}  // namespace bevatron::hugging_face

@@ -1,0 +1,234 @@
+#include "formats/hugging_face/writer.h"
+
+#include "checkpoint/folders.h"
+#include "checkpoint/safetensors.h"
+#include "formats/foreign/differences.h"
+#include "formats/foreign/file_matrix.h"
+#include "formats/hugging_face/image_token_writer.h"
+#include "formats/hugging_face/tensors.h"
+#include "formats/hugging_face/tokenizer_writer.h"
+#include "formats/hugging_face/vision.h"
+#include "formats/image_format_copy.h"
+#include "formats/template_copy.h"
+#include "models/vision/presets.h"
+#include "models/vision/tensors.h"
+#include "tensor/host.h"
+
+namespace bevatron::hugging_face {
+namespace {
+
+bool is_module(const std::string& name, std::string_view module) {
+  return name.find(module) != name.npos;
+}
+
+/// Gives each query head a copy of the key or value head that it shares in `model`.
+void repeat_kv_heads(ForeignTensor& tensor, const ModelSpec& model) {
+  std::vector<ForeignTensor::Segment> segments;
+  for (const auto& [name, area] : tensor.segments) {
+    if (!is_module(name, "attention.key") && !is_module(name, "attention.value")) {
+      segments.push_back({name, area});
+      continue;
+    }
+    for (int64_t head = 0; head < model.heads; ++head) {
+      const int64_t group = head / (model.heads / model.kv_groups);
+      segments.push_back({name, {group * model.head_size, 0, {model.head_size, area.shape.cols}}});
+    }
+  }
+  tensor.segments = std::move(segments);
+}
+
+/// Moves each head's rotary pair (2j, 2j + 1) to (j, j + half). Scores are sums over channels, so
+/// they stay as they were if queries and keys both move.
+void split_rotary_pairs(const Tensor& values, int64_t head_size) {
+  const Tensor before = Tensor::on_host(values.dtype(), {head_size, values.cols()});
+  for (int64_t first = 0; first < values.rows(); first += head_size) {
+    copy_on_host(values.slice_rows(first, head_size), before);
+    for (int64_t channel = 0; channel < head_size; ++channel) {
+      copy_on_host(before.slice_rows(channel, 1),
+                   values.slice_rows(first + channel / 2 + channel % 2 * (head_size / 2), 1));
+    }
+  }
+}
+
+/// Turns the tensors of one model into those of its nearest_config.
+class Exporter {
+ public:
+  Exporter(const Checkpoint& source, const ModelSpec& model, std::optional<DType> dtype)
+      : source_(source), model_(model), dtype_(dtype) {}
+
+  SafetensorsEntry entry_of(const ForeignTensor& tensor) const {
+    // A 16-bit type would round away most of what a zero-centred gain holds.
+    const DType dtype = needs_one_added(tensor) ? dtype_.value_or(DType::f32)
+                                                : export_dtype(source_, tensor, dtype_);
+    return {tensor.name, dtype, tensor.stored_dims()};
+  }
+
+  void write(const ForeignTensor& tensor, SafetensorsWriter& writer) {
+    const DType dtype = entry_of(tensor).dtype;
+    if (needs_one_added(tensor)) {
+      const Tensor gain = whole(tensor, DType::f32);
+      for (float& value : gain.values<float>()) value += 1;
+      const Tensor stored = run_.take(dtype, gain.shape());
+      copy_on_host(gain, stored);
+      writer.append(stored);
+    } else if (needs_pairs_split(tensor)) {
+      const Tensor values = whole(tensor, dtype);
+      split_rotary_pairs(values, model_.head_size);
+      writer.append(values);
+    } else if (tensor.transposed) {
+      write_transposed(whole(tensor, dtype), writer);
+    } else {
+      stream_rows(source_, tensor, dtype, [&](const Tensor& run) { writer.append(run); });
+    }
+  }
+
+ private:
+  bool needs_one_added(const ForeignTensor& tensor) const {
+    const std::string& name = tensor.segments.front().name;
+    return model_.norm.zero_centered && name.ends_with("norm.weight") && !is_vision_tensor(name);
+  }
+
+  bool needs_pairs_split(const ForeignTensor& tensor) const {
+    const std::string& name = tensor.segments.front().name;
+    return model_.positions == PositionKind::rotary && model_.rotary.interleaved &&
+           !is_vision_tensor(name) &&
+           (is_module(name, "attention.query") || is_module(name, "attention.key"));
+  }
+
+  Tensor whole(const ForeignTensor& tensor, DType dtype) {
+    Tensor values = whole_.take(dtype, tensor.shape);
+    int64_t row = 0;
+    stream_rows(source_, tensor, dtype, [&](const Tensor& run) {
+      copy_on_host(run, values.slice_rows(row, run.rows()));
+      row += run.rows();
+    });
+    return values;
+  }
+
+  void write_transposed(const Tensor& values, SafetensorsWriter& writer) {
+    const int64_t step = rows_per_run({values.cols(), values.rows()}, values.dtype());
+    for (int64_t col = 0; col < values.cols(); col += step) {
+      const Tensor columns = values.slice_cols(col, std::min(step, values.cols() - col));
+      const Tensor rows = run_.take(values.dtype(), {columns.cols(), columns.rows()});
+      transpose_on_host(columns, rows);
+      writer.append(rows);
+    }
+  }
+
+  const Checkpoint& source_;
+  ModelSpec model_;
+  std::optional<DType> dtype_;
+  RunBuffer whole_;
+  RunBuffer run_;
+};
+
+void write_json(const Path& file, const JsonText& json) { write_durably(file, json.text() + '\n'); }
+
+void write_weights(Exporter& exporter, const std::vector<ForeignTensor>& tensors,
+                   const Path& folder, int64_t max_shard_bytes) {
+  std::vector<std::vector<SafetensorsEntry>> shards(1);
+  int64_t shard_bytes = 0;
+  int64_t total_bytes = 0;
+  for (const ForeignTensor& tensor : tensors) {
+    const SafetensorsEntry entry = exporter.entry_of(tensor);
+    if (shard_bytes > 0 && shard_bytes + entry.byte_count() > max_shard_bytes) {
+      shards.emplace_back();
+      shard_bytes = 0;
+    }
+    shards.back().push_back(entry);
+    shard_bytes += entry.byte_count();
+    total_bytes += entry.byte_count();
+  }
+
+  JsonText::Members weight_map;
+  auto tensor = tensors.begin();
+  for (size_t index = 0; index < shards.size(); ++index) {
+    const std::string file = shards.size() == 1 ? "model.safetensors"
+                                                : fmt::format("model-{:05}-of-{:05}.safetensors",
+                                                              index + 1, shards.size());
+    SafetensorsWriter writer(folder / file, shards[index], {{"format", "pt"}});
+    for (const SafetensorsEntry& entry : shards[index]) {
+      exporter.write(*tensor++, writer);
+      weight_map.emplace_back(entry.name, file);
+    }
+    writer.finish();
+  }
+  if (shards.size() == 1) return;
+  constexpr auto kSpacing = JsonText::Spacing::lines;
+  write_json(folder / "model.safetensors.index.json",
+             JsonText::object({{"metadata", JsonText::object({{"total_size", total_bytes}})},
+                               {"weight_map", JsonText::object(weight_map, kSpacing)}},
+                              kSpacing));
+}
+
+void find_image_differences(const ModelConfig& config, const ImageFormat& format,
+                            Differences& differences) {
+  const std::optional<NormOptions>& norm = config.model.vision.value().projector.norm;
+  if (norm && norm->epsilon != kTorchNormEpsilon) {
+    differences.push_back(
+        fmt::format("the projector's norm has epsilon {}, but in this layout it is always {}",
+                    norm->epsilon, kTorchNormEpsilon));
+  }
+  const Tiling& tiling = format.tiling;
+  const bool llava = config.layout == VisionLayout::llava;
+  if (!llava && config.layout != VisionLayout::internvl) return;  // The others have no processor.
+  // InternVL's processor follows several tiles with a thumbnail, and never crops.
+  const bool tiles_alike =
+      tiling.max_tiles == 1 ? llava || !tiling.center_crop : !llava && tiling.thumbnail;
+  if (format.tile_tags || !tiles_alike) {
+    differences.emplace_back(
+        "transformers' processor does not tile and tag images as this model was trained; the "
+        "export's image_format.json says how");
+  }
+}
+
+/// Appends the mean row to the tensors that have one for each id.
+void add_vocabulary_row(ModelConfig& config, std::vector<ForeignTensor>& tensors) {
+  ++config.model.vocab_size;
+  for (ForeignTensor& tensor : tensors) {
+    if (!has_vocabulary_rows(tensor.segments.front().name)) continue;
+    tensor.averaged = tensor.segments.front();
+    ++tensor.shape.rows;
+  }
+}
+
+}  // namespace
+
+void write(const Checkpoint& source, const CheckpointInfo& info, const Path& folder,
+           const ConvertOptions& options, const Log& log) {
+  Differences differences;
+  ModelConfig config = fitted_to_tokenizer(nearest_config(info.model), info.tokenizer);
+  std::optional<ImageFormat> images;
+  if (config.model.vision) {
+    images = info.image_format.value_or(standard_image_format(*config.model.vision));
+    find_image_differences(config, *images, differences);
+  }
+  settle_differences(differences, options, log);
+
+  std::vector<ForeignTensor> tensors = model_tensors(config);
+  if (config.model.kv_groups != info.model.kv_groups) {
+    for (ForeignTensor& tensor : tensors) repeat_kv_heads(tensor, info.model);
+  }
+  const DeclaredIds ids = write_tokenizer(info, config, folder, log);
+  if (info.chat_template) write_template_copy(*info.chat_template, folder);
+  const int32_t image_id = images ? provide_image_token(info, config.layout, folder, log) : 0;
+  if (image_id == config.model.vocab_size) add_vocabulary_row(config, tensors);
+  if (images) {
+    for (ForeignTensor& tensor : tensors) tensor.name.insert(0, kDecoderPrefix);
+    for (ForeignTensor& tensor : vision_model_tensors(config)) tensors.push_back(std::move(tensor));
+    write_image_format_copy(*images, folder);
+    write_processor(config, *images, folder);
+  }
+  if (images &&
+      (config.layout == VisionLayout::internvl_chat || config.layout == VisionLayout::nvlm)) {
+    log.info("transformers has no class for this layout; it needs the model's published code.");
+  }
+  Exporter exporter(source, info.model, options.dtype);
+  write_weights(exporter, tensors, folder, options.max_shard_bytes);
+  JsonText json = config_json(config, exporter.entry_of(tensors.front()).dtype, ids);
+  if (images) json = vision_config_json(config, json, image_id);
+  write_json(folder / kConfigName, json);
+  if (info.training) log.info("A Hugging Face folder holds only weights, not the training state.");
+}
+
+}  // namespace bevatron::hugging_face

@@ -1,0 +1,87 @@
+#include "formats/loading.h"
+
+#include <algorithm>
+
+#include "base/stopwatch.h"
+#include "checkpoint/same_inputs.h"
+#include "comm/collectives.h"
+#include "data/data_survey.h"
+#include "formats/open.h"
+
+namespace bevatron {
+
+std::vector<TensorPiece> with_prefix(std::string_view prefix, std::vector<TensorPiece> pieces) {
+  for (TensorPiece& piece : pieces) piece.name.insert(0, prefix);
+  return pieces;
+}
+
+void read_pieces(const Checkpoint& checkpoint, Backend& backend,
+                 const std::vector<TensorPiece>& pieces) {
+  checkpoint.verify(pieces);
+  std::vector<TensorPiece> staged = pieces;
+  for (TensorPiece& piece : staged) piece.values = backend.staging_for(piece.values);
+  checkpoint.read(staged);
+  for (size_t i = 0; i < pieces.size(); ++i) backend.from_host(staged[i].values, pieces[i].values);
+}
+
+void load_first_intact(const std::vector<Path>& candidates, Communicator& world, const Log& log,
+                       const std::function<void(const Checkpoint&)>& load) {
+  for (const Path& folder : candidates) {
+    const Stopwatch stopwatch;
+    std::string damage;
+    int64_t iteration = 0;
+    uint64_t fingerprint = 0;
+    try {
+      // Whoever chose the candidates has already shown what opening has to say.
+      const auto checkpoint = open_checkpoint(folder, Log());
+      load(*checkpoint);
+      if (world.size() > 1) fingerprint = checkpoint->fingerprint();
+      if (const auto& training = checkpoint->info().training)
+        iteration = training->progress.iteration;
+    } catch (const DamagedCheckpoint& error) {
+      damage = error.what();
+    }
+    const auto reports = all_gather_text(world, damage, "the agreement on a checkpoint");
+    const auto report = std::find_if(reports.begin(), reports.end(),
+                                     [](const std::string& text) { return !text.empty(); });
+    if (report == reports.end()) {
+      expect_same_inputs(world, {digest_fact("the checkpoint", fingerprint, folder),
+                                 {"its iteration", std::to_string(iteration)}});
+      log.info("loaded checkpoint of iteration {} from {} in {:.3f} s", iteration, folder.string(),
+               stopwatch.seconds());
+      return;
+    }
+    if (&folder == &candidates.back()) {
+      fail("{}. Restore it from a copy, or name the folder of an intact checkpoint", *report);
+    }
+    log.warn("{}. Falling back on an older checkpoint", *report);
+  }
+}
+
+void read_fp8_scales(const Checkpoint& checkpoint, Backend& backend, const Model& model,
+                     const Log& log) {
+  if (model.fp8() == nullptr) return;
+  const auto pieces = with_prefix(kFp8HistoryPrefix, model.fp8()->pieces());
+  const auto stored = checkpoint.find(pieces.front().name);
+  if (stored && stored->shape == pieces.front().logical_shape) {
+    read_pieces(checkpoint, backend, pieces);
+  } else {
+    log.warn("{} has no fp8 history for --fp8-amax-history-len {}, so the scales start again at 1",
+             checkpoint.info().folder.string(), model.fp8()->config().history_length);
+  }
+}
+
+void load_for_inference(Model& model, const std::vector<Path>& candidates, Backend& backend,
+                        Communicator& world, const Log& log) {
+  model.allocate();
+  std::vector<TensorPiece> weights;
+  for (const Param& param : model.params().params()) {
+    for (TensorPiece& piece : param.pieces(param.value())) weights.push_back(std::move(piece));
+  }
+  load_first_intact(candidates, world, log, [&](const Checkpoint& checkpoint) {
+    read_pieces(checkpoint, backend, weights);
+    read_fp8_scales(checkpoint, backend, model, log);
+  });
+}
+
+}  // namespace bevatron

@@ -1,0 +1,274 @@
+#include "formats/megatron/arguments_reader.h"
+
+#include <algorithm>
+#include <array>
+
+#include "checkpoint/folders.h"
+#include "checkpoint/settings.h"
+#include "formats/hugging_face/config.h"
+#include "formats/image_format_copy.h"
+#include "formats/megatron/retro.h"
+#include "formats/megatron/tensors.h"
+#include "formats/megatron/vision.h"
+#include "formats/megatron/vocabulary_reader.h"
+#include "formats/template_copy.h"
+
+namespace bevatron::megatron {
+namespace {
+
+/// Options that change what a model computes but add no tensor by which they would be noticed.
+void refuse_unsupported(const PickleFields& args) {
+  for (const char* key :
+       {"apply_residual_connection_post_layernorm", "use_alibi_mask", "alibi", "qk_layernorm",
+        "qk_l2_norm", "multi_latent_attention", "use_mup", "quick_geglu", "glu_activation",
+        "attention_output_gate", "no_rope_freq", "softmax_scale", "activation_func_clamp_value",
+        "mtp_num_layers", "num_experts", "hybrid_override_pattern", "window_attn_skip_freq",
+        "encoder_pipeline_model_parallel_size"}) {
+    const PickleValue* value = args.value().find(key);
+    // Megatron-DeepSpeed spells "no experts" as [1].
+    if (value == nullptr || value->integers() == std::vector<int64_t>{1}) continue;
+    const bool whole =
+        value->kind == PickleValue::Kind::boolean || value->kind == PickleValue::Kind::integer;
+    if (whole && value->integer == 0) continue;
+    fail("{} was trained with `{}`, which is not supported", args.origin(), key);
+  }
+  const auto softmax = args.get<std::string>("softmax_type", "vanilla");
+  if (softmax != "vanilla") {
+    fail("{} has softmax_type {}, which is not supported", args.origin(), softmax);
+  }
+}
+
+PositionKind read_positions(const PickleFields& args, bool has_table) {
+  const auto type = args.get<std::string>("position_embedding_type", "");
+  if (type == "rope" || args.get("use_rotary_position_embeddings", false) ||
+      args.get("use_llama2_rotary_position_embeddings", false)) {
+    return PositionKind::rotary;
+  }
+  if (type == "none") return PositionKind::none;
+  if (type.empty()) return has_table ? PositionKind::learned : PositionKind::rotary;
+  if (type != "learned_absolute") {
+    fail("{} has position_embedding_type {}, which is not supported", args.origin(), type);
+  }
+  return PositionKind::learned;
+}
+
+void read_rotary(const PickleFields& args, RotaryConfig& rotary) {
+  rotary.base = args.get("rotary_base", args.get("rope_theta", rotary.base));
+  rotary.percent = args.get("rotary_percent", 1.0);
+  rotary.interleaved = args.get("rotary_interleaved", false);
+  rotary.interpolation = args.get("rotary_seq_len_interpolation_factor", rotary.interpolation);
+  if (args.get("use_rope_scaling", false)) {
+    rotary.llama3 = Llama3Scaling{.factor = args.get("rope_scaling_factor", 8.0)};
+  }
+}
+
+/// Only legacy models read --openai-gelu. Our exports mean it, too.
+bool ignores_openai_gelu(const PickleFields& args) {
+  return args.get("openai_gelu", false) && !is_legacy(args) && !is_our_export(args);
+}
+
+Activation read_activation(const PickleFields& args, bool gated, bool linear_bias) {
+  if (args.get("swiglu", gated)) return Activation::swiglu;
+  if (args.get("squared_relu", false)) return Activation::squared_relu;
+  // The fused bias-and-GELU kernel is the tanh form, and so is Transformer Engine's.
+  const bool tanh = (args.get("bias_gelu_fusion", true) && linear_bias) ||
+                    args.get("use_te_activation_func", false) ||
+                    (args.get("openai_gelu", false) && !ignores_openai_gelu(args));
+  return tanh ? Activation::gelu_tanh : Activation::gelu_erf;
+}
+
+/// The settings that neither `args` nor the tensors show. Converters record few.
+std::vector<Doubt> unrecorded_settings(const PickleFields& args, const ModelSpec& model) {
+  // No converter makes Retro models, so theirs are the args of a run.
+  const bool of_run = model.retro || args.has("micro_batch_size");
+  // The base was always 10000 in the versions that have no such flag.
+  const bool fixed_base = of_run && !args.has("ckpt_format");
+  std::vector<Doubt> doubts;
+  if (!args.has("norm_epsilon") && !args.has("layernorm_epsilon") && !model.retro) {
+    doubts.push_back(Doubt::norm_epsilon);
+  }
+  if (model.positions == PositionKind::rotary && !args.has("rotary_base") &&
+      !args.has("rope_theta") && !fixed_base) {
+    doubts.push_back(Doubt::rotary_base);
+  }
+  if (model.positions != PositionKind::learned && !args.has("max_position_embeddings")) {
+    doubts.push_back(Doubt::max_positions);
+  }
+  return doubts;
+}
+
+/// The settings that `args` record, although they may have had no effect on the run.
+void add_idle_settings(const PickleFields& args, bool trained, CheckpointInfo& info) {
+  const ModelSpec& model = info.model;
+  if (trained && args.get("use_rope_scaling", false) && model.rotary.llama3 &&
+      model.rotary.llama3->factor != 8) {
+    info.doubts.push_back(Doubt::rope_factor);
+  }
+  if (model.activation == Activation::gelu_erf && ignores_openai_gelu(args)) {
+    info.doubts.push_back(Doubt::idle_openai_gelu);
+  }
+}
+
+ModelSpec read_model(const PickleFields& args, const TensorEvidence& tensors, ModelSpec model) {
+  const auto in_layer = [](const char* name) { return fmt::format("{}0.{}", kLayerPrefix, name); };
+  const auto has = [&](const char* name) {
+    return tensors.first.matrices.contains(in_layer(name));
+  };
+  const auto shape = [&](const char* name) { return tensors.first.at(in_layer(name)).shape(); };
+
+  model.layers = read_size(args, args.has("num_layers") ? "num_layers" : "encoder_num_layers");
+  model.hidden = read_size(args, "hidden_size");
+  model.heads = read_size(args, "num_attention_heads");
+  model.ffn_hidden = shape("mlp.linear_fc2.weight").cols * tensors.tp;
+  const int64_t query_rows = shape("self_attention.linear_proj.weight").cols * tensors.tp;
+  const int64_t kv_rows = shape("self_attention.linear_qkv.weight").rows * tensors.tp - query_rows;
+  model.head_size = query_rows / model.heads;
+  model.kv_groups = kv_rows / std::max<int64_t>(1, 2 * model.head_size);
+  model.vocab_size = tensors.first.at(kEmbeddingName).shape().rows * tensors.tp;
+  model.vocab_multiple = read_size(args, "make_vocab_size_divisible_by", 128);
+
+  const auto table = tensors.first.matrices.find("embedding.position_embeddings.weight");
+  const bool has_table = table != tensors.first.matrices.end();
+  model.positions = read_positions(args, has_table);
+  model.max_positions = has_table ? table->second.shape().rows
+                                  : read_size(args, "max_position_embeddings", model.max_positions);
+  if (model.positions == PositionKind::rotary) read_rotary(args, model.rotary);
+  const auto window = args.get("window_size", std::vector<int64_t>());
+  if (!window.empty() && window[0] >= 0 && window[0] < model.max_positions) {
+    model.attention_window = window[0] + 1;  // Megatron counts the earlier tokens only.
+  }
+
+  const auto norm = args.get<std::string>(
+      "normalization", has("self_attention.linear_qkv.layer_norm_bias") ? "LayerNorm" : "RMSNorm");
+  model.norm = {norm == "RMSNorm" || norm == "rmsnorm" ? NormKind::rms : NormKind::layer,
+                args.get("norm_epsilon", args.get("layernorm_epsilon", model.norm.epsilon)),
+                args.get("apply_layernorm_1p", args.get("layernorm_zero_centered_gamma", false))};
+  model.linear_bias = args.get("add_bias_linear", has("mlp.linear_fc2.bias"));
+  model.qkv_bias =
+      model.linear_bias || args.get("add_qkv_bias", has("self_attention.linear_qkv.bias"));
+  const bool gated = shape("mlp.linear_fc1.weight").rows * tensors.tp == 2 * model.ffn_hidden;
+  model.activation = read_activation(args, gated, model.linear_bias);
+  if (args.has("language_model_type")) {  // It overrides the flags, and `args` do not show that.
+    const auto type = args.get<std::string>("language_model_type");
+    if (type.starts_with("nemotron") || type.starts_with("hf://")) {
+      fail("{} has language_model_type {}, which is not supported", args.origin(), type);
+    }
+    model.linear_bias = has("mlp.linear_fc2.bias");
+    model.qkv_bias = has("self_attention.linear_qkv.bias");
+    model.activation = Activation::swiglu;
+    model.norm.zero_centered = false;
+  }
+  model.tied_output =
+      !args.get("untie_embeddings_and_output_weights", tensors.last.matrices.contains(kOutputName));
+  model.hidden_dropout = args.get("hidden_dropout", model.hidden_dropout);
+  model.attention_dropout = args.get("attention_dropout", model.attention_dropout);
+  model.init_std = args.get("init_method_std", model.init_std);
+  model.vision = read_vision(args, tensors.first, tensors.tp, model);
+  model.retro = read_retro(args, tensors.first, model.layers);
+  return model;
+}
+
+/// Converters such as Pai's copy the model's config.json, which has what their `args` lack.
+void read_model_or_config(const PickleFields& args, const TensorEvidence& tensors, const Path& top,
+                          CheckpointInfo& info) {
+  const ModelSpec guesses{.max_positions = read_size(args, "seq_length", 2048),
+                          .hidden_dropout = 0,
+                          .attention_dropout = 0};
+  info.model = read_model(args, tensors, guesses);
+  info.doubts = unrecorded_settings(args, info.model);
+  const Path config = top / hugging_face::kConfigName;
+  const bool sparse = !info.doubts.empty() || !args.has("max_position_embeddings");
+  if (!sparse || !is_present(config)) return;
+  info.model = read_model(args, tensors, hugging_face::read_config(config).model);
+  info.doubts.clear();
+}
+
+TrainingState read_training(const PickleFields& root) {
+  const PickleFields args = root["args"];
+  const auto count = [](const PickleFields& fields, const char* key, int64_t fallback) {
+    const int64_t value = fields.get(key, fallback);
+    if (value < 0 || value > kMaxElements)
+      fail("{}: `{}` cannot be {}", fields.origin(), key, value);
+    return value;
+  };
+  TrainingState state{
+      .seed = static_cast<uint64_t>(args.get<int64_t>("seed", 1234)),
+      .seq_length = count(args, "decoder_seq_length", count(args, "seq_length", 0))};
+  const int64_t samples = count(args, "consumed_train_samples", 0);
+  state.progress = {count(root, "iteration", 0), samples,
+                    count(args, "consumed_train_tokens",
+                          element_count(std::array{samples, state.seq_length}).value_or(0)),
+                    count(args, "consumed_valid_samples", 0)};
+  const std::array length{count(args, "train_iters", 0), count(args, "global_batch_size", 0)};
+  const int64_t planned = count(args, "train_samples", element_count(length).value_or(0));
+  if (planned > 0) state.planned_samples = planned;
+  if (args.get("bf16", false)) state.precision = DType::bf16;
+  if (args.get("fp16", false)) state.precision = DType::f16;
+  const bool core = args.get("use_mcore_models", args.has("ckpt_format"));
+  if (args.get<std::string>("transformer_impl", "") == "local" &&
+      !args.get("use_legacy_models", !core)) {
+    state.local_layers = true;
+  }
+  if (args.has("dataloader_type")) {
+    state.order = {args.get<std::string>("dataloader_type") == "cyclic",
+                   args.get("data_sharding", true), read_size(args, "micro_batch_size", 1),
+                   static_cast<int>(read_size(args, "data_parallel_size", 1))};
+  }
+  return state;
+}
+
+}  // namespace
+
+int64_t read_size(const PickleFields& args, std::string_view key, std::optional<int64_t> fallback) {
+  const auto value = fallback ? args.get(key, *fallback) : args.get<int64_t>(key);
+  if (value < 1 || value > 1 << 28) fail("{}: `{}` cannot be {}", args.origin(), key, value);
+  return value;
+}
+
+bool is_our_export(const PickleFields& args) { return args.has("true_vocab_size"); }
+
+bool is_legacy(const PickleFields& args) {
+  // The versions that dropped this flag, and those models, all have --ckpt-format.
+  return args.get("use_legacy_models",
+                  !args.has("ckpt_format") && !args.get("use_mcore_models", false));
+}
+
+CheckpointInfo read_info(const PickleFields& root, const TensorEvidence& tensors,
+                         const Path& folder, const Log& log) {
+  const double version = root.get("checkpoint_version", 0.0);
+  if (version < 2) {
+    fail(
+        "{} has checkpoint_version {}, but only 2 and later are supported; load and save it with "
+        "a newer Megatron first",
+        root.origin(), version);
+  }
+  const PickleFields args = root["args"];
+  refuse_unsupported(args);
+
+  const Path resolved = resolve_folder(folder);
+  const bool release = resolved.filename() == kReleaseName;
+  const bool nested = release || resolved.filename().string().starts_with("iter_");
+  const Path top = nested ? resolved.parent_path() : resolved;
+  CheckpointInfo info{CheckpointFormat::megatron, folder};
+  const PickleValue* iteration = root.value().find("iteration");
+  if (!release && iteration != nullptr && iteration->text != kReleaseName) {
+    info.training = read_training(root);
+  }
+  // By Megatron, which is not so for what a converter wrote.
+  const bool trained = args.get<int64_t>("consumed_train_samples", 0) > 0 && !is_our_export(args);
+
+  read_model_or_config(args, tensors, top, info);
+  check_model_sizes(info.model, root.origin());
+  add_idle_settings(args, trained, info);
+  read_vocabulary(args, top, trained, info, log);
+  info.chat_template = find_template_copy(top);
+  if (info.model.retro) add_retro_doubts(args, info.doubts);
+  if (info.model.vision) {
+    add_vision_doubts(args, *info.model.vision, info.doubts);
+    info.image_format = find_image_format_copy(top);
+    if (!info.image_format) info.image_format = read_image_format(args, *info.model.vision);
+  }
+  return info;
+}
+
+}  // namespace bevatron::megatron

@@ -1,0 +1,160 @@
+#include "formats/megatron/arguments_writer.h"
+
+#include <cmath>
+
+#include "checkpoint/tokenizer_copy.h"
+#include "formats/megatron/optimizer_writer.h"
+#include "formats/megatron/retro.h"
+#include "formats/megatron/vision.h"
+
+namespace bevatron::megatron {
+namespace {
+
+using Entries = Pickled::Entries;
+
+/// Megatron's flags for these are integers.
+Pickled whole_if_possible(double value) {
+  return std::abs(value) < 0x1p53 && value == std::floor(value)
+             ? Pickled(static_cast<int64_t>(value))
+             : Pickled(value);
+}
+
+Entries size_arguments(const ModelSpec& model, const ExportLayout& layout) {
+  return {{"num_layers", model.layers},
+          {"encoder_num_layers", model.layers},
+          {"hidden_size", model.hidden},
+          {"ffn_hidden_size", model.ffn_hidden},
+          {"num_attention_heads", model.heads},
+          {"group_query_attention", model.kv_groups != model.heads},
+          {"num_query_groups", model.kv_groups},
+          {"kv_channels", model.head_size},
+          {"max_position_embeddings", model.max_positions},
+          {"true_vocab_size", model.vocab_size},
+          {"padded_vocab_size", layout.padded_vocab},
+          {"make_vocab_size_divisible_by", model.vocab_multiple},
+          {"tensor_model_parallel_size", layout.tp},
+          {"pipeline_model_parallel_size", layout.pp},
+          {"virtual_pipeline_model_parallel_size", {}},
+          {"params_dtype", Pickled::dtype(layout.dtype)},
+          {"fp16", layout.dtype == DType::f16},
+          {"bf16", layout.dtype == DType::bf16},
+          {"ckpt_format", "torch"},
+          {"use_legacy_models", model.retro.has_value()},
+          {"use_distributed_optimizer", false},
+          {"transformer_impl", transformer_impl(model, layout)}};
+}
+
+Entries position_arguments(const ModelSpec& model) {
+  constexpr const char* kTypes[] = {"learned_absolute", "rope", "none"};
+  const RotaryConfig& rotary = model.rotary;
+  const Llama3Scaling scaling = rotary.llama3.value_or(Llama3Scaling());
+  if (scaling != Llama3Scaling{.factor = scaling.factor}) {
+    fail<UsageError>(
+        "--to megatron: Megatron's LLaMA 3 rotary scaling always has frequency factors 1 and 4 and "
+        "8192 original positions, but this model has {}, {} and {}; use --to hf or --to native",
+        scaling.low_freq_factor, scaling.high_freq_factor, scaling.original_positions);
+  }
+  return {
+      {"position_embedding_type", kTypes[static_cast<size_t>(model.positions)]},
+      {"add_position_embedding", true},
+      {"use_rotary_position_embeddings", false},
+      {"rotary_base", whole_if_possible(rotary.base)},
+      {"rotary_percent", rotary.percent},
+      {"rotary_interleaved", rotary.interleaved},
+      {"rotary_seq_len_interpolation_factor",
+       rotary.interpolation == 1 ? Pickled() : whole_if_possible(rotary.interpolation)},
+      {"use_rope_scaling", rotary.llama3.has_value()},
+      {"rope_scaling_factor", scaling.factor},
+      {"window_size",
+       model.attention_window > 0 ? Pickled::tuple({model.attention_window - 1, 0}) : Pickled()}};
+}
+
+Entries layer_arguments(const ModelSpec& model) {
+  const bool tanh = model.activation == Activation::gelu_tanh;
+  return {{"normalization", model.norm.kind == NormKind::rms ? "RMSNorm" : "LayerNorm"},
+          {"norm_epsilon", model.norm.epsilon},
+          {"apply_layernorm_1p", model.norm.zero_centered},
+          {"swiglu", model.activation == Activation::swiglu},
+          {"squared_relu", model.activation == Activation::squared_relu},
+          {"bias_gelu_fusion", tanh && model.linear_bias},
+          {"openai_gelu", tanh && !model.linear_bias},
+          {"add_bias_linear", model.linear_bias},
+          {"add_qkv_bias", model.qkv_bias},
+          {"untie_embeddings_and_output_weights", !model.tied_output},
+          {"hidden_dropout", model.hidden_dropout},
+          {"attention_dropout", model.attention_dropout},
+          {"init_method_std", model.init_std}};
+}
+
+/// The files are named from the checkpoint's own folder, which may be moved or shared.
+Entries tokenizer_arguments(const TokenizerSpec& source) {
+  const Path folder = ".";
+  const TokenizerSpec spec = TokenizerCopy{source.kind}.spec_in(folder);
+  switch (spec.kind) {
+    case TokenizerKind::byte: return {{"tokenizer_type", "ByteTokenizer"}};
+    case TokenizerKind::null:
+      return {{"tokenizer_type", "NullTokenizer"}, {"vocab_size", source.null_vocab_size}};
+    case TokenizerKind::gpt2_bpe:
+      return {{"tokenizer_type", "GPT2BPETokenizer"},
+              {"vocab_file", spec.vocab_file.string()},
+              {"merge_file", spec.merge_file.string()}};
+    case TokenizerKind::llama2:
+      return {{"tokenizer_type", "Llama2Tokenizer"}, {"tokenizer_model", spec.model.string()}};
+    case TokenizerKind::marked_sentencepiece:
+      return {{"tokenizer_type", "SentencePieceTokenizer"},
+              {"tokenizer_model", spec.model.string()}};
+    case TokenizerKind::gpt_sentencepiece:
+    case TokenizerKind::sentencepiece:
+    case TokenizerKind::llama_sentencepiece:
+      return {{"tokenizer_type", "GPTSentencePieceTokenizer"},
+              {"tokenizer_model", spec.model.string()}};
+    default:
+      return {{"tokenizer_type", "HuggingFaceTokenizer"}, {"tokenizer_model", folder.string()}};
+  }
+}
+
+Entries training_arguments(const TrainingState& state) {
+  Entries entries{{"iteration", state.progress.iteration},
+                  {"consumed_train_samples", state.progress.samples},
+                  {"consumed_train_tokens", state.progress.tokens},
+                  {"consumed_valid_samples", state.progress.valid_samples},
+                  {"seed", static_cast<int64_t>(state.seed)},
+                  {"seq_length", state.seq_length}};
+  const int64_t planned =
+      state.data ? state.data->planned_samples : state.planned_samples.value_or(0);
+  if (planned > 0) entries.emplace_back("train_samples", planned);
+  if (const auto& order = state.order) {
+    entries.insert(entries.end(), {{"dataloader_type", order->cyclic ? "cyclic" : "single"},
+                                   {"data_sharding", order->sharded},
+                                   {"micro_batch_size", order->micro_batch},
+                                   {"data_parallel_size", order->dp_size}});
+  }
+  return entries;
+}
+
+}  // namespace
+
+const char* transformer_impl(const ModelSpec& model, const ExportLayout& layout) {
+  return model.retro || layout.layer_kind == LayerKind::local ? "local" : "transformer_engine";
+}
+
+Pickled pickle_arguments(const CheckpointInfo& info, const ExportLayout& layout) {
+  Entries entries = size_arguments(info.model, layout);
+  const auto add = [&](const Entries& more) {
+    entries.insert(entries.end(), more.begin(), more.end());
+  };
+  add(position_arguments(info.model));
+  add(layer_arguments(info.model));
+  if (info.model.vision) add(vision_arguments(*info.model.vision));
+  if (info.model.retro) add(retro_arguments(*info.model.retro));
+  if (info.tokenizer) add(tokenizer_arguments(*info.tokenizer));
+  if (info.training) {
+    add(training_arguments(*info.training));
+    if (info.training->optimizer) add(optimizer_arguments(*info.training->optimizer));
+  } else {
+    add({{"consumed_train_samples", 0}, {"consumed_valid_samples", 0}});
+  }
+  return Pickled::arguments(entries);
+}
+
+}  // namespace bevatron::megatron

@@ -1,0 +1,23 @@
+#pragma once
+
+#include "formats/convert.h"
+#include "formats/megatron/tensors.h"
+#include "formats/torch/torch_writer.h"
+
+namespace bevatron::megatron {
+
+struct ExportLayout {
+  int64_t tp = 1;
+  int64_t pp = 1;
+  int64_t padded_vocab = 0;
+  DType dtype = DType::f32;
+  LayerKind layer_kind = LayerKind::transformer_engine;
+};
+
+/// The value of Megatron's --transformer-impl.
+const char* transformer_impl(const ModelSpec& model, const ExportLayout& layout);
+
+/// The `args` of a checkpoint with `info`. What Megatron's flags cannot say is a UsageError.
+Pickled pickle_arguments(const CheckpointInfo& info, const ExportLayout& layout);
+
+}  // namespace bevatron::megatron

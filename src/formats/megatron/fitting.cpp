@@ -1,0 +1,156 @@
+#include "formats/megatron/fitting.h"
+
+#include "base/numbers.h"
+#include "formats/foreign/differences.h"
+#include "formats/megatron/vision.h"
+#include "models/vision/presets.h"
+
+namespace bevatron::megatron {
+namespace {
+
+void check_layout(const ModelSpec& model, const ConvertOptions& options) {
+  const auto check = [](const char* flag, int ranks, int64_t size, const char* what) {
+    if (ranks >= 1 && size % ranks == 0) return;
+    fail<UsageError>("{} {} does not divide the model's {} {}; choose a size that does", flag,
+                     ranks, size, what);
+  };
+  check("--tensor-model-parallel-size", options.tp, model.kv_groups, "key-value heads");
+  check("--tensor-model-parallel-size", options.tp, model.ffn_hidden, "MLP channels");
+  check("--pipeline-model-parallel-size", options.pp, model.layers, "layers");
+  if (model.retro && options.pp > 1) {
+    fail<UsageError>("Megatron's Retro has no pipeline; remove --pipeline-model-parallel-size {}",
+                     options.pp);
+  }
+}
+
+LayerKind choose_layer_kind(const CheckpointInfo& info, std::optional<bool> local) {
+  if (info.model.retro && local == false) {
+    fail<UsageError>(
+        "--transformer-impl transformer_engine: Retro is written as Megatron's legacy model, whose "
+        "layers are local; remove the flag");
+  }
+  if (info.model.vision && local == true) {
+    fail<UsageError>(
+        "--transformer-impl local: an image model is written only for Transformer Engine's layers; "
+        "remove the flag");
+  }
+  // The legacy model's names are made from Transformer Engine's.
+  if (info.model.retro || info.model.vision) return LayerKind::transformer_engine;
+  const bool ran_local = info.training && info.training->local_layers.value_or(false);
+  return local.value_or(ran_local) ? LayerKind::local : LayerKind::transformer_engine;
+}
+
+void fit_optimizer(std::optional<OptimizerProgress>& progress, const ModelSpec& model) {
+  if (model.vision || model.retro) progress.reset();  // These exports are of weights alone.
+  if (!progress) return;
+  const auto need = [](bool holds, std::string_view otherwise) {
+    if (holds) return;
+    fail<UsageError>(
+        "--to megatron: Megatron could not continue this run, because {}; add --no-save-optim to "
+        "write it without the optimizer's state",
+        otherwise);
+  };
+  need(progress->adam.has_value(), "the checkpoint does not record Adam's betas and epsilon");
+  need(!progress->schedule.decay_tokens && !progress->schedule.warmup_tokens,
+       "its schedule counts tokens");
+}
+
+/// Biases that the source lacks are written as zeros.
+void fit_biases(ModelSpec& model, const Log& log) {
+  if (model.activation == Activation::gelu_tanh && !model.linear_bias && !model.retro) {
+    log.info("Adding biases of zero, without which Megatron Core has no tanh form of GELU.");
+    model.linear_bias = true;
+  }
+  model.qkv_bias |= model.linear_bias;  // Megatron cannot leave only this one out.
+}
+
+/// Settings for which Megatron has flags that its scripts do not pass on to the model.
+void find_rotary_differences(const ModelSpec& model, Differences& differences) {
+  if (model.positions != PositionKind::rotary) return;
+  const RotaryConfig& rotary = model.rotary;
+  if (model.retro) {
+    if (rotary.base == RotaryConfig().base && !rotary.interleaved && !rotary.llama3) return;
+    differences.push_back(fmt::format(
+        "Megatron's legacy model always has the rotary base {}, without interleaving or LLaMA 3's "
+        "scaling",
+        RotaryConfig().base));
+    return;
+  }
+  if (rotary.llama3 && rotary.llama3->factor != Llama3Scaling().factor) {
+    differences.push_back(fmt::format(
+        "the model has --rope-scaling-factor {}, but Megatron's pretrain_gpt.py ignores that flag "
+        "and uses {}; GPTModel needs it as rope_scaling_factor",
+        rotary.llama3->factor, Llama3Scaling().factor));
+  }
+  if (rotary.interpolation != 1) {
+    differences.push_back(fmt::format(
+        "the model has --rotary-seq-len-interpolation-factor {}, but before 0.19 Megatron's "
+        "pretrain_gpt.py ignores that flag; GPTModel needs it as seq_len_interpolation_factor",
+        rotary.interpolation));
+  }
+}
+
+/// Megatron's towers are fixed in its examples/multimodal/config.py. It refuses one of other
+/// widths, but would load one that differs only otherwise.
+void fit_standard_tower(CheckpointInfo& info, Differences& differences, const Log& log) {
+  TowerConfig& tower = info.model.vision.value().tower;
+  const TowerConfig standard = standard_tower(tower.kind);
+  if (tower.hidden != standard.hidden || tower.ffn_hidden != standard.ffn_hidden) {
+    log.warn(
+        "Megatron's {} has {} layers of width {} and this one {} of {}, so Megatron loads it only "
+        "once its examples/multimodal/config.py says so",
+        name_of(tower.kind), standard.layers, standard.hidden, tower.layers, tower.hidden);
+    return;
+  }
+  tower.layers = std::max(tower.layers, standard.layers);
+  const auto compare = [&](const char* what, auto ours, auto theirs) {
+    if (ours == theirs) return;
+    differences.push_back(fmt::format(
+        "the tower's {} is {}, but Megatron's examples/multimodal/config.py makes it {}", what,
+        ours, theirs));
+  };
+  compare("layer count", tower.layers, standard.layers);
+  compare("head size", tower.head_size, standard.head_size);
+  compare("norm epsilon", tower.norm.epsilon,
+          tower.kind == TowerKind::clip ? info.model.norm.epsilon : standard.norm.epsilon);
+  const ImageFormat usual = standard_image_format(*info.model.vision);
+  const ImageFormat format = info.image_format.value_or(usual);
+  if (format.tiling.center_crop || format.mean != usual.mean ||
+      format.deviation != usual.deviation) {
+    differences.emplace_back(
+        "Megatron does not crop and normalise images as this model was trained; the export's "
+        "image_format.json says how");
+  }
+}
+
+/// Megatron's optimizer for 16-bit weights has another state than the one for fp32, and loads only
+/// its own.
+DType default_dtype(const CheckpointInfo& info, DType stored) {
+  if (!info.training || !info.training->optimizer)
+    return stored == DType::f64 ? DType::f32 : stored;
+  const bool scaled = info.training->optimizer->loss_scale.has_value();
+  return info.training->precision.value_or(scaled ? DType::f16 : DType::f32);
+}
+
+}  // namespace
+
+ExportLayout fit_export(CheckpointInfo& info, DType stored, const ConvertOptions& options,
+                        const Log& log) {
+  ModelSpec& model = info.model;
+  check_layout(model, options);
+  const LayerKind layer_kind = choose_layer_kind(info, options.local_layers);
+  if (info.training) fit_optimizer(info.training->optimizer, model);
+  Differences differences;
+  find_rotary_differences(model, differences);
+  if (model.vision) {
+    fit_vision(*model.vision, options.tp);
+    fit_standard_tower(info, differences, log);
+  }
+  settle_differences(differences, options, log);
+  fit_biases(model, log);
+  model.vocab_multiple = options.vocab_multiple.value_or(model.vocab_multiple);
+  return {options.tp, options.pp, round_up(model.vocab_size, model.vocab_multiple * options.tp),
+          options.dtype.value_or(default_dtype(info, stored)), layer_kind};
+}
+
+}  // namespace bevatron::megatron

@@ -1,0 +1,1 @@
+bevatron_layer(infer USES formats)

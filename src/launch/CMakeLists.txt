@@ -1,0 +1,1 @@
+bevatron_layer(launch USES config)

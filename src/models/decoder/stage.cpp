@@ -1,0 +1,198 @@
+#include "models/decoder/stage.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "nn/kv_cache.h"
+
+namespace bevatron {
+namespace {
+
+/// Keeps only this rank's part of a tensor that all tensor-parallel ranks hold alike.
+Saved save_partitioned(const LayerContext& context, const Tensor& whole) {
+  const TensorParallel& tp = context.tp;
+  if (tp.sequence_parallel() || whole.count() % tp.size() != 0) return Var{whole}.save();
+  const Tensor block = tp.own_block(whole.flatten());
+  const Tensor kept = context.backend.empty_like(block);
+  context.backend.run(Copy{block, kept});
+  return
+      [&tp, kept, shape = whole.shape()] { return tp.gather_blocks(kept).wait().reshape(shape); };
+}
+
+}  // namespace
+
+DecoderStage::DecoderStage(const LayerContext& context, const ModelSpec& config,
+                           const ExecutionConfig& execution, const StagePlace& place)
+    : context_(context), config_(config), execution_(execution) {
+  ParamStore& params = context.params;
+  const auto mark_params = [&] { param_bounds_.push_back(params.params().size()); };
+  if (config.positions == PositionKind::rotary) {
+    rotary_.emplace(context.backend, config.rotary, config.head_size);
+  }
+
+  mark_params();
+  Param* words = nullptr;
+  if (place.is_first()) {
+    const bool shared = config.tied_output && !place.is_last();
+    words = &declare_vocabulary("embedding.words.weight", shared ? Tie::original : Tie::none);
+    Param* positions = nullptr;
+    if (config.positions == PositionKind::learned) {
+      positions =
+          &params.declare({.segments = {{"embedding.positions.weight", config.max_positions}},
+                           .cols = config.hidden,
+                           .init = {config.init_std},
+                           .partial_gradient = context.tp.sequence_parallel()});
+    }
+    embedding_.emplace(context, *words, positions, config.hidden_dropout);
+    if (config.vision) images_.emplace(context, config, execution);
+  }
+
+  const LayerRange layers = layers_of_stage(config.layers, execution.pipeline, place);
+  const bool selective = execution.recompute.mode == RecomputeMode::selective;
+  for (int64_t layer = layers.first; layer < layers.first + layers.count; ++layer) {
+    mark_params();
+    blocks_.emplace_back(context, config, fmt::format("layers.{}.", layer), selective);
+    if (!config.retro || !has_cross_attention(layer, config.layers)) continue;
+    require(place.is_first() && place.is_last() && !context.tp.sequence_parallel(),
+            "Retro takes neither pipeline nor sequence parallelism");
+    cross_attention_.try_emplace(layer, context, config, layer, embedding_.value(), selective);
+  }
+
+  mark_params();
+  if (place.is_last()) {
+    final_norm_.emplace(context, "final_norm", config.hidden, config.norm);
+    if (!config.tied_output) {
+      output_.emplace(context, declare_vocabulary("output.weight", Tie::none));
+    } else {
+      output_.emplace(context, words != nullptr
+                                   ? *words
+                                   : declare_vocabulary("embedding.words.weight", Tie::copy));
+    }
+  }
+  mark_params();
+  params.end_bucket();
+}
+
+Param& DecoderStage::declare_vocabulary(const char* name, Tie tie) const {
+  return context_.params.declare({.segments = {{name, config_.vocab_size}},
+                                  .cols = config_.hidden,
+                                  .init = {config_.init_std},
+                                  .split = Split::rows,
+                                  .row_multiple = config_.vocab_multiple,
+                                  .tie = tie});
+}
+
+Pass DecoderStage::begin_pass(Tape& tape, const Microbatch& batch) {
+  Backend& backend = context_.backend;
+  const int64_t positions = *std::max_element(batch.positions.begin(), batch.positions.end()) + 1;
+  require(config_.positions != PositionKind::learned || positions <= config_.max_positions,
+          "a position lies past the learned ones");
+  return {.tape = &tape,
+          .training = tape.recording(),
+          .positions = upload(backend, batch.positions),
+          .token_keys = upload(backend, batch.token_keys),
+          .segment_offsets = upload(backend, batch.segment_offsets),
+          .rotary_table = rotary_ ? rotary_->covering(positions) : Tensor()};
+}
+
+size_t DecoderStage::recomputed_from(size_t block) const {
+  const auto layers = static_cast<size_t>(execution_.recompute.layers);
+  switch (execution_.recompute.mode) {
+    case RecomputeMode::uniform: return std::min(layers, blocks_.size() - block);
+    case RecomputeMode::block: return block < layers ? 1 : 0;
+    default: return 0;
+  }
+}
+
+Var DecoderStage::embed(const Pass& pass, const Microbatch& batch) const {
+  const Var text = embedding_.value()(pass, upload(context_.backend, batch.tokens));
+  return images_ ? (*images_)(pass, text, batch.tiles) : text;
+}
+
+Var DecoderStage::run_blocks(const Pass& pass, RetroPass* retro, Var x, size_t first,
+                             size_t end) const {
+  for (size_t block = first; block < end; ++block) {
+    x = blocks_[block].attend(pass, x);
+    if (retro != nullptr && cross_attention_.contains(block)) {
+      x = cross_attention_.at(block)(pass, *retro, x);
+    }
+    x = blocks_[block].feed_forward(pass, x);
+  }
+  return x;
+}
+
+Var DecoderStage::recompute_blocks(const Pass& pass, const std::shared_ptr<RetroPass>& retro,
+                                   const Var& x, size_t first, size_t end) const {
+  const auto body = [this, pass, retro, first, end](Tape& tape, const Var& h) {
+    Pass inner = pass;
+    inner.tape = &tape;
+    inner.fp8.measure = pass.fp8.measure && !tape.recording();  // Only the first time.
+    return run_blocks(inner, retro.get(), h, first, end);
+  };
+  return recompute(
+      *pass.tape, context_.backend, x,
+      execution_.partition_saved_inputs ? save_partitioned(context_, x.value) : x.save(), body);
+}
+
+std::vector<Var> DecoderStage::forward(const StageRun& run, std::vector<Var> inputs) {
+  Backend& backend = context_.backend;
+  Pass pass = begin_pass(run.tape, run.batch);
+  pass.fp8 = run.fp8;
+  const auto retro = RetroPass::begin(backend, config_, pass, run.batch, nullptr);
+  // Recorded before parts [first, end) of param_bounds_, and so run after their backward nodes.
+  const auto announce = [&](size_t first, size_t end) {
+    run.tape.record([call = run.on_gradients, from = param_bounds_[first],
+                     to = param_bounds_[end]] { call(from, to); });
+  };
+
+  announce(0, 1);
+  Var x = embedding_ ? embed(pass, run.batch) : std::move(inputs.at(0));
+  for (size_t block = 0; block < blocks_.size();) {
+    const size_t recomputed = pass.training ? recomputed_from(block) : 0;
+    const size_t end = block + std::max<size_t>(recomputed, 1);
+    announce(1 + block, 1 + end);
+    x = recomputed > 0 ? recompute_blocks(pass, retro, x, block, end)
+                       : run_blocks(pass, retro.get(), std::move(x), block, end);
+    block = end;
+  }
+  if (!output_) return {x};
+
+  announce(1 + blocks_.size(), 2 + blocks_.size());
+  output_->add_loss(pass, (*final_norm_)(pass, x),
+                    make_loss_target(backend, run.batch.labels, run.batch.loss_mask, run.loss_total,
+                                     run.gradient_scale));
+  return {};
+}
+
+Tensor DecoderStage::infer(const Microbatch& batch, KvCache* cache, RetroReading* reading) {
+  require(embedding_ && output_ && context_.tp.size() == 1, "logits need the whole model");
+  Tape tape(false);
+  Pass pass = begin_pass(tape, batch);
+  pass.cache = cache;
+  const auto retro = RetroPass::begin(context_.backend, config_, pass, batch, reading);
+  return run_blocks(pass, retro.get(), embed(pass, batch), 0, blocks_.size()).value;
+}
+
+Tensor DecoderStage::logits_of(const Tensor& states) const {
+  Tape tape(false);
+  return output_.value().logits(final_norm_.value()({.tape = &tape}, {states}).value, DType::f32);
+}
+
+Tensor DecoderStage::logits(const Microbatch& batch) {
+  return logits_of(infer(batch, nullptr, nullptr));
+}
+
+Tensor DecoderStage::next_logits(std::span<const int32_t> tokens, KvCache& cache,
+                                 const Attachments& attachments) {
+  Microbatch batch{.tokens = {tokens.begin(), tokens.end()},
+                   .positions = std::vector<int32_t>(tokens.size()),
+                   .token_keys = std::vector<int64_t>(tokens.size()),
+                   .segment_offsets = {0, static_cast<int32_t>(tokens.size())},
+                   .tiles = {attachments.tiles.begin(), attachments.tiles.end()}};
+  std::iota(batch.positions.begin(), batch.positions.end(), cache.length());
+  const Tensor states = infer(batch, &cache, attachments.reading);
+  cache.advance(batch.token_count());
+  return logits_of(states.slice_rows(states.rows() - 1, 1));
+}
+
+}  // namespace bevatron

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <optional>
+#include <span>
+
+#include "models/decoder/block.h"
+#include "models/layer_range.h"
+#include "models/retro/chunked_cross_attention.h"
+#include "models/stage.h"
+#include "models/vision/image_encoder.h"
+#include "nn/embedding.h"
+#include "nn/output_layer.h"
+#include "nn/rotary_table.h"
+
+namespace bevatron {
+
+/// What comes with the tokens of one pass of generation.
+struct Attachments {
+  std::span<const ImageTile> tiles;
+  RetroReading* reading = nullptr;  ///< For a model that reads neighbours.
+};
+
+/// A run of a decoder's layers, after the embedding if it is the first and before the output layer
+/// if it is the last. Constructing it declares its parameters.
+class DecoderStage final : public Stage {
+ public:
+  DecoderStage(const LayerContext& context, const ModelSpec& config,
+               const ExecutionConfig& execution, const StagePlace& place);
+
+  std::vector<Var> forward(const StageRun& run, std::vector<Var> inputs) override;
+
+  /// For a whole model on one rank: the fp32 logits [1, vocabulary] of the token that follows those
+  /// in `cache` and then `tokens`, which join the cache.
+  Tensor next_logits(std::span<const int32_t> tokens, KvCache& cache,
+                     const Attachments& attachments = {});
+  /// Likewise the logits [tokens, vocabulary] that follow each token of `batch`, without dropout.
+  Tensor logits(const Microbatch& batch);
+
+ private:
+  Param& declare_vocabulary(const char* name, Tie tie) const;
+  Pass begin_pass(Tape& tape, const Microbatch& batch);
+  /// The last block's output, for a whole model on one rank. The pointers are optional.
+  Tensor infer(const Microbatch& batch, KvCache* cache, RetroReading* reading);
+  Tensor logits_of(const Tensor& states) const;
+  Var embed(const Pass& pass, const Microbatch& batch) const;
+  /// `retro` is null where there are no neighbours to attend to.
+  Var run_blocks(const Pass& pass, RetroPass* retro, Var x, size_t first, size_t end) const;
+  Var recompute_blocks(const Pass& pass, const std::shared_ptr<RetroPass>& retro, const Var& x,
+                       size_t first, size_t end) const;
+  /// How many blocks from `block` on are recomputed together; 0 if it keeps its activations.
+  size_t recomputed_from(size_t block) const;
+
+  const LayerContext& context_;
+  ModelSpec config_;
+  ExecutionConfig execution_;
+  std::optional<RotaryTable> rotary_;
+  std::optional<Embedding> embedding_;
+  std::optional<ImageEncoder> images_;
+  std::deque<DecoderBlock> blocks_;
+  std::map<size_t, ChunkedCrossAttention> cross_attention_;  ///< By block.
+  std::optional<Norm> final_norm_;
+  std::optional<OutputLayer> output_;
+  /// Where the parameters of the embedding, of each block and of the output start, and then end.
+  std::vector<size_t> param_bounds_;
+};
+
+}  // namespace bevatron

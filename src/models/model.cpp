@@ -1,0 +1,33 @@
+#include "models/model.h"
+
+#include "models/vision/tensors.h"
+
+namespace bevatron {
+namespace {
+
+auto freezer(const ModelSpec& config, const FrozenParts& frozen) {
+  return [config, frozen](std::string_view name) { return is_frozen(config, frozen, name); };
+}
+
+}  // namespace
+
+Model::Model(const ModelSpec& config, const ExecutionConfig& execution, Backend& backend,
+             Mesh& mesh, int64_t bucket_elements)
+    : params_(backend, {execution.dtype, mesh.shape, mesh.world->rank(), bucket_elements,
+                        freezer(config, execution.frozen)}),
+      context_{backend, params_, TensorParallel(backend, *mesh.tp, execution.sequence_parallel)} {
+  context_.keep_cheap_values = execution.keep_cheap_values;
+  if (execution.fp8) context_.fp8 = &fp8_.emplace(*execution.fp8, backend, mesh);
+  const int chunks = execution.pipeline.chunks_per_rank;
+  for (int chunk = 0; chunk < chunks; ++chunk) {
+    stages_.emplace_back(context_, config, execution,
+                         StagePlace{mesh.pp->rank(), mesh.pp->size(), chunk, chunks});
+  }
+}
+
+void Model::allocate() {
+  params_.allocate();
+  if (fp8_) fp8_->allocate();
+}
+
+}  // namespace bevatron

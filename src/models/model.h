@@ -1,0 +1,36 @@
+#pragma once
+
+#include <deque>
+#include <optional>
+
+#include "comm/mesh.h"
+#include "models/decoder/stage.h"
+
+namespace bevatron {
+
+/// One rank's part of a decoder: its stages, one for each chunk, and what they share.
+/// It takes no tensor memory before allocate().
+class Model {
+ public:
+  Model(const ModelSpec& config, const ExecutionConfig& execution, Backend& backend, Mesh& mesh,
+        int64_t bucket_elements = StoreLayout().bucket_elements);
+
+  void allocate();
+  void seed_dropout(uint64_t seed) { context_.dropout_key = RandomKey{seed}.with("dropout"); }
+
+  ParamStore& params() { return params_; }
+  std::deque<DecoderStage>& stages() { return stages_; }
+  Fp8Scaling* fp8() const { return context_.fp8; }
+  /// The multiple that a microbatch's token count must be.
+  int64_t token_multiple() const {
+    return context_.tp.sequence_parallel() ? context_.tp.size() : 1;
+  }
+
+ private:
+  ParamStore params_;
+  std::optional<Fp8Scaling> fp8_;
+  LayerContext context_;
+  std::deque<DecoderStage> stages_;
+};
+
+}  // namespace bevatron

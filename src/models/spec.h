@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "models/retro/config.h"
+#include "models/vision/config.h"
+#include "nn/rotary_config.h"
+#include "ops/options.h"
+#include "tensor/tensor.h"
+
+namespace bevatron {
+
+enum class PositionKind { learned, rotary, none };
+
+/// A decoder-only transformer. GPT-2, LLaMA, Mistral and Qwen2 are values of this struct.
+struct ModelSpec {
+  int64_t layers = 0;
+  int64_t hidden = 0;
+  int64_t ffn_hidden = 0;
+  int64_t heads = 0;
+  int64_t kv_groups = 0;  ///< Equal to `heads` without grouped-query attention.
+  int64_t head_size = 0;
+  int64_t vocab_size = 0;        ///< Real ids; padding rows are no part of the model.
+  int64_t vocab_multiple = 128;  ///< Each tensor-parallel shard is padded to a multiple of this.
+  int64_t max_positions = 0;
+  int64_t attention_window = 0;  ///< Mistral's; longer sequences are refused. 0 is none.
+
+  PositionKind positions = PositionKind::learned;
+  RotaryConfig rotary;
+  NormOptions norm;
+  Activation activation = Activation::gelu_tanh;
+  bool linear_bias = true;  ///< On the attention output and both MLP matrices.
+  bool qkv_bias = true;
+  bool tied_output = true;
+
+  double hidden_dropout = 0.1;
+  double attention_dropout = 0.1;
+  double init_std = 0.02;
+
+  std::optional<RetroConfig> retro;
+  std::optional<VisionConfig> vision;
+
+  bool operator==(const ModelSpec&) const = default;
+};
+
+struct LogicalTensor {
+  std::string name;
+  Shape shape;  ///< [out, in] for a matrix, one column for a vector.
+};
+
+/// The model's weights under the names that checkpoints use:
+///
+///     embedding.words.weight   embedding.positions.weight
+///     layers.N.attention_norm.{weight,bias}
+///     layers.N.attention.{query,key,value,output}.{weight,bias}
+///     layers.N.mlp_norm.{weight,bias}
+///     layers.N.mlp.{gate,up,down}.{weight,bias}
+///     final_norm.{weight,bias}   output.weight
+///
+/// Retro adds layers.N.cross_attention_norm and layers.N.cross_attention, named as attention's are,
+/// and whole layers under neighbour_encoder.layers.N.
+///
+/// Heads are in order, head_size rows each; query head i uses group i / (heads / kv_groups).
+std::vector<LogicalTensor> logical_tensors(const ModelSpec& config);
+
+int64_t parameter_count(const ModelSpec& config);
+
+/// Whether it is a Retro model whose output depends on neighbours.
+bool reads_neighbours(const ModelSpec& config);
+
+/// Megatron's count for one sample: forward and backward, no causal discount, no recomputation.
+double flops_per_sample(const ModelSpec& config, int64_t seq_length);
+
+}  // namespace bevatron

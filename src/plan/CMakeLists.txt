@@ -1,0 +1,1 @@
+bevatron_layer(plan USES config)

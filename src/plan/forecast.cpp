@@ -1,0 +1,97 @@
+#include "plan/forecast.h"
+
+#include <algorithm>
+#include <array>
+#include <numeric>
+#include <set>
+
+namespace bevatron {
+namespace {
+
+/// A few seconds' work.
+constexpr int64_t kMaxRehearsedLayerPasses = 30'000;
+/// What it takes to set a pipeline up, in the same unit for each layer.
+constexpr int64_t kSetupPasses = 3;
+
+/// The first-stage rank of each pipeline to rehearse.
+std::vector<int> pipelines_of(const TrainConfig& config, const Rehearsal& rehearsal,
+                              Coverage coverage) {
+  if (coverage == Coverage::one_pipeline) return {0};
+  const MeshShape& mesh = config.mesh;
+  const int pipelines = mesh.tp * mesh.dp;
+  const int64_t passes = config.model.layers * (rehearsal.microbatches_run() + kSetupPasses);
+  if (passes > kMaxRehearsedLayerPasses / pipelines) {
+    const std::set ends{0, mesh.tp - 1, pipelines - mesh.tp};
+    return {ends.begin(), ends.end()};
+  }
+  std::vector<int> all(pipelines);
+  std::iota(all.begin(), all.end(), 0);
+  return all;
+}
+
+Traffic traffic_of(const Trace& trace, const MeshShape& mesh, const Rehearsal& rehearsal) {
+  std::array<double, kGroups.size()> sent{};
+  std::array<std::vector<double>, kGroups.size()> at_marks;
+  for (const Moment& moment : trace.moments) {
+    if (moment.kind == Moment::Kind::issue) {
+      const Transfer& transfer = trace.transfers[moment.transfer];
+      sent[static_cast<int>(transfer.group)] +=
+          transfer.bytes_sent(group_of(mesh, transfer.group, trace.rank).size);
+    } else if (moment.kind == Moment::Kind::mark) {
+      for (size_t group = 0; group < sent.size(); ++group) at_marks[group].push_back(sent[group]);
+    }
+  }
+  const auto along = [&](Group group) {
+    return rehearsal.per_step(at_marks[static_cast<int>(group)]);
+  };
+  return {along(Group::tensor), along(Group::pipeline) + along(Group::pipeline_ends),
+          along(Group::batch)};
+}
+
+double bubble_of(const TrainConfig& config) {
+  const RunSchedule& schedule = config.schedule;
+  const int64_t passes = schedule.global_batch / schedule.micro_batch / config.mesh.dp *
+                         config.execution.pipeline.chunks_per_rank;
+  const int idle = config.mesh.pp - 1;
+  return idle / static_cast<double>(passes + idle);
+}
+
+}  // namespace
+
+int64_t Forecast::peak_bytes() const {
+  return std::ranges::max(stages, {}, &RankMemory::peak).peak();
+}
+
+int64_t Forecast::bytes_on(const Hardware& hardware) const {
+  int64_t most = 0;
+  for (const RankMemory& stage : stages) most = std::max(most, hardware.bytes_for(stage));
+  return most;
+}
+
+Forecast forecast_run(const TrainConfig& config, std::span<const Sample> samples,
+                      const Hardware& hardware, Coverage coverage) {
+  const MeshShape& mesh = config.mesh;
+  const Rehearsal rehearsal(config, samples, hardware.rates);
+  Forecast forecast{.stages = std::vector<RankMemory>(mesh.pp), .bubble = bubble_of(config)};
+  std::vector<Trace> traces;
+  for (const int first_rank : pipelines_of(config, rehearsal, coverage)) {
+    auto fullest = forecast.stages.begin();
+    for (RehearsedRank& rank : rehearsal.run_pipeline(first_rank)) {
+      if (rank.memory.peak() > fullest->peak()) *fullest = rank.memory;
+      ++fullest;
+      if (first_rank == 0) forecast.busy_seconds.push_back(rehearsal.per_step(rank.busy_seconds));
+      forecast.executed_flops += rehearsal.per_step(rank.flops);
+      const Traffic own = traffic_of(rank.trace, mesh, rehearsal);
+      const Traffic& most = forecast.traffic;
+      forecast.traffic = {std::max(most.tp, own.tp), std::max(most.pp, own.pp),
+                          std::max(most.dp, own.dp)};
+      traces.push_back(std::move(rank.trace));
+    }
+  }
+  forecast.compared_ranks = static_cast<int>(traces.size());
+  forecast.executed_flops *= static_cast<double>(mesh.world_size()) / forecast.compared_ranks;
+  forecast.estimated_seconds = rehearsal.per_step(replay(mesh, traces, hardware.network));
+  return forecast;
+}
+
+}  // namespace bevatron

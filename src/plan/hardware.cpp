@@ -1,0 +1,89 @@
+#include "plan/hardware.h"
+
+namespace bevatron {
+namespace {
+
+/// The maker's figures, without sparsity. Links count one direction, for one GPU.
+struct DataSheet {
+  std::string_view name;
+  int64_t mebibytes;
+  double fp32_teraflops;
+  double half_teraflops;
+  double fp8_teraflops;  ///< As half_teraflops where there are no 8-bit units.
+  double memory_gigabytes_per_second;
+  double peer_gigabytes_per_second;
+  double network_gigabytes_per_second;  ///< Of the usual server, with an adapter for each GPU.
+};
+
+constexpr DataSheet kDataSheets[] = {
+    {"rtx4090", 24'564, 82.6, 165, 330, 1008, 32, 3},
+    {"a100-40gb", 40'960, 19.5, 312, 312, 1555, 300, 25},
+    {"l40s", 46'068, 91.6, 362, 733, 864, 32, 12},
+    {"h100", 81'559, 67, 989, 1979, 3350, 450, 50},
+    {"a100", 81'920, 19.5, 312, 312, 2039, 300, 25},
+    {"h200", 143'771, 67, 989, 1979, 4800, 450, 50},
+    {"b200", 183'359, 75, 2250, 4500, 7700, 900, 50},
+};
+
+// The shares of those figures that a run is assumed to reach.
+constexpr double kGpuProductShare = 0.65;
+constexpr double kGpuMemoryShare = 0.8;
+constexpr double kGpuLinkShare = 0.75;
+constexpr double kCpuProductShare = 0.8;
+constexpr double kAttentionShare = 0.6;  ///< Of a product's rate.
+
+/// For the driver, the libraries' workspaces and NCCL's buffers.
+constexpr int64_t kGpuReserveBytes = int64_t{3} << 30;
+constexpr int kGpusPerHost = 8;
+
+Hardware from_data_sheet(const DataSheet& sheet) {
+  constexpr double kFlops = 1e12 * kGpuProductShare;
+  constexpr double kLink = 1e9 * kGpuLinkShare;
+  return {.name = std::string(sheet.name),
+          .usable_bytes = (sheet.mebibytes << 20) - kGpuReserveBytes,
+          .backs_gaps = true,
+          .rates = {.fp32_flops = sheet.fp32_teraflops * kFlops,
+                    .half_flops = sheet.half_teraflops * kFlops,
+                    .fp8_flops = sheet.fp8_teraflops * kFlops,
+                    .fused_share = kAttentionShare,
+                    .bytes = sheet.memory_gigabytes_per_second * 1e9 * kGpuMemoryShare,
+                    .op_seconds = 3e-6},
+          .network = {.ranks_per_host = kGpusPerHost,
+                      .bytes_per_second_inside = sheet.peer_gigabytes_per_second * kLink,
+                      .bytes_per_second_between = sheet.network_gigabytes_per_second * kLink,
+                      .latency_seconds = 15e-6}};
+}
+
+}  // namespace
+
+std::vector<Hardware> known_gpus() {
+  std::vector<Hardware> gpus;
+  for (const DataSheet& sheet : kDataSheets) gpus.push_back(from_data_sheet(sheet));
+  return gpus;
+}
+
+std::optional<Hardware> find_gpu(std::string_view name) {
+  for (const DataSheet& sheet : kDataSheets) {
+    if (sheet.name == name) return from_data_sheet(sheet);
+  }
+  return std::nullopt;
+}
+
+Hardware share_of(std::string name, int64_t available_bytes, const DeviceLimits& limits,
+                  int ranks) {
+  constexpr double kLoopbackBytesPerSecond = 2e9;
+  const double flops = limits.flops_per_second * kCpuProductShare / ranks;
+  return {.name = std::move(name),
+          .usable_bytes = available_bytes / ranks,
+          .rates = {.fp32_flops = flops,
+                    .half_flops = flops,
+                    .fp8_flops = flops,
+                    .fused_share = kAttentionShare,
+                    .bytes = limits.bytes_per_second / ranks,
+                    .op_seconds = 2e-6},
+          .network = {.ranks_per_host = ranks,
+                      .bytes_per_second_inside = kLoopbackBytesPerSecond,
+                      .latency_seconds = 100e-6}};
+}
+
+}  // namespace bevatron

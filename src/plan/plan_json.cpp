@@ -1,0 +1,64 @@
+#include <nlohmann/json.hpp>
+
+#include "base/json.h"
+#include "plan/plan.h"
+
+namespace bevatron {
+namespace {
+
+Json stages_of(const Forecast& forecast) {
+  Json stages = Json::array();
+  for (const RankMemory& stage : forecast.stages) {
+    stages.push_back({{"weight_bytes", stage.weights},
+                      {"gradient_bytes", stage.gradients},
+                      {"optimizer_bytes", stage.optimizer},
+                      {"activation_bytes", stage.activations},
+                      {"peak_bytes", stage.peak()},
+                      {"estimated_busy_seconds", forecast.busy_seconds[stages.size()]}});
+  }
+  return stages;
+}
+
+/// The fields that the run's own layout and the ranked ones share.
+Json layout_of(const MeshShape& mesh, const Forecast& forecast, const Hardware& hardware) {
+  const Traffic& sent = forecast.traffic;
+  return {{"tp", mesh.tp},
+          {"pp", mesh.pp},
+          {"dp", mesh.dp},
+          {"peak_bytes_per_rank", forecast.peak_bytes()},
+          {"device_bytes_per_rank", forecast.bytes_on(hardware)},
+          {"executed_flops_per_step", forecast.executed_flops},
+          {"sent_bytes_per_step",
+           {{"tp", std::llround(sent.tp)},
+            {"pp", std::llround(sent.pp)},
+            {"dp", std::llround(sent.dp)}}},
+          {"pipeline_bubble", forecast.bubble},
+          {"estimated_step_seconds", forecast.estimated_seconds}};
+}
+
+}  // namespace
+
+std::string plan_as_json(const Plan& plan) {
+  Json root = layout_of(plan.config.mesh, plan.forecast, plan.hardware);
+  root.update({{"parameters", plan.parameters},
+               {"trainable_parameters", plan.trainable_parameters},
+               {"world_size", plan.config.mesh.world_size()},
+               {"flops_per_step", plan.model_flops},
+               {"stages", stages_of(plan.forecast)},
+               {"compared_ranks", plan.forecast.compared_ranks},
+               {"device", plan.hardware.name},
+               {"usable_bytes_per_rank", plan.hardware.usable_bytes},
+               {"fits", plan.forecast.fits(plan.hardware)},
+               {"warnings", plan.warnings}});
+  if (plan.layouts) {
+    Json& layouts = root["layouts"] = Json::array();
+    for (const Layout& layout : *plan.layouts) {
+      layouts.emplace_back(layout_of(layout.mesh, layout.forecast, plan.hardware))["flags"] =
+          layout.flags;
+    }
+  }
+  // A warning may quote a path that is not UTF-8.
+  return root.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
+}
+
+}  // namespace bevatron

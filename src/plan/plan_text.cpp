@@ -1,0 +1,119 @@
+#include "base/numbers.h"
+#include "config/flags/words.h"
+#include "plan/plan.h"
+
+namespace bevatron {
+namespace {
+
+std::string bytes(auto count) { return format_bytes(static_cast<double>(count)); }
+
+/// Three digits are more than an estimate deserves.
+std::string rough_seconds(double seconds) {
+  if (seconds >= 100) return format_duration(seconds);
+  return seconds < 1 ? fmt::format("{:.3g} ms", seconds * 1e3) : fmt::format("{:.3g} s", seconds);
+}
+
+std::string line(std::string_view label, std::string_view text) {
+  return fmt::format("{:<12}{}\n", label, text);
+}
+
+std::string describe_run(const Plan& plan) {
+  const TrainConfig& config = plan.config;
+  const MeshShape& mesh = config.mesh;
+  const RunSchedule& schedule = config.schedule;
+  return line("model", fmt::format("{} parameters, {} of them trained, in {}{}",
+                                   format_count(plan.parameters),
+                                   plan.trainable_parameters == plan.parameters
+                                       ? "all"
+                                       : format_count(plan.trainable_parameters),
+                                   name_of(config.execution.dtype),
+                                   config.execution.fp8 ? " with fp8 products" : "")) +
+         line("ranks", fmt::format("{} = tensor {} x pipeline {} x data {}", mesh.world_size(),
+                                   mesh.tp, mesh.pp, mesh.dp)) +
+         line("step", fmt::format("{} samples of {} tokens; each replica takes {} x {}",
+                                  schedule.global_batch, plan.seq_length,
+                                  schedule.global_batch / schedule.micro_batch / mesh.dp,
+                                  schedule.micro_batch));
+}
+
+std::string stage_table(const Forecast& forecast) {
+  const auto row = [](const auto&... cells) {
+    return fmt::format("{:<12}{:>11}{:>12}{:>12}{:>13}{:>12}{:>7}\n", cells...);
+  };
+  std::string text =
+      row("per rank", "weights", "gradients", "optimizer", "activations", "peak", "busy");
+  for (size_t number = 0; number < forecast.stages.size(); ++number) {
+    const RankMemory& stage = forecast.stages[number];
+    const double busy = forecast.busy_seconds[number] / forecast.estimated_seconds;
+    text += row(fmt::format("stage {}", number), bytes(stage.weights), bytes(stage.gradients),
+                bytes(stage.optimizer), bytes(stage.activations), bytes(stage.peak()),
+                fmt::format("{:.0f}%", 100 * busy));
+  }
+  return text;
+}
+
+std::string describe_work(const Plan& plan) {
+  const Forecast& forecast = plan.forecast;
+  const Traffic& sent = forecast.traffic;
+  const int ranks = plan.config.mesh.world_size();
+  std::string text = line("FLOPs", fmt::format("{:.3e} a step by Megatron's count; {:.3e} are run",
+                                               plan.model_flops, forecast.executed_flops));
+  if (ranks == 1) return text;
+  text += line("traffic", fmt::format("tensor {}, pipeline {}, data {} from a rank in a step",
+                                      bytes(sent.tp), bytes(sent.pp), bytes(sent.dp)));
+  if (plan.config.mesh.pp > 1) {
+    text += line("bubble", fmt::format("{:.1f}% of a step", 100 * forecast.bubble));
+  }
+  return text + line("collectives", forecast.compared_ranks == ranks
+                                        ? fmt::format("match on all {} ranks", ranks)
+                                        : fmt::format("match on the {} ranks that were compared",
+                                                      forecast.compared_ranks));
+}
+
+std::string describe_device(const Plan& plan) {
+  const Forecast& forecast = plan.forecast;
+  const Hardware& hardware = plan.hardware;
+  std::vector<std::string> roomy;
+  for (const Hardware& gpu : known_gpus()) {
+    if (forecast.fits(gpu)) roomy.push_back(gpu.name);
+  }
+  const double seconds = forecast.estimated_seconds;
+  const auto tokens = static_cast<double>(plan.config.schedule.global_batch * plan.seq_length);
+  std::string estimate = fmt::format("about {} a step, or {} tokens/s", rough_seconds(seconds),
+                                     format_count(std::llround(tokens / seconds)));
+  return line("device",
+              fmt::format("{}: {}, with {} needed of {} for a rank", hardware.name,
+                          forecast.fits(hardware) ? "fits" : "does not fit",
+                          bytes(forecast.bytes_on(hardware)), bytes(hardware.usable_bytes))) +
+         line("GPUs", roomy.empty() ? "none that is known has room"
+                                    : "room on " + join_words(roomy, ", ")) +
+         line("estimate", estimate + " (modelled, not measured)");
+}
+
+std::string layout_table(const Plan& plan) {
+  const std::string cluster =
+      fmt::format("{} x {}", plan.config.mesh.world_size(), plan.hardware.name);
+  if (plan.layouts->empty()) {
+    return fmt::format(
+        "No layout fits {}; add ranks, or lower --micro-batch-size or --seq-length.\n", cluster);
+  }
+  const auto row = [](const auto&... cells) {
+    return fmt::format("{:>9}{:>12}{:>6}  {}\n", cells...);
+  };
+  std::string text = fmt::format("Layouts that fit {}, fastest first:\n", cluster) +
+                     row("estimate", "memory", "data", "flags");
+  for (const Layout& layout : *plan.layouts) {
+    text += row(rough_seconds(layout.forecast.estimated_seconds),
+                bytes(layout.forecast.bytes_on(plan.hardware)), layout.mesh.dp, layout.flags);
+  }
+  return text;
+}
+
+}  // namespace
+
+std::string plan_as_text(const Plan& plan) {
+  return describe_run(plan) + "\n" + stage_table(plan.forecast) + "\n" + describe_work(plan) +
+         describe_device(plan) + (plan.layouts ? "\n" + layout_table(plan) : "");
+}
+
+}  // namespace bevatron

@@ -1,0 +1,95 @@
+#include "report/history.h"
+
+#include <nlohmann/json.hpp>
+
+#include <cmath>
+
+#include "base/error.h"
+#include "base/json.h"
+#include "base/numbers.h"
+#include "base/text.h"
+
+namespace bevatron {
+namespace {
+
+constexpr int64_t kMaxFileBytes = int64_t{4} << 30;  // Over ten million steps.
+constexpr size_t kMaxLineBytes = 1 << 16;
+
+double number_in(const Json& line, const char* key) {
+  const auto field = line.find(key);
+  return field != line.end() && field->is_number() ? field->get<double>() : NAN;
+}
+
+template <class Entry>
+int64_t drop_from(std::vector<Entry>& entries, int64_t iteration) {
+  int64_t dropped = 0;
+  for (; !entries.empty() && entries.back().iteration >= iteration; ++dropped) entries.pop_back();
+  return dropped;
+}
+
+/// Returns whether the line is one of a metrics file.
+bool add_line(RunHistory& run, std::string_view text, int64_t& replaced) {
+  if (text.size() > kMaxLineBytes) return false;
+  const Json line = Json::parse(text, nullptr, false);
+  const double number = number_in(line, "iteration");
+  if (std::isnan(number) || number < 0 || number > 1e15) return false;
+  const auto iteration = static_cast<int64_t>(number);
+  if (line.contains("valid_loss")) {
+    drop_from(run.validations, iteration);
+    run.validations.push_back({iteration, number_in(line, "valid_loss")});
+  }
+  if (!line.contains("loss")) return line.contains("valid_loss") || line.contains("test_loss");
+
+  const int64_t repeated = drop_from(run.steps, iteration);
+  if (repeated > 0 && !line.contains("valid_loss")) drop_from(run.validations, iteration);
+  replaced += repeated;
+  const double tokens = number_in(line, "consumed_tokens");
+  const bool follows = !run.steps.empty() && run.steps.back().iteration + 1 == iteration;
+  const double full_rows = number_in(line, "batch_size") * number_in(line, "seq_length");
+  run.steps.push_back({.iteration = iteration,
+                       .loss = number_in(line, "loss"),
+                       .grad_norm = number_in(line, "grad_norm"),
+                       .lr = number_in(line, "lr"),
+                       .samples = number_in(line, "consumed_samples"),
+                       .tokens = tokens,
+                       .seconds = number_in(line, "step_seconds"),
+                       .step_tokens = follows          ? tokens - run.steps.back().tokens
+                                      : iteration == 1 ? tokens
+                                                       : full_rows,
+                       .skipped = line.contains("skipped") && line["skipped"] == true});
+  return true;
+}
+
+}  // namespace
+
+RunHistory read_history(const Path& file, const Log& log) {
+  const std::string text = read_text_file(file, kMaxFileBytes);
+  RunHistory run;
+  int64_t replaced = 0;
+  int64_t unread = 0;
+  std::string first_unread;
+  for (size_t start = 0, number = 1; start < text.size(); ++number) {
+    const std::string_view line =
+        std::string_view(text).substr(start, text.find('\n', start) - start);
+    start += line.size() + 1;
+    if (line.find_first_not_of(" \t") == std::string_view::npos) continue;
+    if (!add_line(run, line, replaced) && unread++ == 0) {
+      first_unread = fmt::format("line {}, {}", number, excerpt(line));
+    }
+  }
+  if (run.steps.empty() && run.validations.empty()) {
+    fail("{} has no metrics{}; name a file that `bevatron train --metrics-file` wrote",
+         file.string(), unread > 0 ? " (see " + first_unread + ")" : "");
+  }
+  if (unread > 0) {
+    log.warn("{}: skipped {} unreadable line{}; the first is {}", file.string(),
+             format_count(unread), unread == 1 ? "" : "s", first_unread);
+  }
+  if (replaced > 0) {
+    log.info("{}: the run went back, so {} steps are replaced by later lines", file.string(),
+             format_count(replaced));
+  }
+  return run;
+}
+
+}  // namespace bevatron

@@ -1,0 +1,158 @@
+#include "report/page.h"
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "base/numbers.h"
+
+namespace bevatron {
+namespace {
+
+using Step = RunHistory::Step;
+
+constexpr std::string_view kTemplate =
+#include <report_page.inc>
+    ;
+
+/// About two to a pixel. Beyond that, a point stands for several steps.
+constexpr int64_t kMostPoints = 2000;
+
+std::string as_html_text(std::string_view text) {
+  std::string escaped;
+  for (const char letter : text) {
+    const bool is_markup = std::string_view("<>&\"'").find(letter) != std::string_view::npos;
+    escaped += is_markup ? fmt::format("&#{};", static_cast<int>(letter)) : std::string(1, letter);
+  }
+  return escaped;
+}
+
+/// The finite values of some steps.
+struct Spread {
+  double sum = 0;
+  int64_t count = 0;
+  double low = NAN;
+  double high = NAN;
+
+  void add(double value) {
+    if (!std::isfinite(value)) return;
+    sum += value;
+    ++count;
+    low = std::fmin(low, value);
+    high = std::fmax(high, value);
+  }
+  double mean() const { return sum / static_cast<double>(count); }
+};
+
+template <class Value>
+Spread spread_of(std::span<const Step> steps, Value value) {
+  Spread spread;
+  for (const Step& step : steps) spread.add(std::invoke(value, step));
+  return spread;
+}
+
+double tokens_per_second(const Step& step) { return step.step_tokens / step.seconds; }
+
+/// "[iteration, samples, tokens, mean, low, high]"; empty if there is no value.
+std::string point(int64_t iteration, const Step* at, const Spread& spread) {
+  if (spread.count == 0) return "";
+  const auto place = [&](double Step::* field) {
+    return at != nullptr && std::isfinite(at->*field) ? fmt::format("{}", at->*field) : "null";
+  };
+  return fmt::format("[{},{},{},{:.6g},{:.6g},{:.6g}],", iteration, place(&Step::samples),
+                     place(&Step::tokens), std::clamp(spread.mean(), spread.low, spread.high),
+                     spread.low, spread.high);
+}
+
+std::string json_list(std::string items) {
+  if (!items.empty()) items.pop_back();
+  return "[" + items + "]";
+}
+
+template <class Value>
+std::string series(const RunHistory& run, Value value) {
+  const auto width = static_cast<size_t>(ceil_div(std::ssize(run.steps), kMostPoints));
+  std::string points;
+  for (std::span<const Step> rest = run.steps; !rest.empty();) {
+    const auto steps = rest.first(std::min(width, rest.size()));
+    points += point(steps.back().iteration, &steps.back(), spread_of(steps, value));
+    rest = rest.subspan(steps.size());
+  }
+  return json_list(points);
+}
+
+std::string validation_series(const RunHistory& run) {
+  const auto width = static_cast<size_t>(ceil_div(std::ssize(run.validations), kMostPoints));
+  std::string points;
+  Spread spread;
+  for (size_t count = 0; const auto& [iteration, loss] : run.validations) {
+    spread.add(loss);
+    ++count;
+    if (count % width != 0 && count < run.validations.size()) continue;
+    const auto step = std::ranges::lower_bound(run.steps, iteration, {}, &Step::iteration);
+    const bool has_step = step != run.steps.end() && step->iteration == iteration;
+    points += point(iteration, has_step ? &*step : nullptr, std::exchange(spread, {}));
+  }
+  return json_list(points);
+}
+
+/// Numbers only: users' text reaches the script through the page's own elements.
+std::string chart_data(const RunHistory& run) {
+  return fmt::format(R"({{"loss":{},"valid":{},"lr":{},"grad":{},"speed":{}}},)",
+                     series(run, &Step::loss), validation_series(run), series(run, &Step::lr),
+                     series(run, &Step::grad_norm), series(run, tokens_per_second));
+}
+
+std::string count_cell(double value) {
+  return std::abs(value) < 1e18 ? format_count(std::llround(value)) : "–";
+}
+
+std::string loss_cell(double value) {
+  return std::isfinite(value) ? fmt::format("{:.4f}", value) : "–";
+}
+
+std::string table_row(const RunHistory& run) {
+  const std::span<const Step> steps = run.steps;
+  const Spread last_losses = spread_of(steps.last(ceil_div(std::ssize(steps), 100)), &Step::loss);
+  const Spread seconds = spread_of(steps, &Step::seconds);
+  Spread validation;
+  for (const auto& entry : run.validations) validation.add(entry.loss);
+  const std::vector<std::string> cells{
+      format_count(steps.empty() ? run.validations.back().iteration : steps.back().iteration),
+      count_cell(steps.empty() ? NAN : steps.back().tokens),
+      loss_cell(last_losses.mean()),
+      loss_cell(run.validations.empty() ? NAN : run.validations.back().loss),
+      loss_cell(validation.low),
+      count_cell(spread_of(steps, &Step::step_tokens).mean() / seconds.mean()),
+      seconds.count > 0 && std::abs(seconds.sum) < 1e12 ? format_duration(seconds.sum) : "–",
+      format_count(std::ranges::count(steps, true, &Step::skipped))};
+  return fmt::format(
+      "<tr><th scope=\"row\"><label><input type=\"checkbox\" checked><span>{}</span></label></th>"
+      "<td>{}</td></tr>\n",
+      as_html_text(run.name), fmt::join(cells, "</td><td>"));
+}
+
+}  // namespace
+
+std::string report_page(std::string_view title, std::span<const RunHistory> runs) {
+  std::string rows;
+  std::string data;
+  for (const RunHistory& run : runs) {
+    rows += table_row(run);
+    data += chart_data(run);
+  }
+  // One pass over the template, so that what is filled in is never searched for slots.
+  std::string page;
+  std::string_view rest = kTemplate;
+  for (size_t open = 0; (open = rest.find("{{")) != std::string_view::npos;) {
+    const size_t close = rest.find("}}", open);
+    const std::string_view slot = rest.substr(open + 2, close - open - 2);
+    page += rest.substr(0, open);
+    page += slot == "title" ? as_html_text(title) : slot == "rows" ? rows : json_list(data);
+    rest.remove_prefix(close + 2);
+  }
+  return page += rest;
+}
+
+}  // namespace bevatron

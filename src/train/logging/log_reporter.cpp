@@ -1,0 +1,140 @@
+#include <array>
+#include <ctime>
+
+#include "base/numbers.h"
+#include "train/logging/reporters.h"
+
+namespace bevatron {
+namespace {
+
+std::string local_time() {
+  const std::time_t now = std::time(nullptr);
+  std::tm parts{};
+  localtime_r(&now, &parts);
+  std::array<char, 32> text{};
+  std::strftime(text.data(), text.size(), "%Y-%m-%d %H:%M:%S", &parts);
+  return text.data();
+}
+
+/// Sums over the steps since the last line.
+struct Interval {
+  int steps = 0;
+  int skipped = 0;
+  int not_finite = 0;
+  double applied_loss = 0;
+  double seconds = 0;
+  double flops = 0;
+  double samples = 0;
+  double tokens = 0;
+
+  void add(const StepRecord& record) {
+    ++steps;
+    skipped += record.skipped ? 1 : 0;
+    not_finite += std::isfinite(record.loss) ? 0 : 1;
+    applied_loss += record.skipped ? 0 : record.loss;
+    seconds += record.seconds;
+    flops += record.flops_per_rank;
+    samples += static_cast<double>(record.size.samples());
+    tokens += static_cast<double>(record.size.tokens());
+  }
+
+  double per_second(double amount) const { return seconds > 0 ? amount / seconds : 0; }
+};
+
+/// Builds a line of fields that each end in " |".
+struct Fields {
+  std::string line;
+
+  template <class... Args>
+  void add(fmt::format_string<Args...> field, Args&&... args) {
+    line += " " + fmt::format(field, std::forward<Args>(args)...) + " |";
+  }
+};
+
+class LogReporter final : public Reporter {
+ public:
+  LogReporter(ReportConfig config, const RunSchedule& schedule, Log log)
+      : config_(std::move(config)),
+        schedule_(schedule),
+        total_iterations_(schedule.total_iterations()),
+        log_(std::move(log)) {}
+
+  void step(const StepRecord& record) override {
+    interval_.add(record);
+    if (record.progress.iteration % config_.log_interval != 0) return;
+    log_.info("{}", step_line(record));
+    interval_ = {};
+  }
+
+  void evaluation(Evaluation when, const Progress& progress, double loss) override {
+    constexpr std::array kOccasions{"", " on validation set", " on test set"};
+    const std::string line = fmt::format(
+        " validation loss at iteration {}{} | lm loss value: {:.6E} | lm loss PPL: {:.6E} | ",
+        progress.iteration, kOccasions[static_cast<size_t>(when)], loss, perplexity_of(loss));
+    log_.info("{0}\n{1}\n{0}", std::string(line.size() + 1, '-'), line);
+  }
+
+ private:
+  std::string step_line(const StepRecord& record) const {
+    const Progress& done = record.progress;
+    Fields fields;
+    fields.add("[{}] iteration {:8}/{:8}", local_time(), done.iteration, total_iterations_);
+    if (schedule_.epochs) {
+      fields.add("epoch: {}", ceil_div(done.iteration - schedule_.epochs->first_iteration,
+                                       schedule_.epochs->iterations));
+    }
+    fields.add("consumed samples: {:12}", done.samples);
+    if (config_.consumed_tokens) fields.add("consumed tokens: {:12}", done.tokens);
+    fields.add("elapsed time per iteration (ms): {:.1f}",
+               1e3 * interval_.seconds / interval_.steps);
+    if (config_.throughput) {
+      fields.add("throughput per GPU (TFLOP/s/GPU): {:.1f}",
+                 interval_.per_second(interval_.flops) / 1e12);
+    }
+    fields.add("learning rate: {:.6E}", record.next_lr);
+    fields.add("global batch size: {:5}", record.size.batch_size);
+    if (const int applied = interval_.steps - interval_.skipped; applied > 0) {
+      fields.add("lm loss: {:.6E}", interval_.applied_loss / applied);
+    }
+    fields.add("loss scale: {:.1f}", record.next_loss_scale);
+    if (!record.skipped) fields.add("grad norm: {:.3f}", record.grad_norm);
+    if (config_.num_zeros && record.num_zeros) fields.add("num zeros: {}", *record.num_zeros);
+    if (config_.params_norm && record.params_norm) {
+      fields.add("params norm: {:.3f}", *record.params_norm);
+    }
+    if (schedule_.curriculum) fields.add("curriculum seqlen: {:5}", record.size.seq_length);
+    fields.add("number of skipped iterations: {:3}", interval_.skipped);
+    fields.add("number of nan iterations: {:3}", interval_.not_finite);
+    fields.add("tokens per second: {:.0f}", interval_.per_second(interval_.tokens));
+    fields.add("time left: {}", format_duration(intervals_left(done) * interval_.seconds));
+    return fields.line;
+  }
+
+  /// How many intervals like the last one it takes to reach the nearest end of the run.
+  double intervals_left(const Progress& done) const {
+    double left =
+        schedule_.train_samples
+            ? static_cast<double>(*schedule_.train_samples - done.samples) / interval_.samples
+            : static_cast<double>(total_iterations_ - done.iteration) / interval_.steps;
+    if (schedule_.train_tokens) {
+      left = std::min(
+          left, static_cast<double>(*schedule_.train_tokens - done.tokens) / interval_.tokens);
+    }
+    return left;
+  }
+
+  ReportConfig config_;
+  RunSchedule schedule_;
+  int64_t total_iterations_;
+  Log log_;
+  Interval interval_;
+};
+
+}  // namespace
+
+std::unique_ptr<Reporter> make_log_reporter(const ReportConfig& config, const RunSchedule& schedule,
+                                            const Log& log) {
+  return std::make_unique<LogReporter>(config, schedule, log);
+}
+
+}  // namespace bevatron
