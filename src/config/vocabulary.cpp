@@ -1,5 +1,7 @@
 #include "config/vocabulary.h"
 
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <array>
 
@@ -173,6 +175,21 @@ void limit_to_model(Vocabulary& vocabulary, const CheckpointInfo& saved, Finding
   vocabulary.tokenizer = with_id_limit(std::move(vocabulary.tokenizer), first);
 }
 
+void take_declared_ids(Vocabulary& vocabulary, const CheckpointInfo* saved, Findings& findings) {
+  const DeclaredIds declared = saved != nullptr ? saved->declared_ids : DeclaredIds();
+  vocabulary.declared_ids =
+      declared_ids_with(declared, saved != nullptr ? saved->tokenizer : std::nullopt,
+                        vocabulary.spec, *vocabulary.tokenizer);
+  const std::vector<int32_t> kept = vocabulary.declared_ids.all_stops();
+  std::vector<int32_t> dropped = declared.all_stops();
+  std::erase_if(dropped, [&](int32_t id) { return std::ranges::count(kept, id) > 0; });
+  if (dropped.empty() || vocabulary.assumed) return;
+  findings.warn(
+      "the tokenizer is not the one that {} came with, so generation no longer stops at its "
+      "eos_token_id {}",
+      saved->folder.string(), fmt::join(dropped, ", "));
+}
+
 }  // namespace
 
 bool names_tokenizer(const Flags& flags) {
@@ -206,8 +223,7 @@ Vocabulary read_vocabulary(const Flags& flags, const CheckpointInfo* saved, Find
   Vocabulary vocabulary{.spec = *spec, .assumed = assumed};
   try {
     vocabulary.tokenizer = make_tokenizer(*spec);
-    vocabulary.declared_ids = declared_ids_with(
-        saved != nullptr ? saved->declared_ids : DeclaredIds(), *spec, *vocabulary.tokenizer);
+    take_declared_ids(vocabulary, saved, findings);
   } catch (const Error& error) {
     findings.failure(error.what());
     return {};

@@ -1,6 +1,7 @@
 #include "data/declared_ids.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "data/tokenizers/json_reading.h"
 
@@ -38,6 +39,36 @@ void take_ids(const Json& settings, DeclaredIds& ids, std::vector<int32_t>& ends
   }
 }
 
+/// Release 0.1.0 took no ids from the files that it copied, so they may hold anything.
+DeclaredIds ids_beside(const TokenizerSpec& spec) {
+  try {
+    return is_folder(spec.kind) ? read_declared_ids(spec.model) : DeclaredIds();
+  } catch (const Error&) {
+    if (spec.kind != TokenizerKind::hugging_face) throw;
+    return {};
+  }
+}
+
+/// Whether the two differ at most in special and added tokens, which each class spells its own way.
+bool share_vocabulary(const TokenizerSpec& first, const TokenizerSpec& spec,
+                      const Tokenizer& tokenizer) {
+  const auto sources = [](const TokenizerSpec& of) {
+    return std::tie(of.kind, of.model, of.vocab_file, of.merge_file, of.null_vocab_size);
+  };
+  if (sources(first) == sources(spec)) return true;
+  std::unique_ptr<Tokenizer> other;
+  try {
+    other = make_tokenizer(first);
+  } catch (const Error&) {
+    return false;  // That may be why another was named.
+  }
+  for (int32_t id = 0; id < std::max(other->vocab_size(), tokenizer.vocab_size()); ++id) {
+    if (other->is_added(id) || tokenizer.is_added(id)) continue;
+    if (other->decode({&id, 1}) != tokenizer.decode({&id, 1})) return false;
+  }
+  return true;
+}
+
 }  // namespace
 
 std::vector<int32_t> DeclaredIds::all_stops() const {
@@ -53,14 +84,30 @@ DeclaredIds read_declared_ids(const Path& folder) {
     json_reading::reading(folder / name, [&] { take_ids(settings, ids, ends); });
   };
   read("config.json", ids.ends);
-  read("generation_config.json", ids.stops);
+  const Path generation = folder / "generation_config.json";
+  if (std::filesystem::exists(generation) &&
+      is_generation_config(read_text_file(generation, kMaxSettingsBytes))) {
+    read("generation_config.json", ids.stops);
+  }
   return ids;
 }
 
-DeclaredIds declared_ids_with(const DeclaredIds& model, const TokenizerSpec& spec,
-                              const Tokenizer& tokenizer) {
-  DeclaredIds own = is_folder(spec.kind) ? read_declared_ids(spec.model) : DeclaredIds();
-  if (std::ranges::count(model.all_stops(), tokenizer.eod()) == 0) return own;
+bool is_generation_config(std::string_view text) {
+  try {
+    return parse_json(text, "").is_object();
+  } catch (const Error&) {
+    return false;
+  }
+}
+
+DeclaredIds declared_ids_with(const DeclaredIds& model,
+                              const std::optional<TokenizerSpec>& model_spec,
+                              const TokenizerSpec& spec, const Tokenizer& tokenizer) {
+  DeclaredIds own = ids_beside(spec);
+  if (model == DeclaredIds()) return own;
+  const bool apply = std::ranges::count(model.all_stops(), tokenizer.eod()) > 0 ||
+                     (model_spec && share_vocabulary(*model_spec, spec, tokenizer));
+  if (!apply) return own;
   DeclaredIds ids = model;
   if (!ids.bos) ids.bos = own.bos;
   if (!ids.pad) ids.pad = own.pad;

@@ -8,6 +8,7 @@
 #include "checkpoint/folder_claim.h"
 #include "checkpoint/folders.h"
 #include "checkpoint/native/shard.h"
+#include "data/declared_ids.h"
 #include "formats/hugging_face/config.h"
 #include "formats/hugging_face/writer.h"
 #include "formats/inspect.h"
@@ -108,6 +109,14 @@ void forget_paths(TrainingState& state) {
   for (DataFact& fact : state.data->facts) fact.files.clear();
 }
 
+void expect_usable(const TokenizerSpec& spec) {
+  try {
+    make_tokenizer(spec);
+  } catch (const Error& error) {
+    fail("{}; or name another tokenizer with --tokenizer-type", error.what());
+  }
+}
+
 /// The source's settings, with the chosen tokenizer and without the padding that it reveals.
 CheckpointInfo target_info(const Checkpoint& source, const ConvertOptions& options,
                            const Log& log) {
@@ -125,8 +134,11 @@ CheckpointInfo target_info(const Checkpoint& source, const ConvertOptions& optio
     keep_decoder_only(info, log);
   }
   if (options.tokenizer) {
+    const std::unique_ptr<Tokenizer> tokenizer = make_tokenizer(*options.tokenizer);
+    info.declared_ids =
+        declared_ids_with(info.declared_ids, info.tokenizer, *options.tokenizer, *tokenizer);
     info.tokenizer = options.tokenizer;
-    const int64_t ids = make_tokenizer(*options.tokenizer)->vocab_size();
+    const int64_t ids = tokenizer->vocab_size();
     if (ids > info.model.vocab_size && options.tokenizer->id_limit == 0) {
       fail<UsageError>("the tokenizer has {} ids, but the model only {}; name its own tokenizer",
                        format_count(ids), format_count(info.model.vocab_size));
@@ -136,8 +148,9 @@ CheckpointInfo target_info(const Checkpoint& source, const ConvertOptions& optio
                info.model.vocab_size - 1);
       info.model.vocab_size = ids;
     }
-  }
-  if (!info.tokenizer) {
+  } else if (info.tokenizer) {
+    expect_usable(*info.tokenizer);
+  } else {
     log.warn("{} has no tokenizer, so the result has none{}; name one with --tokenizer-type",
              info.folder.string(),
              info.vocab_may_be_padded ? ", and its vocabulary may include padding rows" : "");

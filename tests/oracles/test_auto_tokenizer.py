@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import sentencepiece
-from checkpoint_support import convert
+from checkpoint_support import convert, read_native, refusal
 from downloads import download
 from tokenizer_support import assert_preprocessed, awkward_texts
 from tokenizers import ByteLevelBPETokenizer, processors
@@ -78,7 +78,8 @@ def model_folder(folder, family, **settings):
     sizes = dict(hidden_size=8, num_hidden_layers=1, num_attention_heads=2, vocab_size=SIZE + 16)
     if family != "gpt2":
         sizes |= dict(intermediate_size=8, num_key_value_heads=2)
-    config = AutoConfig.for_model(family, bos_token_id=None, eos_token_id=0, **sizes | settings)
+    sizes |= dict(bos_token_id=None, eos_token_id=0)
+    config = AutoConfig.for_model(family, **sizes | settings)
     AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     return folder
 
@@ -187,6 +188,63 @@ def test_published_folders(bevatron, tmp_path, name):
     folder = download(name, "config.json", "*token*.json", "vocab.json", "merges.txt")
     flags = ("--tokenizer-type HuggingFaceTokenizer --tokenizer-model", folder)
     assert_as_auto_tokenizer(bevatron, tmp_path, folder, *flags)
+
+
+def stops_of(folder):
+    return json.loads((folder / "generation_config.json").read_text())["eos_token_id"]
+
+
+@pytest.mark.parametrize(
+    "text, stops", [("", [0, SIZE]), ('{"eos_token_id": 7, "max_time": Infinity}', [7, 0, SIZE])]
+)
+def test_settings_that_only_python_reads(bevatron, tmp_path, vocabularies, text, stops):
+    folder = make_folder(tmp_path, vocabularies, "pieces-llama")
+    (folder / "generation_config.json").write_text(text)
+    odd = dict(model_max_length=float("inf"), x=[float("nan"), -float("inf")], pad_token='"NaN')
+    (folder / "tokenizer_config.json").write_text(json.dumps(LLAMA | CHATML | odd))
+    oracle = assert_as_auto_tokenizer(bevatron, tmp_path, folder, "--load", folder)
+    assert_export_agrees(bevatron, tmp_path, folder, oracle.encode, oracle.eos_token_id)
+    assert stops_of(tmp_path / "export") == stops
+
+
+def test_stop_ids_go_with_the_vocabulary_and_not_its_class(bevatron, tmp_path, vocabularies):
+    folder = make_folder(tmp_path, vocabularies, "pieces-llama", eos_token_id=[SIZE, 293])
+    own = ("--tokenizer-type Llama2Tokenizer --tokenizer-model", folder / "tokenizer.model")
+    native = convert(bevatron, folder, tmp_path / "native", "native", *own)
+    assert stops_of(convert(bevatron, native, tmp_path / "out", "hf")) == [SIZE, 293, 2]
+    run = ("generate --json --prompt a --tokens 1 --load", folder)
+    assert "eos_token_id" not in bevatron(*run, *own).stderr
+
+    other = (own[0], vocabularies / "symbols" / "tokenizer.model")
+    assert f"eos_token_id {SIZE}, 293" in bevatron(*run, *other).stderr
+    native = convert(bevatron, folder, tmp_path / "other", "native", *other)
+    assert "293" not in json.dumps(read_native(native)[0].get("declared_ids"))
+
+
+def test_a_tokenizer_that_cannot_be_used_is_not_converted(bevatron, tmp_path, vocabularies):
+    folder = make_folder(tmp_path, vocabularies, "bytes-gpt2")
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "CodeGenTokenizer"}')
+    assert "CodeGenTokenizer" in refusal(bevatron, folder, tmp_path / "out")
+    convert(bevatron, folder, tmp_path / "out", "native", "--tokenizer-type ByteTokenizer")
+
+
+def test_a_text_that_code_llama_would_rearrange_is_refused(bevatron, tmp_path, vocabularies):
+    folder = make_folder(tmp_path, vocabularies, "pieces-code")
+    run = ("generate --json --prompt f(<FILL_ME>) --tokens 1 --load", folder)
+    assert "<FILL_ME>" in bevatron(*run, status=1).stderr
+    settings = dict(tokenizer_class="CodeLlamaTokenizer", fill_token=None)
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    bevatron(*run)
+
+
+@pytest.mark.parametrize("name", ["empty", "infinite", "nested"])
+def test_a_folder_that_the_first_release_copied(bevatron, tmp_path, name):
+    """See tests/fixtures/releases/make_folders."""
+    archive = ROOT / "tests/fixtures/releases/0.1.0-folders.tar.gz"
+    shutil.unpack_archive(archive, tmp_path, filter="data")
+    bevatron("generate --json --prompt a --tokens 1 --load", tmp_path / name)
+    out = convert(bevatron, tmp_path / name, tmp_path / "out", "hf")
+    assert AutoTokenizer.from_pretrained(out).eos_token_id == 256
 
 
 def marked_ids(pieces, text):

@@ -339,6 +339,33 @@ def test_tensors_that_could_change_the_logits_are_refused(bevatron, tmp_path, ex
     assert extra in refusal(bevatron, folder, tmp_path / "out")
 
 
+@pytest.mark.parametrize(
+    "extra",
+    [
+        "critic.weight",
+        "critic.norm.weight",
+        "draft_head.lm_head.weight",
+        "value_model.layers.0.weight",
+        "reward_model.model.embed_tokens.weight",
+    ],
+)
+def test_a_separate_module_is_left_out_wherever_it_lies(bevatron, tmp_path, extra):
+    def shards(weights):
+        return [{extra: torch.ones(1, 32)}, weights | {"model.position_ids": torch.arange(4)}]
+
+    missing = ["other.weight", "model.layers.0.self_attn.rotary_emb.inv_freq"]
+    folder = with_shards(tmp_path, shards, missing)
+    assert extra in bevatron("convert --to hf --load", folder, "--save", tmp_path / "out").stderr
+    assert torch.equal(logits(load_strictly(tmp_path / "out")), logits(make_model("llama2")))
+
+
+def test_an_adapter_beside_the_weights_is_refused(bevatron, tmp_path):
+    folder = saved(tmp_path, "llama2")
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA"}')
+    message = refusal(bevatron, folder, tmp_path / "out")
+    assert "adapter_config.json" in message and "merge_and_unload" in message
+
+
 def test_a_broken_download_is_named(bevatron, tmp_path):
     weights = saved(tmp_path, "gpt2") / "model.safetensors"
     for contents, words in [

@@ -97,6 +97,10 @@ def our_tiles(bevatron, folder, *flags):
         *(("llava-clip", "CLIPImageProcessor", CROPPING | dict(resample=n)) for n in range(6)),
         ("llava-clip", "CLIPImageProcessor", CROPPING | dict(size=21, do_pad=True)),
         ("llava-clip", "CLIPImageProcessor", CROPPING | dict(size={"height": 19, "width": 24})),
+        ("llava-clip", "CLIPImageProcessor", CROPPING | dict(size=20, default_to_square=True)),
+        ("llava-clip", "CLIPImageProcessor", CROPPING | dict(do_normalize=None)),
+        ("llava-clip", "CLIPImageProcessor", dict(size=TILE, do_center_crop=None)),
+        ("llava-siglip", "SiglipImageProcessor", dict(size=vm.TILE, default_to_square=True)),
         ("llava-clip", "LlavaImageProcessor", CROPPING | dict(do_pad=True)),
         ("llava-clip", "LlavaImageProcessor", CROPPING | dict(do_pad=True, size=20, resample=2)),
         ("llava-clip", "SiglipImageProcessor", dict(size=TILE, resample=2)),
@@ -112,6 +116,16 @@ def test_settings_are_followed_kept_and_exported(bevatron, tmp_path, images, nam
     exported = convert(bevatron, native, tmp_path / "exported", "hf")
     assert their_tiles(exported, images) == expected
     assert our_tiles(bevatron, exported) == expected
+
+
+def test_a_null_turns_rescaling_off(bevatron, tmp_path, images):
+    source = model_with(tmp_path / "hf", "llava-clip", "CLIPImageProcessor", CROPPING)
+    tiles = {}
+    for value in True, False, None:
+        write_processor(source, "CLIPImageProcessor", CROPPING | dict(do_rescale=value))
+        tiles[value] = our_tiles(bevatron, source), their_tiles(source, images)
+    assert tiles[None] == tiles[False]
+    assert tiles[None][0] != tiles[True][0]
 
 
 def test_flags_that_describe_the_run_keep_the_filter(bevatron, tmp_path, images):

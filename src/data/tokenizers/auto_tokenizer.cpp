@@ -154,6 +154,7 @@ class FolderReader {
       description = describe_tokenizer_json(document_);
     });
     description.origin = origin_.string();
+    if (type == TokenizerClass::code_llama) description.fill_token = settings_.role("fill_token");
     GrowingVocabulary vocabulary(document_["model"]["vocab"]);
     for (const AddedToken& token : description.added_tokens) vocabulary.add(token);
     reading(settings_.file(), [&] { finish(vocabulary, description); });

@@ -64,6 +64,7 @@ struct BpeDescription {
   int32_t eod = 0;
   std::optional<int32_t> bos;
   Framing framing;
+  std::string fill_token;  ///< CodeLlama's class rearranges a text around it, and we refuse one.
 };
 
 }  // namespace bevatron

@@ -99,7 +99,8 @@ class BpeTokenizer final : public Tokenizer {
         token_bytes_(bytes_of_tokens(description)),
         eod_(description.eod),
         bos_(description.bos),
-        framing_(description.framing) {
+        framing_(description.framing),
+        fill_token_(description.fill_token) {
     for (const AddedToken& token : description.added_tokens) added_ids_.insert(token.id);
     for (const TextStep& step : description.pre_tokenizer) add_step(step);
     if (can_cut_at_spaces(description.vocabulary)) {
@@ -108,6 +109,13 @@ class BpeTokenizer final : public Tokenizer {
   }
 
   void encode(std::string_view text, std::vector<int32_t>& ids) const override {
+    if (!fill_token_.empty() && text.find(fill_token_) != text.npos) {
+      fail(
+          "the text has {}, around which CodeLlamaTokenizer would rearrange it; write it as "
+          "\"<PRE> "
+          "prefix <SUF>suffix <MID>\", or set fill_token to null in tokenizer_config.json",
+          fill_token_);
+    }
     Job job{borrow_cache(), ids};
     const auto on_token = [&](int32_t id) {
       ids.push_back(id);
@@ -188,6 +196,7 @@ class BpeTokenizer final : public Tokenizer {
   int32_t eod_;
   std::optional<int32_t> bos_;
   Framing framing_;
+  std::string fill_token_;
   std::set<int32_t> added_ids_;
   mutable std::mutex mutex_;
   mutable std::vector<std::unique_ptr<WordCache>> idle_caches_;

@@ -57,6 +57,11 @@ ProcessorClass read_class(const JsonField& processor, const ModelConfig& config)
                     : "only the image processors of CLIP, Siglip and Llava are supported");
 }
 
+/// A null takes the place of the class's default, and Python holds it false.
+bool is_on(const JsonField& processor, std::string_view key, bool usually) {
+  return processor.get(key, usually && !processor.has(key));
+}
+
 /// One number for all channels, or one for each.
 PerChannel read_per_channel(const JsonField& field) {
   if (field.is_list()) return parse_per_channel(field);
@@ -67,7 +72,7 @@ PerChannel read_per_channel(const JsonField& field) {
 /// The processor computes (level * rescale_factor - mean) / std, and we (level / 255 - mean) / std.
 /// False if our mean is therefore not its own.
 bool read_normalization(const JsonField& processor, ProcessorClass kind, ImageFormat& format) {
-  const bool normalizes = processor.get("do_normalize", true);
+  const bool normalizes = is_on(processor, "do_normalize", true);
   if (!normalizes) {
     format.mean.fill(0);
     format.deviation.fill(1);
@@ -84,7 +89,7 @@ bool read_normalization(const JsonField& processor, ProcessorClass kind, ImageFo
   }
   const double white =
       255 *
-      (processor.get("do_rescale", true) ? positive(processor, "rescale_factor", 1.0 / 255) : 1);
+      (is_on(processor, "do_rescale", true) ? positive(processor, "rescale_factor", 1.0 / 255) : 1);
   if (std::abs(white - 1) < 1e-9) return normalizes;
   for (double& mean : format.mean) mean /= white;
   for (double& deviation : format.deviation) deviation /= white;
@@ -137,14 +142,15 @@ void read_geometry(const JsonField& processor, ProcessorClass kind, Tiling& tili
 
   const bool usually_crops = kind == ProcessorClass::clip || kind == ProcessorClass::llava;
   const bool crops =
-      kind != ProcessorClass::got_ocr && processor.get("do_center_crop", usually_crops);
+      kind != ProcessorClass::got_ocr && is_on(processor, "do_center_crop", usually_crops);
   if (crops) expect_tile(processor, "crop_size", tiling);
   const auto field = processor.find("size");
   if (!field) {
     tiling.center_crop = crops;
     return;
   }
-  const ProcessorSize size = read_size(*field, kind != ProcessorClass::got_ocr);
+  const ProcessorSize size =
+      read_size(*field, !is_on(processor, "default_to_square", kind == ProcessorClass::got_ocr));
   const bool is_tile = size.height == tiling.tile_height && size.width == tiling.tile_width;
   tiling.center_crop = size.of_shorter_side && !resizing.pad_to_square;
   if (!crops && (!is_tile || tiling.center_crop)) {

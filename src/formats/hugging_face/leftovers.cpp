@@ -25,7 +25,8 @@ std::string unwrapped_name(std::string_view key) {
 bool is_buffer(std::string_view name) {
   constexpr auto kEndings = std::to_array<std::string_view>(
       {".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq", "rotary_emb.original_inv_freq",
-       "rotary_emb.cos_cached", "rotary_emb.sin_cached", "._extra_state", "model.causal_mask"});
+       "rotary_emb.cos_cached", "rotary_emb.sin_cached", "._extra_state", "model.causal_mask",
+       ".position_ids"});
   return std::ranges::any_of(kEndings, [&](auto ending) { return name.ends_with(ending); });
 }
 
@@ -40,10 +41,13 @@ bool is_other_head(std::string_view name) {
 }
 
 bool is_apart_from_decoder(std::string_view name) {
-  constexpr std::array kMarks{".model.", ".transformer.", ".layers.", ".h.",    ".wte.",
-                              ".wpe.",   ".ln_",          "norm",     "embed",  "lm_head",
-                              "logit",   "lora",          "adapter",  "prompt", "prefix"};
-  const std::string dotted = fmt::format(".{}.", name);
+  constexpr std::array kMarks{".model.",       ".base_model.", ".language_model.",
+                              ".transformer.", ".layers.",     ".h.",
+                              ".wte.",         ".wpe.",        ".ln_",
+                              "norm",          "embed",        "lm_head",
+                              "logit",         "lora",         "adapter",
+                              "prompt",        "prefix"};
+  const std::string dotted = fmt::format(".{}.", name.substr(0, name.find('.')));
   return std::ranges::none_of(kMarks,
                               [&](const char* mark) { return dotted.find(mark) != dotted.npos; });
 }

@@ -17,7 +17,7 @@ bool is_buffer(std::string_view name);
 /// model's last states and give it nothing.
 bool is_other_head(std::string_view name);
 
-/// Whether no part of the name is that of a decoder's module or of an adapter for one.
+/// Whether the name's first part is that of neither a decoder's module nor an adapter for one.
 bool is_apart_from_decoder(std::string_view name);
 
 }  // namespace bevatron::hugging_face

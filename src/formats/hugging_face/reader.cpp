@@ -4,6 +4,7 @@
 #include <iterator>
 #include <set>
 
+#include "base/text.h"
 #include "checkpoint/folders.h"
 #include "checkpoint/safetensors.h"
 #include "checkpoint/tokenizer_copy.h"
@@ -20,29 +21,11 @@
 namespace bevatron::hugging_face {
 namespace {
 
-/// In the order in which transformers prefers them.
-std::set<Path> weight_files(const Path& folder, std::set<std::string>& leftovers) {
-  for (const std::string name : {"model.safetensors", "pytorch_model.bin"}) {
-    if (is_present(folder / name)) return {folder / name};
-    const Path index = folder / (name + ".index.json");
-    if (!is_present(index)) continue;
-    std::set<Path> files;
-    constexpr int64_t kMaxIndexBytes = int64_t{64} << 20;
-    for (const auto& [tensor, file] :
-         JsonField::read(index, kMaxIndexBytes)["weight_map"].members()) {
-      const auto shard = file.as<std::string>();
-      if (shard.find('/') != shard.npos) file.refuse("it must be a plain file name");
-      if (is_other_head(unwrapped_name(tensor))) {
-        leftovers.insert(tensor);  // Its shard need not be there.
-      } else {
-        files.insert(folder / shard);
-      }
-    }
-    return files;
-  }
+void refuse_adapter(const Path& folder) {
+  if (!is_present(folder / "adapter_config.json")) return;
   fail(
-      "{} has no model.safetensors or pytorch_model.bin, and no index of their shards; download "
-      "the model's weights too",
+      "{} has an adapter_config.json, but adapters are not applied; merge it into the weights with "
+      "PEFT's merge_and_unload(), or move that file away to use the base model",
       folder.string());
 }
 
@@ -60,7 +43,8 @@ class Weights {
   const ModelConfig& config;
 
   Weights(const Path& folder, const ModelConfig& model) : tensors{folder.string()}, config(model) {
-    for (const Path& file : weight_files(folder, leftovers_)) {
+    refuse_adapter(folder);
+    for (const Path& file : weight_files(folder)) {
       if (file.extension() == ".safetensors") {
         add_safetensors(file);
       } else {
@@ -80,6 +64,34 @@ class Weights {
   }
 
  private:
+  /// In the order in which transformers prefers them.
+  std::set<Path> weight_files(const Path& folder) {
+    for (const std::string name : {"model.safetensors", "pytorch_model.bin"}) {
+      if (is_present(folder / name)) return {folder / name};
+      if (const Path index = folder / (name + ".index.json"); is_present(index)) {
+        return needed_shards(index);
+      }
+    }
+    fail(
+        "{} has no model.safetensors or pytorch_model.bin, and no index of their shards; download "
+        "the model's weights too",
+        folder.string());
+  }
+
+  /// One that holds only leftovers need not be there.
+  std::set<Path> needed_shards(const Path& index) {
+    constexpr int64_t kMaxIndexBytes = int64_t{64} << 20;
+    const auto entries = JsonField::read(index, kMaxIndexBytes)["weight_map"].members();
+    for (const auto& [tensor, file] : entries) note_key(tensor);
+    std::set<Path> files;
+    for (const auto& [tensor, file] : entries) {
+      const auto shard = file.as<std::string>();
+      if (shard.find('/') != shard.npos) file.refuse("it must be a plain file name");
+      if (!name_of(tensor).empty()) files.insert(index.parent_path() / shard);
+    }
+    return files;
+  }
+
   /// Without a prefix on the body, a tensor beside it cannot be told from one within it.
   void note_key(std::string_view key) {
     if (unwrapped_name(key).starts_with(body_prefix(config.architecture))) has_body_prefix_ = true;
@@ -198,6 +210,10 @@ std::unique_ptr<Checkpoint> open(const Path& folder, const Log& log) {
   info.declared_ids = read_declared_ids(folder);
   std::unique_ptr<Checkpoint> checkpoint = import_all(Importer(info), weights, tensors);
   weights.report_leftovers(log);
+  if (const Path file = folder / "generation_config.json";
+      is_present(file) && !is_generation_config(read_text_file(file, kMaxSettingsBytes))) {
+    log.warn("{} is not a JSON object, so it is passed over, as in transformers", file.string());
+  }
   return checkpoint;
 }
 

@@ -129,6 +129,20 @@ std::optional<TokenizerClass> class_in_export(const TokenizerCopy& copy,
                       json != copy.files.end() && mentions_byte_level(json->second));
 }
 
+/// Release 0.1.0 also took it from config.json, where AutoTokenizer does not look.
+void name_end_token(TokenizerCopy& copy, const BpeDescription& description) {
+  std::string spelling;
+  for (const auto& [text, id] : description.vocabulary.ids) {
+    if (id == description.eod) spelling = text;
+  }
+  for (const AddedToken& token : description.added_tokens) {
+    if (token.id == description.eod) spelling = token.content;
+  }
+  edit_json(copy, kTokenizerConfig, [&](Json& settings) {
+    if (settings["eos_token"].is_null()) settings["eos_token"] = spelling;
+  });
+}
+
 /// AutoTokenizer's choice of a class depends on the model's type, which an export can change. Where
 /// it would choose other rules, they are spelled out for the generic class.
 void keep_rules(TokenizerCopy& copy, const TokenizerSpec& spec, std::string_view model_type) {
@@ -136,7 +150,9 @@ void keep_rules(TokenizerCopy& copy, const TokenizerSpec& spec, std::string_view
   std::vector<std::pair<std::string, std::string>> roles;
   if (spec.kind == TokenizerKind::hugging_face) {
     const Json settings = copied_settings(copy, kTokenizerConfig);
-    if (chosen && has_rules_of(*chosen, settings, read_hugging_face_files(spec.model))) return;
+    const BpeDescription description = read_hugging_face_files(spec.model);
+    name_end_token(copy, description);
+    if (chosen && has_rules_of(*chosen, settings, description)) return;
   } else {
     std::string json;
     AutoTokenizer source = read_auto_tokenizer(spec.model, &json);
@@ -167,6 +183,10 @@ TokenizerCopy exported_files(const TokenizerSpec& spec, const Tokenizer& tokeniz
     add_sentencepiece_files(copy, spec, tokenizer, config.model.vision.has_value());
   } else {
     copy.files.erase(std::string(kConfigName));
+    if (copy.files.contains(kGenerationConfig) &&
+        !is_generation_config(read_text_file(spec.model / kGenerationConfig, kMaxSettingsBytes))) {
+      copy.files.erase(kGenerationConfig);
+    }
     keep_rules(copy, spec, model_type(config));
   }
   return copy;
@@ -215,7 +235,7 @@ DeclaredIds write_tokenizer(const CheckpointInfo& info, const ModelConfig& confi
   if (const std::optional<TokenizerSpec>& spec = info.tokenizer) {
     const std::unique_ptr<Tokenizer> tokenizer = make_tokenizer(*spec);
     const int32_t eod = tokenizer->eod();
-    ids = declared_ids_with(ids, *spec, *tokenizer);
+    ids = declared_ids_with(ids, spec, *spec, *tokenizer);
     if (!ids.bos) ids.bos = tokenizer->bos();
     if (ids.ends.empty()) ids.ends = {eod};
     stops = ids.all_stops();
