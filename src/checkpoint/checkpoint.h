@@ -36,6 +36,9 @@ enum class Doubt {
   tower_heads,
   chunk_length,
   rope_factor,         ///< It is recorded, but most of Megatron's entry points ignore it.
+  rope_interpolation,  ///< The same, before Megatron 0.19.
+  legacy_rotary_base,  ///< Megatron's legacy model ignores these two, but some forks do not.
+  legacy_rope_scaling,
   idle_openai_gelu,    ///< Its run had that flag, to no effect.
   core_retro_encoder,  ///< Megatron Core's differs from ours.
 };

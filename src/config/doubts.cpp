@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <set>
 
 #include "formats/amended.h"
 
@@ -9,18 +10,29 @@ namespace bevatron {
 namespace {
 
 constexpr std::string_view kRopeFactor = "--rope-scaling-factor";
-constexpr std::string_view kKeepRopeFactor = "--keep-rope-scaling-factor";
+constexpr std::string_view kInterpolation = "--rotary-seq-len-interpolation-factor";
+constexpr std::string_view kKeepRotary = "--keep-rotary-settings";
+constexpr std::string_view kAttentionGate = "--retro-attention-gate";
 constexpr std::string_view kTowerHeads = "--vision-num-attention-heads";
 
-/// The flag that states each setting.
+/// The flags that settle each doubt. The first states the setting.
 constexpr auto kSettlingFlags = std::to_array<std::pair<Doubt, std::string_view>>({
     {Doubt::norm_epsilon, "--norm-epsilon"},
     {Doubt::rotary_base, "--rotary-base"},
     {Doubt::max_positions, "--max-position-embeddings"},
     {Doubt::tower_heads, kTowerHeads},
     {Doubt::chunk_length, "--retro-gpt-chunk-length"},
+    {Doubt::chunk_length, kAttentionGate},
     {Doubt::rope_factor, kRopeFactor},
+    {Doubt::rope_interpolation, kInterpolation},
+    {Doubt::legacy_rotary_base, "--rotary-base"},
+    {Doubt::legacy_rope_scaling, kRopeFactor},
+    {Doubt::core_retro_encoder, kAttentionGate},
 });
+
+std::string_view stating_flag(Doubt doubt) {
+  return std::ranges::find(kSettlingFlags, doubt, [](auto& entry) { return entry.first; })->second;
+}
 
 class DoubtSettler {
  public:
@@ -45,10 +57,17 @@ class DoubtSettler {
         if (flags_.text("--position-embedding-type") != "none") take(doubt, model.rotary.base);
         return;
       case Doubt::chunk_length:
-        if (retrieves()) take(doubt, model.retro->chunk_length);
+        if (take_gate() != 0) take(doubt, model.retro->chunk_length);
         return;
       case Doubt::tower_heads: return confirm_heads(model.vision->tower);
-      case Doubt::rope_factor: return choose_rope_factor(model.rotary.llama3->factor);
+      case Doubt::rope_factor:
+        return choose(doubt, model.rotary.llama3->factor, 8, "pretrain_gpt.py");
+      case Doubt::rope_interpolation:
+        return choose(doubt, model.rotary.interpolation, 1, "pretrain_gpt.py before 0.19");
+      case Doubt::legacy_rotary_base:
+        return choose(doubt, model.rotary.base, RotaryConfig().base, "legacy model");
+      case Doubt::legacy_rope_scaling:
+        return choose(doubt, model.rotary.llama3->factor, 1, "legacy model");
       case Doubt::idle_openai_gelu: return refuse_openai_gelu();
       case Doubt::core_retro_encoder: return refuse_core_retro();
     }
@@ -56,18 +75,19 @@ class DoubtSettler {
 
   template <class T>
   void take(Doubt doubt, T& field) {
-    const auto flag =
-        std::ranges::find(kSettlingFlags, doubt, [](auto& entry) { return entry.first; })->second;
+    const std::string_view flag = stating_flag(doubt);
     // Pai's scripts state the model, so a flag that they leave out has its default there too.
     const bool is_stated = flags_.has("--patch-tokenizer-type") && flags_.has("--num-layers") &&
                            flags_.real(flag).has_value();
     if (flags_.has(flag) || is_stated) {
       field = static_cast<T>(*flags_.real(flag));
     } else if (!flags_.is_faulty(flag)) {
-      refuse(fmt::format("does not record its {}; give that flag{}", flag,
-                         doubt == Doubt::chunk_length
-                             ? ", or the project that it was trained with"
-                             : ", or put the model's Hugging Face config.json beside the tracker"));
+      std::string_view otherwise =
+          ", or put the model's Hugging Face config.json beside the tracker";
+      if (doubt == Doubt::chunk_length) {
+        otherwise = is_converting() ? "" : ", or the project that it was trained with";
+      }
+      refuse(fmt::format("does not record its {}; give that flag{}", flag, otherwise));
     }
   }
 
@@ -79,16 +99,18 @@ class DoubtSettler {
         tower.head_size, kTowerHeads, tower.heads));
   }
 
-  /// The run's own script has the recorded factor whether or not that took effect, so the same
-  /// number on the command line settles nothing.
-  void choose_rope_factor(double& factor) {
-    if (flags_.has(kRopeFactor) && flags_.real(kRopeFactor) != factor) {
-      factor = *flags_.real(kRopeFactor);
-    } else if (!flags_.has(kKeepRopeFactor)) {
-      refuse(fmt::format(
-          "records {0} {1}, but Megatron's pretrain_gpt.py ignores that flag and uses 8. Give {0} "
-          "8 if that program trained it, or {2} if the one that did passes the factor on",
-          kRopeFactor, factor, kKeepRopeFactor));
+  /// The run's own script has the recorded value whether or not that took effect, so the same
+  /// number on the command line settles nothing. `in_effect` is what Megatron's `program` uses.
+  void choose(Doubt doubt, double& value, double in_effect, std::string_view program) {
+    const std::string_view flag = stating_flag(doubt);
+    if (flags_.has(flag) && (flags_.real(flag) != value || value == in_effect)) {
+      value = *flags_.real(flag);
+    } else if (!flags_.has(kKeepRotary)) {
+      refuse(
+          fmt::format("records {0} {1}, but Megatron's {2} ignores that flag and uses {3}. Give "
+                      "{0} {3} if that "
+                      "trained it, or {4} if it was trained with the recorded value",
+                      flag, value, program, in_effect, kKeepRotary));
     }
   }
 
@@ -99,7 +121,7 @@ class DoubtSettler {
   }
 
   void refuse_core_retro() {
-    if (!retrieves()) return;
+    if (take_gate() == 0) return;
     constexpr std::string_view kDifference =
         "holds Megatron Core's Retro, whose encoder adds its cross-attention to the normalised "
         "input and not, as here, to the input itself";
@@ -108,15 +130,20 @@ class DoubtSettler {
                      info_.folder.string(), kDifference);
     } else {
       refuse(fmt::format(
-          "{}. Adapt it with `bevatron train --finetune`, or run it with --retro-attention-gate 0",
+          "{}. Adapt it with `bevatron train --finetune`, or give --retro-attention-gate 0",
           kDifference));
     }
   }
 
-  bool retrieves() const {
-    constexpr std::string_view kGate = "--retro-attention-gate";
-    return (flags_.has(kGate) ? *flags_.real(kGate) : info_.model.retro->attention_gate) != 0;
+  /// Retro's gate. Commands that run the model apply that flag themselves.
+  double take_gate() {
+    double& recorded = info_.model.retro->attention_gate;
+    const double gate = flags_.has(kAttentionGate) ? *flags_.real(kAttentionGate) : recorded;
+    if (is_converting()) recorded = gate;
+    return gate;
   }
+
+  bool is_converting() const { return flags_.command() == Command::convert; }
 
   void refuse(const std::string& fault) {
     if (flags_.command() == Command::plan) {
@@ -134,8 +161,14 @@ class DoubtSettler {
 
 /// `convert` takes these flags for no other purpose.
 void note_idle_flags(const CheckpointInfo& info, const Flags& flags, Findings& findings) {
+  std::set<std::string_view> idle;
   for (const auto& [doubt, flag] : kSettlingFlags) {
-    if (!flags.has(flag) || std::ranges::count(info.doubts, doubt) > 0) continue;
+    if (flags.has(flag)) idle.insert(flag);
+  }
+  for (const auto& [doubt, flag] : kSettlingFlags) {
+    if (std::ranges::count(info.doubts, doubt) > 0) idle.erase(flag);
+  }
+  for (const std::string_view flag : idle) {
     findings.warn("{} has no effect: {} leaves no doubt about it, and is converted as it is", flag,
                   info.folder.string());
   }

@@ -232,6 +232,11 @@ def test_a_text_that_code_llama_would_rearrange_is_refused(bevatron, tmp_path, v
     folder = make_folder(tmp_path, vocabularies, "pieces-code")
     run = ("generate --json --prompt f(<FILL_ME>) --tokens 1 --load", folder)
     assert "<FILL_ME>" in bevatron(*run, status=1).stderr
+    oracle = AutoTokenizer.from_pretrained(folder)
+    way_out = "▁<PRE> a▁<SUF> b▁<MID>"
+    texts, flags = [*TEXTS, way_out], ("--load", folder)
+    assert_preprocessed(bevatron, tmp_path, texts, oracle.encode, oracle.eos_token_id, *flags)
+    assert oracle.encode(way_out) == oracle.encode("a<FILL_ME>b")  # That changes the oracle.
     settings = dict(tokenizer_class="CodeLlamaTokenizer", fill_token=None)
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     bevatron(*run)

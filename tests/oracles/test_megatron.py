@@ -18,6 +18,7 @@ from megatron_model import GPT, LLAMA, VOCAB, random_weights, reference_logits
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 MODELS = {"gpt": GPT, "llama": LLAMA, "qwen": LLAMA | dict(add_qkv_bias=True)}
+UNPADDED = "--make-vocab-size-divisible-by 1"
 SCHEDULER = dict(
     max_lr=3e-4,
     min_lr=3e-5,
@@ -33,7 +34,8 @@ SCHEDULER = dict(
 
 
 def imported(bevatron, folder, *flags):
-    return read_native(convert(bevatron, folder, folder.with_name("native"), "native", *flags))
+    native = folder.with_name("native")
+    return read_native(convert(bevatron, folder, native, "native", UNPADDED, *flags))
 
 
 def torch_load(path, **options):
@@ -200,7 +202,7 @@ def test_torch_load_opens_the_export_on_another_layout(bevatron, tmp_path, model
     masters = random_weights(args)
     extend, expected = with_adam(args, masters, 4, 1, 1, "legacy", mixed)
     source = save_by_rank(tmp_path / "source", args, masters, 4, style="legacy", extend=extend)
-    native = convert(bevatron, source, tmp_path / "native", "native")
+    native = convert(bevatron, source, tmp_path / "native", "native", UNPADDED)
     flags = "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2" + " --fp16" * mixed
     out = convert(bevatron, native, tmp_path / "out", "megatron", flags)
     assert (out / "latest_checkpointed_iteration.txt").read_text() == "12"

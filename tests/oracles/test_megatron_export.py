@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoint_support import convert, refusal
+from checkpoint_support import convert, read_native, refusal
 from downloads import download
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -181,3 +181,29 @@ def test_scaling_that_megatron_ignores_is_refused(bevatron, tmp_path, data, scal
     message = refusal(bevatron, saved, tmp_path / "out", "megatron", status=2)
     assert " ".join(scaling.split()[-2:]) in message and "--allow-differences" in message
     assert scaling in " ".join(export(bevatron, saved, tmp_path / "out", "--allow-differences"))
+
+
+def test_bytes_are_stored_as_a_type_that_megatron_has(bevatron, tmp_path, data):
+    saved, _, _ = train(bevatron, tmp_path / "run", GPT, *data)
+    export(bevatron, saved, tmp_path / "out")
+    (file,) = (tmp_path / "out").glob("*/mp_rank_00/*.pt")
+    state = torch.load(file, weights_only=False)
+    assert (state["args"].tokenizer_type, state["args"].vocab_size) == ("NullTokenizer", 256)
+    now = convert(bevatron, tmp_path / "out", tmp_path / "now", "native")
+
+    vars(state["args"]).update(tokenizer_type="ByteTokenizer", byte_tokenizer=None, vocab_size=None)
+    torch.save(state, file)
+    first_release = convert(bevatron, tmp_path / "out", tmp_path / "first", "native")
+    for folder in now, first_release:
+        assert read_native(folder)[0]["tokenizer"]["kind"] == "byte"
+
+
+@pytest.mark.parametrize(
+    "kind", ["GPTSentencePieceTokenizer", "SentencePieceTokenizer", "Llama2Tokenizer"]
+)
+def test_the_flags_name_the_sentencepiece_class_of_the_run(bevatron, tmp_path, kind):
+    pieces = ROOT / "tests/fixtures/folders/pieces/tokenizer.model"
+    run = ("--mock-data --tokenizer-type", kind, "--tokenizer-model", pieces)
+    saved, _, _ = train(bevatron, tmp_path / "run", GPT.split("--tokenizer-type")[0], *run)
+    assert value_of(export(bevatron, saved, tmp_path / "out"), "--tokenizer-type") == kind
+    assert rank_states(tmp_path / "out")[0]["args"].tokenizer_type == kind

@@ -14,7 +14,7 @@ import vision_models as vm
 from checkpoint_support import assert_same_tensors, convert, read_native, refusal
 from megatron_files import ChunkPlanner, common_state, global_chunks, save_by_rank
 from megatron_model import GPT, LLAMA, VOCAB, random_weights, reference_logits
-from test_megatron import SCHEDULER, prefixed
+from test_megatron import SCHEDULER, UNPADDED, prefixed
 from tokenizers import ByteLevelBPETokenizer
 from transformers import LlamaConfig
 
@@ -43,7 +43,7 @@ class TestDistributedOptimizer:
         folder = tmp_path_factory.mktemp("core")
         script = (
             "import torch\n"
-            "torch.compile = torch.jit.script = lambda function: function  # Its import uses them.\n"
+            "torch.compile = torch.jit.script = lambda function: function\n"
             "import megatron_core_saver\n"
             "megatron_core_saver.main()"
         )
@@ -91,7 +91,7 @@ class TestDistributedOptimizer:
 
 
 def flattened(chunks):
-    """As Megatron before 0.14 shards state: a grid of flat shards, each cut in the middle of a row."""
+    """As Megatron before 0.14 shards state: a grid of flat shards, each cut within a row."""
     for key, shape, origin, part in chunks:
         grid = [whole // size for whole, size in zip(shape, part.shape, strict=True)]
         cell = [at // size for at, size in zip(origin, part.shape, strict=True)]
@@ -118,7 +118,7 @@ def test_the_flattened_shards_of_older_versions(bevatron, tmp_path, args):
     state = dict(optimizer=optimizer, opt_param_scheduler=SCHEDULER)
     torch.save(common_state(args, 2, 1) | state, folder / "common.pt")
 
-    index, tensors = read_native(convert(bevatron, folder, tmp_path / "out", "native"))
+    index, tensors = read_native(convert(bevatron, folder, tmp_path / "out", "native", UNPADDED))
     expected = masters | prefixed("adam_mean.", means) | prefixed("adam_variance.", variances)
     assert_same_tensors(tensors, expected)
     assert index["training"]["optimizer"]["adam_steps"] == 11
@@ -141,10 +141,30 @@ def test_padding_rows_that_megatron_trained_with_stay_in_the_loss(bevatron, tmp_
     expected = F.cross_entropy(torch.cat(logits), torch.tensor(batch["labels"]).flatten()).item()
 
     metrics, ours = tmp_path / "metrics.jsonl", tmp_path / "ours"
-    bevatron("train", run, "--load", folder, "--metrics-file", metrics, "--save-interval 1 --save", ours)
+    bevatron(
+        "train", run, "--load", folder, "--metrics-file", metrics, "--save-interval 1 --save", ours
+    )
     assert json.loads(metrics.read_text())["loss"] == pytest.approx(expected, rel=2e-5)
     exported = convert(bevatron, ours, tmp_path / "hf", "hf")
     assert json.loads((exported / "config.json").read_text())["vocab_size"] == VOCAB
+
+    for to in "native", "megatron":
+        kept = convert(bevatron, folder, tmp_path / f"kept-{to}", to)
+        metrics = tmp_path / f"{to}.jsonl"
+        bevatron("train", run, "--load", kept, "--metrics-file", metrics)
+        assert json.loads(metrics.read_text())["loss"] == pytest.approx(expected, rel=2e-5)
+        for flags in UNPADDED, "--tokenizer-type NullTokenizer":
+            assert imported_model(bevatron, kept, flags)["vocab_size"] == VOCAB
+
+
+def test_state_that_is_not_to_be_saved_need_not_be_readable(bevatron, tmp_path):
+    def extend(state, rank, stage):
+        state.update(optimizer=dict(state={}, param_groups=[]), opt_param_scheduler=SCHEDULER)
+
+    args = GPT | dict(optimizer="sgd")
+    folder = save_by_rank(tmp_path / "megatron", args, random_weights(args), extend=extend)
+    assert "--no-load-optim" in refusal(bevatron, folder, tmp_path / "out", "megatron", status=2)
+    convert(bevatron, folder, tmp_path / "out", "megatron", "--no-save-optim")
 
 
 def test_padding_rows_that_a_converter_added_are_dropped(bevatron, tmp_path):
@@ -171,7 +191,7 @@ def test_the_tokenizer_that_megatron_copied_is_found(bevatron, tmp_path):
 
 def test_a_null_tokenizer_that_counts_its_end_token_is_told_by_its_version(bevatron, tmp_path):
     folder = saved_with(tmp_path / "megatron", GPT, vocab_size=VOCAB, null_tokenizer_pad_id=-1)
-    for flags in "", f"--tokenizer-type NullTokenizer --vocab-size {VOCAB}":
+    for flags in UNPADDED, f"--tokenizer-type NullTokenizer --vocab-size {VOCAB}":
         assert imported_model(bevatron, folder, flags)["vocab_size"] == VOCAB
 
 
@@ -179,14 +199,47 @@ def test_a_rope_factor_that_megatron_may_have_ignored_needs_a_decision(bevatron,
     scaled = dict(use_rope_scaling=True, rope_scaling_factor=4.0)
     folder = saved_with(tmp_path / "megatron", LLAMA, **scaled)
     for flags in "", "--use-rope-scaling --rope-scaling-factor 4":
-        assert "--keep-rope-scaling-factor" in generate(bevatron, folder, flags, status=2).stderr
+        assert "--keep-rotary-settings" in generate(bevatron, folder, flags, status=2).stderr
     assert "--rope-scaling-factor 8" in refusal(bevatron, folder, tmp_path / "out", status=2)
-    for flag, factor in ("--rope-scaling-factor 8", 8), ("--keep-rope-scaling-factor", 4):
+    for flag, factor in ("--rope-scaling-factor 8", 8), ("--keep-rotary-settings", 4):
         assert "warning" not in generate(bevatron, folder, flag).stderr
         assert imported_model(bevatron, folder, flag)["rotary"]["llama3"]["factor"] == factor
 
     converted = saved_with(tmp_path / "converted", LLAMA, consumed_train_samples=0, **scaled)
     assert imported_model(bevatron, converted)["rotary"]["llama3"]["factor"] == 4
+
+
+def test_interpolation_that_megatron_may_have_ignored_needs_a_decision(bevatron, tmp_path):
+    flag = "--rotary-seq-len-interpolation-factor"
+    args = LLAMA | dict(rotary_seq_len_interpolation_factor=4, ckpt_format="torch")
+    folder = saved_with(tmp_path / "megatron", args)
+    assert f"{flag} 1" in generate(bevatron, folder, flag, 4, status=2).stderr
+    for flags, factor in (f"{flag} 1", 1), ("--keep-rotary-settings", 4):
+        assert "warning" not in generate(bevatron, folder, flags).stderr
+        assert imported_model(bevatron, folder, flags)["rotary"]["interpolation"] == factor
+
+    for key, value in dict(freeze_all_layers=False, consumed_train_samples=0).items():
+        honoured = saved_with(tmp_path / key, args, **{key: value})
+        assert imported_model(bevatron, honoured)["rotary"]["interpolation"] == 4
+
+
+def test_rotary_settings_that_a_legacy_model_ignores_need_a_decision(bevatron, tmp_path):
+    args = LLAMA | dict(use_legacy_models=True, use_rope_scaling=True)
+    folder = saved_with(tmp_path / "megatron", args)
+    message = generate(bevatron, folder, "--rotary-base 500", status=2).stderr
+    assert "--rotary-base 10000" in message and "--rope-scaling-factor 1 " in message
+    ignored = "--rotary-base 10000 --rope-scaling-factor 1"
+    for flags, expected in (ignored, (10000, 1)), ("--keep-rotary-settings", (500, 8)):
+        assert "warning" not in generate(bevatron, folder, flags).stderr
+        rotary = imported_model(bevatron, folder, flags)["rotary"]
+        assert (rotary["base"], rotary["llama3"]["factor"]) == expected
+    back = convert(bevatron, folder, tmp_path / "back", "megatron", ignored)
+    assert imported_model(bevatron, back)["rotary"]["llama3"] is None
+
+    others = dict(consumed_train_samples=0, patch_tokenizer_type="LLamaTokenizer", deepspeed=False)
+    for key, value in others.items():
+        honoured = saved_with(tmp_path / key, args, **{key: value})
+        assert imported_model(bevatron, honoured)["rotary"]["base"] == 500
 
 
 @pytest.mark.parametrize("legacy", [False, True, None])
@@ -249,7 +302,8 @@ def test_a_chunk_length_that_was_left_to_the_project_must_be_given(bevatron, ret
         )
 
     folder = exported_with(bevatron, retro, tmp_path / "megatron", change)
-    assert "--retro-gpt-chunk-length" in refusal(bevatron, folder, tmp_path / "out", status=2)
+    message = refusal(bevatron, folder, tmp_path / "out", status=2)
+    assert "--retro-gpt-chunk-length" in message and "or the project" not in message
     model = imported_model(bevatron, folder, "--retro-gpt-chunk-length 4")
     assert model["retro"]["chunk_length"] == 4
     generate(bevatron, folder, "--retro-attention-gate 0")
@@ -262,6 +316,8 @@ def test_the_retro_of_megatron_core_is_not_taken_for_the_legacy_one(bevatron, re
     folder = exported_with(bevatron, retro, tmp_path / "megatron", change)
     assert "Core's Retro" in refusal(bevatron, folder, tmp_path / "out", status=2)
     assert "--finetune" in generate(bevatron, folder, status=2).stderr
+    model = imported_model(bevatron, folder, "--retro-attention-gate 0")
+    assert model["retro"]["attention_gate"] == 0
     generate(bevatron, folder, "--retro-attention-gate 0")
 
 

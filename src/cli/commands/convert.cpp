@@ -87,11 +87,13 @@ int run_convert(const Flags& flags) {
   Source source = read_required_source(flags, findings, log);
   if (names_tokenizer(flags)) {
     options.tokenizer = read_vocabulary(flags, source.info(), findings).spec;
-  } else if (has_only_padding_left(*source.info())) {
+  } else if ((options.format == CheckpointFormat::hugging_face || options.vocab_multiple) &&
+             has_only_padding_left(*source.info())) {
+    // Otherwise those rows stay, since they are part of the loss of a run that goes on.
     options.tokenizer = source.info()->tokenizer;
   }
   if (const std::string& fault = source.info()->optimizer_fault;
-      !fault.empty() && options.format != CheckpointFormat::hugging_face &&
+      !fault.empty() && options.format != CheckpointFormat::hugging_face && options.optimizer &&
       !flags.has("--no-load-optim") && !flags.has("--vision-tower")) {
     findings.problem(
         "the optimizer state in {} cannot be read: {}. Add --no-load-optim to convert the rest",

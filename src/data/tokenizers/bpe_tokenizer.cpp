@@ -112,8 +112,8 @@ class BpeTokenizer final : public Tokenizer {
     if (!fill_token_.empty() && text.find(fill_token_) != text.npos) {
       fail(
           "the text has {}, around which CodeLlamaTokenizer would rearrange it; write it as "
-          "\"<PRE> "
-          "prefix <SUF>suffix <MID>\", or set fill_token to null in tokenizer_config.json",
+          "\"▁<PRE> prefix▁<SUF> suffix▁<MID>\", or set fill_token to null in "
+          "tokenizer_config.json",
           fill_token_);
     }
     Job job{borrow_cache(), ids};

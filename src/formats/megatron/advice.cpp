@@ -116,16 +116,14 @@ bool has_no_files(const TokenizerSpec& spec) {
 
 void add_tokenizer_flags(CommandLine& line, const CheckpointInfo& info, int64_t ids) {
   const TokenizerSpec spec = TokenizerCopy{info.tokenizer.value().kind}.spec_in(info.folder);
+  const bool is_multimodal = info.model.vision && is_folder(spec.kind);
+  line.add("--tokenizer-type", is_multimodal ? "MultimodalTokenizer" : tokenizer_type(spec.kind));
   if (has_no_files(spec)) {
-    line.add("--tokenizer-type", "NullTokenizer");
     line.add("--vocab-size", ids - 1);
   } else if (spec.kind == TokenizerKind::gpt2_bpe) {
-    line.add("--tokenizer-type", "GPT2BPETokenizer");
     line.add("--vocab-file", spec.vocab_file.string());
     line.add("--merge-file", spec.merge_file.string());
   } else {
-    const char* type = info.model.vision ? "MultimodalTokenizer" : "HuggingFaceTokenizer";
-    line.add("--tokenizer-type", is_sentencepiece(spec.kind) ? "GPTSentencePieceTokenizer" : type);
     line.add("--tokenizer-model", spec.model.string());
   }
 }

@@ -97,13 +97,36 @@ std::vector<Doubt> unrecorded_settings(const PickleFields& args, const ModelSpec
   return doubts;
 }
 
+/// Pai-Megatron-Patch and Megatron-DeepSpeed have models of their own. So has any fork with rotary
+/// flags from before the choice between legacy and core models, when Megatron had none.
+bool may_be_megatrons_legacy_model(const PickleFields& args) {
+  return is_legacy(args) && (args.has("use_legacy_models") || args.has("use_mcore_models")) &&
+         !args.has("patch_tokenizer_type") && !args.has("deepspeed");
+}
+
+void add_idle_rotary_settings(const PickleFields& args, CheckpointInfo& info) {
+  const RotaryConfig& rotary = info.model.rotary;
+  const bool scales = args.get("use_rope_scaling", false);
+  if (may_be_megatrons_legacy_model(args)) {
+    if (args.has("rotary_base") && rotary.base != RotaryConfig().base) {
+      info.doubts.push_back(Doubt::legacy_rotary_base);
+    }
+    if (scales) info.doubts.push_back(Doubt::legacy_rope_scaling);
+  } else if (scales && rotary.llama3->factor != Llama3Scaling().factor) {
+    info.doubts.push_back(Doubt::rope_factor);
+  }
+  // That flag came with 0.19, whose pretrain_gpt.py passes the factor on.
+  const bool interpolates =
+      is_legacy(args) || (args.has("freeze_all_layers") && !info.model.vision);
+  if (args.get("rotary_seq_len_interpolation_factor", 1.0) != 1 && !interpolates) {
+    info.doubts.push_back(Doubt::rope_interpolation);
+  }
+}
+
 /// The settings that `args` record, although they may have had no effect on the run.
 void add_idle_settings(const PickleFields& args, bool trained, CheckpointInfo& info) {
   const ModelSpec& model = info.model;
-  if (trained && args.get("use_rope_scaling", false) && model.rotary.llama3 &&
-      model.rotary.llama3->factor != 8) {
-    info.doubts.push_back(Doubt::rope_factor);
-  }
+  if (trained && model.positions == PositionKind::rotary) add_idle_rotary_settings(args, info);
   if (model.activation == Activation::gelu_erf && ignores_openai_gelu(args)) {
     info.doubts.push_back(Doubt::idle_openai_gelu);
   }

@@ -90,27 +90,18 @@ Entries layer_arguments(const ModelSpec& model) {
 Entries tokenizer_arguments(const TokenizerSpec& source) {
   const Path folder = ".";
   const TokenizerSpec spec = TokenizerCopy{source.kind}.spec_in(folder);
-  switch (spec.kind) {
-    case TokenizerKind::byte: return {{"tokenizer_type", "ByteTokenizer"}};
-    case TokenizerKind::null:
-      return {{"tokenizer_type", "NullTokenizer"}, {"vocab_size", source.null_vocab_size}};
-    case TokenizerKind::gpt2_bpe:
-      return {{"tokenizer_type", "GPT2BPETokenizer"},
-              {"vocab_file", spec.vocab_file.string()},
-              {"merge_file", spec.merge_file.string()}};
-    case TokenizerKind::llama2:
-      return {{"tokenizer_type", "Llama2Tokenizer"}, {"tokenizer_model", spec.model.string()}};
-    case TokenizerKind::marked_sentencepiece:
-      return {{"tokenizer_type", "SentencePieceTokenizer"},
-              {"tokenizer_model", spec.model.string()}};
-    case TokenizerKind::gpt_sentencepiece:
-    case TokenizerKind::sentencepiece:
-    case TokenizerKind::llama_sentencepiece:
-      return {{"tokenizer_type", "GPTSentencePieceTokenizer"},
-              {"tokenizer_model", spec.model.string()}};
-    default:
-      return {{"tokenizer_type", "HuggingFaceTokenizer"}, {"tokenizer_model", folder.string()}};
+  Entries entries{{"tokenizer_type", tokenizer_type(spec.kind)}};
+  if (spec.kind == TokenizerKind::byte) {
+    entries.insert(entries.end(), {{"vocab_size", 256}, {"byte_tokenizer", true}});
+  } else if (spec.kind == TokenizerKind::null) {
+    entries.emplace_back("vocab_size", source.null_vocab_size);
+  } else if (spec.kind == TokenizerKind::gpt2_bpe) {
+    entries.insert(entries.end(), {{"vocab_file", spec.vocab_file.string()},
+                                   {"merge_file", spec.merge_file.string()}});
+  } else {
+    entries.emplace_back("tokenizer_model", spec.model.string());
   }
+  return entries;
 }
 
 Entries training_arguments(const TrainingState& state) {
@@ -134,6 +125,17 @@ Entries training_arguments(const TrainingState& state) {
 
 }  // namespace
 
+const char* tokenizer_type(TokenizerKind kind) {
+  switch (kind) {
+    case TokenizerKind::byte:
+    case TokenizerKind::null: return "NullTokenizer";
+    case TokenizerKind::gpt2_bpe: return "GPT2BPETokenizer";
+    case TokenizerKind::llama2: return "Llama2Tokenizer";
+    case TokenizerKind::marked_sentencepiece: return "SentencePieceTokenizer";
+    default: return is_folder(kind) ? "HuggingFaceTokenizer" : "GPTSentencePieceTokenizer";
+  }
+}
+
 const char* transformer_impl(const ModelSpec& model, const ExportLayout& layout) {
   return model.retro || layout.layer_kind == LayerKind::local ? "local" : "transformer_engine";
 }
@@ -147,6 +149,7 @@ Pickled pickle_arguments(const CheckpointInfo& info, const ExportLayout& layout)
   add(layer_arguments(info.model));
   if (info.model.vision) add(vision_arguments(*info.model.vision));
   if (info.model.retro) add(retro_arguments(*info.model.retro));
+  if (info.vocab_may_be_padded) add({{"vocab_may_be_padded", true}});
   if (info.tokenizer) add(tokenizer_arguments(*info.tokenizer));
   if (info.training) {
     add(training_arguments(*info.training));

@@ -14,6 +14,10 @@ struct ExportLayout {
   LayerKind layer_kind = LayerKind::transformer_engine;
 };
 
+/// The value of Megatron's --tokenizer-type. It has none for bytes, and takes their ids as they
+/// are.
+const char* tokenizer_type(TokenizerKind kind);
+
 /// The value of Megatron's --transformer-impl.
 const char* transformer_impl(const ModelSpec& model, const ExportLayout& layout);
 

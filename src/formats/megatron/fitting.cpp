@@ -140,6 +140,7 @@ ExportLayout fit_export(CheckpointInfo& info, DType stored, const ConvertOptions
   check_layout(model, options);
   const LayerKind layer_kind = choose_layer_kind(info, options.local_layers);
   if (info.training) fit_optimizer(info.training->optimizer, model);
+  if (model.rotary.llama3 && model.rotary.llama3->factor == 1) model.rotary.llama3.reset();
   Differences differences;
   find_rotary_differences(model, differences);
   if (model.vision) {

@@ -22,7 +22,9 @@ std::optional<TokenizerSpec> read_null_tokenizer(const PickleFields& args, int64
 std::optional<TokenizerSpec> read_tokenizer(const PickleFields& args, const Path& top,
                                             const CheckpointInfo& info) {
   const auto type = args.get<std::string>("tokenizer_type", "");
-  if (type == "ByteTokenizer") return TokenizerSpec{TokenizerKind::byte};
+  // Our exports have that key, and those of release 0.1.0 that type.
+  if (args.get("byte_tokenizer", false) || type == "ByteTokenizer")
+    return TokenizerSpec{TokenizerKind::byte};
   if (type == "NullTokenizer" && args.has("vocab_size")) {
     return read_null_tokenizer(args, info.model.vocab_size);
   }
@@ -57,6 +59,7 @@ void read_vocabulary(const PickleFields& args, const Path& top, bool trained, Ch
   const int64_t rows = info.model.vocab_size;
   if (is_our_export(args)) {
     info.model.vocab_size = std::min(rows, read_size(args, "true_vocab_size"));
+    info.vocab_may_be_padded = args.get("vocab_may_be_padded", false);
     return;
   }
   int64_t real = args.has("vocab_size") ? read_size(args, "vocab_size") : 0;

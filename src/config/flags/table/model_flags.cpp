@@ -45,8 +45,9 @@ constexpr FlagSpec kArchitecture[] = {
         .by_default("1"),
     toggle("--use-rope-scaling", "Stretch the long wavelengths as LLaMA 3 does."),
     flag("--rope-scaling-factor", kPositive, "The stretch of --use-rope-scaling.").by_default("8"),
-    toggle("--keep-rope-scaling-factor",
-           "Confirm that a Megatron checkpoint was trained with the factor that it records.")
+    toggle("--keep-rotary-settings",
+           "Confirm that a Megatron checkpoint was trained with the rotary base and factors that "
+           "it records.")
         .used_by({train, eval, generate, convert}),
     flag("--normalization", choice("LayerNorm|RMSNorm"), "The kind of every norm.")
         .by_default("LayerNorm"),
@@ -85,11 +86,14 @@ constexpr FlagSpec kUnrecorded[] = {
     flag("--rotary-base", kPositive, "Base of the rotary wavelengths.")
         .also("--rotary-position-embeddings-theta"),
     flag("--rope-scaling-factor", kPositive, "The stretch that the model was trained with."),
+    flag("--rotary-seq-len-interpolation-factor", kPositive, "What its positions were divided by."),
     flag("--max-position-embeddings", integer(1, kMaxLength),
          "The longest sequence that the model takes."),
     flag("--vision-num-attention-heads", integer(1, 4096), "The tower's heads."),
     flag("--retro-gpt-chunk-length", integer(1, 1 << 16), "Retro's tokens per chunk.")
         .also("--retro-chunk-length"),
+    flag("--retro-attention-gate", kNotNegative,
+         "0 makes a Retro model one that retrieves nothing."),
     toggle("--no-load-optim", "Leave out optimizer state that cannot be read."),
 };
 

@@ -76,7 +76,7 @@ constexpr FlagSpec kConvert[] = {
          "had, or else transformer_engine."),
     flag("--make-vocab-size-divisible-by", integer(1, 1 << 16),
          "With --to megatron: pad each shard of the vocabulary to a multiple of N; by default as "
-         "the source does."),
+         "the source does. With any format, it drops the padding that Megatron trained."),
     toggle("--no-save-optim", "Leave the optimizer's state out."),
     toggle("--allow-differences",
            "Write an export that the other program, unless you adapt it, computes or feeds "
