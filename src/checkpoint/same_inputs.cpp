@@ -51,27 +51,30 @@ void expect_same_inputs(Communicator& world, const std::vector<DataFact>& facts)
       report - reports.begin(), *report);
 }
 
-void expect_unchanged(Communicator& world, const MappedInputs& inputs,
+void expect_unchanged(Communicator& world, MappedInputs& inputs,
                       const std::function<void()>& keep_work) {
+  using Change = MappedInputs::Change;
   constexpr std::string_view kWhat = "the check for changed files";
-  const std::optional<MappedInputs::Rewrite> rewrite = inputs.find_rewrite();
-  std::array found{rewrite ? 1.0 : 0.0, rewrite && !rewrite->looks_the_same ? 1.0 : 0.0};
+  const MappedInputs::Finding own = inputs.find_change();
+  std::array found{static_cast<double>(own.change)};
   all_reduce(world, found, Reduction::max, kWhat);
-  if (found[0] == 0) return;
-  const bool differs = found[1] > 0;
-  const bool tells = rewrite && rewrite->looks_the_same != differs;
+  const auto worst = static_cast<Change>(found[0]);
+  if (worst == Change::none) return;
   const std::string file =
-      std::ranges::max(all_gather_text(world, tells ? rewrite->file.string() : "", kWhat));
-  if (differs) {
+      std::ranges::max(all_gather_text(world, own.change == worst ? own.file.string() : "", kWhat));
+  if (worst != Change::touched) {
     fail(
-        "{} was rewritten while it was in use, so nothing that may come from it is kept. Restore "
-        "it and run the command again; what was saved before is intact",
-        file);
+        "{} was {}, so nothing that may come from it is kept. Restore it if need be, and run the "
+        "command again; what was saved before is intact",
+        file,
+        worst == Change::rewritten
+            ? "rewritten while it was in use"
+            : "written to or touched while it was in use, and is too large to compare whole");
   }
   if (keep_work) keep_work();
   fail(
-      "{} was written to while it was in use, though what is compared of it is the same. If it was "
-      "only touched, run the command again; otherwise restore it, and go back to before the change",
+      "{} was written to while it was in use, though it has the bytes that it had. If it was only "
+      "touched, run the command again; otherwise go back to before the change",
       file);
 }
 

@@ -13,9 +13,9 @@ namespace bevatron {
 /// Fails on every rank unless all have the facts of rank 0. Collective.
 void expect_same_inputs(Communicator& world, const std::vector<DataFact>& facts);
 
-/// Fails on every rank if any finds one of its `inputs` rewritten. If the file may only have been
-/// touched, `keep_work` runs first. Collective.
-void expect_unchanged(Communicator& world, const MappedInputs& inputs,
+/// Fails on every rank if any finds one of its `inputs` written to. If the file still has all its
+/// bytes, `keep_work` runs first. Collective.
+void expect_unchanged(Communicator& world, MappedInputs& inputs,
                       const std::function<void()>& keep_work = {});
 
 /// Of all that may come from a checkpoint's description instead of flags.

@@ -70,6 +70,13 @@ class CheckpointSaver::State {
     });
   }
 
+  void hold_tokenizer(const TokenizerSpec& tokenizer) {
+    on_root("copying the tokenizer", [&] {
+      copy_tokenizer(tokenizer);
+      return std::string();
+    });
+  }
+
   void save(const CheckpointInfo& info, const std::vector<TensorPiece>& pieces) {
     require(info.training.has_value(), "a saved checkpoint needs its iteration");
     finish();
@@ -123,14 +130,19 @@ class CheckpointSaver::State {
     }
   }
 
-  std::string begin() {
-    // Read once: the files may lie in the checkpoint that was resumed, which keep_last deletes.
-    if (!info_.tokenizer) {
+  /// Reads each source once: it may lie in the checkpoint that was resumed, which keep_last
+  /// deletes.
+  void copy_tokenizer(const std::optional<TokenizerSpec>& source) {
+    if (!source) {
       tokenizer_.reset();
-    } else if (!tokenizer_ || !same_files(*info_.tokenizer, tokenizer_source_)) {
-      tokenizer_ = TokenizerCopy::of(*info_.tokenizer);
-      tokenizer_source_ = *info_.tokenizer;
+    } else if (!tokenizer_ || !same_files(*source, tokenizer_source_)) {
+      tokenizer_ = TokenizerCopy::of(*source);
+      tokenizer_source_ = *source;
     }
+  }
+
+  std::string begin() {
+    copy_tokenizer(info_.tokenizer);
     return folder_->begin(info_.training->progress.iteration);
   }
 
@@ -172,6 +184,10 @@ CheckpointSaver::CheckpointSaver(const SaveConfig& config, Communicator& world, 
     : state_(std::make_unique<State>(config, world, std::move(log))) {}
 
 CheckpointSaver::~CheckpointSaver() = default;
+
+void CheckpointSaver::hold_tokenizer(const TokenizerSpec& tokenizer) {
+  state_->hold_tokenizer(tokenizer);
+}
 
 void CheckpointSaver::save(const CheckpointInfo& info, const std::vector<TensorPiece>& pieces) {
   state_->save(info, pieces);

@@ -28,6 +28,9 @@ class CheckpointSaver {
   CheckpointSaver(const SaveConfig& config, Communicator& world, Log log);
   ~CheckpointSaver();
 
+  /// Reads the tokenizer's files now, so that saves do not depend on what becomes of them.
+  void hold_tokenizer(const TokenizerSpec& tokenizer);
+
   /// Saves iteration info.training->progress.iteration. Over all ranks, `pieces` (host memory,
   /// maybe strided) cover each logical tensor exactly once. They may change once this returns.
   void save(const CheckpointInfo& info, const std::vector<TensorPiece>& pieces);

@@ -1,5 +1,6 @@
 #include "checkpoint/tokenizer_copy.h"
 
+#include "base/error.h"
 #include "checkpoint/folders.h"
 #include "data/tokenizers/auto_tokenizer.h"
 
@@ -24,6 +25,9 @@ TokenizerCopy TokenizerCopy::of(const TokenizerSpec& spec) {
     add(kSentencePieceName, spec.model);
   } else if (is_folder(spec.kind)) {
     for (const Path& file : tokenizer_files(spec)) add(file.filename(), file);
+    if (copy.files.empty()) {
+      fail("{} no longer holds the tokenizer's files; restore them", spec.model.string());
+    }
   }
   return copy;
 }

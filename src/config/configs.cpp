@@ -212,7 +212,7 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
       read_image_data(config.data, flags, config.model.vision, vocabulary, source.info(),
                       config.schedule.eval_iters * config.schedule.global_batch, findings);
   const bool validates = config.schedule.eval_iters > 0;
-  read_question_data(config.data, flags, vocabulary, source.info(), config.model.retro,
+  read_question_data(config.data, flags, vocabulary, source, config.model.retro,
                      {!flags.has("--skip-train"), validates, validates}, findings);
   config.optimizer = read_optimizer(flags, deepspeed, findings);
   config.learning_rate = read_learning_rate(flags, deepspeed, config.schedule, findings);
@@ -265,8 +265,7 @@ BatchesConfig batches_config(const Flags& flags, const Log& log) {
   config.layout = config.data.order;
   if (flags.has("--resumed")) read_resumed_position(config, source, findings);
   const std::optional<RetroConfig> retro = read_retro(flags, source.info(), findings);
-  read_question_data(config.data, flags, vocabulary, source.info(), retro, only(config.part),
-                     findings);
+  read_question_data(config.data, flags, vocabulary, source, retro, only(config.part), findings);
   read_cyclic_length(config.schedule, flags, retro.has_value(), findings);
   config.neighbours = read_neighbours(flags, retro, config.data, findings);
   if (config.part != Part::train && config.schedule.eval_iters == 0) {
@@ -296,7 +295,7 @@ EvalConfig eval_config(const Flags& flags, int world_size, const Log& log) {
   read_image_data(config.data, flags, config.model.vision, vocabulary, source.info(), 0, findings);
   config.part = read_measured_part(flags, config.data, findings);
   const PerPart<bool> measured = only(config.part);
-  read_question_data(config.data, flags, vocabulary, source.info(), config.model.retro, measured,
+  read_question_data(config.data, flags, vocabulary, source, config.model.retro, measured,
                      findings);
   config.instructions =
       read_instructions(flags, vocabulary, source.info(), seq_length, measured, findings);

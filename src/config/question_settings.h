@@ -7,9 +7,9 @@
 namespace bevatron {
 
 /// With --data-folder: reads and tokenizes the sets that `data` names, unless there is a problem
-/// already, and makes them the samples of its `wanted` parts. `saved` may be null.
+/// already, and makes them the samples of its `wanted` parts.
 void read_question_data(PretrainingDataConfig& data, const Flags& flags,
-                        const Vocabulary& vocabulary, const CheckpointInfo* saved,
+                        const Vocabulary& vocabulary, const Source& source,
                         const std::optional<RetroConfig>& retro, const PerPart<bool>& wanted,
                         Findings& findings);
 

@@ -63,6 +63,32 @@ void warn_of_lost_restarts(const Flags& flags, Findings& findings) {
   }
 }
 
+/// The first "<name>", "${NAME}", "$(command)" or "$NAME" in a path, or its leading "~".
+std::string_view find_unfilled(std::string_view path) {
+  if (path.starts_with('~')) return path.substr(0, path.find('/'));
+  for (size_t open = 0; (open = path.find_first_of("<$", open)) != std::string_view::npos; ++open) {
+    const std::string_view rest = path.substr(open);
+    for (const auto& [opening, closing] : {std::pair("<", '>'), {"${", '}'}, {"$(", ')'}}) {
+      const size_t close = rest.find(closing);
+      if (rest.starts_with(opening) && close != rest.npos) return rest.substr(0, close + 1);
+    }
+    const auto name_end = std::find_if(rest.begin() + 1, rest.end(), [](char letter) {
+      return std::isalnum(static_cast<uint8_t>(letter)) == 0 && letter != '_';
+    });
+    if (rest.starts_with('$') && name_end > rest.begin() + 1) return {rest.begin(), name_end};
+  }
+  return {};
+}
+
+/// That, unless something really has the name.
+std::string_view placeholder_in(std::string_view path) {
+  const std::string_view placeholder = find_unfilled(path);
+  if (placeholder.empty()) return {};
+  const size_t name_end = path.find('/', path.find(placeholder) + placeholder.size());
+  std::error_code ignored;
+  return std::filesystem::exists(path.substr(0, name_end), ignored) ? "" : placeholder;
+}
+
 }  // namespace
 
 void check_traps(const Flags& flags, const Environment& environment, Findings& findings) {
@@ -80,13 +106,20 @@ std::vector<std::string> placeholder_faults(const Flags& flags) {
         spec->treatment != Treatment::no_effect &&
         (flags.command() == Command::plan || spec->commands.contains(flags.command()));
     if (spec->type.kind != ValueKind::path || !is_used) continue;
-    const std::string path = join_words(values);
-    const std::string_view placeholder = find_placeholder(path);
-    if (placeholder.empty()) continue;
-    const size_t name_end = path.find('/', path.find(placeholder) + placeholder.size());
-    if (std::error_code ignored; !std::filesystem::exists(path.substr(0, name_end), ignored)) {
-      faults.push_back(fmt::format("{} still holds the placeholder {}; put a path in its place",
-                                   spelling, placeholder));
+    // A placeholder with spaces that is not in quotes comes as several values.
+    const std::string joined = join_words(values);
+    std::vector<std::string_view> paths(values.begin(), values.end());
+    const auto is_split = [](std::string_view path) {
+      return path.find('<') != path.npos && path.find('>') == path.npos;
+    };
+    if (std::ranges::any_of(paths, is_split)) paths.emplace_back(joined);
+    for (const std::string_view path : paths) {
+      const std::string_view placeholder = placeholder_in(path);
+      if (placeholder.empty()) continue;
+      faults.push_back(fmt::format(
+          "{} still holds the placeholder {}{}; put a path in its place", spelling, placeholder,
+          placeholder.starts_with('<') ? "" : ", which no shell has expanded"));
+      break;
     }
   }
   return faults;

@@ -127,19 +127,16 @@ void check_missing_parts(const Flags& flags, const CheckpointInfo& saved, Findin
   if (flags.command() == Command::eval || flags.command() == Command::generate) {
     findings.problem("{} has no {}, so it cannot read images until it is trained on them", folder,
                      has_tower ? "projector" : "vision tower");
+  } else if (!has_tower) {
+    findings.problem(
+        "{} has no vision tower, and a random one sees nothing; join a trained one to it with "
+        "`bevatron convert --vision-tower DIR`, and then add {}",
+        folder, kAllowMissing);
   } else if (!flags.has(kAllowMissing)) {
-    findings.problem("{} has no {}{} to start with random weights there", folder,
-                     has_tower ? "projector; add "
-                               : "vision tower and no projector; join a tower to it with `bevatron "
-                                 "convert --vision-tower DIR`, or add ",
+    findings.problem("{} has no projector; add {} to start with random weights there", folder,
                      kAllowMissing);
-  } else if (has_tower) {
-    findings.note("{} has no projector, so it starts from random weights", folder);
   } else {
-    findings.warn(
-        "{} has no vision tower either, so that too starts from random weights; `bevatron convert "
-        "--vision-tower DIR` joins a trained one",
-        folder);
+    findings.note("{} has no projector, so it starts from random weights", folder);
   }
 }
 

@@ -41,7 +41,8 @@ struct DataHistory {
   std::optional<int64_t> changed_at;
   std::vector<SetPlace> sets;  ///< Those in use first, by `source`.
   /// True for a run on questions that began before histories, or in Megatron. The passes of its
-  /// cyclic loader all have the same records, and its loss may cover their padding.
+  /// cyclic loader all have the same records, its loss may cover their padding, and it cuts
+  /// those that are too long.
   std::optional<bool> megatron_questions;
 
   /// Counts from the last change. Samples from before it are of no more use, and read as the first.

@@ -38,8 +38,8 @@ uint64_t image_set_digest(const DatasetEntry& entry) {
   }
   const size_t sampled = std::min(kSampledShards, entry.shards.size());
   for (size_t k = 0; k < sampled; ++k) {
-    key =
-        key.with(file_digest(entry.folder / entry.shards[k * entry.shards.size() / sampled].name));
+    key = key.with(file_digest(entry.folder / entry.shards[k * entry.shards.size() / sampled].name,
+                               kWholeDigestBytes / kSampledShards));
   }
   return key.value;
 }
@@ -126,14 +126,15 @@ class Surveyor {
       RandomKey contents;
       std::vector<std::string> names;
       std::vector<double> weights;
-      for (const auto& [records, weight] : data_.questions->of(part)) {
+      for (const auto& [whole, weight] : data_.questions->of(part)) {
+        const QuestionSet records = whole.with_cut_records();  // Which holds those of any run.
         for (int64_t at = 0; at < records.size(); ++at) {
           const QuestionSet::Record record = records[at];
           contents =
               contents.with(fingerprint(std::as_bytes(record.ids))).with(record.prompt_length);
         }
         names.push_back(records.name());
-        weights.push_back(weight);
+        weights.push_back(weight.value_or(records.size()));
       }
       add_part(part, contents, names, weights);
     }
@@ -216,24 +217,6 @@ std::vector<DataFact> order_facts(uint64_t seed, int64_t seq_length,
     facts.push_back({std::string(kLoaderFact), order->cyclic ? cyclic : "single"});
   }
   return facts;
-}
-
-uint64_t file_digest(const Path& path) {
-  constexpr int64_t kWholeBytes = int64_t{4} << 20;
-  constexpr int64_t kBlocks = 64;
-  constexpr int64_t kBlockBytes = 16384;
-  const File file = File::open_for_reading(path);
-  const int64_t size = file.size();
-  std::vector<std::byte> bytes(size <= kWholeBytes ? size : kBlocks * kBlockBytes);
-  if (size <= kWholeBytes) {
-    file.read_at(0, bytes);
-  } else {
-    for (int64_t block = 0; block < kBlocks; ++block) {
-      file.read_at((size - kBlockBytes) * block / (kBlocks - 1),
-                   std::span(bytes).subspan(block * kBlockBytes, kBlockBytes));
-    }
-  }
-  return RandomKey{fingerprint(bytes)}.with(size).value;
 }
 
 uint64_t vocabulary_digest(const Tokenizer& tokenizer) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "data/data_history.h"
+#include "data/file_digest.h"
 #include "data/instruction_data.h"
 #include "data/tokenizer.h"
 
@@ -20,9 +21,6 @@ DataHistory survey_data(const PretrainingDataConfig& data,
 /// The facts of a run of which only these settings are known. A `seq_length` of 0 is unknown.
 std::vector<DataFact> order_facts(uint64_t seed, int64_t seq_length,
                                   const std::optional<LoaderOrder>& order);
-
-/// Of a file's size and bytes: all of up to 4 MiB, and otherwise 64 blocks from all over it.
-uint64_t file_digest(const Path& path);
 
 /// Of the text of each id, and of the end token.
 uint64_t vocabulary_digest(const Tokenizer& tokenizer);

@@ -139,8 +139,10 @@ void IndexedDataset::read(int64_t sequence, int64_t first, std::span<int32_t> in
   const std::string where = fmt::format("{}.bin has token id {} at place {} of sequence {}",
                                         prefix_.string(), bad->id, first + bad->place, sequence);
   if (bad->id < 0 || bad->id >= kInt32Limit) fail("{}, which is in no vocabulary", where);
-  fail("{}, but the vocabulary has only {} ids; name the tokenizer that made the data", where,
-       id_limit_);
+  fail(
+      "{}, but the vocabulary has only {} ids; name the tokenizer that made the data. If that "
+      "tokenizer has more ids than a loaded model, --extra-vocab-size 0 gives them embeddings",
+      where, id_limit_);
 }
 
 DatasetSummary verify_dataset(const Path& prefix, int64_t vocab_size) {

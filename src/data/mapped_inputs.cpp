@@ -5,14 +5,14 @@
 #include <sys/uio.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <atomic>
 #include <charconv>
 #include <climits>
 #include <csignal>
-#include <set>
 
-#include "data/data_survey.h"
+#include "data/file_digest.h"
 
 namespace bevatron {
 namespace {
@@ -20,8 +20,9 @@ namespace {
 struct Mapping {
   uintptr_t begin = 0;
   uintptr_t end = 0;
-  bool is_input = false;  ///< Shared and read-only, as a MappedFile is.
-  std::string_view file;
+  bool is_input = false;      ///< Shared and read-only, as a MappedFile is.
+  std::string_view identity;  ///< "DEVICE INODE"
+  std::string_view file;      ///< Its present name.
 };
 
 /// `line` is "BEGIN-END RIGHTS OFFSET DEVICE INODE PATH".
@@ -33,6 +34,11 @@ Mapping parse_mapping(std::string_view line) {
   const char* const rights = std::from_chars(dash + 1, end, mapping.end, 16).ptr;
   mapping.is_input = std::string_view(rights, end).starts_with(" r--s");
   mapping.file = line.substr(std::min(line.find('/'), line.size()));
+  const char* device = rights;
+  for (int field = 0; field < 2 && device != end; ++field) device = std::find(device + 1, end, ' ');
+  const char* past = device;
+  for (int field = 0; field < 2 && past != end; ++field) past = std::find(past + 1, end, ' ');
+  mapping.identity = {device, past};
   return mapping;
 }
 
@@ -55,6 +61,22 @@ void for_each_mapping(const Visit& visit) {
     }
   }
   ::close(maps);
+}
+
+struct MappedName {
+  Path file;
+  const std::byte* start = nullptr;
+};
+
+std::map<std::string, MappedName> mapped_names() {
+  std::map<std::string, MappedName> names;
+  for_each_mapping([&](const Mapping& mapping) {
+    if (!mapping.is_input) return;
+    // NOLINTNEXTLINE(performance-no-int-to-ptr): the kernel lists addresses as numbers.
+    const auto* start = reinterpret_cast<const std::byte*>(mapping.begin);
+    names.try_emplace(std::string(mapping.identity), MappedName{mapping.file, start});
+  });
+  return names;
 }
 
 [[noreturn]] void exit_naming(std::string_view file) {
@@ -95,33 +117,50 @@ void name_files_that_fault() {
 }
 
 MappedInputs::MappedInputs() {
-  std::set<Path> files;
-  for_each_mapping([&](const Mapping& mapping) {
-    if (mapping.is_input) files.emplace(mapping.file);
-  });
-  for (const Path& file : files) {
-    if (const Stamp stamp = Stamp::of(file); stamp.size > 0) {
-      inputs_.push_back({file, stamp, file_digest(file)});
+  for (const auto& [identity, name] : mapped_names()) {
+    if (const Stamp stamp = Stamp::of(name.file); stamp.size > 0) {
+      inputs_[identity] = {name.file, stamp, file_digest(name.file)};
     }
   }
 }
 
-std::optional<MappedInputs::Rewrite> MappedInputs::find_rewrite() const {
-  std::optional<Rewrite> found;
-  for (const auto& [file, stamp, digest] : inputs_) {
-    const Stamp now = Stamp::of(file);
-    if (now.inode != stamp.inode || now == stamp) continue;
-    found = Rewrite{file, now.size == stamp.size && file_digest(file) == digest};
-    if (!found->looks_the_same) break;
+MappedInputs::Finding MappedInputs::find_change() {
+  Finding worst;
+  for (const auto& [identity, name] : mapped_names()) {
+    const auto input = inputs_.find(identity);
+    if (input == inputs_.end()) continue;
+    const Change change = input->second.compare(name.file, name.start);
+    if (change > worst.change) worst = {change, input->second.file};
   }
-  return found;
+  return worst;
+}
+
+MappedInputs::Change MappedInputs::Input::compare(const Path& name, const std::byte* start) {
+  const Stamp now = Stamp::of(name);
+  if (now == stamp) return Change::none;
+  if (now.inode != stamp.inode) {  // Only the mapping is left of it.
+    const std::span contents(start, static_cast<size_t>(stamp.size));
+    return contents_digest(contents) == digest ? Change::none : Change::rewritten;
+  }
+  if (now.size != stamp.size || file_digest(name) != digest) return Change::rewritten;
+  const bool is_verified = stamp.size <= kWholeDigestBytes;
+  if (now.modified != stamp.modified) return is_verified ? Change::touched : Change::unverified;
+  const bool is_explained = name != file || now.links_and_rights != stamp.links_and_rights;
+  if (!is_verified && !is_explained) return Change::unverified;
+  file = name;
+  stamp = now;
+  return Change::none;
 }
 
 MappedInputs::Stamp MappedInputs::Stamp::of(const Path& file) {
   struct stat status{};
   if (::stat(file.c_str(), &status) != 0) return {};
-  return {status.st_ino, status.st_size,
-          status.st_mtim.tv_sec * 1'000'000'000 + status.st_mtim.tv_nsec};
+  const auto nanoseconds = [](timespec time) { return time.tv_sec * 1'000'000'000 + time.tv_nsec; };
+  return {status.st_ino,
+          status.st_size,
+          nanoseconds(status.st_mtim),
+          nanoseconds(status.st_ctim),
+          {status.st_nlink, status.st_mode, status.st_uid, status.st_gid}};
 }
 
 }  // namespace bevatron

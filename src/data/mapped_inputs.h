@@ -1,7 +1,8 @@
 #pragma once
 
-#include <optional>
-#include <vector>
+#include <array>
+#include <map>
+#include <string>
 
 #include "base/files.h"
 
@@ -12,24 +13,33 @@ namespace bevatron {
 /// From now on, such a fault names the file and ends the process with status 1.
 void name_files_that_fault();
 
-/// The files that this process has mapped read-only, as they are at construction.
+/// The files that this process has mapped read-only, as they are at construction. Each is followed
+/// through its mapping, which needs no descriptor and outlasts its name.
 class MappedInputs {
  public:
   MappedInputs();
 
-  struct Rewrite {
-    Path file;
-    bool looks_the_same = false;  ///< By file_digest, which reads only parts of a large file.
+  /// From the least to the most harm.
+  enum class Change {
+    none,
+    touched,     ///< It was written to, and has all the bytes that it had.
+    unverified,  ///< It was written to, and is too large for file_digest to read whole.
+    rewritten,
   };
-  /// A file whose size or time has changed since; one that looks different, if there is such. One
-  /// that was deleted or replaced by a new file does not count, as the mapping keeps the old one.
-  std::optional<Rewrite> find_rewrite() const;
+  struct Finding {
+    Change change = Change::none;
+    Path file;
+  };
+  /// The worst change. To be renamed, linked, deleted or given other rights is none.
+  Finding find_change();
 
  private:
   struct Stamp {
     uint64_t inode = 0;
     int64_t size = 0;
-    int64_t nanoseconds = 0;
+    int64_t modified = 0;  ///< In nanoseconds. Any program can set it back, unlike `changed`.
+    int64_t changed = 0;
+    std::array<uint64_t, 4> links_and_rights{};
 
     static Stamp of(const Path& file);
     bool operator==(const Stamp&) const = default;
@@ -39,9 +49,12 @@ class MappedInputs {
     Path file;
     Stamp stamp;
     uint64_t digest = 0;
+
+    /// Takes over a harmless change. `name` is the file's now, and `start` where it is mapped.
+    Change compare(const Path& name, const std::byte* start);
   };
 
-  std::vector<Input> inputs_;
+  std::map<std::string, Input, std::less<>> inputs_;  ///< By device and inode.
 };
 
 }  // namespace bevatron

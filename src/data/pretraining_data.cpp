@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "base/numbers.h"
 #include "data/data_history.h"
+#include "data/energon/catalog.h"
 #include "data/multimodal/image_data.h"
 #include "data/order/part_files.h"
 #include "data/order/rows.h"
@@ -110,7 +111,8 @@ class PartBuilder {
     for (size_t k = 0; k < ranges_.size(); ++k) {
       report(ranges_[k], std::llround(shares.weights[k] * static_cast<double>(requested_)), log);
     }
-    return blend_rows(std::move(sources), shares.weights, shares.size);
+    return blend_rows(std::move(sources),
+                      {shares.weights, config_.order.cyclic && !lengthened, cache_}, shares.size);
   }
 
   std::unique_ptr<Rows> after_change() const {
@@ -205,6 +207,19 @@ PerPart<std::unique_ptr<BatchSource>> open_pretraining_data(const PretrainingDat
     sources[static_cast<size_t>(part)] = std::make_unique<RowSource>(std::move(rows), config);
   }
   return sources;
+}
+
+void check_data_files(const PretrainingDataConfig& config, const PerPart<int64_t>& requested) {
+  if (config.mock || config.questions) return;
+  for (const Part part : {Part::train, Part::valid, Part::test}) {
+    const auto index = static_cast<size_t>(part);
+    if (requested[index] <= 0) continue;
+    if (config.images) {
+      read_catalog(config.images->path, kSplitNames[index]);
+    } else if (const PartFiles files(config); files.has_share(part)) {
+      for (const Path& prefix : files.blend(part).prefixes) const IndexedDataset opened(prefix);
+    }
+  }
 }
 
 std::vector<SetPlace> plan_training_sets(const PretrainingDataConfig& config, int64_t samples) {

@@ -72,6 +72,9 @@ PerPart<std::unique_ptr<BatchSource>> open_pretraining_data(const PretrainingDat
                                                             const PerPart<int64_t>& requested,
                                                             const Log& log);
 
+/// Fails if files of the parts with `requested` samples are missing. It takes next to no time.
+void check_data_files(const PretrainingDataConfig& config, const PerPart<int64_t>& requested);
+
 /// The preprocessed sets from which that takes `samples` for training, without their digests.
 std::vector<SetPlace> plan_training_sets(const PretrainingDataConfig& config, int64_t samples);
 

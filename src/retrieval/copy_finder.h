@@ -15,7 +15,7 @@ struct SequenceRun {
   IndexRange sequences;
 };
 
-/// Knows some documents again in other data sets, however those were cut into documents and
+/// Knows some documents again elsewhere, however the text was cut into documents and
 /// sequences, and with or without end tokens. A stretch that two documents share is a copy if it
 /// goes on, in both directions, until one of them ends, or if it has kLongStretch tokens. It takes
 /// a byte of memory for each token. Thread-safe.

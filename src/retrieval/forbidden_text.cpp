@@ -40,10 +40,12 @@ void ForbiddenText::hold_out(const PretrainingDataConfig& data) {
     if (!files.has_own_files()) {
       trained = split_bounds(data.split, count, data.deepspeed_rounding)[1];
     }
+    if (const auto corpus = table_.find_corpus(set)) {
+      // A set that is given for training and for validation is not held out.
+      if (trained_[*corpus]) return;
+      trained_[*corpus] = trained;
+    }
     held_out.push_back({&set, {trained, count - trained}});
-    // A set that is given for training and for validation is not held out.
-    const auto corpus = table_.find_corpus(set);
-    if (corpus && !trained_[*corpus]) trained_[*corpus] = trained;
   };
   for (const Part part : {Part::train, Part::valid, Part::test}) {
     if (part != Part::train && !files.has_own_files()) break;
@@ -51,9 +53,7 @@ void ForbiddenText::hold_out(const PretrainingDataConfig& data) {
       if (find_dataset(prefix)) add(prefix, part);  // A part that is never read may be absent.
     }
   }
-  if (std::ranges::any_of(trained_, [](const auto& known) { return !known; })) {
-    held_out_.emplace(held_out, table_.eod());
-  }
+  held_out_.emplace(held_out, table_.eod());
 }
 
 bool ForbiddenText::is_found(const CopyFinder& finder, const Chunk& chunk) const {
@@ -61,7 +61,8 @@ bool ForbiddenText::is_found(const CopyFinder& finder, const Chunk& chunk) const
 }
 
 bool ForbiddenText::is_held_out(const Chunk& chunk) const {
-  if (const auto trained = trained_[chunk.corpus]) return chunk.sequence >= *trained;
+  const auto trained = trained_[chunk.corpus];
+  if (trained && chunk.sequence >= *trained) return true;
   return held_out_ && is_found(*held_out_, chunk);
 }
 
@@ -92,17 +93,13 @@ Exclusion ForbiddenText::for_sample(const SampleOrigin& origin) const {
     }
   }
   const auto corpus = own.empty() ? std::nullopt : table_.find_corpus(*origin.dataset);
-  const bool has_other_corpora = !corpus || table_.corpus_count() > 1;
-  const Finders copies = has_other_corpora ? finders_of(own) : Finders();
-  return [this, corpus, own, copies](const Chunk& chunk) {
-    if (is_held_out(chunk)) return true;
-    if (corpus != chunk.corpus) {
-      return std::ranges::any_of(copies, [&](const auto& one) { return is_found(*one, chunk); });
-    }
-    return std::ranges::any_of(own, [&](const SequenceRun& document) {
+  return [this, corpus, own, copies = finders_of(own)](const Chunk& chunk) {
+    const auto holds_it = [&](const SequenceRun& document) {
       const auto& [first, count] = document.sequences;
       return chunk.sequence >= first && chunk.sequence - first < count;
-    });
+    };
+    return (corpus == chunk.corpus && std::ranges::any_of(own, holds_it)) || is_held_out(chunk) ||
+           std::ranges::any_of(copies, [&](const auto& one) { return is_found(*one, chunk); });
   };
 }
 

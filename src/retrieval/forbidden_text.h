@@ -13,8 +13,8 @@
 namespace bevatron::retrieval {
 
 /// What the samples of one run may not retrieve: the text that the run holds out of training, and
-/// their own documents, which would hand them their labels. Within a data set, text is known by its
-/// place, and across sets by its tokens. Thread-safe.
+/// their own documents, which would hand them their labels. Text is known by its place, and its
+/// copies by their tokens. Thread-safe.
 class ForbiddenText {
  public:
   /// `table` must outlive this. Data without a training part holds nothing out.
@@ -35,7 +35,6 @@ class ForbiddenText {
   std::deque<IndexedDataset> sets_;
   /// For each corpus that is one of the run's sets: how many of its first sequences are trained on.
   std::vector<std::optional<int64_t>> trained_;
-  /// The held-out text, if the database has other corpora, which may hold copies of it.
   std::optional<CopyFinder> held_out_;
   mutable std::mutex mutex_;
   /// By data set and first sequence: documents that are too long to read for each of their samples.

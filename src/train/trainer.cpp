@@ -24,6 +24,12 @@ bool is_due(int64_t iteration, int64_t interval) {
   return interval > 0 && iteration % interval == 0;
 }
 
+PerPart<int64_t> requested_samples(const TrainConfig& config) {
+  PerPart<int64_t> requested = config.schedule.requested_samples();
+  if (config.skip_training) requested[static_cast<int>(Part::train)] = 0;
+  return requested;
+}
+
 class Trainer {
  public:
   Trainer(const TrainConfig& config, const TrainSite& site)
@@ -38,11 +44,13 @@ class Trainer {
     // Whatever can fail cheaply does so before the model takes memory.
     check_training_memory(config, site.backend, site.mesh, site.sharing_ranks, log_);
     barrier(world_, "the memory check");
-    if (config.save && !config.skip_training) saver_.emplace(*config.save, world_, log_);
+    if (config.save && !config.skip_training) {
+      saver_.emplace(*config.save, world_, log_).hold_tokenizer(config.tokenizer);
+    }
     const bool resuming = !config.load.candidates.empty() && !config.load.weights_only;
     std::optional<DataHistory> survey;
     if (saver_ || resuming || world_.size() > 1) {
-      PerPart<int64_t> planned = requested_samples();
+      PerPart<int64_t> planned = requested_samples(config_);
       int64_t& length = planned[static_cast<int>(Part::train)];
       if (length > 0) length = config.load.planned_samples.value_or(length);
       survey = survey_data(config.data, config.instructions, planned);
@@ -93,18 +101,12 @@ class Trainer {
                                             config_.neighbours->search.project.root)});
   }
 
-  PerPart<int64_t> requested_samples() const {
-    PerPart<int64_t> requested = schedule_.requested_samples();
-    if (config_.skip_training) requested[static_cast<int>(Part::train)] = 0;
-    return requested;
-  }
-
   void open_data(const LoaderOrder& order) {
     PretrainingDataConfig data = config_.data;
     data.order = order;
     if (state_.data) data.history = std::make_shared<DataHistory>(*state_.data);
     data.with_pixels = site_.mesh.pp->rank() == 0;
-    const PerPart<int64_t> requested = requested_samples();
+    const PerPart<int64_t> requested = requested_samples(config_);
     sources_ = open_run_data(data, config_.instructions, requested,
                              data.images ? data_log(site_.log, site_.mesh) : log_);
     if (config_.neighbours) {
@@ -312,6 +314,10 @@ class Trainer {
 };
 
 }  // namespace
+
+void check_data_present(const TrainConfig& config) {
+  if (!config.instructions) check_data_files(config.data, requested_samples(config));
+}
 
 void train(const TrainConfig& config, const TrainSite& site) { Trainer(config, site).run(); }
 

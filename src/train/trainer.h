@@ -21,6 +21,10 @@ struct TrainSite {
   std::function<void()> after_step;  ///< Optional.
 };
 
+/// Fails if files of the data are missing. A rank checks this before it joins, so that a stray one
+/// cannot end the job.
+void check_data_present(const TrainConfig& config);
+
 /// Runs a whole job on this rank: starts or resumes, trains, evaluates and saves. Collective.
 void train(const TrainConfig& config, const TrainSite& site);
 

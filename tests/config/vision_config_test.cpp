@@ -120,7 +120,8 @@ TEST(VisionFlags, ACheckpointSuppliesTheModelAndRefusesAnother) {
 
   save_run(small_run(""), folder / "text", 1);
   EXPECT_TRUE(
-      mentions(refusal_of(fmt::format("{} --load {}", kSmallTower, (folder / "text").string())),
+      mentions(refusal_of(fmt::format("{} --allow-missing-vision-projection-checkpoint --load {}",
+                                      kSmallTower, (folder / "text").string())),
                {"no vision tower", "--vision-tower", "--allow-missing-vision"}));
 }
 

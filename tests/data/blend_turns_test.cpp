@@ -7,6 +7,7 @@
 
 #include "base/random.h"
 #include "data/order/shares.h"
+#include "support/files.h"
 
 namespace bevatron {
 namespace {
@@ -47,7 +48,7 @@ TEST(BlendTurns, AreThoseOfAScanOverAllSourcesAlsoWhereLagsTie) {
       weights = normalized(weights);
       const std::vector<int64_t> expected = sources_by_scanning(weights, 20'000);
 
-      const BlendTurns turns(weights);
+      const BlendTurns turns({.weights = weights, .shuffled = count != 3, .milestone_slots = 5000});
       EXPECT_EQ(turns.at(19'999).source, expected.back());  // The rest is then played again.
       std::vector<int64_t> counts(count);
       for (int64_t slot = 0; slot < std::ssize(expected); ++slot) {
@@ -58,6 +59,25 @@ TEST(BlendTurns, AreThoseOfAScanOverAllSourcesAlsoWhereLagsTie) {
       EXPECT_EQ(turns.counts_before(20'000), counts);
     }
   }
+}
+
+TEST(BlendTurns, ALaterRunStartsFromTheLastMilestoneInTheCache) {
+  const test::TempFolder folder;
+  const std::vector<double> weights = normalized(std::vector{0.31, 0.2, 0.77});
+  const BlendTurns::Setup setup{
+      .weights = weights, .cache = {folder.path(), {}}, .milestone_slots = 2048};
+  const std::vector<int64_t> expected = BlendTurns({weights}).counts_before(9000);
+  const auto files = [&] {
+    return std::vector<Path>(std::filesystem::directory_iterator(folder.path()), {});
+  };
+  BlendTurns(setup).at(7000);
+  const std::vector<Path> early = files();
+  ASSERT_EQ(early.size(), 3);
+  EXPECT_EQ(BlendTurns(setup).counts_before(9000), expected);
+
+  for (const Path& file : early) std::filesystem::remove(file);
+  EXPECT_EQ(BlendTurns(setup).counts_before(9000), expected);
+  EXPECT_EQ(files().size(), 1);
 }
 
 }  // namespace

@@ -97,6 +97,14 @@ TEST_F(ImageRun, QuestionsFollowTheirKeyAndDrawAnswersByWeight) {
   EXPECT_EQ(wordings(), (TextSet{"##\nread it!X$", "##\nY$", "is ##?A$", "is ##?C$"}));
 }
 
+TEST_F(ImageRun, AnswersThatAreCutAreCounted) {
+  write_energon_set(data.path, "VQASample", kQuestions,
+                    {question("a", R"({"q":"","a":"x"})"),
+                     question("b", fmt::format(R"({{"q":"","a":"{:y<300}"}})", ""))});
+  texts(4);
+  EXPECT_TRUE(mentions(log.warnings, {"--decoder-seq-length", "2 of 4 samples read lost the end"}));
+}
+
 TEST_F(ImageRun, OcrHasThreeTasks) {
   data.prompt_file = folder.write("p.json", R"({"DocPretraining": {"raw": ["r"], "ocr_multi": ["m"],
       "referring_grounding": ["find {}"], "grounded_ocr": ["at {}"]}})");

@@ -146,7 +146,8 @@ TEST_F(IndexedData, EveryDamagedByteOfAnIndexIsFound) {
 TEST_F(IndexedData, AnIdOutsideTheVocabularyIsLocated) {
   write(index_bytes(8, 2), tokens);
   EXPECT_EQ(verify_dataset(prefix, 101).largest_id, 100);
-  EXPECT_TRUE(mentions(fault(100), {"set.bin", "id 100 at place 0 of sequence 1", "tokenizer"}));
+  EXPECT_TRUE(mentions(fault(100), {"set.bin", "id 100 at place 0 of sequence 1", "tokenizer",
+                                    "--extra-vocab-size 0"}));
   write(index_bytes(3, 2), bytes_of<int16_t>({1, -2, 3, 4, 5}));
   EXPECT_TRUE(mentions(fault(), {"id -2 at place 1 of sequence 0"}));
   write(index_bytes(5, 8), bytes_of<int64_t>({1, 2, 3, 4, int64_t{1} << 32}));

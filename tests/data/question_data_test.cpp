@@ -21,7 +21,7 @@ class Questions : public ::testing::Test {
 
   /// "PROMPT|ANSWER" of the only record.
   std::string written(const std::string& name, std::string_view record, int64_t seq_length = 200) {
-    const QuestionSet set = read(name, fmt::format("[{}]", record), seq_length);
+    const QuestionSet set = read(name, fmt::format("[{}]", record), seq_length).with_cut_records();
     const auto [ids, prompt_length] = set[0];
     EXPECT_EQ(ids.back(), tokenizer->eod());
     return tokenizer->decode(ids.first(ids.size() - 1)).insert(prompt_length, "|");
@@ -90,15 +90,26 @@ TEST_F(Questions, EveryFormOfAnswerAndPassage) {
             "title: , source: \n\nQ\nPick one of these: (A) x (B) y| x");
 }
 
-TEST_F(Questions, ThePassageIsCutFirstThenTheAnswerThenTheQuestion) {
+TEST_F(Questions, AsInMegatronThePassageIsCutFirstThenTheAnswerThenTheQuestion) {
   constexpr auto kRecord = R"({"question": "Q?", "answer": "ABC", "sub_paragraph": "é!"})";
   EXPECT_EQ(written("quac", kRecord, 36), "System: S\n\ntitle: , source: éQ?| ABC");
   EXPECT_EQ(written("quac", kRecord, 35), "System: S\n\ntitle: , source: Q?| ABC");
   EXPECT_EQ(written("quac", kRecord, 15), "System: S\n\nQ?| A");
   EXPECT_EQ(written("quac", kRecord, 13), "System: S\n\nQ?|");
   EXPECT_EQ(written("quac", kRecord, 12), "System: S\n\n| ");
-  EXPECT_EQ(read("quac", fmt::format("[{}]", kRecord), 17).cut(), 0);
-  EXPECT_EQ(read("quac", fmt::format("[{}]", kRecord), 16).cut(), 1);
+  EXPECT_EQ(read("quac", fmt::format("[{}]", kRecord), 17).too_long(), 0);
+  EXPECT_EQ(read("quac", fmt::format("[{}]", kRecord), 16).too_long(), 1);
+}
+
+TEST_F(Questions, ARecordThatIsTooLongIsDroppedUnlessTheRunBeganByCuttingIt) {
+  const QuestionData data{.train = {{read("oasst", R"([{"question": "q", "answer": "123456789"},
+      {"question": "q", "answer": "a"}])",
+                                          kLength)}}};
+  EXPECT_EQ(data.train[0].records.length_for_all(), 22);
+  EXPECT_EQ(answers(*open(data), 0, 4), "aaaa");
+  EXPECT_EQ(open_whole_part(config, Part::train).count, 1);
+  follow_megatron();
+  EXPECT_EQ(answers(*open(data), 0, 4), "7a7a");
 }
 
 TEST_F(Questions, FaultyRecordsAreCountedOrNamed) {

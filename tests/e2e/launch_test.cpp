@@ -260,6 +260,8 @@ TEST_F(Launch, AStrayWithOtherFlagsIsTurnedAwayAndTheJobGoesOn) {
   const Outcome stray = test::run(rank_command(1, "--seed 22", kSteps), folder().path());
   EXPECT_EQ(stray.status, 2);
   EXPECT_TRUE(mentions(stray.err, {"--seed", "1234 on rank 0", "22 on rank 1"}));
+  const Outcome lost = test::run(rank_command(1, "--data-path nothing", kSteps), folder().path());
+  EXPECT_TRUE(mentions(lost.err, {"nothing.idx"}));
   start_rank(1, "");
   expect_one_ranks_losses();
 }

@@ -164,7 +164,7 @@ Sample encode_case(const Json& one) {
   }
   const Dialogue dialogue =
       make_dialogue(dataset, one["key"].get<std::string>(), sample, PromptBook(Path()), {});
-  return SampleEncoder(seed_format(), {}).encode(dialogue, {3200}, false);
+  return SampleEncoder(seed_format(), {}).encode(dialogue, {3200}, false).sample;
 }
 
 TEST(ReferenceImages, Samples) {
@@ -197,7 +197,7 @@ TEST(ReferenceImages, TileBudgets) {
     const std::string answer(one["text_tokens"].get<size_t>() - 3, 'a');
     const Dialogue dialogue{
         {{Role::user, "<image>?"}, {Role::assistant, answer}}, {image}, true, true};
-    const Sample sample = encoder.encode(dialogue, {3200}, false);
+    const Sample sample = encoder.encode(dialogue, {3200}, false).sample;
     EXPECT_EQ(sample.tiles.size(), one["num_tiles"]) << one;
     EXPECT_EQ(sample.tokens.size(), std::min(one["merged_length"].get<int>(), 3200)) << one;
   }

@@ -18,7 +18,7 @@ class RetroFinetune : public ::testing::Test {
       "--eval-iters 1 --use-distributed-optimizer --save-interval 100";
   static constexpr std::string_view kRetro =
       "--retro-add-retriever --retro-workdir workdir --retro-num-neighbors 2 "
-      "--retro-cyclic-train-iters 4";
+      "--retro-cyclic-train-iters 4 --retro-attention-gate 1";
 
   RetroFinetune() {
     create_folder(work / "workdir");
@@ -114,6 +114,15 @@ TEST_F(RetroFinetune, MistakesAreNamed) {
                        {"--sequence-parallel", "Retro"}));
   EXPECT_TRUE(mentions(error(2, "--num-layers 5"), {"--num-layers 5", "6 layers or more"}));
   EXPECT_TRUE(mentions(error(1, "--data-path squad"), {"qa/squad/squad_QA_train*.json"}));
+  EXPECT_TRUE(
+      mentions(error(1, "--seq-length 64"), {"no record", "fits --seq-length 64", "keeps all"}));
+  EXPECT_TRUE(mentions(expect(2, fmt::format("train {} --retro-add-retriever", kDecoder)).err,
+                       {"all token 0", "--retro-attention-gate 0", "--retro-attention-gate 1"}));
+  std::filesystem::remove(work / "qa/nq/nq_QA_dev.json");
+  train_decoder("partly", "--save partly");
+  EXPECT_TRUE(
+      mentions(expect(1, "eval --load partly --data-folder qa --data-path nq open_inst").err,
+               {"nq_QA_dev.json does not exist"}));
   EXPECT_TRUE(mentions(work.failure("--answer-loss-only", 2), {"--data-folder"}));
 }
 

@@ -324,6 +324,12 @@ TEST_F(RunTest, APlaceholderInAPathIsRefusedUnlessItExists) {
     EXPECT_TRUE(mentions(outcome.err, {"placeholder <some dir>"}));
     EXPECT_FALSE(std::filesystem::exists(work_ / "<some dir>"));
   }
+  for (const std::string name : {"<YOUR_DIR_1>", "${CKPT}", "$CKPT", "$(pwd)", "~"}) {
+    const Outcome outcome =
+        work_.run(Workspace::command("traps", saving + "--save '" + name + "/x'"));
+    EXPECT_TRUE(mentions(outcome.err, {"placeholder " + name}));
+    EXPECT_FALSE(std::filesystem::exists(work_ / name));
+  }
   create_folder(work_ / "<some dir>");
   EXPECT_EQ(work_.succeed(Workspace::command("traps", saving + "--save '<some dir>/x'")).err, "");
 }

@@ -73,7 +73,10 @@ TEST_F(NeighbourSearch, ExcludesAcrossABlendAndItsCopies) {
 TEST_F(NeighbourSearch, FindsTheSameTextInAnotherDocumentAndHowItGoesOn) {
   // With its end token each document fills a sample, whose chunks are then the database's.
   std::vector<Ids> documents(60);
-  for (int32_t d = 0; d < 60; ++d) documents[d] = numbered_document(d % 30, 11);
+  for (int32_t d = 0; d < 60; ++d) {
+    documents[d] = numbered_document(d % 30, 11);
+    documents[d].back() += d / 30;  // So that neither is a copy of the other.
+  }
   data.split = {3, 1, 0};
   requested = {40, 10, 0};
   prepare(documents);
@@ -84,7 +87,8 @@ TEST_F(NeighbourSearch, FindsTheSameTextInAnotherDocumentAndHowItGoesOn) {
     for (const int chunk : {0, 1}) {
       const auto first = sample.neighbours.tokens.begin() + chunk * 2 * 8;
       const auto own = sample.tokens.begin() + chunk * kChunk;
-      EXPECT_EQ(Ids(first, first + 8), Ids(own, own + 8));
+      const int shared = chunk == 0 ? 8 : 6;
+      EXPECT_EQ(Ids(first, first + shared), Ids(own, own + shared));
     }
   }
   neighbours.shuffled = true;
@@ -178,6 +182,27 @@ TEST_F(NeighbourSearch, SiftsStoredNeighboursByWhatTheRunHoldsOut) {
   EXPECT_GE(last_retrieved(*open(), 40), 20);
   data.part_blends[2].prefixes = {folder / "test"};
   EXPECT_LT(last_retrieved(*open(), 40), 20);
+  expect_no_own_documents(*open(), 40);
+}
+
+TEST_F(NeighbourSearch, NeverRetrievesValidationTextThatTheTrainingSetHoldsToo) {
+  const std::vector<Ids> all = numbered_documents(40);
+  write_corpus(all);
+  build();
+  write_corpus({all.begin() + 20, all.end()}, false, "valid");
+  data.blend = {};
+  data.part_blends[0].prefixes = {folder / "corpus"};
+  data.part_blends[1].prefixes = {folder / "valid"};
+  query();
+  EXPECT_LT(last_retrieved(*open(), 40), 20);
+  data.part_blends[1] = data.part_blends[0];
+  expect_no_own_documents(*open(), 40);
+}
+
+TEST_F(NeighbourSearch, ExcludesCopiesWithinOneSet) {
+  std::vector<Ids> twice = numbered_documents(20);
+  for (const Ids& document : numbered_documents(20)) twice.push_back(document);
+  prepare(twice);
   expect_no_own_documents(*open(), 40);
 }
 

@@ -44,7 +44,7 @@ LossSum measure(const EvalConfig& config, Job& job, Backend& backend, const Log&
     attach_live_neighbours(part, *config.neighbours, config.data, make_tokenizer(config.tokenizer),
                            backend);
   }
-  const MappedInputs inputs;
+  MappedInputs inputs;
   const Log log = mesh.world->rank() == 0 ? notes : Log();
   Model model(config.model, config.execution, backend, mesh);
   check_inference_memory(model, backend, job.ranks_sharing_device());
@@ -91,6 +91,9 @@ int run_eval(const Flags& flags) {
   RankCommand command{.notes = Log::diagnostics()};
   command.configure = [&](int world_size, const Log& log) {
     config = eval_config(flags, world_size, log);
+    PerPart<int64_t> measured{};
+    measured[static_cast<size_t>(config.part)] = 1;
+    if (!config.instructions) check_data_files(config.data, measured);
     return RankNeeds{config.mesh, config.execution.dtype};
   };
   command.body = [&](Job& job, Backend& backend) {

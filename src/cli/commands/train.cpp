@@ -45,6 +45,7 @@ int run_train(const Flags& flags) {
   RankCommand command{.notes = console};
   command.configure = [&](int world_size, const Log& log) {
     config = train_config(flags, world_size, log);
+    check_data_present(config);
     return RankNeeds{config.mesh, config.execution.dtype};
   };
   command.prepare = [&] {

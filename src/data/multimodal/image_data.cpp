@@ -33,17 +33,17 @@ class ImageSource : public BatchSource {
 
   /// Empty if the record cannot be used.
   Sample load(const BlendPick& pick, int64_t place, int attempt = 0) const {
-    Sample sample;
+    EncodedDialogue encoded;
     const auto encode = [&](const Dialogue& dialogue) {
-      sample = encoder_->encode(dialogue, {config_.seq_length, config_.images->max_text_tokens},
-                                config_.with_pixels);
+      encoded = encoder_->encode(dialogue, {config_.seq_length, config_.images->max_text_tokens},
+                                 config_.with_pixels);
     };
     if (const auto fault = sets_.read(pick, key_.with("wording").with(place), encode)) {
       ledger_.count_skipped(fault->sample, fault->reason, attempt);
     } else {
-      ledger_.count_good();
+      ledger_.count_good(encoded.is_cut);
     }
-    return sample;
+    return std::move(encoded.sample);
   }
 
  private:

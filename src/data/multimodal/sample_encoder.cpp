@@ -28,6 +28,15 @@ std::vector<Image> decode_all(std::span<const std::string_view> files) {
   return images;
 }
 
+/// The tokens that merge_images gives a loss, if it cuts nothing.
+int64_t count_labels(const MarkedText& text, int32_t marker) {
+  int64_t count = 0;
+  for (size_t at = 1; at < text.ids.size(); ++at) {
+    count += text.trained[at] && text.ids[at] != marker && text.ids[at - 1] != marker ? 1 : 0;
+  }
+  return count;
+}
+
 }  // namespace
 
 SampleEncoder::SampleEncoder(ImageFormat format, const TokenizerSpec& tokenizer)
@@ -37,25 +46,27 @@ SampleEncoder::SampleEncoder(ImageFormat format, const TokenizerSpec& tokenizer)
       turns_(make_turn_encoder(format_, *words_.tokenizer)),
       layout_(tile_layout(format_, *words_.tokenizer, words_.marker)) {}
 
-Sample SampleEncoder::encode(const Dialogue& dialogue, const SampleLimits& limits,
-                             bool with_pixels) const {
+EncodedDialogue SampleEncoder::encode(const Dialogue& dialogue, const SampleLimits& limits,
+                                      bool with_pixels) const {
   const int64_t max_length = limits.merged;
   MarkedText text = turns_->encode(with_image_tags(dialogue.turns), dialogue.instructed);
   const std::vector<Image> images = decode_all(dialogue.image_files);
   const std::vector<TileGrid> grids =
       fitting_grids(images, dialogue.yields_tiles ? max_length - std::ssize(text.ids) - kSpareTokens
                                                   : kUnlimited);
+  const int64_t answer_tokens = count_labels(text, words_.marker);
   if (limits.text > 0 && std::ssize(text.ids) > limits.text) {
     text.ids.resize(limits.text + 1);  // The last is only a label.
   }
   Sample sample = merge(text, grids, max_length);
-  if (std::ranges::count(sample.loss_mask, 1.0F) == 0) {
+  const int64_t kept = std::ranges::count(sample.loss_mask, 1.0F);
+  if (kept == 0) {
     if (std::ranges::count(text.trained, true) == 0) fail("there is no answer to learn");
     fail("no answer begins within --decoder-seq-length {}{}", max_length,
          limits.text > 0 ? fmt::format(" and --dataloader-seq-length {}", limits.text) : "");
   }
   if (with_pixels) add_pixels(images, grids, sample);
-  return sample;
+  return {std::move(sample), kept < answer_tokens};
 }
 
 Sample SampleEncoder::encode_prompt(const Conversation& conversation,

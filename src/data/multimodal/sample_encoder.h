@@ -13,6 +13,11 @@ struct SampleLimits {
   int64_t text = 0;  ///< With each image as one. 0 is no limit.
 };
 
+struct EncodedDialogue {
+  Sample sample;
+  bool is_cut = false;  ///< The limits have taken part of its answers.
+};
+
 /// Words and images to a Sample. Thread-safe.
 class SampleEncoder {
  public:
@@ -20,7 +25,8 @@ class SampleEncoder {
 
   /// A sample with nothing to learn is an Error. So is a broken image, even without pixels, so that
   /// all ranks agree on it.
-  Sample encode(const Dialogue& dialogue, const SampleLimits& limits, bool with_pixels) const;
+  EncodedDialogue encode(const Dialogue& dialogue, const SampleLimits& limits,
+                         bool with_pixels) const;
   /// `conversation` has a marker for each image. The sample ends where the answer begins.
   Sample encode_prompt(const Conversation& conversation, std::span<const Image> images) const;
 

@@ -21,8 +21,12 @@ SkipLedger::SkipLedger(std::string data, int64_t records, Log log)
     : data_(std::move(data)), records_(records), log_(std::move(log)) {}
 
 SkipLedger::~SkipLedger() {
-  if (skipped_.empty()) return;
   try {
+    if (cut_reads_ > 0) {
+      log_.warn("{}: {} of {} samples read lost the end of their answers", data_,
+                format_count(cut_reads_), format_count(good_reads_));
+    }
+    if (skipped_.empty()) return;
     log_.warn(
         "{}: skipped {} of {} samples read ({} different); `bevatron inspect` checks them all",
         data_, format_count(bad_reads_), format_count(good_reads_ + bad_reads_),
@@ -31,9 +35,14 @@ SkipLedger::~SkipLedger() {
   }
 }
 
-void SkipLedger::count_good() {
+void SkipLedger::count_good(bool is_cut) {
   const std::scoped_lock lock(mutex_);
   ++good_reads_;
+  if (!is_cut || ++cut_reads_ > 1) return;
+  log_.warn(
+      "{}: a sample is cut within its answers, so their end is not learned; raise "
+      "--decoder-seq-length, and --dataloader-seq-length if it is given",
+      data_);
 }
 
 void SkipLedger::count_skipped(const std::string& sample, std::string_view reason,

@@ -9,9 +9,8 @@ namespace {
 
 class Blender final : public Rows {
  public:
-  Blender(std::vector<std::unique_ptr<Rows>> sources, const std::vector<double>& weights,
-          int64_t size)
-      : sources_(std::move(sources)), turns_(weights), size_(size) {}
+  Blender(std::vector<std::unique_ptr<Rows>> sources, BlendTurns::Setup turns, int64_t size)
+      : sources_(std::move(sources)), turns_(std::move(turns)), size_(size) {}
 
   int64_t size() const override { return size_; }
 
@@ -36,14 +35,14 @@ class Blender final : public Rows {
 }  // namespace
 
 std::unique_ptr<Rows> blend_rows(std::vector<std::unique_ptr<Rows>> sources,
-                                 const std::vector<double>& weights, int64_t size) {
-  require(sources.size() == weights.size() && size > 0,
+                                 BlendTurns::Setup turns, int64_t size) {
+  require(sources.size() == turns.weights.size() && size > 0,
           "a blend has rows, and a weight per source");
-  return std::make_unique<Blender>(std::move(sources), weights, size);
+  return std::make_unique<Blender>(std::move(sources), std::move(turns), size);
 }
 
 std::vector<int64_t> count_blended(const std::vector<double>& weights, int64_t count) {
-  return weights.size() == 1 ? std::vector{count} : BlendTurns(weights).counts_before(count);
+  return weights.size() == 1 ? std::vector{count} : BlendTurns({weights}).counts_before(count);
 }
 
 }  // namespace bevatron

@@ -128,8 +128,10 @@ std::unique_ptr<Rows> changed_rows(const DataHistory& history,
         std::make_unique<RowsFromPlace>(set, ranges.at(set.source), seq_length, cache));
     weights.push_back(set.weight);
   }
-  std::unique_ptr<Rows> rows = sources.size() == 1 ? std::move(sources.front())
-                                                   : blend_rows(std::move(sources), weights, size);
+  std::unique_ptr<Rows> rows =
+      sources.size() == 1
+          ? std::move(sources.front())
+          : blend_rows(std::move(sources), {.weights = weights, .cache = cache}, size);
   return std::make_unique<RowsSinceChange>(std::move(rows), history.changed_at.value(), size);
 }
 

@@ -5,6 +5,7 @@
 #include <span>
 #include <vector>
 
+#include "data/order/blend_turns.h"
 #include "data/order/index_cache.h"
 #include "data/order/token_stream.h"
 #include "data/pretraining_data.h"
@@ -38,9 +39,9 @@ class Rows {
 std::unique_ptr<Rows> pack_rows(const SequenceRange& range, int64_t wanted, int64_t seq_length,
                                 uint32_t seed, IndexCache& cache);
 
-/// `size` rows, each from the source that lags most behind its weight. The weights sum to 1.
+/// `size` rows, each from the source that lags most behind its weight.
 std::unique_ptr<Rows> blend_rows(std::vector<std::unique_ptr<Rows>> sources,
-                                 const std::vector<double>& weights, int64_t size);
+                                 BlendTurns::Setup turns, int64_t size);
 
 /// How many of its first `count` rows such a blend takes from each source.
 std::vector<int64_t> count_blended(const std::vector<double>& weights, int64_t count);

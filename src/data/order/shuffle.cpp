@@ -39,15 +39,21 @@ std::vector<uint32_t> torch_permutation(int64_t count, uint32_t seed) {
   std::iota(order.begin(), order.end(), 0U);
   std::mt19937 words(seed);
   // Where a 32-bit draw would be visibly biased, PyTorch shuffles inside out with 64-bit draws.
-  if (count >= UINT32_MAX / 20) {
-    for (int64_t place = 0; place < count; ++place) {
-      const uint64_t high = words();
-      std::swap(order[place], order[(high << 32 | words()) % (place + 1)]);
+  const bool inside_out = count >= UINT32_MAX / 20;
+  const auto draw = [&](int64_t place) -> uint64_t {
+    if (!inside_out) return place + words() % (count - place);
+    const uint64_t high = words();
+    return (high << 32 | words()) % (place + 1);
+  };
+  // As above, partners are drawn and prefetched a block ahead.
+  std::array<uint64_t, 128> partners{};
+  for (int64_t first = 0; first < count; first += std::ssize(partners)) {
+    const int64_t drawn = std::min(std::ssize(partners), count - first);
+    for (int64_t k = 0; k < drawn; ++k) {
+      partners[k] = draw(first + k);
+      __builtin_prefetch(&order[partners[k]], 1);
     }
-    return order;
-  }
-  for (int64_t place = 0; place + 1 < count; ++place) {
-    std::swap(order[place], order[place + words() % (count - place)]);
+    for (int64_t k = 0; k < drawn; ++k) std::swap(order[first + k], order[partners[k]]);
   }
   return order;
 }

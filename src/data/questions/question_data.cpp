@@ -75,6 +75,16 @@ bool learns_padding(const PretrainingDataConfig& config) {
   return follows_megatron(config) && !config.questions->answer_loss_only && !config.eod_mask_loss;
 }
 
+/// The sets of a part that have records, as the run reads them.
+Members members_of(const PretrainingDataConfig& config, Part part) {
+  Members sets = config.questions->of(part);
+  if (follows_megatron(config)) {
+    for (auto& set : sets) set.records = set.records.with_cut_records();
+  }
+  std::erase_if(sets, [](const auto& set) { return set.records.size() == 0; });
+  return sets;
+}
+
 int64_t record_count(const Members& sets) {
   int64_t count = 0;
   for (const auto& set : sets) count += set.records.size();
@@ -84,9 +94,10 @@ int64_t record_count(const Members& sets) {
 class QuestionSource final : public BatchSource {
  public:
   /// Without `order`, the sets follow one another, once.
-  QuestionSource(const PretrainingDataConfig& config, Part part, std::unique_ptr<Rows> order)
+  QuestionSource(const PretrainingDataConfig& config, Part part, Members sets,
+                 std::unique_ptr<Rows> order)
       : data_(config.questions),
-        sets_(data_->of(part)),
+        sets_(std::move(sets)),
         order_(std::move(order)),
         history_(part == Part::train ? config.history : nullptr),
         rules_(config),
@@ -119,7 +130,7 @@ class QuestionSource final : public BatchSource {
   }
 
   std::shared_ptr<const QuestionData> data_;
-  const Members& sets_;
+  Members sets_;
   std::unique_ptr<Rows> order_;
   std::shared_ptr<const DataHistory> history_;
   EodRules rules_;
@@ -129,13 +140,12 @@ class QuestionSource final : public BatchSource {
 };
 
 std::unique_ptr<Rows> order_records(const PretrainingDataConfig& config, Part part,
-                                    int64_t requested, const Log& log) {
-  const Members& sets = config.questions->of(part);
+                                    const Members& sets, int64_t requested, const Log& log) {
   std::vector<std::unique_ptr<Rows>> sources;
   std::vector<double> weights;
   for (const auto& [records, weight] : sets) {
     sources.push_back(std::make_unique<RecordNumbers>(std::ssize(sources), records.size()));
-    weights.push_back(weight);
+    weights.push_back(weight.value_or(records.size()));
   }
   weights = normalized(normalized(weights));
   for (size_t set = 0; set < sets.size(); ++set) {
@@ -147,7 +157,8 @@ std::unique_ptr<Rows> order_records(const PretrainingDataConfig& config, Part pa
   }
   const int64_t pass = record_count(sets);
   const bool repeats = follows_megatron(config);
-  std::unique_ptr<Rows> rows = blend_rows(std::move(sources), weights, repeats ? pass : INT64_MAX);
+  std::unique_ptr<Rows> rows =
+      blend_rows(std::move(sources), {weights, config.order.cyclic}, repeats ? pass : INT64_MAX);
   // Fewer records than one microbatch for each rank are all read at once, so need no shuffle.
   if (!config.order.cyclic || pass < config.order.micro_batch * config.order.dp_size) return rows;
   if (repeats) return cycle_rows(std::move(rows), config.order);
@@ -171,18 +182,18 @@ PerPart<std::unique_ptr<BatchSource>> open_questions(const PretrainingDataConfig
   }
   PerPart<std::unique_ptr<BatchSource>> sources;
   for (const Part part : {Part::train, Part::valid, Part::test}) {
-    const Members& sets = config.questions->of(part);
+    const Members sets = members_of(config, part);
     const int64_t count = requested[static_cast<size_t>(part)];
     if (count <= 0 || sets.empty()) continue;
-    sources[static_cast<size_t>(part)] =
-        std::make_unique<QuestionSource>(config, part, order_records(config, part, count, log));
+    sources[static_cast<size_t>(part)] = std::make_unique<QuestionSource>(
+        config, part, sets, order_records(config, part, sets, count, log));
   }
   return sources;
 }
 
 WholePart open_whole_questions(const PretrainingDataConfig& config, Part part) {
-  return {std::make_unique<QuestionSource>(config, part, nullptr),
-          record_count(config.questions->of(part))};
+  const Members sets = members_of(config, part);
+  return {std::make_unique<QuestionSource>(config, part, sets, nullptr), record_count(sets)};
 }
 
 }  // namespace bevatron

@@ -8,7 +8,7 @@ namespace bevatron {
 struct QuestionData {
   struct Member {
     QuestionSet records;
-    double weight = 1;
+    std::optional<double> weight;  ///< By default, the number of its records.
   };
 
   ChatTemplate format;
@@ -22,7 +22,8 @@ struct QuestionData {
 };
 
 /// Each set of a blend is read to its end, and then again. A sample ends with its last token that
-/// has a loss. DataHistory::megatron_questions changes both. A part without records is null.
+/// has a loss. DataHistory::megatron_questions changes both, and keeps over-long records, cut.
+/// A part without records is null.
 PerPart<std::unique_ptr<BatchSource>> open_questions(const PretrainingDataConfig& config,
                                                      const PerPart<int64_t>& requested,
                                                      const Log& log);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <span>
 
 #include "data/pretraining_data.h"
@@ -7,7 +8,8 @@
 
 namespace bevatron {
 
-/// One part of one named set, tokenized and cut to a sequence length.
+/// One part of one named set, tokenized. A passage is cut to fit the sequence length, and a record
+/// that is still too long is left out.
 class QuestionSet {
  public:
   struct Record {
@@ -18,23 +20,34 @@ class QuestionSet {
   QuestionSet(std::string name, const std::vector<Path>& files, const QuestionEncoder& encoder,
               int64_t seq_length);
 
+  /// The set as Megatron reads it: a record that is too long loses the end of its answer, and then
+  /// of its prompt.
+  QuestionSet with_cut_records() const;
+
   const std::string& name() const { return name_; }
-  int64_t size() const { return std::ssize(prompt_lengths_); }
+  int64_t size() const { return std::ssize(entries_); }
   Record operator[](int64_t index) const;
 
-  int64_t token_count() const { return std::ssize(ids_); }
+  int64_t token_count() const;
   /// Records that were left out for want of an answer.
   int64_t unanswered() const { return unanswered_; }
-  /// Records that lost part of their question or answer, not just of a passage.
-  int64_t cut() const { return cut_; }
+  int64_t too_long() const { return std::ssize(cut_entries_) - size(); }
+  /// The sequence length at which none would be too long; 0 if none is.
+  int64_t length_for_all() const { return length_for_all_; }
 
  private:
+  struct Entry {
+    int64_t offset = 0;
+    int32_t length = 0;
+    int32_t prompt_length = 0;
+  };
+
   std::string name_;
-  std::vector<int32_t> ids_;
-  std::vector<int64_t> offsets_{0};
-  std::vector<int32_t> prompt_lengths_;
+  std::shared_ptr<const std::vector<int32_t>> ids_;
+  std::vector<Entry> entries_;
+  std::vector<Entry> cut_entries_;
   int64_t unanswered_ = 0;
-  int64_t cut_ = 0;
+  int64_t length_for_all_ = 0;
 };
 
 /// FOLDER/NAME/NAME_QA_train*.json in order, or for the other parts NAME_QA_dev.json.
