@@ -4,5 +4,6 @@ pkg_check_modules(DATA_LIBRARIES REQUIRED IMPORTED_TARGET
   libpcre2-8 libutf8proc libxxhash sentencepiece
   libarchive libhwy libjpeg libpng libwebp libwebpdemux yaml-cpp)
 bevatron_layer(data USES tensor LINKS PkgConfig::DATA_LIBRARIES simdjson::simdjson ZLIB::ZLIB)
-# Highway includes this file once for each instruction set.
-set_source_files_properties(images/filter.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+# Highway includes these files once for each instruction set.
+set_source_files_properties(images/filter.cpp order/largest_lag.cpp
+  PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -260,10 +260,24 @@ TEST_F(Launch, AStrayWithOtherFlagsIsTurnedAwayAndTheJobGoesOn) {
   const Outcome stray = test::run(rank_command(1, "--seed 22", kSteps), folder().path());
   EXPECT_EQ(stray.status, 2);
   EXPECT_TRUE(mentions(stray.err, {"--seed", "1234 on rank 0", "22 on rank 1"}));
-  const Outcome lost = test::run(rank_command(1, "--data-path nothing", kSteps), folder().path());
-  EXPECT_TRUE(mentions(lost.err, {"nothing.idx"}));
   start_rank(1, "");
   expect_one_ranks_losses();
+}
+
+TEST_F(Launch, AStrayWithoutItsDataIsTurnedAwayAndTheJobGoesOn) {
+  test::run(
+      "seq 99 | bevatron preprocess --input /dev/stdin --output-prefix set --tokenizer-type "
+      "NullTokenizer --vocab-size 100",
+      folder().path());
+  const auto command = [&](int rank, const std::string& data) {
+    std::string line = rank_command(rank, "--split 1", kSteps);
+    return line.replace(line.find("--mock-data"), sizeof "--mock-data" - 1, "--data-path " + data);
+  };
+  Process& first = start(command(0, "set_text_document"));
+  EXPECT_TRUE(mentions(test::run(command(1, "nothing"), folder().path()).err, {"nothing.idx"}));
+  start(command(1, "set_text_document"));
+  const Outcome outcome = first.finish();
+  EXPECT_EQ(outcome.status, 0) << outcome.err;
 }
 
 TEST_F(Launch, AnErrorOnOneRankIsPrintedOnce) {

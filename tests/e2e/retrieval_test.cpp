@@ -148,8 +148,10 @@ TEST_F(Retrieval, OnlyTextThatRecursInOtherDocumentsLowersTheLoss) {
     std::string text;
     for (uint32_t document = 0; document < 16U * steps + 2; ++document) {
       const RandomKey key = RandomKey{}.with(name).with(document / copies);
+      // They differ in their last token, since a whole copy is never retrieved.
       for (uint32_t place = 0; place < 32; ++place) {
-        text += fmt::format("{} ", random_bits(key, place) % 32);
+        text += fmt::format("{} ",
+                            (random_bits(key, place) + (place == 31 ? document % copies : 0)) % 32);
       }
       text += "\n\n";
     }

@@ -7,12 +7,13 @@
 #include <vector>
 
 #include "data/order/index_cache.h"
+#include "data/order/largest_lag.h"
 
 namespace bevatron {
 
 /// Whose turn each slot of a blend is: that of the source that lags most behind its weight, rounded
-/// and with ties broken as in Megatron. Turns are found as far as they are asked for, at a cost per
-/// slot that is logarithmic in the number of sources. Thread-safe.
+/// and with ties broken as in Megatron. Turns are found as far as they are asked for.
+/// Thread-safe.
 class BlendTurns {
  public:
   struct Turn {
@@ -42,7 +43,7 @@ class BlendTurns {
   void play(int64_t block) const;
 
   std::vector<double> weights_;
-  std::vector<int64_t> by_weight_;
+  LargestLag rule_;
   bool keeps_sources_;
   int64_t block_slots_;
   int64_t milestone_blocks_;
