@@ -2,14 +2,22 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
-# The tarball keeps its libraries there. Unlike the newer RUNPATH, an RPATH also serves the
-# libraries' own needs, and is searched before a cluster's LD_LIBRARY_PATH.
+# The first folder has the installed plug-ins and the tarball's libraries, and the second the build
+# tree's plug-ins. Unlike the newer RUNPATH, an RPATH also serves those libraries' own needs, and is
+# searched before a cluster's LD_LIBRARY_PATH.
+set(plugin_folder lib/bevatron)
 set_target_properties(bevatron PROPERTIES
-  INSTALL_RPATH "$ORIGIN/../lib/bevatron" INSTALL_RPATH_USE_LINK_PATH ON BUILD_WITH_INSTALL_RPATH ON)
-target_link_options(bevatron PRIVATE LINKER:--disable-new-dtags)
+  INSTALL_RPATH "$ORIGIN/../${plugin_folder};$ORIGIN/${BEVATRON_PLUGIN_FOLDER}")
+get_property(plugins GLOBAL PROPERTY BEVATRON_PLUGINS)
+foreach(target IN LISTS plugins ITEMS bevatron)
+  set_target_properties(${target} PROPERTIES
+    INSTALL_RPATH_USE_LINK_PATH ON BUILD_WITH_INSTALL_RPATH ON)
+  target_link_options(${target} PRIVATE LINKER:--disable-new-dtags)
+endforeach()
 
 set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME program)
 install(TARGETS bevatron)
+install(TARGETS ${plugins} LIBRARY DESTINATION ${plugin_folder})
 install(FILES README.md DESTINATION ${CMAKE_INSTALL_DOCDIR})
 install(FILES LICENSE DESTINATION ${CMAKE_INSTALL_DOCDIR} RENAME copyright)
 install(DIRECTORY docs DESTINATION ${CMAKE_INSTALL_DOCDIR})
@@ -34,13 +42,14 @@ set(archives ${BEVATRON_LAYERS} library)
 list(REVERSE archives)
 list(TRANSFORM archives PREPEND bevatron_)
 install(TARGETS ${archives} ARCHIVE DESTINATION ${archive_folder})
+install(TARGETS ${plugins} LIBRARY DESTINATION ${plugin_folder})
 install(FILES src/bevatron/bevatron.h DESTINATION ${CMAKE_INSTALL_INCLUDEDIR}/bevatron)
 
 get_property(outside_libraries GLOBAL PROPERTY BEVATRON_OUTSIDE_LIBRARIES)
 list(REMOVE_DUPLICATES outside_libraries)
 set(header_folder ${CMAKE_INSTALL_INCLUDEDIR})
 configure_package_config_file(cmake/package-config.cmake.in bevatron-config.cmake
-  INSTALL_DESTINATION ${package_folder} PATH_VARS archive_folder header_folder)
+  INSTALL_DESTINATION ${package_folder} PATH_VARS archive_folder header_folder plugin_folder)
 write_basic_package_version_file(bevatron-config-version.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${PROJECT_BINARY_DIR}/bevatron-config.cmake
               ${PROJECT_BINARY_DIR}/bevatron-config-version.cmake DESTINATION ${package_folder})

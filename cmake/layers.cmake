@@ -75,3 +75,29 @@ function(bevatron_layer name)
   cmake_language(EVAL CODE
     "cmake_language(DEFER CALL bevatron_note_outside_libraries bevatron_${name})")
 endfunction()
+
+set(BEVATRON_PLUGIN_FOLDER plugins)  # In the build tree.
+
+# bevatron_plugin(NAME SOURCE file LAYER layer LINKS library...)
+# Moves one file of a layer into libbevatron_NAME.so, so that only the runs that open it load its
+# libraries. The file may use no compiled code of ours. Programs find it through their RPATH.
+function(bevatron_plugin name)
+  cmake_parse_arguments(ARG "" "SOURCE;LAYER" "LINKS" ${ARGN})
+  set(plugin bevatron_${name})
+  set(layer bevatron_${ARG_LAYER})
+  set(folder ${PROJECT_BINARY_DIR}/${BEVATRON_PLUGIN_FOLDER})
+  add_library(${plugin} MODULE ${ARG_SOURCE})
+  set_target_properties(${plugin} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${folder})
+  target_include_directories(${plugin} PRIVATE ${PROJECT_SOURCE_DIR}/src)
+  target_link_libraries(${plugin} PRIVATE ${ARG_LINKS})
+  bevatron_set_warnings(${plugin})
+  set_property(GLOBAL APPEND PROPERTY BEVATRON_PLUGINS ${plugin})
+
+  get_target_property(sources ${layer} SOURCES)
+  list(REMOVE_ITEM sources ${CMAKE_CURRENT_SOURCE_DIR}/${ARG_SOURCE})
+  set_target_properties(${layer} PROPERTIES SOURCES "${sources}")
+  add_dependencies(${layer} ${plugin})
+  target_link_directories(${layer} INTERFACE ${folder})
+  # A sanitizer's dlopen would not search the program's RUNPATH.
+  target_link_options(${layer} INTERFACE LINKER:--disable-new-dtags)
+endfunction()

@@ -4,11 +4,13 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <cerrno>
 #include <fstream>
 #include <limits>
 #include <string>
 
-#include "backend/huge_pages.h"
+#include "base/huge_pages.h"
+#include "base/numbers.h"
 #include "tensor/host.h"
 
 namespace bevatron {
@@ -44,7 +46,15 @@ int64_t control_group_limit() {
 
 }  // namespace
 
-HostBackend::HostBackend() : arena_(map_huge_pages, kRegionBytes) {}
+std::shared_ptr<std::byte> map_host_memory(int64_t bytes) {
+  if (auto memory = map_huge_pages(round_up(bytes, kHugePageBytes))) return memory;
+  fail<OutOfMemory>(
+      "out of memory: the system refused another {} ({}). Lower --micro-batch-size or "
+      "--seq-length, or use --recompute-granularity full or more ranks",
+      format_bytes(static_cast<double>(bytes)), system_message(errno));
+}
+
+HostBackend::HostBackend() : arena_(map_host_memory, kRegionBytes) {}
 
 int64_t HostBackend::memory_available() const {
   int64_t available = std::min({int64_t{::sysconf(_SC_PHYS_PAGES)} * ::sysconf(_SC_PAGESIZE),

@@ -5,6 +5,9 @@
 
 namespace bevatron {
 
+/// Fresh memory in whole huge pages. Throws OutOfMemory.
+std::shared_ptr<std::byte> map_host_memory(int64_t bytes);
+
 /// The memory side of a backend whose tensors live in the host's memory.
 class HostBackend : public Backend {
  public:

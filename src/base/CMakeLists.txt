@@ -1,4 +1,5 @@
 find_package(fmt REQUIRED)
 find_package(nlohmann_json REQUIRED)
-bevatron_layer(base)
+pkg_check_modules(icu REQUIRED IMPORTED_TARGET icu-uc)
+bevatron_layer(base LINKS PkgConfig::icu)
 target_link_libraries(bevatron_base PUBLIC fmt::fmt nlohmann_json::nlohmann_json Threads::Threads)

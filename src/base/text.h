@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 #include <string_view>
 
@@ -8,31 +9,39 @@
 
 namespace bevatron {
 
-/// A text file as UTF-8, however an editor saved it: a byte-order mark is dropped, UTF-16 is
-/// converted and CRLF becomes LF.
-std::string read_text_file(const Path& path, int64_t max_bytes);
+/// What text without a byte-order mark may hold.
+enum class Unmarked {
+  utf8,       ///< Anything else is an Error that names the line.
+  any_bytes,  ///< For a reader that passes bytes on, or skips what it cannot use.
+};
 
-/// Does the same to a stream, block by block. Bytes that are not UTF-16 pass unvalidated.
+/// Text as UTF-8, however an editor saved it: a byte-order mark names the encoding and is dropped,
+/// and CRLF becomes LF. `origin` names the bytes in errors.
+std::string decode_text(std::string_view bytes, std::string origin,
+                        Unmarked unmarked = Unmarked::utf8);
+std::string read_text_file(const Path& path, int64_t max_bytes, Unmarked unmarked = Unmarked::utf8);
+
+/// Does the same to a stream, block by block.
 class TextDecoder {
  public:
-  /// `origin` names the stream in errors.
-  explicit TextDecoder(std::string origin) : origin_(std::move(origin)) {}
+  explicit TextDecoder(std::string origin, Unmarked unmarked = Unmarked::utf8);
+  ~TextDecoder();
 
-  /// Appends the text of the next block. The first block decides the encoding, so it should be the
-  /// whole stream or some kilobytes of it; the others may be cut anywhere.
+  /// Appends the text of the next block. The first block decides the encoding and the line ends, so
+  /// it should be the whole stream or some kilobytes of it; the others may be cut anywhere.
   void decode(std::string_view block, bool is_last, std::string& text);
 
  private:
-  enum class Encoding { undecided, utf8, utf16_little, utf16_big };
+  class Converter;
 
-  void detect_encoding(std::string_view& block);
-  std::string convert_utf16(std::string_view block, bool is_last);
+  void choose_converter(std::string_view& first_block);
   void append_lines(std::string_view utf8, bool is_last, std::string& text);
 
   std::string origin_;
-  Encoding encoding_ = Encoding::undecided;
-  std::string half_character_;  ///< UTF-16 bytes that wait for the next block.
-  bool holds_return_ = false;   ///< The last block ended in CR.
+  Unmarked unmarked_;
+  std::unique_ptr<Converter> converter_;  ///< None while bytes pass as they are.
+  bool is_first_ = true;
+  bool holds_return_ = false;  ///< The last block ended in CR.
   bool return_ends_line_ = false;
 };
 

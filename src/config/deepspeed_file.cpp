@@ -41,7 +41,8 @@ std::string as_strict_json(std::string text) {
       for (; at < std::min(end, text.size()); ++at) text[at] = text[at] == '\n' ? '\n' : ' ';
       --at;
     } else if (rest.starts_with('"')) {
-      for (last_token = at++; at < text.size() && text[at] != '"';) at += text[at] == '\\' ? 2 : 1;
+      last_token = at;
+      at += first_lexeme_size(rest) - 1;
     } else if (std::isspace(static_cast<unsigned char>(text[at])) == 0) {
       if ((text[at] == '}' || text[at] == ']') && text[last_token] == ',') text[last_token] = ' ';
       last_token = at;

@@ -12,7 +12,7 @@ namespace bevatron {
 
 struct PreprocessConfig {
   /// JSON Lines, a JSON array of records, or plain text with a document per paragraph; any of them
-  /// may be gzipped. They are read in this order into one data set per key.
+  /// may be compressed. They are read in this order into one data set per key.
   std::vector<Path> inputs;
   /// Key K goes to `output_prefix`_K_document.bin and .idx.
   Path output_prefix;

@@ -120,7 +120,7 @@ struct Host {
 /// Lines of "NAME slots=N".
 std::vector<Host> read_hostfile(const Path& file) {
   std::vector<Host> hosts;
-  const std::string text = read_text_file(file, 1 << 20);
+  const std::string text = read_text_file(file, 1 << 20, Unmarked::any_bytes);
   for (const std::string_view line : split_words(text, "\n")) {
     const std::vector<std::string_view> words = split_words(line.substr(0, line.find('#')), " \t=");
     if (words.empty()) continue;

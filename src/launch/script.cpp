@@ -43,7 +43,7 @@ Script::Script(const Path& file) : file_(file) {
         file.string());
   }
   const std::string bytes = read_file(file, kMaxScriptBytes);
-  TextDecoder(file.string()).decode(bytes, true, text_);
+  text_ = decode_text(bytes, file.string(), Unmarked::any_bytes);
   if (text_.ends_with('\r')) text_.pop_back();  // A last line without its line feed.
   if (contains(text_, std::string_view("\0", 1))) {
     fail("{} is a binary file; name a shell script", file.string());

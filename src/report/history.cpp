@@ -63,7 +63,7 @@ bool add_line(RunHistory& run, std::string_view text, int64_t& replaced) {
 }  // namespace
 
 RunHistory read_history(const Path& file, const Log& log) {
-  const std::string text = read_text_file(file, kMaxFileBytes);
+  const std::string text = read_text_file(file, kMaxFileBytes, Unmarked::any_bytes);
   RunHistory run;
   int64_t replaced = 0;
   int64_t unread = 0;

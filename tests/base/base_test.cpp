@@ -127,7 +127,9 @@ TEST(Text, EveryEncodingGivesTheSameTextWhereverBlocksEnd) {
         "a\r\nb\r\né😀\r\n"sv,
         "\xFF\xFE"
         "a\0\r\0\n\0b\0\n\0\xE9\0\x3D\xD8\x00\xDE\n\0"sv,
-        "a\0\n\0b\0\r\0\n\0\xE9\0\x3D\xD8\x00\xDE\n\0"sv,
+        "\xFF\xFE\0\0"
+        "a\0\0\0\n\0\0\0b\0\0\0\n\0\0\0\xE9\0\0\0\0\xF6\1\0\n\0\0\0"sv,
+        "\0\0\xFE\xFF\0\0\0a\0\0\0\n\0\0\0b\0\0\0\n\0\0\0\xE9\0\1\xF6\0\0\0\0\n"sv,
         "\xFE\xFF\0a\0\n\0b\0\n\0\xE9\xD8\x3D\xDE\x00\0\n"sv, "a\rb\ré😀\r"sv}) {
     for (size_t first = 4; first <= bytes.size(); ++first) {
       EXPECT_EQ(decoded(bytes, first), "a\nb\né😀\n") << excerpt(bytes) << first;
@@ -155,7 +157,49 @@ TEST(Text, BrokenWideTextIsNamed) {
                              4);
                        }),
                        {"half"}));
-  EXPECT_TRUE(mentions(error_of([] { decoded("\xFF\xFE\0\0"sv, 4); }), {"UTF-32"}));
+  EXPECT_TRUE(mentions(error_of([] { decoded("\xFF\xFE\0\0\0\0\x11\0"sv, 4); }), {"UTF-32"}));
+}
+
+TEST(Text, OtherBytesAreRefusedWithTheirLine) {
+  const std::string_view latin = "one\ntwo\nun caf\xE9 noir\n";
+  for (size_t first = 4; first <= latin.size(); ++first) {
+    EXPECT_TRUE(mentions(error_of([&] { decoded(latin, first); }),
+                         {"notes.txt, line 3:", "not UTF-8", "iconv"}));
+  }
+  EXPECT_TRUE(mentions(error_of([&] { decode_text(latin, "a"); }), {"after 'un caf'"}));
+  EXPECT_TRUE(mentions(error_of([] { decode_text("a\n\xC3", "a"); }), {"line 2:"}));
+  EXPECT_TRUE(mentions(error_of([] { decode_text("a\0b\0"sv, "a"); }), {"byte-order mark"}));
+  EXPECT_EQ(decode_text(latin, "a", Unmarked::any_bytes), latin);
+  EXPECT_EQ(decode_text("+/v8 is ASCII", "a"), "+/v8 is ASCII");
+}
+
+TEST(Text, LongTextKeepsEveryCharacter) {
+  std::string utf8;
+  std::string utf16 = "\xFF\xFE";
+  for (int k = 0; k < 100'000; ++k) {
+    utf8 += "é😀a";
+    utf16 += "\xE9\0\x3D\xD8\x00\xDE\x61\0"sv;
+  }
+  EXPECT_TRUE(decode_text(utf8, "a") == utf8);
+  EXPECT_TRUE(decode_text(utf16, "a") == utf8);
+}
+
+TEST(Json, AStringEndsAtItsFirstQuoteThatIsNotEscaped) {
+  EXPECT_EQ(first_lexeme_size(R"("", 1)"), 2);
+  EXPECT_EQ(first_lexeme_size(R"("a\"b", 1)"), 6);
+  EXPECT_EQ(first_lexeme_size(R"("a\\", "b")"), 5);
+  EXPECT_EQ(first_lexeme_size(R"("a\\\")"), 6);
+  EXPECT_EQ(find_closing_quote(R"("a\"b")", 3), 5);
+  EXPECT_EQ(find_closing_quote(R"("a\")", 1), std::string_view::npos);
+}
+
+TEST(Json, WrittenTextKeepsOrderStringsAndEveryDigit) {
+  const OrderedJson value{{"z", "a,\nb\xFF"},
+                          {"a", {0.1 + 0.2, std::nan(""), stored_number(-HUGE_VAL)}},
+                          {"e", OrderedJson::array()}};
+  EXPECT_EQ(json_text(value),
+            R"({"z": "a,\nb�", "a": [0.30000000000000004, null, "-inf"], "e": []})");
+  EXPECT_EQ(json_text(value["a"], JsonSpacing::none), R"([0.30000000000000004,null,"-inf"])");
 }
 
 TEST(Text, ExcerptsAreShortAndPrintable) {

@@ -67,7 +67,6 @@ TEST(Records, AreReadHoweverTheFileWasSaved) {
 TEST(Records, AMalformedOneIsNamedByFileAndPosition) {
   for (const auto& [record, complaint] : std::initializer_list<std::pair<const char*, const char*>>{
            {R"({"prompt": "p" "completion": "c"})", "not valid JSON"},
-           {"{\"prompt\": \"\xE9\"}", "not UTF-8"},
            {"7", "not an object"},
            {R"({"text": "t"})", "it has 'text', but"},
            {R"({"instruction": "i", "answer": "o"})", "no 'output' beside 'instruction', 'answer'"},
@@ -83,6 +82,8 @@ TEST(Records, AMalformedOneIsNamedByFileAndPosition) {
     EXPECT_TRUE(
         mentions(error_of([&] { read(text); }), {"records.json, record 2 (line 3)", complaint}));
   }
+  EXPECT_TRUE(mentions(error_of([] { read("\n{\"prompt\": \"\xE9\"}"); }),
+                       {"records.json, line 2", "not UTF-8"}));
   EXPECT_TRUE(mentions(error_of([] { read("a,b\n1,2\n", "t.csv"); }), {"t.csv", "JSON Lines"}));
   EXPECT_TRUE(mentions(error_of([] { read(R"([{"prompt": "p")"); }), {"line 1", "cut short"}));
 }

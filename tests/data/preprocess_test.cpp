@@ -64,8 +64,9 @@ TEST_F(Preprocess, EveryFormOfACorpusGivesTheSameDocuments) {
 })"sv}) {
     EXPECT_EQ(documents(form), expected) << form;
     EXPECT_EQ(documents("\xEF\xBB\xBF" + std::string(form)), expected) << form;
-    for (const char* filter : {"gzip", "sed 's/$/\\r/;$a\\\\'", "iconv -f UTF-8 -t UTF-16",
-                               "(iconv -f UTF-8 -t UTF-16BE | gzip)"}) {
+    for (const char* filter :
+         {"gzip", "zstd", "xz", "bzip2", "iconv -f UTF-8 -t UTF-32", "sed 's/$/\\r/;$a\\\\'",
+          "iconv -f UTF-8 -t UTF-16", "(iconv -f UTF-8 -t UTF-16 | xz)"}) {
       EXPECT_EQ(documents(filtered(form, filter)), expected) << filter << form;
     }
   }
@@ -146,7 +147,8 @@ TEST_F(Preprocess, ABadRecordIsLocatedAndLeavesNothingBehind) {
 TEST_F(Preprocess, AFileThatIsNoCorpusIsNamed) {
   EXPECT_TRUE(mentions(fault(""), {"corpus has no text"}));
   EXPECT_TRUE(mentions(fault(R"({"text": ""})"), {"no text", "1 empty"}));
-  EXPECT_TRUE(mentions(fault("\x28\xB5\x2F\xFD..."), {"corpus", "zstd -dc"}));
+  EXPECT_TRUE(mentions(fault("PK\x03\x04"), {"corpus", "zip archive"}));
+  EXPECT_TRUE(mentions(fault(filtered("text", "iconv -t UTF-16BE")), {"corpus", "mark"}));
   EXPECT_TRUE(mentions(fault("MMIDIDX\0\0\1"sv), {"corpus", "binary"}));
   std::string zipped = filtered("some text that is worth compressing", "gzip");
   EXPECT_TRUE(mentions(fault(zipped.substr(0, zipped.size() - 5)), {"corpus", "cut short"}));
@@ -154,6 +156,40 @@ TEST_F(Preprocess, AFileThatIsNoCorpusIsNamed) {
   EXPECT_TRUE(mentions(fault(zipped), {"corpus", "damaged"}));
   EXPECT_TRUE(mentions(error_of([&] { convert(folder / "absent"); }), {"absent", "No such file"}));
   EXPECT_TRUE(mentions(error_of([&] { convert(folder.path()); }), {"directory"}));
+}
+
+TEST_F(Preprocess, CompressedStreamsReadWholeOrNotAtAll) {
+  std::string text;
+  for (int k = 0; k < 90000; ++k) text += fmt::format("{} ", k * k % 99991);
+  for (const char* program : {"gzip -1", "zstd", "xz -0", "bzip2 -1"}) {
+    SCOPED_TRACE(program);
+    const std::string whole = filtered(text, program);
+    EXPECT_TRUE(documents(whole + whole) == Texts{text + text});
+    for (const size_t size : {size_t{20}, whole.size() / 2, whole.size() - 1, whole.size() + 3}) {
+      EXPECT_TRUE(mentions(error_of([&] { documents((whole + whole).substr(0, size)); }),
+                           {"corpus", "cut short", "copy it again"}))
+          << size;
+    }
+    for (const size_t at : {whole.size() / 2, whole.size() - 3}) {
+      std::string damaged = whole;
+      damaged[at] ^= 1;
+      EXPECT_TRUE(mentions(error_of([&] { documents(damaged); }), {"corpus"})) << at;
+    }
+    EXPECT_TRUE(mentions(error_of([&] { documents(filtered("", program)); }), {"has no text"}));
+  }
+}
+
+TEST_F(Preprocess, AnEscapedQuoteMayLieAcrossTwoBlocks) {
+  for (const char* padding : {"", " ", "  ", "   ", "    "}) {
+    std::string escaped;
+    std::string expected;
+    for (int k = 0; k < 60000; ++k) {
+      escaped += R"(\\\"})";
+      expected += R"(\"})";
+    }
+    EXPECT_TRUE(documents(fmt::format(R"([{}{{"text": "{}"}}])", padding, escaped)) ==
+                Texts{expected});
+  }
 }
 
 TEST_F(Preprocess, RemovesWhatAKilledRunLeftOfItsOwnOutput) {

@@ -31,11 +31,13 @@ TEST(Library, GeneratesWhatTheProgramDoes) {
   EXPECT_TRUE(mentions(error_of([&] { return LanguageModel(work / "no"); }), {"does not exist"}));
 }
 
+bool is_sanitized(const Path& build) {
+  return contents_of(build / "CMakeCache.txt").find("-fsanitize") != std::string::npos;
+}
+
 TEST(Install, AMovedInstallationRunsAndTheExampleLinksIt) {
   const Path build = executable_path().parent_path();
-  if (contents_of(build / "CMakeCache.txt").find("-fsanitize") != std::string::npos) {
-    GTEST_SKIP() << "the example would need this build's sanitizer";
-  }
+  if (is_sanitized(build)) GTEST_SKIP() << "the example would need this build's sanitizer";
   const Workspace work;
   work.train("run", "--save saved --save-interval 8");
   const Outcome outcome = work.run(fmt::format(
@@ -48,6 +50,40 @@ TEST(Install, AMovedInstallationRunsAndTheExampleLinksIt) {
                                   "--tokens 20 --temperature 0")
                              .out);
   EXPECT_EQ(work.run("cd 'moved here/include' && find . -type f").out, "./bevatron/bevatron.h\n");
+}
+
+TEST(Install, TheProgramAndOneThatLinksTheLibraryFindTheInstalledPlugIn) {
+  const Path build = executable_path().parent_path();
+  if (is_sanitized(build)) GTEST_SKIP() << "the program would need this build's sanitizer";
+  const Workspace work;
+  write_file_atomically(work / "CMakeLists.txt", R"(cmake_minimum_required(VERSION 3.22)
+    project(own LANGUAGES CXX)
+    find_package(bevatron REQUIRED)
+    add_executable(own own.cpp)
+    target_link_libraries(own PRIVATE bevatron::bevatron))");
+  write_file_atomically(work / "own.cpp", R"(#include <bevatron/bevatron.h>
+    int main(int argc, char** argv) { return bevatron::run_command_line({argv, argv + argc}); })");
+  const Outcome built = work.run(fmt::format(
+      "cmake --install '{}' --prefix first && mv first 'moved here' && "
+      "cmake -S . -B own -G Ninja -DCMAKE_PREFIX_PATH=\"$PWD/moved here\" && cmake --build own",
+      build.string()));
+  ASSERT_EQ(built.status, 0) << built.out << built.err;
+  const auto build_index = [&](std::string_view program) {
+    return work.run(fmt::format(
+        "rm -rf project && {} retro build --retro-project-dir project --data-path "
+        "data_text_document --tokenizer-type ByteTokenizer --seq-length 16 --retro-chunk-length 8",
+        program));
+  };
+  const auto programs = {"'moved here/bin/bevatron'", "own/own"};
+  for (const char* program : programs) {
+    const Outcome outcome = build_index(program);
+    EXPECT_EQ(outcome.status, 0) << outcome.err;
+    EXPECT_TRUE(exists(work / "project/retrieval/index/Flat.faiss"));
+  }
+  std::filesystem::remove(work / "moved here/lib/bevatron/libbevatron_faiss.so");
+  for (const char* program : programs) {
+    EXPECT_TRUE(mentions(build_index(program).err, {"libbevatron_faiss.so", "lib/bevatron"}));
+  }
 }
 
 }  // namespace

@@ -135,7 +135,7 @@ TEST_F(Retrieval, OtherCommandsLoadNeitherBlasNorOpenMp) {
     return outcome.err.find(library) != std::string::npos;
   };
   prepare();
-  for (const std::string_view library : {"libgomp", "libblas"}) {
+  for (const std::string_view library : {"libbevatron_faiss", "libgomp", "libblas"}) {
     EXPECT_TRUE(loads("bevatron retro query --retro-project-dir project", library));
     EXPECT_FALSE(loads(command("stored", fmt::format("{} --exit-interval 1", kRetro)), library));
   }

@@ -15,9 +15,9 @@ ROOT = Path(__file__).resolve().parents[2]
 PATIENT = "--patience 10 --minutes 30"
 
 
-def unpack(program, folder):
+def unpack(program, build, folder):
     archive = folder / "bundle.tar.gz"
-    variables = os.environ | {"BEVATRON": str(program)}
+    variables = os.environ | {"BEVATRON": str(program), "BUILD_FOLDER": str(build)}
     subprocess.run([ROOT / "scripts" / "gpu-check", archive], env=variables, check=True)
     subprocess.run(["tar", "xf", archive], cwd=folder, check=True)
     return folder / "bevatron-gpu-check"
@@ -25,7 +25,7 @@ def unpack(program, folder):
 
 @pytest.fixture(scope="module")
 def product(executable, tmp_path_factory):
-    return unpack(executable, tmp_path_factory.mktemp("product"))
+    return unpack(executable, executable.parent, tmp_path_factory.mktemp("product"))
 
 
 @pytest.fixture(scope="module")
@@ -33,7 +33,7 @@ def stand_ins(bevatron, executable, tmp_path_factory):
     if "cuda: not in this build" in bevatron("--version").stdout:
         pytest.skip("there is no CUDA toolkit, so the program over stand-ins is not built")
     program = executable.parent / "tests" / "backend" / "cuda" / "bevatron_on_stand_ins"
-    return unpack(program, tmp_path_factory.mktemp("stand_ins"))
+    return unpack(program, executable.parent, tmp_path_factory.mktemp("stand_ins"))
 
 
 def with_wrapper(bundle, folder, script):

@@ -4,7 +4,7 @@
 #include <xmmintrin.h>
 #endif
 
-#include "backend/huge_pages.h"
+#include "backend/host_backend.h"
 
 namespace bevatron::cpu {
 namespace {
@@ -37,7 +37,7 @@ float* Worker::scratch(int64_t count) {
     // Doubling makes the last slab hold a whole task after a few tries.
     Slab slab{.size = 2 * std::max(count, slabs_.empty() ? kFirstSlabFloats : slabs_.back().size)};
     // Packed panels fill most of the second-level cache, which scattered pages would use unevenly.
-    slab.storage = map_huge_pages(slab.size * int64_t{sizeof(float)});
+    slab.storage = map_host_memory(slab.size * int64_t{sizeof(float)});
     slabs_.push_back(std::move(slab));
     used_ = 0;
   }

@@ -2,7 +2,6 @@
 
 #include <simdjson.h>
 
-#include <algorithm>
 #include <optional>
 
 #include "base/error.h"
@@ -53,7 +52,6 @@ class ChunkEncoder {
         results_(config.json_keys.size()) {}
 
   void add_paragraph(std::string_view text) {
-    if (!simdjson::validate_utf8(text)) fail_encoding();
     add_sequence(text, results_[0].documents);
     end_document(results_[0]);
   }
@@ -85,7 +83,6 @@ class ChunkEncoder {
   dom::object parse(std::string_view text) {
     dom::element root;
     auto error = parser_.parse(text.data(), text.size(), false).get(root);
-    if (error == simdjson::UTF8_ERROR) fail_encoding();
     if (error != simdjson::SUCCESS) error = parser_.parse(without_python_numbers(text)).get(root);
     if (error != simdjson::SUCCESS) fail_parsing(text, error);
     if (!root.is_object()) fail(R"({} is not a record such as {{"text": "..."}})", excerpt(text));
@@ -124,16 +121,6 @@ class ChunkEncoder {
   std::vector<EncodedChunk> results_;
 };
 
-/// In a paragraph, the line of the first byte that is not UTF-8; else the record's first line.
-int64_t line_of_fault(std::string_view text, int64_t first_line) {
-  for (int64_t line = first_line; !text.empty(); ++line) {
-    const size_t size = std::min(text.find('\n'), text.size() - 1) + 1;
-    if (!simdjson::validate_utf8(text.substr(0, size))) return line;
-    text.remove_prefix(size);
-  }
-  return first_line;
-}
-
 }  // namespace
 
 std::vector<EncodedChunk> encode_chunk(CorpusChunk chunk, const PreprocessConfig& config,
@@ -146,7 +133,7 @@ std::vector<EncodedChunk> encode_chunk(CorpusChunk chunk, const PreprocessConfig
       chunk.format == CorpusFormat::plain_text ? encoder.add_paragraph(text)
                                                : encoder.add_json(text);
     } catch (const Error& error) {
-      fail("{}, line {}: {}", chunk.file.string(), line_of_fault(text, line), error.what());
+      fail("{}, line {}: {}", chunk.file.string(), line, error.what());
     }
   }
   return encoder.take();

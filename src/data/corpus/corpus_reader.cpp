@@ -4,7 +4,9 @@
 #include <utility>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "base/numbers.h"
+#include "base/text.h"
 
 namespace bevatron {
 namespace {
@@ -17,7 +19,9 @@ std::string_view without_leading_blanks(std::string_view text) {
 }
 
 bool has_json_name(Path path) {
-  if (path.extension() == ".gz") path.replace_extension();
+  for (const char* compressed : {".gz", ".zst", ".zstd", ".xz", ".bz2"}) {
+    if (path.extension() == compressed) path.replace_extension();
+  }
   const Path extension = path.extension();
   return extension == ".json" || extension == ".jsonl" || extension == ".ndjson";
 }
@@ -99,14 +103,12 @@ void CorpusReader::scan_lines() {
 // Only brackets and strings are followed here; the parser checks each record in full.
 void CorpusReader::scan_values() {
   for (; scanned_ < text_.size(); ++scanned_) {
+    if (in_string_ && !skip_to_closing_quote()) break;
     const char letter = text_[scanned_];
     if (!open_) {
       scan_between_values(letter);
-    } else if (in_string_) {
-      in_string_ = is_escaped_ || letter != '"';
-      is_escaped_ = !is_escaped_ && letter == '\\';
     } else if (letter == '"') {
-      in_string_ = true;
+      in_string_ = !in_string_;
     } else if (letter == '{') {
       ++depth_;
     } else if (letter == '}' && --depth_ == 0) {
@@ -115,6 +117,13 @@ void CorpusReader::scan_values() {
     line_ += letter == '\n' ? 1 : 0;
   }
   line_start_ = scanned_;
+}
+
+bool CorpusReader::skip_to_closing_quote() {
+  const size_t end = std::min(find_closing_quote(text_, scanned_), text_.size());
+  line_ += std::count(text_.data() + scanned_, text_.data() + end, '\n');
+  scanned_ = end;
+  return end < text_.size();
 }
 
 void CorpusReader::scan_between_values(char letter) {

@@ -45,6 +45,8 @@ class CorpusReader {
   void read_block();
   void scan_lines();
   void scan_values();
+  /// False if the text read so far ends first.
+  bool skip_to_closing_quote();
   void scan_between_values(char letter);
   void open_record(size_t begin);
   void close_record(size_t end);
@@ -65,7 +67,6 @@ class CorpusReader {
   int64_t depth_ = 0;
   bool in_array_ = false;
   bool in_string_ = false;
-  bool is_escaped_ = false;
 };
 
 }  // namespace bevatron

@@ -2,19 +2,15 @@
 
 #include <simdjson.h>
 
-#include <algorithm>
 #include <string_view>
 
 #include "base/error.h"
+#include "base/json.h"
 #include "base/text.h"
 
 // What the readers of JSON records say about one that does not parse.
 
 namespace bevatron {
-
-[[noreturn]] inline void fail_encoding() {
-  fail("the text is not UTF-8; convert the file, as with `iconv -f WINDOWS-1252 -t UTF-8`");
-}
 
 inline std::string_view reason_for(simdjson::error_code error) {
   switch (error) {
@@ -28,16 +24,7 @@ inline std::string_view reason_for(simdjson::error_code error) {
 }
 
 [[noreturn]] inline void fail_parsing(std::string_view record, simdjson::error_code error) {
-  if (error == simdjson::UTF8_ERROR) fail_encoding();
   fail("{} is not valid JSON: {}; mend or remove it", excerpt(record), reason_for(error));
-}
-
-/// The length of the string, bare word or single mark that `json` begins with.
-inline size_t first_lexeme_size(std::string_view json) {
-  size_t size = std::clamp<size_t>(json.find_first_of("\"{}[],: \t\r\n"), 1, json.size());
-  if (json[0] != '"') return size;
-  while (size < json.size() && json[size] != '"') size += json[size] == '\\' ? 2 : 1;
-  return std::min(size + 1, json.size());
 }
 
 }  // namespace bevatron

@@ -1,64 +1,112 @@
 #include "data/corpus/text_stream.h"
 
+#include <archive.h>
+#include <zlib.h>
+
 #include <algorithm>
-#include <array>
 #include <cerrno>
-#include <string_view>
+#include <span>
+#include <utility>
 
 #include "base/error.h"
 
 namespace bevatron {
 namespace {
 
-using namespace std::string_view_literals;
-
 constexpr int kBlockBytes = 1 << 18;
-
-void refuse_other_formats(std::string_view start, const Path& path) {
-  constexpr auto kFormats = std::to_array<std::array<std::string_view, 2>>({
-      {"\x28\xB5\x2F\xFD", "compressed with zstd; pass <(zstd -dc FILE) instead"},
-      {"\xFD\x37zXZ", "compressed with xz; pass <(xz -dc FILE) instead"},
-      {"BZh91AY&SY", "compressed with bzip2; pass <(bzip2 -dc FILE) instead"},
-      {"PK\x03\x04", "a zip archive; unpack it first"},
-      {"PAR1\x15", "a Parquet file; export it as JSON Lines first"},
-  });
-  for (const auto& [signature, advice] : kFormats) {
-    if (start.starts_with(signature)) fail("{} is {}", path.string(), advice);
-  }
-}
 
 }  // namespace
 
+/// libarchive unpacks zstd, xz and bzip2. It never looks at gzip's checksum, and so it reads the
+/// file through zlib, which does. Each passes on unchanged what is not its own.
+class TextStream::Unpacker {
+ public:
+  explicit Unpacker(const Path& path) : name_(path.string()) {
+    file_.reset(gzopen(path.c_str(), "rbe"));
+    if (!file_) fail("cannot read {}: {}", name_, system_message(errno));
+    gzbuffer(file_.get(), kBlockBytes / 2);
+    archive* const stream = stream_.get();
+    archive_read_support_filter_zstd(stream);
+    archive_read_support_filter_xz(stream);
+    archive_read_support_filter_bzip2(stream);
+    archive_read_support_format_raw(stream);
+    archive_read_support_format_empty(stream);
+    check(archive_read_open(stream, this, nullptr, feed, nullptr));
+    archive_entry* entry = nullptr;
+    is_empty_ = check(archive_read_next_header(stream, &entry)) == ARCHIVE_EOF;
+  }
+
+  /// Fills `block` unless the stream ends, and returns the count of bytes.
+  int64_t read(std::span<char> block) {
+    const int64_t count =
+        is_empty_ ? 0 : check(archive_read_data(stream_.get(), block.data(), block.size()));
+    // bzip2's filter stops in silence at a later stream whose header is broken.
+    if (count < std::ssize(block) && archive_filter_bytes(stream_.get(), -1) < fed_bytes_) {
+      fail_damaged("other bytes follow its end");
+    }
+    return count;
+  }
+
+  int64_t file_position() const { return std::max<int64_t>(gzoffset(file_.get()), 0); }
+
+ private:
+  /// libarchive's source of bytes, through which no exception may pass.
+  static la_ssize_t feed(archive* /*stream*/, void* unpacker, const void** bytes) {
+    auto& self = *static_cast<Unpacker*>(unpacker);
+    const int count = gzread(self.file_.get(), self.input_.data(), kBlockBytes);
+    self.system_code_ = errno;
+    gzerror(self.file_.get(), &self.zlib_code_);
+    if (self.zlib_code_ != Z_OK) return ARCHIVE_FATAL;
+    self.fed_bytes_ += count;
+    *bytes = self.input_.data();
+    return count;
+  }
+
+  int64_t check(int64_t result) const {
+    if (zlib_code_ == Z_ERRNO) fail("cannot read {}: {}", name_, system_message(system_code_));
+    if (zlib_code_ != Z_OK) {
+      fail("{} is a gzip file that is {}; copy it again", name_,
+           zlib_code_ == Z_BUF_ERROR ? "cut short" : "damaged");
+    }
+    if (result < 0) fail_damaged(archive_error_string(stream_.get()));
+    return result;
+  }
+
+  [[noreturn]] void fail_damaged(const char* reason) const {
+    fail("{} is a compressed file that is cut short or damaged ({}); copy it again", name_,
+         reason != nullptr ? reason : "it cannot be unpacked");
+  }
+
+  std::string name_;
+  std::unique_ptr<gzFile_s, int (*)(gzFile_s*)> file_{nullptr, gzclose};
+  std::string input_ = std::string(kBlockBytes, 0);
+  std::unique_ptr<archive, int (*)(archive*)> stream_{archive_read_new(), archive_read_free};
+  int64_t fed_bytes_ = 0;
+  int zlib_code_ = Z_OK;
+  int system_code_ = 0;
+  bool is_empty_ = false;
+};
+
 TextStream::TextStream(const Path& path)
-    : path_(path), file_(gzopen(path.c_str(), "rbe"), gzclose), decoder_(path.string()) {
-  if (!file_) fail("cannot read {}: {}", path.string(), system_message(errno));
-  gzbuffer(file_.get(), kBlockBytes / 2);
-}
+    : path_(path), unpacker_(std::make_unique<Unpacker>(path)), decoder_(path.string()) {}
+
+TextStream::~TextStream() = default;
 
 bool TextStream::read(std::string& text) {
   std::string block(kBlockBytes, 0);
-  const int count = gzread(file_.get(), block.data(), kBlockBytes);
-  const int system_code = errno;
-  int code = Z_OK;
-  gzerror(file_.get(), &code);
-  if (code == Z_ERRNO) fail("cannot read {}: {}", path_.string(), system_message(system_code));
-  if (code != Z_OK) {
-    fail("{} is a gzip file that is {}; copy it again", path_.string(),
-         code == Z_BUF_ERROR ? "cut short" : "damaged");
+  block.resize(unpacker_->read(block));
+  if (std::exchange(is_first_, false)) {
+    const std::string name = path_.string();
+    if (block.starts_with("PK\x03\x04")) fail("{} is a zip archive; unpack it first", name);
+    if (block.starts_with("PAR1\x15")) {
+      fail("{} is a Parquet file; export it as JSON Lines first", name);
+    }
   }
-  block.resize(count);
-  if (is_first_) refuse_other_formats(block, path_);
-
-  const size_t before = text.size();
-  const bool is_last = count < kBlockBytes;
+  const bool is_last = block.size() < kBlockBytes;
   decoder_.decode(block, is_last, text);
-  if (is_first_ && text.find("\0\0"sv, before) < before + 512) {
-    fail("{} holds binary data, not text or JSON Lines; is it the right file?", path_.string());
-  }
-  is_first_ = false;
   return !is_last;
 }
 
-int64_t TextStream::file_position() const { return std::max<int64_t>(gzoffset(file_.get()), 0); }
+int64_t TextStream::file_position() const { return unpacker_->file_position(); }
 
 }  // namespace bevatron

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <zlib.h>
-
 #include <cstdint>
 #include <memory>
 #include <string>
@@ -11,10 +9,12 @@
 
 namespace bevatron {
 
-/// A file or pipe, gzipped or not, as blocks of UTF-8 text with LF line ends.
+/// A file or pipe, plain or compressed with gzip, zstd, xz or bzip2, as blocks of UTF-8 text with
+/// LF line ends.
 class TextStream {
  public:
   explicit TextStream(const Path& path);
+  ~TextStream();
 
   /// Appends the next block; false if that was the last.
   bool read(std::string& text);
@@ -22,8 +22,10 @@ class TextStream {
   int64_t file_position() const;
 
  private:
+  class Unpacker;
+
   Path path_;
-  std::unique_ptr<gzFile_s, int (*)(gzFile_s*)> file_;
+  std::unique_ptr<Unpacker> unpacker_;
   TextDecoder decoder_;
   bool is_first_ = true;
 };

@@ -62,9 +62,7 @@ Json decoded(const TarMember& member) {
   if (!has_type(member.extension, {"txt", "text", "transcript"})) {
     fail("{} is neither text nor JSON; store the field as .txt or .json", origin);
   }
-  std::string text;
-  TextDecoder(origin).decode(member.contents, true, text);
-  return text;
+  return decode_text(member.contents, origin, Unmarked::any_bytes);
 }
 
 const Json* child(const Json& value, std::string_view key) {

@@ -14,28 +14,41 @@ constexpr std::string_view kInstruction = "Answer the questions.";
 
 /// A turn is `opening`, the content, `end` and `after_end`, tokenized apart from the others.
 struct PromptFormat {
-  std::array<std::string_view, 3> openings;  ///< By Role. With none, system turns are dropped.
-  std::string_view end;
-  std::string_view after_end;
+  std::array<std::string, 3> openings;  ///< By Role. With none, system turns are dropped.
+  std::string end;
+  std::string after_end;
   /// The first tokens of an assistant's turn, which are not trained. Megatron counts them for each
   /// format's own tokenizer, and so an answer that begins with a line break may lose it.
   size_t untrained = 0;
   /// The first token, unless the tokenizer has its own. Empty where there is none.
-  std::string_view start;
+  std::string start;
   bool answer_ends_document = false;  ///< In place of `end`.
   bool trim = false;
 };
 
+/// A format with the markers of a built-in chat template, whose roles all end alike.
+PromptFormat from_template(std::string_view name, size_t untrained) {
+  const ChatTemplate chat = built_in_template(name).value();
+  const auto opening = [](std::string_view pattern) {
+    return std::string(split_pattern(pattern).front().text);
+  };
+  return {.openings = {opening(chat.system), opening(chat.user), chat.generation_prompt},
+          .end = chat.end,
+          .after_end = chat.after_end,
+          .untrained = untrained,
+          .start = chat.start,
+          .trim = chat.trim};
+}
+
 PromptFormat prompt_format(std::string_view name) {
-  PromptFormat chatml{{"<|im_start|>system\n", "<|im_start|>user\n", "<|im_start|>assistant\n"},
-                      "<|im_end|>",
-                      "\n",
-                      3};
-  if (name == "qwen2p0" || name == "qwen2p5" || name == "chatml") return chatml;
+  if (name == "qwen2p0" || name == "qwen2p5" || name == "chatml") return from_template("chatml", 3);
+  if (name == "llama3" || name == "llama3p1" || name == "llama3p2") {
+    return from_template("llama3", 4);
+  }
   if (name == "nvlm-yi-34b") {
-    chatml.untrained = 4;
-    chatml.start = "<|startoftext|>";
-    return chatml;
+    PromptFormat format = from_template("chatml", 4);
+    format.start = "<|startoftext|>";
+    return format;
   }
   if (name == "mistral") {
     return {.openings = {"", "[INST] ", " "},
@@ -43,16 +56,7 @@ PromptFormat prompt_format(std::string_view name) {
             .start = "<s>",
             .answer_ends_document = true};
   }
-  if (name != "llama3" && name != "llama3p1" && name != "llama3p2") {
-    fail("the prompt format {} is unknown; name one with --tokenizer-prompt-format", excerpt(name));
-  }
-  return {.openings = {"<|start_header_id|>system<|end_header_id|>\n\n",
-                       "<|start_header_id|>user<|end_header_id|>\n\n",
-                       "<|start_header_id|>assistant<|end_header_id|>\n\n"},
-          .end = "<|eot_id|>",
-          .untrained = 4,
-          .start = "<|begin_of_text|>",
-          .trim = true};
+  fail("the prompt format {} is unknown; name one with --tokenizer-prompt-format", excerpt(name));
 }
 
 class FormatEncoder final : public TurnEncoder {
@@ -90,8 +94,8 @@ class FormatEncoder final : public TurnEncoder {
   }
 
  private:
-  std::string opening(Role role) const {
-    return std::string(format_.openings[static_cast<size_t>(role)]);
+  const std::string& opening(Role role) const {
+    return format_.openings[static_cast<size_t>(role)];
   }
 
   std::optional<int32_t> single_token(std::string_view text) const {

@@ -1,12 +1,12 @@
 #include "data/order/index_cache.h"
 
-#include <sys/mman.h>
 #include <unistd.h>
 #include <xxhash.h>
 
 #include <cstring>
 
 #include "base/error.h"
+#include "base/huge_pages.h"
 #include "base/numbers.h"
 
 namespace bevatron {
@@ -20,19 +20,16 @@ using Checksum = uint64_t;
 IndexTable build_table(int64_t size, const IndexCache::Builder& build) {
   if (size == 0) return {};
   const int64_t bytes = size * int64_t{sizeof(uint32_t)};
-  void* address = MAP_FAILED;
-  if (bytes / ::sysconf(_SC_PAGESIZE) < ::sysconf(_SC_PHYS_PAGES)) {
-    address = ::mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  }
-  if (address == MAP_FAILED) {
+  const bool fits = bytes / ::sysconf(_SC_PAGESIZE) < ::sysconf(_SC_PHYS_PAGES);
+  // In small pages, a shuffle would miss the TLB on every swap.
+  const std::shared_ptr<std::byte> memory = fits ? map_huge_pages(bytes) : nullptr;
+  if (!memory) {
     fail(
         "the order of samples needs {}, more memory than this machine has; lower --train-samples "
         "or --train-iters",
         format_bytes(static_cast<double>(bytes)));
   }
-  const std::shared_ptr<void> memory(address, [bytes](void* start) { ::munmap(start, bytes); });
-  ::madvise(address, bytes, MADV_HUGEPAGE);  // A shuffle would miss the TLB on every swap.
-  const std::span words(static_cast<uint32_t*>(address), size);
+  const std::span words(reinterpret_cast<uint32_t*>(memory.get()), size);
   build(words);
   return {memory, words};
 }

@@ -16,9 +16,7 @@ namespace bevatron::hugging_face {
 inline Json copied_settings(const TokenizerCopy& copy, const std::string& name) {
   const auto file = copy.files.find(name);
   if (file == copy.files.end()) return Json::object();
-  std::string text;
-  TextDecoder(name).decode(file->second, true, text);
-  Json settings = parse_json(text, name);
+  Json settings = parse_json(decode_text(file->second, name), name);
   if (!settings.is_object()) fail("the tokenizer's {} is not a JSON object; mend it", name);
   return settings;
 }

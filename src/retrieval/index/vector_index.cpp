@@ -1,20 +1,12 @@
 #include "retrieval/index/vector_index.h"
 
-#include <faiss/AutoTune.h>
-#include <faiss/IndexNSG.h>
-#include <faiss/IndexPreTransform.h>
-#include <faiss/impl/FaissException.h>
-#include <faiss/impl/ProductQuantizer.h>
-#include <faiss/impl/io.h>
-#include <faiss/index_factory.h>
-#include <faiss/index_io.h>
-
 #include <algorithm>
 #include <cstring>
 
+#include "base/shared_library.h"
 #include "checkpoint/native/checksum.h"
 #include "retrieval/block_file.h"
-#include "retrieval/index/late_linking.h"
+#include "retrieval/index/faiss_plugin.h"
 
 namespace bevatron::retrieval {
 namespace {
@@ -28,29 +20,17 @@ struct Trailer {
   int64_t version = kFormatVersion;
 };
 
-struct FileWriter final : faiss::IOWriter {
-  explicit FileWriter(File& target) : file(target) {}
-
-  size_t operator()(const void* items, size_t size, size_t count) override {
-    file.write({static_cast<const std::byte*>(items), size * count});
-    return count;
+SharedLibrary open_plugin() {
+  try {
+    return {kFaissPlugin};
+  } catch (const Error& error) {
+    fail(
+        "retrieval needs {}, which is installed in lib/bevatron, and OpenMP, BLAS and LAPACK (on "
+        "Debian, libgomp1 and "
+        "libopenblas0-openmp): {}",
+        kFaissPlugin, error.what());
   }
-
-  File& file;
-};
-
-struct MemoryReader final : faiss::IOReader {
-  explicit MemoryReader(std::span<const std::byte> contents) : left(contents) {}
-
-  size_t operator()(void* items, size_t size, size_t count) override {
-    if (size == 0 || count == 0 || count > left.size() / size) return 0;
-    std::memcpy(items, left.data(), size * count);
-    left = left.subspan(size * count);
-    return count;
-  }
-
-  std::span<const std::byte> left;
-};
+}
 
 /// Without the function, the line and the condition that Faiss puts first.
 std::string_view reason_of(std::string_view message) {
@@ -61,43 +41,24 @@ std::string_view reason_of(std::string_view message) {
   return message;
 }
 
-const faiss::Index* below_transforms(const faiss::Index* index) {
-  const auto* outer = dynamic_cast<const faiss::IndexPreTransform*>(index);
-  return outer != nullptr ? outer->index : index;
-}
-
-/// Gives an OPQ rotation the quantizer that it would make for itself, but for a warning about
-/// small samples that it would print hundreds of times. Keep the result while `index` trains.
-std::unique_ptr<faiss::ProductQuantizer> lend_quiet_quantizer(faiss::Index& index) {
-  const auto* outer = dynamic_cast<faiss::IndexPreTransform*>(&index);
-  auto* rotation = outer != nullptr ? dynamic_cast<faiss::OPQMatrix*>(outer->chain[0]) : nullptr;
-  if (rotation == nullptr) return nullptr;
-  auto quantizer = std::make_unique<faiss::ProductQuantizer>(rotation->d_out, rotation->M, 8);
-  quantizer->cp.min_points_per_centroid = 1;
-  rotation->pq = quantizer.get();
-  return quantizer;
-}
-
 }  // namespace
 
 template <class Action>
 void VectorIndex::call(std::string_view advice, const Action& action) const {
   try {
     action();
-  } catch (const faiss::FaissException& error) {
+  } catch (const FaissRefusal& error) {
     fail("--retro-index-str {}: {}; {}", description_, reason_of(error.what()), advice);
   }
 }
 
 VectorIndex::VectorIndex(std::string description, int64_t vector_size, int threads)
     : description_(std::move(description)) {
-  load_faiss_libraries(threads);
+  const auto make = BEVATRON_SYMBOL(open_plugin(), bevatron_make_faiss_index);
   call(fmt::format("give a Faiss index string for vectors of {}, such as Flat or IVF1024,PQ32",
                    vector_size),
-       [&] {
-         index_.reset(faiss::index_factory(static_cast<int>(vector_size), description_.c_str()));
-       });
-  if (dynamic_cast<const faiss::IndexNSG*>(below_transforms(index_.get())) != nullptr) {
+       [&] { index_.reset(make(description_.c_str(), static_cast<int>(vector_size), threads)); });
+  if (index_->is_nsg_graph()) {
     fail("--retro-index-str {}: an NSG graph cannot be built in blocks; use HNSW32", description_);
   }
 }
@@ -106,15 +67,13 @@ VectorIndex::VectorIndex(VectorIndex&&) noexcept = default;
 VectorIndex& VectorIndex::operator=(VectorIndex&&) noexcept = default;
 VectorIndex::~VectorIndex() = default;
 
-bool VectorIndex::needs_training() const { return !index_->is_trained; }
+bool VectorIndex::needs_training() const { return !index_->is_trained(); }
 
-int64_t VectorIndex::size() const { return index_->ntotal; }
+int64_t VectorIndex::size() const { return index_->size(); }
 
 void VectorIndex::train(const Tensor& vectors) {
-  call("choose a smaller index, or raise --retro-index-ntrain", [&] {
-    const auto quantizer = lend_quiet_quantizer(*index_);
-    index_->train(vectors.rows(), vectors.values<float>().data());
-  });
+  call("choose a smaller index, or raise --retro-index-ntrain",
+       [&] { index_->train(vectors.rows(), vectors.values<float>().data()); });
 }
 
 void VectorIndex::add(const Tensor& vectors) {
@@ -123,17 +82,9 @@ void VectorIndex::add(const Tensor& vectors) {
 }
 
 void VectorIndex::set_effort(int64_t cells, int64_t breadth) {
-  const auto set = [&](const char* name, int64_t value) {
-    try {
-      faiss::ParameterSpace().set_index_parameter(index_.get(), name, static_cast<double>(value));
-      return true;
-    } catch (const faiss::FaissException&) {
-      return false;  // Faiss has no other way to ask whether an index has the setting.
-    }
-  };
   cells = std::clamp<int64_t>(cells, 1, std::max<int64_t>(size(), 1));
-  cells_ = set("nprobe", cells) ? cells : 1;
-  set("efSearch", breadth);
+  cells_ = index_->set("nprobe", cells) ? cells : 1;
+  index_->set("efSearch", breadth);
 }
 
 std::vector<Hits> VectorIndex::search(const Tensor& queries, int64_t count) const {
@@ -158,8 +109,8 @@ std::vector<Hits> VectorIndex::search(const Tensor& queries, int64_t count) cons
 void VectorIndex::save(const Path& path, const IndexSource& source) const {
   create_folder(path.parent_path());
   AtomicFile out(path);
-  FileWriter writer(out.file());
-  call("choose an index that Faiss can save", [&] { faiss::write_index(index_.get(), &writer); });
+  call("choose an index that Faiss can save",
+       [&] { index_->write([&](std::span<const std::byte> bytes) { out.file().write(bytes); }); });
   const Trailer trailer{source, checksum_of(MappedFile(out.file().path()).bytes())};
   out.file().write(std::as_bytes(std::span(&trailer, 1)));
   out.commit();
@@ -173,9 +124,8 @@ IndexSource VectorIndex::load(const Path& path) {
   std::memcpy(&trailer, file.bytes().last(sizeof trailer).data(), sizeof trailer);
   if (trailer.checksum != checksum_of(contents)) fail_damaged(path, "its checksum is wrong");
   check_format_version(path, trailer.version);
-  MemoryReader reader(contents);
   call(fmt::format("delete {} and run `bevatron retro build` again", path.string()),
-       [&] { index_.reset(faiss::read_index(&reader)); });
+       [&] { index_->read(contents); });
   return trailer.source;
 }
 

@@ -8,11 +8,9 @@
 #include "base/files.h"
 #include "tensor/tensor.h"
 
-namespace faiss {
-struct Index;
-}
-
 namespace bevatron::retrieval {
+
+class FaissIndex;
 
 inline constexpr std::string_view kExactIndex = "Flat";
 
@@ -62,7 +60,7 @@ class VectorIndex {
   void call(std::string_view advice, const Action& action) const;
 
   std::string description_;
-  std::unique_ptr<faiss::Index> index_;
+  std::unique_ptr<FaissIndex> index_;
   int64_t cells_ = 1;
 };
 

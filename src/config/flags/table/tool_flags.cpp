@@ -8,7 +8,7 @@ using enum Command;
 
 constexpr FlagSpec kPreprocess[] = {
     flag("--input", path("FILE...").list(),
-         "JSON Lines, or plain text with a document per paragraph; either may be gzipped."),
+         "JSON Lines, or plain text with a document per paragraph; either may be compressed."),
     flag("--output-prefix", path("PREFIX"), "Key K is written to PREFIX_K_document.bin and .idx."),
     flag("--json-keys", text("KEY...").list(), "The fields of each record that hold text.")
         .by_default("text"),
