@@ -1,7 +1,6 @@
 #include "checkpoint/json_fields.h"
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
 #include <nlohmann/json.hpp>
 
@@ -123,50 +122,6 @@ double JsonField::as() const {
     if (word == "inf" || word == "-inf" || word == "nan") return std::stod(word);
   }
   refuse("it must be a number");
-}
-
-JsonText::JsonText(double value) {
-  if (std::isfinite(value)) {
-    text_ = serialised(value);
-  } else {
-    text_ = std::isnan(value) ? R"("nan")" : fmt::format(R"("{}")", value);
-  }
-}
-
-JsonText::JsonText(std::string_view value) : text_(serialised(std::string(value))) {}
-
-JsonText JsonText::joined(char open, const std::vector<std::string>& parts, char close,
-                          Spacing spacing) {
-  const bool lines = spacing == Spacing::lines && !parts.empty();
-  JsonText result;
-  std::string& text = result.text_;
-  text = open;
-  for (const std::string& part : parts) {
-    if (text.size() > 1) text += lines ? "," : ", ";
-    if (lines) text += "\n  ";
-    for (const char letter : part) {
-      text += letter;
-      if (lines && letter == '\n') text += "  ";
-    }
-  }
-  if (lines) text += '\n';
-  text += close;
-  return result;
-}
-
-JsonText JsonText::object(const Members& members, Spacing spacing) {
-  std::vector<std::string> parts;
-  parts.reserve(members.size());
-  for (const auto& [key, value] : members)
-    parts.push_back(JsonText(key).text_ + ": " + value.text_);
-  return joined('{', parts, '}', spacing);
-}
-
-JsonText JsonText::array(const std::vector<JsonText>& items, Spacing spacing) {
-  std::vector<std::string> parts;
-  parts.reserve(items.size());
-  for (const JsonText& item : items) parts.push_back(item.text_);
-  return joined('[', parts, ']', spacing);
 }
 
 }  // namespace bevatron

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <concepts>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -11,7 +10,7 @@
 
 #include "base/json.h"
 
-// Checked reading and plain writing of JSON, without the JSON library's slow header.
+// Checked reading of JSON, without the JSON library's slow header.
 
 namespace bevatron {
 
@@ -69,35 +68,5 @@ template <>
 double JsonField::as() const;
 template <>
 std::string JsonField::as() const;
-
-/// A value, already serialised. Scalars convert implicitly so that objects read as literals.
-/// Doubles survive exactly; those that are not finite become the strings "inf", "-inf" and "nan".
-class JsonText {
- public:
-  using Members = std::vector<std::pair<std::string, JsonText>>;
-  enum class Spacing { compact, lines };
-
-  JsonText() = default;  ///< null
-  // NOLINTBEGIN(google-explicit-constructor)
-  JsonText(bool value) : text_(value ? "true" : "false") {}
-  template <std::integral T>
-  JsonText(T value) : text_(std::to_string(value)) {}
-  JsonText(double value);
-  JsonText(std::string_view value);
-  JsonText(const std::string& value) : JsonText(std::string_view(value)) {}
-  JsonText(const char* value) : JsonText(std::string_view(value)) {}
-  // NOLINTEND(google-explicit-constructor)
-
-  static JsonText object(const Members& members, Spacing spacing = Spacing::compact);
-  static JsonText array(const std::vector<JsonText>& items, Spacing spacing = Spacing::compact);
-
-  const std::string& text() const { return text_; }
-
- private:
-  static JsonText joined(char open, const std::vector<std::string>& parts, char close,
-                         Spacing spacing);
-
-  std::string text_ = "null";
-};
 
 }  // namespace bevatron

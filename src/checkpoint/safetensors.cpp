@@ -1,5 +1,7 @@
 #include "checkpoint/safetensors.h"
 
+#include <nlohmann/json.hpp>
+
 #include <fcntl.h>
 
 #include <algorithm>
@@ -106,21 +108,18 @@ Tensor SafetensorsReader::read(std::string_view name) const {
 
 std::string safetensors_header(std::span<SafetensorsEntry> entries,
                                const SafetensorsMetadata& metadata) {
-  JsonText::Members members;
-  if (!metadata.empty()) {
-    members.emplace_back(kMetadataKey, JsonText::object({metadata.begin(), metadata.end()}));
-  }
+  std::vector<std::pair<std::string, OrderedJson>> members;
+  if (!metadata.empty()) members.emplace_back(kMetadataKey, metadata);
   int64_t end = 0;
   for (SafetensorsEntry& entry : entries) {
     entry.offset = std::exchange(end, end + entry.byte_count());
     members.emplace_back(
         entry.name,
-        JsonText::object(
-            {{"dtype", std::ranges::find(kTypeNames, entry.dtype, &TypeName::second)->first},
-             {"shape", JsonText::array({entry.dims.begin(), entry.dims.end()})},
-             {"data_offsets", JsonText::array({entry.offset, end})}}));
+        OrderedJson{{"dtype", std::ranges::find(kTypeNames, entry.dtype, &TypeName::second)->first},
+                    {"shape", entry.dims},
+                    {"data_offsets", {entry.offset, end}}});
   }
-  std::string text = JsonText::object(members).text();
+  std::string text = json_text(OrderedJson::object_t(members.begin(), members.end()));
   const int64_t length = round_up(kLengthBytes + std::ssize(text), 64) - kLengthBytes;
   text.resize(length, ' ');
   for (SafetensorsEntry& entry : entries) entry.offset += kLengthBytes + length;

@@ -1,5 +1,7 @@
 #include "checkpoint/same_inputs.h"
 
+#include <nlohmann/json.hpp>
+
 #include <algorithm>
 #include <array>
 
@@ -81,9 +83,8 @@ void expect_unchanged(Communicator& world, MappedInputs& inputs,
 std::vector<DataFact> model_facts(const ModelSpec& model, const TokenizerSpec& tokenizer,
                                   const std::optional<ImageFormat>& image_format,
                                   const std::vector<Path>& candidates) {
-  constexpr auto kCompact = JsonText::Spacing::compact;
-  std::string settings = settings_json(model, kCompact).text();
-  if (image_format) settings += settings_json(*image_format, kCompact).text();
+  std::string settings = json_text(settings_json(model));
+  if (image_format) settings += json_text(settings_json(*image_format));
   const std::string source = candidates.empty() ? "the flags" : candidates.front().string();
   const Path& tokens = tokenizer.model.empty() ? tokenizer.vocab_file : tokenizer.model;
   return {{"a checkpoint to start from", candidates.empty() ? "none" : "one"},

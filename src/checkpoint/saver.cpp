@@ -1,5 +1,7 @@
 #include "checkpoint/saver.h"
 
+#include <nlohmann/json.hpp>
+
 #include <chrono>
 #include <future>
 #include <utility>
@@ -55,7 +57,7 @@ std::string write_pieces(const Path& folder, int rank, const std::vector<TensorP
   const auto block_of = [&](size_t index, const Rectangle& block) {
     return view_of(pieces[index].values, area_of(pieces[index]), block);
   };
-  return shard_json(write_shard(folder, rank, stored, block_of)).text();
+  return json_text(shard_json(write_shard(folder, rank, stored, block_of)));
 }
 
 }  // namespace

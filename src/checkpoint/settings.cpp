@@ -1,5 +1,7 @@
 #include "checkpoint/settings.h"
 
+#include <nlohmann/json.hpp>
+
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -248,32 +250,26 @@ template <class T>
 concept Optional = std::is_same_v<T, std::optional<typename T::value_type>>;
 template <class T>
 concept List = std::is_same_v<T, std::vector<typename T::value_type>>;
-using Words = std::vector<std::string>;
-
-JsonText encode(const std::string& text, JsonText::Spacing /*spacing*/) { return text; }
 
 template <class T>
-JsonText encode(T value, JsonText::Spacing spacing) {
-  if constexpr (std::is_arithmetic_v<T>) {
+OrderedJson encode(T value) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return stored_number(value);
+  } else if constexpr (std::is_arithmetic_v<T> || std::is_same_v<T, std::string>) {
     return value;
   } else if constexpr (std::is_enum_v<T>) {
     return names(value).at(static_cast<size_t>(value));
-  } else if constexpr (std::is_same_v<T, Words> || std::is_same_v<T, PerChannel>) {
-    return JsonText::array(std::vector<JsonText>(value.begin(), value.end()));
-  } else if constexpr (List<T>) {
-    std::vector<JsonText> items;
-    items.reserve(value.size());
-    for (auto& item : value) items.push_back(encode(std::move(item), JsonText::Spacing::compact));
-    return JsonText::array(items, spacing);
+  } else if constexpr (List<T> || std::is_same_v<T, PerChannel>) {
+    OrderedJson items = OrderedJson::array();
+    for (auto& item : value) items.push_back(encode(std::move(item)));
+    return items;
   } else if constexpr (Optional<T>) {
-    return value ? encode(*value, spacing) : JsonText();
+    return value ? encode(*value) : OrderedJson();
   } else {
-    JsonText::Members members;
-    auto write = [&](const char* key, auto& field) {
-      members.emplace_back(key, encode(field, spacing));
-    };
+    OrderedJson members = OrderedJson::object();
+    auto write = [&](const char* key, auto& field) { members[key] = encode(field); };
     fields(write, value);
-    return JsonText::object(members, spacing);
+    return members;
   }
 }
 
@@ -317,21 +313,13 @@ auto size_check(const Path& origin) {
 
 }  // namespace
 
-JsonText settings_json(const ModelSpec& model, JsonText::Spacing spacing) {
-  return encode(model, spacing);
-}
+OrderedJson settings_json(const ModelSpec& model) { return encode(model); }
 
-JsonText settings_json(const TrainingState& state, JsonText::Spacing spacing) {
-  return encode(state, spacing);
-}
+OrderedJson settings_json(const TrainingState& state) { return encode(state); }
 
-JsonText settings_json(const ChatTemplate& format, JsonText::Spacing spacing) {
-  return encode(format, spacing);
-}
+OrderedJson settings_json(const ChatTemplate& format) { return encode(format); }
 
-JsonText settings_json(const ImageFormat& format, JsonText::Spacing spacing) {
-  return encode(format, spacing);
-}
+OrderedJson settings_json(const ImageFormat& format) { return encode(format); }
 
 ModelSpec parse_model(const JsonField& fields) { return decode<ModelSpec>(fields); }
 

@@ -9,10 +9,10 @@
 
 namespace bevatron {
 
-JsonText settings_json(const ModelSpec& model, JsonText::Spacing spacing);
-JsonText settings_json(const TrainingState& state, JsonText::Spacing spacing);
-JsonText settings_json(const ChatTemplate& format, JsonText::Spacing spacing);
-JsonText settings_json(const ImageFormat& format, JsonText::Spacing spacing);
+OrderedJson settings_json(const ModelSpec& model);
+OrderedJson settings_json(const TrainingState& state);
+OrderedJson settings_json(const ChatTemplate& format);
+OrderedJson settings_json(const ImageFormat& format);
 ModelSpec parse_model(const JsonField& fields);
 TrainingState parse_training_state(const JsonField& fields);
 ChatTemplate parse_chat_template(const JsonField& fields);

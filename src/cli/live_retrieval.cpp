@@ -1,5 +1,7 @@
 #include "cli/live_retrieval.h"
 
+#include <nlohmann/json.hpp>
+
 #include <fmt/format.h>
 
 #include <bit>
@@ -116,21 +118,21 @@ std::string LiveRetrieval::as_text() const {
   return text;
 }
 
-std::string LiveRetrieval::as_json_members() const {
-  if (searches_.empty()) return {};
-  std::vector<std::string> items;
+void LiveRetrieval::add_passages(OrderedJson& result) const {
+  if (searches_.empty()) return;
+  OrderedJson& items = result["passages"] = OrderedJson::array();
   for (const Search& search : searches_) {
     for (const Passage& passage : search.passages) {
       if (passage.chunk < 0) continue;
-      items.push_back(fmt::format(
-          R"({{"query": {}, "used_in": "{}", "text": {}, "corpus": {}, "document": {}, )"
-          R"("chunk": {}, "distance": {}}})",
-          json_quoted(search.query), search.for_prompt ? "prompt" : "encoder",
-          json_quoted(text_of(passage.tokens)), json_quoted(passage.corpus.string()),
-          passage.document, passage.chunk, passage.distance));
+      items.push_back({{"query", search.query},
+                       {"used_in", search.for_prompt ? "prompt" : "encoder"},
+                       {"text", text_of(passage.tokens)},
+                       {"corpus", passage.corpus.string()},
+                       {"document", passage.document},
+                       {"chunk", passage.chunk},
+                       {"distance", passage.distance}});
     }
   }
-  return fmt::format(", \"passages\": [{}]", fmt::join(items, ", "));
 }
 
 }  // namespace bevatron

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "base/json.h"
 #include "config/configs.h"
 #include "models/retro/reading.h"
 #include "retrieval/retriever.h"
@@ -24,9 +25,9 @@ class LiveRetrieval {
   /// Null unless the model attends to neighbours.
   RetroReading* reading() { return reading_ ? &*reading_ : nullptr; }
 
-  /// Both are empty if nothing was searched for. The second continues a JSON object.
+  /// Both give nothing if nothing was searched for.
   std::string as_text() const;
-  std::string as_json_members() const;
+  void add_passages(OrderedJson& result) const;
 
  private:
   struct Search {

@@ -1,5 +1,7 @@
 #include "cli/shown_neighbours.h"
 
+#include <nlohmann/json.hpp>
+
 #include <fmt/format.h>
 
 #include "base/json.h"
@@ -21,19 +23,20 @@ std::span<const int32_t> passage(const Sample& row, const NeighbourConfig& confi
 }
 
 template <class Item>
-std::string json_list(int64_t count, const Item& item) {
-  std::string text = "[";
-  for (int64_t at = 0; at < count; ++at) text += (at > 0 ? "," : "") + item(at);
-  return text + "]";
+OrderedJson json_list(int64_t count, const Item& item) {
+  OrderedJson list = OrderedJson::array();
+  for (int64_t at = 0; at < count; ++at) list.push_back(item(at));
+  return list;
 }
 
 }  // namespace
 
-std::string neighbours_as_json(std::span<const Sample> rows, const NeighbourConfig& config) {
+OrderedJson neighbours_as_json(std::span<const Sample> rows, const NeighbourConfig& config) {
   return json_list(std::ssize(rows), [&](int64_t row) {
     return json_list(chunks_of(rows[row], config), [&](int64_t chunk) {
       return json_list(config.neighbours, [&](int64_t neighbour) {
-        return fmt::format("[{}]", fmt::join(passage(rows[row], config, chunk, neighbour), ","));
+        const std::span<const int32_t> tokens = passage(rows[row], config, chunk, neighbour);
+        return std::vector(tokens.begin(), tokens.end());
       });
     });
   });

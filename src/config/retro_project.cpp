@@ -1,5 +1,7 @@
 #include "config/retro_project.h"
 
+#include <nlohmann/json.hpp>
+
 #include <algorithm>
 #include <functional>
 
@@ -295,21 +297,18 @@ Flags with_project_flags(const Flags& flags, const Log& log) {
 
 void remember_project_flags(const Flags& flags) {
   const retrieval::Project project{flags.text("--retro-project-dir")};
-  JsonText::Members members;
+  OrderedJson members = OrderedJson::object();
   for (const std::string_view list :
        {kDataFlags, kTokenizerFlags, kLengthFlags, kOrderFlags, kSearchFlags, kBuildFlags}) {
     for (const std::string_view flag : split_words(list)) {
       if (!flags.has(flag)) continue;
       Setting setting{std::string(flag), flags.list(flag)};
       relocate(setting, [&](const Path& path) { return project.portable(path); });
-      members.emplace_back(flag, JsonText::array({setting.values.begin(), setting.values.end()}));
+      members[std::string(flag)] = setting.values;
     }
   }
-  const auto spacing = JsonText::Spacing::lines;
-  const JsonText text = JsonText::object({{"format_version", retrieval::kFormatVersion},
-                                          {"flags", JsonText::object(members, spacing)}},
-                                         spacing);
-  write_file_atomically(project.remembered_flags(), text.text() + "\n");
+  const OrderedJson json{{"format_version", retrieval::kFormatVersion}, {"flags", members}};
+  write_file_atomically(project.remembered_flags(), json_text(json, JsonSpacing::lines) + "\n");
 }
 
 }  // namespace bevatron

@@ -1,5 +1,7 @@
 #include "formats/image_format_copy.h"
 
+#include <nlohmann/json.hpp>
+
 #include "checkpoint/folders.h"
 #include "checkpoint/settings.h"
 
@@ -13,11 +15,9 @@ constexpr int64_t kVersion = 2;
 }  // namespace
 
 void write_image_format_copy(const ImageFormat& format, const Path& folder) {
-  constexpr auto kLines = JsonText::Spacing::lines;
-  const JsonText json = JsonText::object({{"format_version", format.resizing ? kVersion : 1},
-                                          {"image_format", settings_json(format, kLines)}},
-                                         kLines);
-  write_durably(folder / kFileName, json.text() + '\n');
+  const OrderedJson json{{"format_version", format.resizing ? kVersion : 1},
+                         {"image_format", settings_json(format)}};
+  write_durably(folder / kFileName, json_text(json, JsonSpacing::lines) + '\n');
 }
 
 std::optional<ImageFormat> find_image_format_copy(const Path& folder) {

@@ -1,5 +1,7 @@
 #include "formats/inspect.h"
 
+#include <nlohmann/json.hpp>
+
 #include <set>
 
 #include "base/numbers.h"
@@ -158,33 +160,29 @@ std::string describe_checkpoint(const Checkpoint& checkpoint) {
 }
 
 std::string describe_checkpoint_as_json(const Checkpoint& checkpoint) {
-  constexpr auto kCompact = JsonText::Spacing::compact;
   const CheckpointInfo& info = checkpoint.info();
-  std::vector<JsonText> tensors;
+  std::vector<OrderedJson> tensors;
   for (const std::string& name : checkpoint.tensor_names()) {
     const auto [shape, dtype] = checkpoint.find(name).value();
-    tensors.push_back(JsonText::object({{"name", name},
-                                        {"shape", JsonText::array({shape.rows, shape.cols})},
-                                        {"dtype", name_of(dtype)}}));
+    tensors.push_back(
+        {{"name", name}, {"shape", {shape.rows, shape.cols}}, {"dtype", name_of(dtype)}});
   }
-  return JsonText::object(
-             {{"kind", "checkpoint"},
-              {"format", format_name(info.format)},
-              {"folder", info.folder.string()},
-              {"iteration",
-               info.training ? JsonText(info.training->progress.iteration) : JsonText()},
-              {"parameters", parameter_count(info.model)},
-              {"bytes", totals_of(checkpoint).bytes},
-              {"model", settings_json(info.model, kCompact)},
-              {"vocab_may_be_padded", info.vocab_may_be_padded},
-              {"tokenizer", info.tokenizer ? setting_name(info.tokenizer->kind) : JsonText()},
-              {"chat_template",
-               info.chat_template ? settings_json(*info.chat_template, kCompact) : JsonText()},
-              {"image_format",
-               info.image_format ? settings_json(*info.image_format, kCompact) : JsonText()},
-              {"training", info.training ? settings_json(*info.training, kCompact) : JsonText()},
-              {"tensors", JsonText::array(tensors)}})
-      .text();
+  return json_text(
+      {{"kind", "checkpoint"},
+       {"format", format_name(info.format)},
+       {"folder", info.folder.string()},
+       {"iteration",
+        info.training ? OrderedJson(info.training->progress.iteration) : OrderedJson()},
+       {"parameters", parameter_count(info.model)},
+       {"bytes", totals_of(checkpoint).bytes},
+       {"model", settings_json(info.model)},
+       {"vocab_may_be_padded", info.vocab_may_be_padded},
+       {"tokenizer",
+        info.tokenizer ? OrderedJson(setting_name(info.tokenizer->kind)) : OrderedJson()},
+       {"chat_template", info.chat_template ? settings_json(*info.chat_template) : OrderedJson()},
+       {"image_format", info.image_format ? settings_json(*info.image_format) : OrderedJson()},
+       {"training", info.training ? settings_json(*info.training) : OrderedJson()},
+       {"tensors", tensors}});
 }
 
 }  // namespace bevatron

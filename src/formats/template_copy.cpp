@@ -1,5 +1,7 @@
 #include "formats/template_copy.h"
 
+#include <nlohmann/json.hpp>
+
 #include "checkpoint/folders.h"
 #include "checkpoint/settings.h"
 
@@ -12,7 +14,7 @@ constexpr const char* kTemplateName = "sft_template.json";
 
 void write_template_copy(const ChatTemplate& format, const Path& folder) {
   write_durably(folder / kTemplateName,
-                settings_json(format, JsonText::Spacing::lines).text() + '\n');
+                json_text(settings_json(format), JsonSpacing::lines) + '\n');
 }
 
 std::optional<ChatTemplate> find_template_copy(const Path& folder) {

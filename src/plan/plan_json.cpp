@@ -6,8 +6,8 @@
 namespace bevatron {
 namespace {
 
-Json stages_of(const Forecast& forecast) {
-  Json stages = Json::array();
+OrderedJson stages_of(const Forecast& forecast) {
+  OrderedJson stages = OrderedJson::array();
   for (const RankMemory& stage : forecast.stages) {
     stages.push_back({{"weight_bytes", stage.weights},
                       {"gradient_bytes", stage.gradients},
@@ -20,7 +20,7 @@ Json stages_of(const Forecast& forecast) {
 }
 
 /// The fields that the run's own layout and the ranked ones share.
-Json layout_of(const MeshShape& mesh, const Forecast& forecast, const Hardware& hardware) {
+OrderedJson layout_of(const MeshShape& mesh, const Forecast& forecast, const Hardware& hardware) {
   const Traffic& sent = forecast.traffic;
   return {{"tp", mesh.tp},
           {"pp", mesh.pp},
@@ -39,7 +39,7 @@ Json layout_of(const MeshShape& mesh, const Forecast& forecast, const Hardware& 
 }  // namespace
 
 std::string plan_as_json(const Plan& plan) {
-  Json root = layout_of(plan.config.mesh, plan.forecast, plan.hardware);
+  OrderedJson root = layout_of(plan.config.mesh, plan.forecast, plan.hardware);
   root.update({{"parameters", plan.parameters},
                {"trainable_parameters", plan.trainable_parameters},
                {"world_size", plan.config.mesh.world_size()},
@@ -51,14 +51,13 @@ std::string plan_as_json(const Plan& plan) {
                {"fits", plan.forecast.fits(plan.hardware)},
                {"warnings", plan.warnings}});
   if (plan.layouts) {
-    Json& layouts = root["layouts"] = Json::array();
+    OrderedJson& layouts = root["layouts"] = OrderedJson::array();
     for (const Layout& layout : *plan.layouts) {
       layouts.emplace_back(layout_of(layout.mesh, layout.forecast, plan.hardware))["flags"] =
           layout.flags;
     }
   }
-  // A warning may quote a path that is not UTF-8.
-  return root.dump(-1, ' ', false, Json::error_handler_t::replace) + "\n";
+  return json_text(root, JsonSpacing::none) + "\n";
 }
 
 }  // namespace bevatron

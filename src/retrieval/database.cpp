@@ -1,5 +1,7 @@
 #include "retrieval/database.h"
 
+#include <nlohmann/json.hpp>
+
 #include <algorithm>
 #include <numeric>
 
@@ -80,30 +82,29 @@ Database Database::read(const Project& project) {
 }
 
 void Database::write(const Project& project) const {
-  std::vector<JsonText> listed;
+  std::vector<OrderedJson> listed;
   listed.reserve(corpora.size());
   for (const Corpus& corpus : corpora) {
-    listed.push_back(JsonText::object({{"prefix", project.portable(corpus.prefix).string()},
-                                       {"fingerprint", corpus.fingerprint},
-                                       {"begin", corpus.begin},
-                                       {"end", corpus.end}}));
+    listed.push_back({{"prefix", project.portable(corpus.prefix).string()},
+                      {"fingerprint", corpus.fingerprint},
+                      {"begin", corpus.begin},
+                      {"end", corpus.end}});
   }
   const Path model = embedder.folder.empty() ? Path() : project.portable(embedder.folder);
-  const JsonText text = JsonText::object(
-      {{"format_version", kFormatVersion},
-       {"corpora", JsonText::array(listed)},
-       {"chunk_length", chunk_length},
-       {"eod", eod},
-       {"tokenizer_fingerprint", tokenizer_fingerprint},
-       {"embedder", JsonText::object({{"model", model.string()},
-                                      {"fingerprint", model_fingerprint},
-                                      {"pooling", static_cast<int>(embedder.pooling)},
-                                      {"max_length", embedder.max_length},
-                                      {"size", embedder.size}})},
-       {"chunks_per_block", chunks_per_block},
-       {"sequences_per_block", sequences_per_block}},
-      JsonText::Spacing::lines);
-  write_file_atomically(project.description(), text.text() + "\n");
+  const OrderedJson json{{"format_version", kFormatVersion},
+                         {"corpora", listed},
+                         {"chunk_length", chunk_length},
+                         {"eod", eod},
+                         {"tokenizer_fingerprint", tokenizer_fingerprint},
+                         {"embedder",
+                          {{"model", model.string()},
+                           {"fingerprint", model_fingerprint},
+                           {"pooling", static_cast<int>(embedder.pooling)},
+                           {"max_length", embedder.max_length},
+                           {"size", embedder.size}}},
+                         {"chunks_per_block", chunks_per_block},
+                         {"sequences_per_block", sequences_per_block}};
+  write_file_atomically(project.description(), json_text(json, JsonSpacing::lines) + "\n");
 }
 
 std::string Database::difference(const Database& other) const {

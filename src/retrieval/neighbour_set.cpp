@@ -1,5 +1,7 @@
 #include "retrieval/neighbour_set.h"
 
+#include <nlohmann/json.hpp>
+
 #include <algorithm>
 
 #include "base/numbers.h"
@@ -59,16 +61,15 @@ std::vector<NeighbourSet> NeighbourSet::list(const Project& project, Part part) 
 }
 
 void NeighbourSet::write_description() const {
-  const JsonText text = JsonText::object({{"format_version", kFormatVersion},
-                                          {"database", database},
-                                          {"search", search},
-                                          {"order", order},
-                                          {"chunks_per_sample", chunks_per_sample},
-                                          {"width", width},
-                                          {"samples_per_block", samples_per_block},
-                                          {"samples", samples}},
-                                         JsonText::Spacing::lines);
-  write_file_atomically(description_in(folder), text.text() + "\n");
+  const OrderedJson json{{"format_version", kFormatVersion},
+                         {"database", database},
+                         {"search", search},
+                         {"order", order},
+                         {"chunks_per_sample", chunks_per_sample},
+                         {"width", width},
+                         {"samples_per_block", samples_per_block},
+                         {"samples", samples}};
+  write_file_atomically(description_in(folder), json_text(json, JsonSpacing::lines) + "\n");
 }
 
 Path NeighbourSet::block_file(int64_t sample) const {

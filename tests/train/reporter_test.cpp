@@ -111,7 +111,7 @@ TEST(MetricsFile, HasEachLineAsSoonAsItsStepEnds) {
   reporter->step(record_of(1, 0.1 + 0.2));
   EXPECT_EQ(test::contents_of(file),
             R"({"iteration": 1, "loss": 0.30000000000000004, "grad_norm": 1.5, "lr": 0.0001, )"
-            R"("loss_scale": 1024, "skipped": false, "batch_size": 8, "seq_length": 64, )"
+            R"("loss_scale": 1024.0, "skipped": false, "batch_size": 8, "seq_length": 64, )"
             R"("consumed_samples": 8, "consumed_tokens": 512, "step_seconds": 0.5, )"
             R"("params_norm": 7.25, "num_zeros": 11})"
             "\n");
@@ -131,9 +131,9 @@ TEST(MetricsFile, AppendsOnALineOfItsOwnAfterACutOne) {
     make_reporter({.metrics_file = file}, hundred_steps(), {})
         ->evaluation(Evaluation::interval, {.iteration = iteration}, 3);
   }
-  EXPECT_EQ(
-      test::contents_of(file),
-      "{\"iter\n{\"iteration\": 1, \"valid_loss\": 3}\n{\"iteration\": 2, \"valid_loss\": 3}\n");
+  EXPECT_EQ(test::contents_of(file),
+            "{\"iter\n{\"iteration\": 1, \"valid_loss\": 3.0}\n{\"iteration\": 2, \"valid_loss\": "
+            "3.0}\n");
 }
 
 TEST(Reporter, NamesAnOutputThatItCannotCreate) {

@@ -1,9 +1,13 @@
 #include "backend/profile/profile.h"
 
+#include <nlohmann/json.hpp>
+
 #include <fmt/core.h>
 
 #include <algorithm>
 #include <utility>
+
+#include "base/json.h"
 
 namespace bevatron {
 namespace {
@@ -79,18 +83,24 @@ std::string Profile::table(const DeviceLimits& limits, bool by_size) const {
 }
 
 std::string Profile::trace(int rank) const {
-  std::string text = fmt::format(
-      R"({{"traceEvents": [{{"name": "process_name", "ph": "M", "pid": {0}, "args": {{"name": "rank {0}"}}}})",
-      rank);
+  const auto microseconds = [](Clock::time_point from, Clock::time_point to) {
+    return std::chrono::duration<double, std::micro>(to - from).count();
+  };
+  OrderedJson events;
+  events.push_back({{"name", "process_name"},
+                    {"ph", "M"},
+                    {"pid", rank},
+                    {"args", {{"name", fmt::format("rank {}", rank)}}}});
   for (const Event& event : events_) {
-    text += fmt::format(
-        ",\n"
-        R"({{"name": "{}", "ph": "X", "pid": {}, "tid": 1, "ts": {:.3f}, "dur": {:.3f}, )"
-        R"("args": {{"detail": "{}"}}}})",
-        event.op, rank, 1e6 * seconds_between(origin_, event.start),
-        1e6 * seconds_between(event.start, event.end), event.sizes);
+    events.push_back({{"name", event.op},
+                      {"ph", "X"},
+                      {"pid", rank},
+                      {"tid", 1},
+                      {"ts", microseconds(origin_, event.start)},
+                      {"dur", microseconds(event.start, event.end)},
+                      {"args", {{"detail", event.sizes}}}});
   }
-  return text + "]}\n";
+  return json_text({{"traceEvents", std::move(events)}}) + '\n';
 }
 
 }  // namespace bevatron

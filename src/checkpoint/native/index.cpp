@@ -1,5 +1,7 @@
 #include "checkpoint/native/index.h"
 
+#include <nlohmann/json.hpp>
+
 #include <array>
 #include <charconv>
 #include <map>
@@ -12,7 +14,6 @@
 namespace bevatron {
 namespace {
 
-constexpr auto kLines = JsonText::Spacing::lines;
 constexpr size_t kDigits = 16;
 constexpr std::string_view kTokenizerFolder = "tokenizer";
 /// Every version of the index starts with this and the checksum of all that follows its digits.
@@ -90,20 +91,19 @@ void check_coverage(const std::vector<ShardRecord>& shards, const Path& folder) 
   }
 }
 
-JsonText write_tokenizer(const TokenizerCopy& tokenizer, const Path& folder) {
+OrderedJson write_tokenizer(const TokenizerCopy& tokenizer, const Path& folder) {
   if (!tokenizer.files.empty()) {
     create_folder(folder / kTokenizerFolder);
     tokenizer.write_to(folder / kTokenizerFolder);
   }
-  std::vector<JsonText> files;
+  std::vector<OrderedJson> files;
   files.reserve(tokenizer.files.size());
   for (const auto& [name, contents] : tokenizer.files) {
-    files.push_back(JsonText::object({{"file", name}, {"checksum", hex(checksum_of(contents))}}));
+    files.push_back({{"file", name}, {"checksum", hex(checksum_of(contents))}});
   }
-  return JsonText::object({{"kind", setting_name(tokenizer.kind)},
-                           {"null_vocab_size", tokenizer.null_vocab_size},
-                           {"files", JsonText::array(files, kLines)}},
-                          kLines);
+  return {{"kind", setting_name(tokenizer.kind)},
+          {"null_vocab_size", tokenizer.null_vocab_size},
+          {"files", files}};
 }
 
 TokenizerSpec read_tokenizer(const JsonField& fields, const Path& folder) {
@@ -119,18 +119,12 @@ TokenizerSpec read_tokenizer(const JsonField& fields, const Path& folder) {
   return tokenizer.spec_in(folder / kTokenizerFolder);
 }
 
-JsonText declared_json(const DeclaredIds& ids) {
+OrderedJson declared_json(const DeclaredIds& ids) {
   if (ids == DeclaredIds()) return {};
   const auto id = [](std::optional<int32_t> value) {
-    return value ? JsonText(*value) : JsonText();
+    return value ? OrderedJson(*value) : OrderedJson();
   };
-  const auto list = [](const std::vector<int32_t>& values) {
-    return JsonText::array({values.begin(), values.end()});
-  };
-  return JsonText::object({{"bos", id(ids.bos)},
-                           {"pad", id(ids.pad)},
-                           {"ends", list(ids.ends)},
-                           {"stops", list(ids.stops)}});
+  return {{"bos", id(ids.bos)}, {"pad", id(ids.pad)}, {"ends", ids.ends}, {"stops", ids.stops}};
 }
 
 DeclaredIds parse_declared(const JsonField& fields) {
@@ -182,28 +176,25 @@ JsonField unseal(const Path& file) {
 
 }  // namespace
 
-JsonText shard_json(const ShardRecord& shard) {
-  const auto pair = [](int64_t rows, int64_t cols) { return JsonText::array({rows, cols}); };
-  std::vector<JsonText> pieces;
+OrderedJson shard_json(const ShardRecord& shard) {
+  std::vector<OrderedJson> pieces;
   for (const StoredPiece& piece : shard.pieces) {
     std::string checksums;
     for (const uint64_t checksum : piece.checksums) checksums += hex(checksum);
-    pieces.push_back(JsonText::object(
-        {{"tensor", piece.name},
-         {"logical_shape", pair(piece.logical_shape.rows, piece.logical_shape.cols)},
-         {"dtype", name_of(piece.dtype)},
-         {"origin", pair(piece.area.row, piece.area.col)},
-         {"shape", pair(piece.area.shape.rows, piece.area.shape.cols)},
-         {"offset", piece.offset},
-         {"block_rows", piece.block_rows},
-         {"checksums", checksums}}));
+    pieces.push_back({{"tensor", piece.name},
+                      {"logical_shape", {piece.logical_shape.rows, piece.logical_shape.cols}},
+                      {"dtype", name_of(piece.dtype)},
+                      {"origin", {piece.area.row, piece.area.col}},
+                      {"shape", {piece.area.shape.rows, piece.area.shape.cols}},
+                      {"offset", piece.offset},
+                      {"block_rows", piece.block_rows},
+                      {"checksums", checksums}});
   }
-  return JsonText::object({{"file", shard.file},
-                           {"bytes", shard.bytes},
-                           {"header_bytes", shard.header_bytes},
-                           {"header_checksum", hex(shard.header_checksum)},
-                           {"pieces", JsonText::array(pieces, kLines)}},
-                          kLines);
+  return {{"file", shard.file},
+          {"bytes", shard.bytes},
+          {"header_bytes", shard.header_bytes},
+          {"header_checksum", hex(shard.header_checksum)},
+          {"pieces", pieces}};
 }
 
 ShardRecord parse_shard(const JsonField& fields) {
@@ -225,26 +216,21 @@ void write_index(const Path& folder, const CheckpointInfo& info,
                  const std::optional<TokenizerCopy>& tokenizer,
                  const std::vector<ShardRecord>& shards) {
   check_coverage(shards, folder);
-  std::vector<JsonText> records;
+  std::vector<OrderedJson> records;
   records.reserve(shards.size());
   for (const ShardRecord& shard : shards) records.push_back(shard_json(shard));
-  std::string text =
-      JsonText::object(
-          {{"checksum", hex(0)},
-           {"format_version", version_for(info)},
-           {"model", settings_json(info.model, kLines)},
-           {"vocab_may_be_padded", info.vocab_may_be_padded},
-           {"training", info.training ? settings_json(*info.training, kLines) : JsonText()},
-           {"tokenizer", tokenizer ? write_tokenizer(*tokenizer, folder) : JsonText()},
-           {"declared_ids", declared_json(info.declared_ids)},
-           {"chat_template",
-            info.chat_template ? settings_json(*info.chat_template, kLines) : JsonText()},
-           {"image_format",
-            info.image_format ? settings_json(*info.image_format, kLines) : JsonText()},
-           {"shards", JsonText::array(records, kLines)}},
-          kLines)
-          .text();
-  text += '\n';
+  const OrderedJson index{
+      {"checksum", hex(0)},
+      {"format_version", version_for(info)},
+      {"model", settings_json(info.model)},
+      {"vocab_may_be_padded", info.vocab_may_be_padded},
+      {"training", info.training ? settings_json(*info.training) : OrderedJson()},
+      {"tokenizer", tokenizer ? write_tokenizer(*tokenizer, folder) : OrderedJson()},
+      {"declared_ids", declared_json(info.declared_ids)},
+      {"chat_template", info.chat_template ? settings_json(*info.chat_template) : OrderedJson()},
+      {"image_format", info.image_format ? settings_json(*info.image_format) : OrderedJson()},
+      {"shards", records}};
+  std::string text = json_text(index, JsonSpacing::lines) + '\n';
   text.replace(kOpening.size(), kDigits, seal_of(text));
   write_durably(folder / kIndexName, text);
   sync_folder(folder);

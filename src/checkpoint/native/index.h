@@ -38,7 +38,7 @@ struct ShardRecord {
   std::vector<StoredPiece> pieces;
 };
 
-JsonText shard_json(const ShardRecord& shard);
+OrderedJson shard_json(const ShardRecord& shard);
 ShardRecord parse_shard(const JsonField& fields);
 
 struct NativeIndex {

@@ -1,3 +1,5 @@
+#include <nlohmann/json.hpp>
+
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -22,23 +24,24 @@ struct GlobalBatch {
   int64_t iteration = 0;
   int64_t first_sample = 0;
   std::vector<Sample> rows;        ///< Ordered by microbatch, rank and place. Some may be empty.
-  std::vector<std::string> tiles;  ///< Of each row, as JSON; the rows do not keep their pixels.
+  std::vector<OrderedJson> tiles;  ///< Of each row; the rows do not keep their pixels.
   BatchContents contents;
 };
 
 /// Puts the id of "<image>" wherever a tile's embeddings go, and trades its pixels for a checksum.
-std::string describe_tiles(Sample& sample, int32_t marker) {
-  std::vector<std::string> tiles;
+OrderedJson describe_tiles(Sample& sample, int32_t marker) {
+  OrderedJson tiles = OrderedJson::array();
   for (ImageTile& tile : sample.tiles) {
     for (int32_t at = tile.first_token; at < tile.first_token + tile.token_count; ++at) {
       sample.tokens[at] = marker;
       if (at > 0) sample.labels[at - 1] = marker;
     }
-    tiles.push_back(fmt::format(R"({{"first_token":{},"token_count":{},"xxh3":"{:016x}"}})",
-                                tile.first_token, tile.token_count,
-                                checksum_of(std::exchange(tile.patches, {}).bytes())));
+    const uint64_t checksum = checksum_of(std::exchange(tile.patches, {}).bytes());
+    tiles.push_back({{"first_token", tile.first_token},
+                     {"token_count", tile.token_count},
+                     {"xxh3", fmt::format("{:016x}", checksum)}});
   }
-  return fmt::format("[{}]", fmt::join(tiles, ","));
+  return tiles;
 }
 
 GlobalBatch load_batch(const BatchSource& source, const RunSchedule& schedule, const Progress& done,
@@ -63,27 +66,29 @@ GlobalBatch load_batch(const BatchSource& source, const RunSchedule& schedule, c
   return batch;
 }
 
+/// As whole numbers, which the loss mask's zeros and ones also are.
 template <class T>
-std::string json_rows(const GlobalBatch& batch, std::vector<T> Sample::* field) {
-  std::string text;
+OrderedJson json_rows(const GlobalBatch& batch, std::vector<T> Sample::* field) {
+  OrderedJson rows = OrderedJson::array();
   for (const Sample& row : batch.rows) {
     if (row.tokens.empty()) continue;
-    text += fmt::format("{}[{}]", text.empty() ? "" : ",", fmt::join(row.*field, ","));
+    rows.push_back(std::vector<int32_t>((row.*field).begin(), (row.*field).end()));
   }
-  return "[" + text + "]";
+  return rows;
 }
 
 std::string as_json(const GlobalBatch& batch, const BatchesConfig& config) {
-  std::string more;
-  if (config.data.images) more = fmt::format(R"(,"tiles":[{}])", fmt::join(batch.tiles, ","));
+  OrderedJson json{{"iteration", batch.iteration},
+                   {"tokens", json_rows(batch, &Sample::tokens)},
+                   {"labels", json_rows(batch, &Sample::labels)},
+                   {"loss_mask", json_rows(batch, &Sample::loss_mask)},
+                   {"position_ids", json_rows(batch, &Sample::positions)}};
   if (config.neighbours) {
-    more = R"(,"neighbor_tokens":)" + neighbours_as_json(batch.rows, *config.neighbours);
+    json["neighbor_tokens"] = neighbours_as_json(batch.rows, *config.neighbours);
+  } else if (config.data.images) {
+    json["tiles"] = batch.tiles;
   }
-  return fmt::format(
-      R"({{"iteration":{},"tokens":{},"labels":{},"loss_mask":{},"position_ids":{}{}}})"
-      "\n",
-      batch.iteration, json_rows(batch, &Sample::tokens), json_rows(batch, &Sample::labels),
-      json_rows(batch, &Sample::loss_mask), json_rows(batch, &Sample::positions), more);
+  return json_text(json, JsonSpacing::none) + '\n';
 }
 
 /// A row's first token and its labels as quoted text, with the end tokens marked. So is whichever

@@ -1,6 +1,9 @@
+#include <nlohmann/json.hpp>
+
 #include <chrono>
 #include <cmath>
 
+#include "base/json.h"
 #include "base/numbers.h"
 #include "base/standard_output.h"
 #include "checkpoint/same_inputs.h"
@@ -77,8 +80,7 @@ std::string describe(const LossSum& sum, bool json) {
   const double perplexity = std::exp(std::min(sum.mean(), 700.0));
   const int64_t tokens = std::llround(sum.weight);
   if (json) {
-    return fmt::format("{{\"loss\": {}, \"perplexity\": {}, \"tokens\": {}}}\n", sum.mean(),
-                       perplexity, tokens);
+    return json_text({{"loss", sum.mean()}, {"perplexity", perplexity}, {"tokens", tokens}}) + '\n';
   }
   return fmt::format("loss: {:.6f} | perplexity: {:.4f} | tokens: {}\n", sum.mean(), perplexity,
                      format_count(tokens));

@@ -1,3 +1,5 @@
+#include <nlohmann/json.hpp>
+
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -82,10 +84,13 @@ int run_generate(const Flags& flags) {
     if (!config.json) print_result(piece);
   });
   const double seconds = stopwatch.seconds();
-  print_result(config.json
-                   ? fmt::format("{{\"text\": {}, \"token_ids\": [{}]{}}}\n", json_quoted(text),
-                                 fmt::join(ids, ", "), retrieval.as_json_members())
-                   : "\n" + retrieval.as_text());
+  if (config.json) {
+    OrderedJson result{{"text", text}, {"token_ids", ids}};
+    retrieval.add_passages(result);
+    print_result(json_text(result) + '\n');
+  } else {
+    print_result("\n" + retrieval.as_text());
+  }
   if (std::ssize(ids) < config.tokens && !generation.stops_at(ids.back())) {
     log.warn("the answer ends here, because the model sees only {} tokens", generation.context);
   }

@@ -1,3 +1,5 @@
+#include <nlohmann/json.hpp>
+
 #include "formats/inspect.h"
 
 #include "base/json.h"
@@ -24,11 +26,17 @@ std::string describe_dataset(const DatasetSummary& data) {
 }
 
 std::string describe_dataset_as_json(const DatasetSummary& data) {
-  return fmt::format(
-      R"({{"kind":"dataset","prefix":{},"format":"{}","dtype":"{}","documents":{},"sequences":{},)"
-      R"("tokens":{},"empty_sequences":{},"longest_sequence":{},"largest_id":{}}})",
-      json_quoted(data.prefix.string()), data.format, data.dtype, data.documents, data.sequences,
-      data.tokens, data.empty_sequences, data.longest_sequence, data.largest_id);
+  return json_text({{"kind", "dataset"},
+                    {"prefix", data.prefix.string()},
+                    {"format", data.format},
+                    {"dtype", data.dtype},
+                    {"documents", data.documents},
+                    {"sequences", data.sequences},
+                    {"tokens", data.tokens},
+                    {"empty_sequences", data.empty_sequences},
+                    {"longest_sequence", data.longest_sequence},
+                    {"largest_id", data.largest_id}},
+                   JsonSpacing::none);
 }
 
 /// Unlike --load, this never falls back on an older checkpoint: damage is what is asked about.

@@ -1,5 +1,7 @@
 #include "cli/commands/inspect_images.h"
 
+#include <nlohmann/json.hpp>
+
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -35,11 +37,11 @@ std::string describe_image(const Flags& flags, const Path& path) {
   const Image image = read_image(path);
   const TileGrid grid = choose_grid(image.width(), image.height(), tiling);
   if (flags.has("--json")) {
-    return fmt::format(
-        R"({{"kind":"image","width":{},"height":{},"cols":{},"rows":{},"thumbnail":{},)"
-        R"("num_tiles":{}}})"
-        "\n",
-        image.width(), image.height(), grid.cols, grid.rows, grid.thumbnail, grid.tiles());
+    const OrderedJson json{{"kind", "image"},          {"width", image.width()},
+                           {"height", image.height()}, {"cols", grid.cols},
+                           {"rows", grid.rows},        {"thumbnail", grid.thumbnail},
+                           {"num_tiles", grid.tiles()}};
+    return json_text(json, JsonSpacing::none) + '\n';
   }
   return fmt::format(
       "image  {}\nsize   {} x {} pixels\ngrid   {} x {} tiles of {} x {}{}\ntiles  {}\n",
@@ -48,21 +50,23 @@ std::string describe_image(const Flags& flags, const Path& path) {
 }
 
 std::string as_json(const std::vector<DatasetReport>& reports) {
-  std::vector<std::string> sets;
+  OrderedJson sets = OrderedJson::array();
   for (const DatasetReport& set : reports) {
-    std::vector<std::string> faults;
-    faults.reserve(set.faults.size());
+    OrderedJson faults = OrderedJson::array();
     for (const auto& [sample, reason] : set.faults) {
-      faults.push_back(
-          fmt::format(R"({{"sample":{},"reason":{}}})", json_quoted(sample), json_quoted(reason)));
+      faults.push_back({{"sample", sample}, {"reason", reason}});
     }
-    sets.push_back(fmt::format(
-        R"({{"split":"{}","path":{},"sample_type":"{}","weight":{},"shards":{},"samples":{},)"
-        R"("images":{},"unusable":{},"faults":[{}]}})",
-        set.split, json_quoted(set.folder.string()), name_of(set.type), set.weight, set.shards,
-        set.samples, set.images, set.unusable, fmt::join(faults, ",")));
+    sets.push_back({{"split", set.split},
+                    {"path", set.folder.string()},
+                    {"sample_type", name_of(set.type)},
+                    {"weight", set.weight},
+                    {"shards", set.shards},
+                    {"samples", set.samples},
+                    {"images", set.images},
+                    {"unusable", set.unusable},
+                    {"faults", faults}});
   }
-  return fmt::format("{{\"kind\":\"energon\",\"datasets\":[{}]}}\n", fmt::join(sets, ","));
+  return json_text({{"kind", "energon"}, {"datasets", sets}}, JsonSpacing::none) + '\n';
 }
 
 std::string as_text(const std::vector<DatasetReport>& reports, int64_t unusable) {

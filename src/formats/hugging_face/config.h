@@ -44,7 +44,7 @@ ModelConfig nearest_config(const ModelSpec& model);
 
 std::string_view model_type(const ModelConfig& config);
 
-/// The text of config.json, in both spellings.
-JsonText config_json(const ModelConfig& config, DType dtype, const DeclaredIds& ids);
+/// config.json, in both spellings.
+OrderedJson config_json(const ModelConfig& config, DType dtype, const DeclaredIds& ids);
 
 }  // namespace bevatron::hugging_face

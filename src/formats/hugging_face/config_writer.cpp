@@ -1,3 +1,5 @@
+#include <nlohmann/json.hpp>
+
 #include "checkpoint/settings.h"
 #include "formats/hugging_face/config.h"
 #include "formats/hugging_face/vision.h"
@@ -43,7 +45,7 @@ ModelConfig as_llama_family(ModelSpec model) {
   return {fits_llama ? Architecture::llama : Architecture::mistral, model};
 }
 
-JsonText::Members gpt2_members(const ModelSpec& model) {
+OrderedJson gpt2_members(const ModelSpec& model) {
   const char* activation = model.activation == Activation::gelu_tanh ? "gelu_new" : "gelu";
   if (model.activation == Activation::squared_relu) activation = "relu2";
   return {{"n_layer", model.layers},
@@ -58,7 +60,7 @@ JsonText::Members gpt2_members(const ModelSpec& model) {
           {"attn_pdrop", model.attention_dropout}};
 }
 
-JsonText::Members rope_members(const RotaryConfig& rotary) {
+OrderedJson rope_members(const RotaryConfig& rotary) {
   if (rotary.llama3) {
     return {{"rope_theta", rotary.base},
             {"rope_type", "llama3"},
@@ -71,35 +73,34 @@ JsonText::Members rope_members(const RotaryConfig& rotary) {
   return {{"rope_theta", rotary.base}, {"rope_type", "linear"}, {"factor", rotary.interpolation}};
 }
 
-JsonText::Members llama_family_members(const ModelConfig& config) {
+OrderedJson llama_family_members(const ModelConfig& config) {
   const ModelSpec& model = config.model;
-  const JsonText::Members rope = rope_members(model.rotary);
+  const OrderedJson rope = rope_members(model.rotary);
   const bool scaled = model.rotary.llama3 || model.rotary.interpolation != 1;
-  JsonText::Members members{{"num_hidden_layers", model.layers},
-                            {"hidden_size", model.hidden},
-                            {"intermediate_size", model.ffn_hidden},
-                            {"num_attention_heads", model.heads},
-                            {"num_key_value_heads", model.kv_groups},
-                            {"head_dim", model.head_size},
-                            {"max_position_embeddings", model.max_positions},
-                            {"hidden_act", "silu"},
-                            {"rms_norm_eps", model.norm.epsilon},
-                            {"attention_dropout", model.attention_dropout},
-                            {"rope_theta", model.rotary.base}};
-  if (scaled)
-    members.emplace_back("rope_scaling", JsonText::object({rope.begin() + 1, rope.end()}));
-  members.emplace_back("rope_parameters", JsonText::object(rope));
+  OrderedJson members{{"num_hidden_layers", model.layers},
+                      {"hidden_size", model.hidden},
+                      {"intermediate_size", model.ffn_hidden},
+                      {"num_attention_heads", model.heads},
+                      {"num_key_value_heads", model.kv_groups},
+                      {"head_dim", model.head_size},
+                      {"max_position_embeddings", model.max_positions},
+                      {"hidden_act", "silu"},
+                      {"rms_norm_eps", model.norm.epsilon},
+                      {"attention_dropout", model.attention_dropout},
+                      {"rope_theta", model.rotary.base}};
+  if (scaled) (members["rope_scaling"] = rope).erase("rope_theta");
+  members["rope_parameters"] = rope;
 
   const bool window = model.attention_window > 0;
   if (config.architecture == Architecture::llama) {
-    members.emplace_back("attention_bias", model.qkv_bias);
-    members.emplace_back("mlp_bias", model.linear_bias);
+    members["attention_bias"] = model.qkv_bias;
+    members["mlp_bias"] = model.linear_bias;
   } else {
-    members.emplace_back("sliding_window", window ? JsonText(model.attention_window) : JsonText());
+    members["sliding_window"] = window ? OrderedJson(model.attention_window) : OrderedJson();
   }
   if (config.architecture == Architecture::qwen2) {
-    members.emplace_back("use_sliding_window", window);
-    members.emplace_back("max_window_layers", window ? 0 : model.layers);
+    members["use_sliding_window"] = window;
+    members["max_window_layers"] = window ? 0 : model.layers;
   }
   return members;
 }
@@ -118,36 +119,36 @@ std::string_view model_type(const ModelConfig& config) {
                              : kDecoderTypes.at(static_cast<size_t>(config.architecture));
 }
 
-JsonText config_json(const ModelConfig& config, DType dtype, const DeclaredIds& ids) {
+OrderedJson config_json(const ModelConfig& config, DType dtype, const DeclaredIds& ids) {
   constexpr const char* kClasses[] = {"GPT2LMHeadModel", "LlamaForCausalLM", "MistralForCausalLM",
                                       "Qwen2ForCausalLM"};
   const auto index = static_cast<size_t>(config.architecture);
   const auto id = [](std::optional<int32_t> value) {
-    return value ? JsonText(*value) : JsonText();
+    return value ? OrderedJson(*value) : OrderedJson();
   };
-  const std::vector<JsonText> ends(ids.ends.begin(), ids.ends.end());
-  JsonText eos = ends.size() == 1 ? ends.front() : JsonText();
-  if (ends.size() > 1) eos = JsonText::array(ends);
+  const std::vector<OrderedJson> ends(ids.ends.begin(), ids.ends.end());
+  OrderedJson eos = ends.size() == 1 ? ends.front() : OrderedJson();
+  if (ends.size() > 1) eos = ends;
   // transformers takes it for a row of the embedding.
-  const JsonText pad = ids.pad.value_or(0) < config.model.vocab_size ? id(ids.pad) : JsonText();
+  const OrderedJson pad =
+      ids.pad.value_or(0) < config.model.vocab_size ? id(ids.pad) : OrderedJson();
   const char* dtype_name = dtype == DType::bf16 ? "bfloat16" : "float32";
   if (dtype == DType::f16) dtype_name = "float16";
 
-  JsonText::Members members{{"architectures", JsonText::array({kClasses[index]})},
-                            {"model_type", kDecoderTypes.at(index)},
-                            {"dtype", dtype_name},
-                            {"torch_dtype", dtype_name},
-                            {"vocab_size", config.model.vocab_size},
-                            {"bos_token_id", id(ids.bos)},
-                            {"eos_token_id", eos},
-                            {"pad_token_id", pad},
-                            {"tie_word_embeddings", config.model.tied_output},
-                            {"initializer_range", config.model.init_std}};
-  const JsonText::Members own = config.architecture == Architecture::gpt2
-                                    ? gpt2_members(config.model)
-                                    : llama_family_members(config);
-  members.insert(members.end(), own.begin(), own.end());
-  return JsonText::object(members, JsonText::Spacing::lines);
+  OrderedJson members{{"architectures", OrderedJson::array({kClasses[index]})},
+                      {"model_type", kDecoderTypes.at(index)},
+                      {"dtype", dtype_name},
+                      {"torch_dtype", dtype_name},
+                      {"vocab_size", config.model.vocab_size},
+                      {"bos_token_id", id(ids.bos)},
+                      {"eos_token_id", eos},
+                      {"pad_token_id", pad},
+                      {"tie_word_embeddings", config.model.tied_output},
+                      {"initializer_range", config.model.init_std}};
+  const OrderedJson own = config.architecture == Architecture::gpt2 ? gpt2_members(config.model)
+                                                                    : llama_family_members(config);
+  members.update(own);
+  return members;
 }
 
 }  // namespace bevatron::hugging_face

@@ -1,5 +1,7 @@
 #include "formats/hugging_face/tokenizer_writer.h"
 
+#include <nlohmann/json.hpp>
+
 #include <sstream>
 
 #include "base/text.h"
@@ -7,6 +9,7 @@
 #include "data/tokenizers/auto_tokenizer.h"
 #include "data/tokenizers/bpe_files.h"
 #include "data/tokenizers/documents.h"
+#include "data/tokenizers/spelling.h"
 #include "formats/hugging_face/chat_writer.h"
 #include "formats/hugging_face/copied_settings.h"
 
@@ -21,50 +24,39 @@ constexpr const char* kEndOfText = "<|endoftext|>";
 /// GPT-2's vocabulary spells each byte as a printable character. With no merges, that is a
 /// tokenizer of bytes.
 std::string byte_vocabulary() {
-  JsonText::Members vocabulary;
-  int next_substitute = 0x100;
+  OrderedJson vocabulary;
   for (int byte = 0; byte < 256; ++byte) {
-    const bool printable = (byte > ' ' && byte < 0x7F) || (byte > 0xA0 && byte != 0xAD);
-    const int letter = printable ? byte : next_substitute++;
-    const std::string utf8 = letter < 0x80 ? std::string{static_cast<char>(letter)}
-                                           : std::string{static_cast<char>(0xC0 | letter >> 6),
-                                                         static_cast<char>(0x80 | (letter & 0x3F))};
-    vocabulary.emplace_back(utf8, byte);
+    vocabulary[byte_level_spelling(static_cast<uint8_t>(byte))] = byte;
   }
-  vocabulary.emplace_back(kEndOfText, 256);
-  return JsonText::object(vocabulary).text();
+  vocabulary[kEndOfText] = 256;
+  return json_text(vocabulary);
 }
 
-std::string config_text(const JsonText::Members& members) {
-  return JsonText::object(members, JsonText::Spacing::lines).text() + '\n';
+std::string config_text(const OrderedJson& members) {
+  return json_text(members, JsonSpacing::lines) + '\n';
 }
 
 /// GPT-2's two files as one tokenizer.json, without which some model types load no tokenizer.
 std::string byte_level_json(const std::string& vocabulary, const std::string& merge_lines,
                             int32_t end_of_text) {
-  JsonText::Members ids;
+  std::map<std::string, int64_t> ids;
   for (const auto& [token, id] : JsonField::parse(vocabulary, "the vocabulary").members()) {
-    ids.emplace_back(token, id.as<int64_t>());
+    ids.emplace(token, id.as<int64_t>());
   }
-  std::vector<JsonText> merges;
+  std::vector<std::string> merges;
   std::istringstream lines(merge_lines);
   for (std::string line; std::getline(lines, line);) {
     if (!line.empty() && !line.starts_with("#version")) merges.emplace_back(line);
   }
-  const JsonText bytes = JsonText::object(
-      {{"type", "ByteLevel"}, {"add_prefix_space", false}, {"trim_offsets", false}});
-  const JsonText end = JsonText::object({{"id", end_of_text},
-                                         {"content", kEndOfText},
-                                         {"special", true},
-                                         {"single_word", false},
-                                         {"lstrip", false},
-                                         {"rstrip", false},
-                                         {"normalized", false}});
-  const JsonText model = JsonText::object(
-      {{"type", "BPE"}, {"vocab", JsonText::object(ids)}, {"merges", JsonText::array(merges)}});
+  const OrderedJson bytes{
+      {"type", "ByteLevel"}, {"add_prefix_space", false}, {"trim_offsets", false}};
+  const OrderedJson end{{"id", end_of_text},    {"content", kEndOfText}, {"special", true},
+                        {"single_word", false}, {"lstrip", false},       {"rstrip", false},
+                        {"normalized", false}};
+  const OrderedJson model{{"type", "BPE"}, {"vocab", ids}, {"merges", merges}};
   return config_text({{"version", "1.0"},
-                      {"added_tokens", JsonText::array({end})},
-                      {"normalizer", {}},
+                      {"added_tokens", OrderedJson::array({end})},
+                      {"normalizer", nullptr},
                       {"pre_tokenizer", bytes},
                       {"post_processor", bytes},
                       {"decoder", bytes},

@@ -26,7 +26,8 @@ ImageFormat read_image_format(const ModelConfig& config, const Path& folder);
 /// Changes the vision part of `config` to the nearest that a layout holds, as nearest_config does.
 void choose_vision_layout(ModelConfig& config);
 /// The text of config.json, around that of the language model.
-JsonText vision_config_json(const ModelConfig& config, const JsonText& decoder, int32_t image_id);
+OrderedJson vision_config_json(const ModelConfig& config, const OrderedJson& decoder,
+                               int32_t image_id);
 /// Writes the settings of transformers' processor for `format`, where the layout has one.
 void write_processor(const ModelConfig& config, const ImageFormat& format, const Path& folder);
 /// The token that stands for an image's embeddings in the layout's processor.

@@ -1,12 +1,11 @@
+#include <nlohmann/json.hpp>
+
 #include "base/numbers.h"
 #include "checkpoint/folders.h"
 #include "formats/hugging_face/vision.h"
 
 namespace bevatron::hugging_face {
 namespace {
-
-using Members = JsonText::Members;
-constexpr auto kLines = JsonText::Spacing::lines;
 
 void expect(bool holds, std::string_view otherwise) {
   if (holds) return;
@@ -49,16 +48,16 @@ const char* activation_name(Activation activation) {
   return activation == Activation::quick_gelu ? "quick_gelu" : "gelu";
 }
 
-JsonText tower_json(const TowerConfig& tower, VisionLayout layout) {
-  Members members{{"num_hidden_layers", tower.layers},
-                  {"hidden_size", tower.hidden},
-                  {"intermediate_size", tower.ffn_hidden},
-                  {"num_attention_heads", tower.heads},
-                  {"image_size", tower.tile_height},
-                  {"patch_size", tower.patch},
-                  {"hidden_act", activation_name(tower.activation)},
-                  {"layer_norm_eps", tower.norm.epsilon}};
-  Members own{{"model_type", "clip_vision_model"}};
+OrderedJson tower_json(const TowerConfig& tower, VisionLayout layout) {
+  OrderedJson members{{"num_hidden_layers", tower.layers},
+                      {"hidden_size", tower.hidden},
+                      {"intermediate_size", tower.ffn_hidden},
+                      {"num_attention_heads", tower.heads},
+                      {"image_size", tower.tile_height},
+                      {"patch_size", tower.patch},
+                      {"hidden_act", activation_name(tower.activation)},
+                      {"layer_norm_eps", tower.norm.epsilon}};
+  OrderedJson own{{"model_type", "clip_vision_model"}};
   const char* norm = tower.norm.kind == NormKind::rms ? "rms_norm" : "layer_norm";
   if (tower.kind == TowerKind::siglip) {
     own = {{"model_type", "siglip_vision_model"}, {"vision_use_head", false}};
@@ -73,16 +72,12 @@ JsonText tower_json(const TowerConfig& tower, VisionLayout layout) {
            {"qkv_bias", tower.qkv_bias},
            {"qk_normalization", tower.qk_norm}};
   }
-  members.insert(members.begin(), own.begin(), own.end());
-  return JsonText::object(members, kLines);
+  own.update(members);
+  return own;
 }
 
 const char* select_strategy(const VisionConfig& vision) {
   return vision.drop_class_token ? "default" : "full";
-}
-
-JsonText per_channel_json(const PerChannel& values) {
-  return JsonText::array({values[0], values[1], values[2]});
 }
 
 }  // namespace
@@ -102,38 +97,37 @@ void choose_vision_layout(ModelConfig& config) {
   }
 }
 
-JsonText vision_config_json(const ModelConfig& config, const JsonText& decoder, int32_t image_id) {
+OrderedJson vision_config_json(const ModelConfig& config, const OrderedJson& decoder,
+                               int32_t image_id) {
   constexpr std::array kClasses{"LlavaForConditionalGeneration", "InternVLForConditionalGeneration",
                                 "InternVLChatModel", "NVLM_D"};
   const VisionConfig& vision = config.model.vision.value();
   const TowerConfig& tower = vision.tower;
   const auto index = static_cast<size_t>(config.layout);
   const int64_t feature_layer = tower.used_layers() - tower.layers - 1;
-  Members members{{"architectures", JsonText::array({kClasses.at(index)})},
-                  {"model_type", kVisionModelTypes.at(index)},
-                  {"tie_word_embeddings", config.model.tied_output},
-                  {"vision_config", tower_json(tower, config.layout)}};
-  const auto add = [&](const Members& more) {
-    members.insert(members.end(), more.begin(), more.end());
-  };
+  OrderedJson members{{"architectures", OrderedJson::array({kClasses.at(index)})},
+                      {"model_type", kVisionModelTypes.at(index)},
+                      {"tie_word_embeddings", config.model.tied_output},
+                      {"vision_config", tower_json(tower, config.layout)}};
   if (config.layout == VisionLayout::llava) {
-    add({{"image_token_index", image_id}, {"multimodal_projector_bias", vision.projector.bias}});
+    members.update(
+        {{"image_token_index", image_id}, {"multimodal_projector_bias", vision.projector.bias}});
   } else {
-    add({{"image_token_id", image_id}, {"downsample_ratio", 0.5}});
+    members.update({{"image_token_id", image_id}, {"downsample_ratio", 0.5}});
   }
   if (config.layout == VisionLayout::llava || config.layout == VisionLayout::internvl) {
-    add({{"text_config", decoder},
-         {"image_seq_length", vision.embeddings_per_tile()},
-         {"projector_hidden_act", activation_name(vision.projector.activation)},
-         {"vision_feature_layer", feature_layer},
-         {"vision_feature_select_strategy", select_strategy(vision)}});
+    members.update({{"text_config", decoder},
+                    {"image_seq_length", vision.embeddings_per_tile()},
+                    {"projector_hidden_act", activation_name(vision.projector.activation)},
+                    {"vision_feature_layer", feature_layer},
+                    {"vision_feature_select_strategy", select_strategy(vision)}});
   } else {
-    add({{"llm_config", decoder},
-         {"select_layer", feature_layer},
-         {"force_image_size", tower.tile_height},
-         {"ps_version", "v2"}});
+    members.update({{"llm_config", decoder},
+                    {"select_layer", feature_layer},
+                    {"force_image_size", tower.tile_height},
+                    {"ps_version", "v2"}});
   }
-  return JsonText::object(members, kLines);
+  return members;
 }
 
 std::string_view image_token(VisionLayout layout) {
@@ -144,24 +138,22 @@ std::string_view image_token(VisionLayout layout) {
 void write_processor(const ModelConfig& config, const ImageFormat& format, const Path& folder) {
   const VisionConfig& vision = config.model.vision.value();
   const Tiling& tiling = format.tiling;
-  const JsonText tile =
-      JsonText::object({{"height", tiling.tile_height}, {"width", tiling.tile_width}});
+  const OrderedJson tile{{"height", tiling.tile_height}, {"width", tiling.tile_width}};
   const Resizing resizing = format.resizing.value_or(Resizing());
   const int64_t height = std::max(resizing.height, tiling.tile_height);
   const int64_t width = std::max(resizing.width, tiling.tile_width);
   const bool crops =
       tiling.center_crop || height != tiling.tile_height || width != tiling.tile_width;
-  Members images{
-      {"size", tiling.center_crop ? JsonText::object({{"shortest_edge", height}})
-                                  : JsonText::object({{"height", height}, {"width", width}})},
+  OrderedJson images{
+      {"size", tiling.center_crop ? OrderedJson{{"shortest_edge", height}}
+                                  : OrderedJson{{"height", height}, {"width", width}}},
       {"resample", static_cast<int>(resizing.filter)},
-      {"image_mean", per_channel_json(format.mean)},
-      {"image_std", per_channel_json(format.deviation)}};
-  Members processor;
+      {"image_mean", format.mean},
+      {"image_std", format.deviation}};
+  OrderedJson processor;
   if (config.layout == VisionLayout::llava) {
     const bool pads = resizing.pad_to_square;
-    images.insert(images.end(),
-                  {{"image_processor_type", pads ? "LlavaImageProcessor" : "CLIPImageProcessor"},
+    images.update({{"image_processor_type", pads ? "LlavaImageProcessor" : "CLIPImageProcessor"},
                    {"do_pad", pads},
                    {"do_center_crop", crops},
                    {"crop_size", tile}});
@@ -171,16 +163,16 @@ void write_processor(const ModelConfig& config, const ImageFormat& format, const
                  {"num_additional_image_tokens", vision.tower.class_token ? 1 : 0},
                  {"vision_feature_select_strategy", select_strategy(vision)}};
   } else if (config.layout == VisionLayout::internvl) {
-    images.insert(images.end(), {{"image_processor_type", "GotOcr2ImageProcessor"},
-                                 {"crop_to_patches", tiling.max_tiles > 1},
-                                 {"max_patches", tiling.max_tiles}});
+    images.update({{"image_processor_type", "GotOcr2ImageProcessor"},
+                   {"crop_to_patches", tiling.max_tiles > 1},
+                   {"max_patches", tiling.max_tiles}});
     processor = {{"processor_class", "InternVLProcessor"},
                  {"image_seq_length", vision.embeddings_per_tile()}};
   } else {
     return;
   }
-  write_durably(folder / kImageProcessorName, JsonText::object(images, kLines).text() + '\n');
-  write_durably(folder / kProcessorName, JsonText::object(processor, kLines).text() + '\n');
+  write_durably(folder / kImageProcessorName, json_text(images, JsonSpacing::lines) + '\n');
+  write_durably(folder / kProcessorName, json_text(processor, JsonSpacing::lines) + '\n');
 }
 
 }  // namespace bevatron::hugging_face

@@ -1,5 +1,7 @@
 #include "formats/hugging_face/writer.h"
 
+#include <nlohmann/json.hpp>
+
 #include "checkpoint/folders.h"
 #include "checkpoint/safetensors.h"
 #include "formats/foreign/differences.h"
@@ -122,7 +124,9 @@ class Exporter {
   RunBuffer run_;
 };
 
-void write_json(const Path& file, const JsonText& json) { write_durably(file, json.text() + '\n'); }
+void write_json(const Path& file, const OrderedJson& json) {
+  write_durably(file, json_text(json, JsonSpacing::lines) + '\n');
+}
 
 void write_weights(Exporter& exporter, const std::vector<ForeignTensor>& tensors,
                    const Path& folder, int64_t max_shard_bytes) {
@@ -140,7 +144,7 @@ void write_weights(Exporter& exporter, const std::vector<ForeignTensor>& tensors
     total_bytes += entry.byte_count();
   }
 
-  JsonText::Members weight_map;
+  std::map<std::string, std::string> weight_map;
   auto tensor = tensors.begin();
   for (size_t index = 0; index < shards.size(); ++index) {
     const std::string file = shards.size() == 1 ? "model.safetensors"
@@ -149,16 +153,13 @@ void write_weights(Exporter& exporter, const std::vector<ForeignTensor>& tensors
     SafetensorsWriter writer(folder / file, shards[index], {{"format", "pt"}});
     for (const SafetensorsEntry& entry : shards[index]) {
       exporter.write(*tensor++, writer);
-      weight_map.emplace_back(entry.name, file);
+      weight_map.emplace(entry.name, file);
     }
     writer.finish();
   }
   if (shards.size() == 1) return;
-  constexpr auto kSpacing = JsonText::Spacing::lines;
   write_json(folder / "model.safetensors.index.json",
-             JsonText::object({{"metadata", JsonText::object({{"total_size", total_bytes}})},
-                               {"weight_map", JsonText::object(weight_map, kSpacing)}},
-                              kSpacing));
+             {{"metadata", {{"total_size", total_bytes}}}, {"weight_map", weight_map}});
 }
 
 void find_image_differences(const ModelConfig& config, const ImageFormat& format,
@@ -225,7 +226,7 @@ void write(const Checkpoint& source, const CheckpointInfo& info, const Path& fol
   }
   Exporter exporter(source, info.model, options.dtype);
   write_weights(exporter, tensors, folder, options.max_shard_bytes);
-  JsonText json = config_json(config, exporter.entry_of(tensors.front()).dtype, ids);
+  OrderedJson json = config_json(config, exporter.entry_of(tensors.front()).dtype, ids);
   if (images) json = vision_config_json(config, json, image_id);
   write_json(folder / kConfigName, json);
   if (info.training) log.info("A Hugging Face folder holds only weights, not the training state.");

@@ -1,14 +1,12 @@
+#include <nlohmann/json.hpp>
+
 #include <array>
 
+#include "base/json.h"
 #include "train/logging/reporters.h"
 
 namespace bevatron {
 namespace {
-
-/// The shortest spelling that reads back as the same double.
-std::string json_number(double value) {
-  return std::isfinite(value) ? fmt::format("{}", value) : "null";
-}
 
 /// Whether an earlier run died, or ran out of disk, in the middle of a line.
 bool ends_inside_line(const Path& path) {
@@ -27,22 +25,25 @@ class MetricsReporter final : public Reporter {
   }
 
   void step(const StepRecord& record) override {
-    std::string line = fmt::format(
-        R"({{"iteration": {}, "loss": {}, "grad_norm": {}, "lr": {}, "loss_scale": {}, )"
-        R"("skipped": {}, "batch_size": {}, "seq_length": {}, "consumed_samples": {}, )"
-        R"("consumed_tokens": {}, "step_seconds": {})",
-        record.progress.iteration, json_number(record.loss), json_number(record.grad_norm),
-        json_number(record.lr), json_number(record.loss_scale), record.skipped,
-        record.size.batch_size, record.size.seq_length, record.progress.samples,
-        record.progress.tokens, json_number(record.seconds));
-    if (record.params_norm) line += R"(, "params_norm": )" + json_number(*record.params_norm);
-    if (record.num_zeros) line += R"(, "num_zeros": )" + std::to_string(*record.num_zeros);
-    file_.write(line + "}\n");
+    OrderedJson line{{"iteration", record.progress.iteration},
+                     {"loss", record.loss},
+                     {"grad_norm", record.grad_norm},
+                     {"lr", record.lr},
+                     {"loss_scale", record.loss_scale},
+                     {"skipped", record.skipped},
+                     {"batch_size", record.size.batch_size},
+                     {"seq_length", record.size.seq_length},
+                     {"consumed_samples", record.progress.samples},
+                     {"consumed_tokens", record.progress.tokens},
+                     {"step_seconds", record.seconds}};
+    if (record.params_norm) line["params_norm"] = *record.params_norm;
+    if (record.num_zeros) line["num_zeros"] = *record.num_zeros;
+    file_.write(json_text(line) + '\n');
   }
 
   void evaluation(Evaluation when, const Progress& progress, double loss) override {
-    file_.write(fmt::format("{{\"iteration\": {}, \"{}_loss\": {}}}\n", progress.iteration,
-                            when == Evaluation::final_test ? "test" : "valid", json_number(loss)));
+    const char* key = when == Evaluation::final_test ? "test_loss" : "valid_loss";
+    file_.write(json_text({{"iteration", progress.iteration}, {key, loss}}) + '\n');
   }
 
  private:
