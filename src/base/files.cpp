@@ -190,6 +190,12 @@ void create_folder(const Path& folder) {
   if (error) fail_on("create the folder", folder, error.value());
 }
 
+void rename_path(const Path& from, const Path& to) {
+  std::error_code error;
+  std::filesystem::rename(from, to, error);
+  if (error) fail("cannot rename {} to {}: {}", from.string(), to.string(), error.message());
+}
+
 void sync_folder(const Path& folder) {
   const int descriptor = ::open(folder.empty() ? "." : folder.c_str(), O_RDONLY | O_CLOEXEC);
   if (descriptor < 0) fail_on("open", folder);

@@ -84,6 +84,7 @@ void write_file_atomically(const Path& path, std::string_view contents);
 void copy_access(const Path& from, const Path& to);
 /// Creates the folder and its parents where missing. An empty path means the current folder.
 void create_folder(const Path& folder);
+void rename_path(const Path& from, const Path& to);
 /// Makes the creations and renames inside `folder` durable.
 void sync_folder(const Path& folder);
 

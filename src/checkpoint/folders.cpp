@@ -102,12 +102,6 @@ std::string unique_name(std::string_view prefix) {
   return fmt::format("{}{:08x}", prefix, std::random_device()());
 }
 
-void rename_path(const Path& from, const Path& to) {
-  std::error_code error;
-  fs::rename(from, to, error);
-  if (error) fail("cannot rename {} to {}: {}", from.string(), to.string(), error.message());
-}
-
 void discard(const Path& path, const Log& log) {
   std::error_code error;
   fs::remove_all(path, error);

@@ -46,7 +46,6 @@ Path resolve_folder(const Path& folder);
 bool lies_in(const Path& path, const Path& place);
 /// `prefix` and eight random digits.
 std::string unique_name(std::string_view prefix);
-void rename_path(const Path& from, const Path& to);
 /// Removes a file or folder. A failure only leaves litter, so it is a warning.
 void discard(const Path& path, const Log& log);
 /// Creates the file and returns once it is on stable storage.

@@ -8,7 +8,7 @@
 #include "checkpoint/native/checksum.h"
 #include "checkpoint/settings.h"
 #include "comm/collectives.h"
-#include "data/data_survey.h"
+#include "data/sources/data_survey.h"
 
 namespace bevatron {
 namespace {
@@ -80,16 +80,21 @@ void expect_unchanged(Communicator& world, MappedInputs& inputs,
       file);
 }
 
-std::vector<DataFact> model_facts(const ModelSpec& model, const TokenizerSpec& tokenizer,
-                                  const std::optional<ImageFormat>& image_format,
-                                  const std::vector<Path>& candidates) {
+void expect_same_model_and_data(Communicator& world, const ModelSpec& model,
+                                const TokenizerSpec& tokenizer,
+                                const std::optional<ImageFormat>& image_format,
+                                const std::vector<Path>& candidates,
+                                const std::vector<DataFact>& data) {
   std::string settings = json_text(settings_json(model));
   if (image_format) settings += json_text(settings_json(*image_format));
   const std::string source = candidates.empty() ? "the flags" : candidates.front().string();
   const Path& tokens = tokenizer.model.empty() ? tokenizer.vocab_file : tokenizer.model;
-  return {{"a checkpoint to start from", candidates.empty() ? "none" : "one"},
-          digest_fact("the model's settings", checksum_of(settings), source),
-          digest_fact("the tokenizer", vocabulary_digest(*make_tokenizer(tokenizer)), tokens)};
+  std::vector<DataFact> facts{
+      {"a checkpoint to start from", candidates.empty() ? "none" : "one"},
+      digest_fact("the model's settings", checksum_of(settings), source),
+      digest_fact("the tokenizer", vocabulary_digest(*make_tokenizer(tokenizer)), tokens)};
+  facts.insert(facts.end(), data.begin(), data.end());
+  expect_same_inputs(world, facts);
 }
 
 }  // namespace bevatron

@@ -4,7 +4,7 @@
 
 #include "checkpoint/checkpoint.h"
 #include "comm/communicator.h"
-#include "data/mapped_inputs.h"
+#include "data/io/mapped_inputs.h"
 
 // Ranks compare their flags as they join. These compare what the flags' files hold.
 
@@ -18,9 +18,12 @@ void expect_same_inputs(Communicator& world, const std::vector<DataFact>& facts)
 void expect_unchanged(Communicator& world, MappedInputs& inputs,
                       const std::function<void()>& keep_work = {});
 
-/// Of all that may come from a checkpoint's description instead of flags.
-std::vector<DataFact> model_facts(const ModelSpec& model, const TokenizerSpec& tokenizer,
-                                  const std::optional<ImageFormat>& image_format,
-                                  const std::vector<Path>& candidates);
+/// expect_same_inputs for the facts of the data, and for all that may come from a checkpoint's
+/// description instead of flags.
+void expect_same_model_and_data(Communicator& world, const ModelSpec& model,
+                                const TokenizerSpec& tokenizer,
+                                const std::optional<ImageFormat>& image_format,
+                                const std::vector<Path>& candidates,
+                                const std::vector<DataFact>& data);
 
 }  // namespace bevatron

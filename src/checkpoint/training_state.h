@@ -5,9 +5,8 @@
 #include <string>
 #include <vector>
 
-#include "data/data_history.h"
-#include "data/epoch_layout.h"
-#include "data/pretraining_data.h"
+#include "data/parts.h"
+#include "data/sources/data_history.h"
 #include "optim/loss_scaler.h"
 #include "optim/lr_schedule.h"
 #include "tensor/dtype.h"

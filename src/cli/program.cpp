@@ -13,7 +13,7 @@
 #include "config/flags/words.h"
 #include "config/retro_project.h"
 #include "config/traps.h"
-#include "data/mapped_inputs.h"
+#include "data/io/mapped_inputs.h"
 #include "launch/shim.h"
 
 namespace bevatron {

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "config/data_settings.h"
+#include "config/data_kinds.h"
 #include "config/execution_settings.h"
 #include "config/image_settings.h"
 #include "config/instruction_settings.h"
@@ -10,7 +10,6 @@
 #include "config/optimizer_settings.h"
 #include "config/output_files.h"
 #include "config/question_settings.h"
-#include "config/retrieval_settings.h"
 #include "config/retro_settings.h"
 #include "config/saved_data.h"
 #include "config/schedule_settings.h"
@@ -18,7 +17,8 @@
 #include "config/training_source.h"
 #include "config/traps.h"
 #include "config/vision_settings.h"
-#include "data/data_survey.h"
+#include "data/io/file_digest.h"
+#include "data/sources/data_survey.h"
 
 namespace bevatron {
 namespace {
@@ -33,31 +33,6 @@ int64_t read_sample_length(const Flags& flags, const CheckpointInfo* saved, Find
   }
   return reads_instructions(flags) ? read_record_length(flags, saved, findings)
                                    : read_seq_length(flags, saved, findings);
-}
-
-/// The records of a run, if it has any, which give its schedule their epochs.
-template <class Config>
-void read_run_instructions(Config& config, const Flags& flags, const Vocabulary& vocabulary,
-                           const Source& source, Findings& findings) {
-  config.instructions =
-      read_instructions(flags, vocabulary, source.info(), config.schedule.seq_length,
-                        {!flags.has("--skip-train"), true, true}, findings);
-  if (!config.instructions) return;
-  plan_epochs(*config.instructions, config.schedule, config.data.order, flags, source, findings);
-}
-
-PerPart<bool> only(Part part) {
-  PerPart<bool> parts{};
-  parts[static_cast<size_t>(part)] = true;
-  return parts;
-}
-
-PretrainingDataConfig read_ordered_data(const Flags& flags, const Vocabulary& vocabulary,
-                                        const RunSchedule& schedule, int dp, Findings& findings) {
-  PretrainingDataConfig data = read_data(flags, vocabulary, schedule.seq_length, findings);
-  data.order.micro_batch = schedule.micro_batch;
-  data.order.dp_size = dp;
-  return data;
 }
 
 /// Takes over the place and the order of the run that `train` would resume with these flags.
@@ -135,23 +110,6 @@ ReportConfig read_report(const Flags& flags) {
           .tensorboard_perplexity = flags.has("--log-validation-ppl-to-tensorboard")};
 }
 
-/// The part that `eval` measures. With neither --part nor --split, all the data is made that part.
-Part read_measured_part(const Flags& flags, PretrainingDataConfig& data, Findings& findings) {
-  Part part = Part::valid;
-  if (flags.has("--part")) {
-    part = flags.choice<Part>("--part");
-  } else {
-    if (!flags.has("--split") && !data.images) data.split = {0, 1, 0};
-    if (!has_part(data, part)) part = has_part(data, Part::test) ? Part::test : Part::train;
-    if (part != Part::valid) {
-      findings.note("there is no validation data, so the {} part is measured",
-                    part == Part::test ? "test" : "train");
-    }
-  }
-  require_part(data, part, findings);
-  return part;
-}
-
 Conversation read_conversation(const Flags& flags, bool has_template, Findings& findings) {
   for (const std::string_view flag : {"--system-prompt", "--prompt-input"}) {
     if (flags.has(flag) && !has_template && findings.clean()) {
@@ -206,31 +164,37 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
   config.tokenizer = vocabulary.spec;
   config.declared_ids = vocabulary.declared_ids;
   config.schedule = read_run_schedule(flags, deepspeed, seq_length, config.mesh.dp, findings);
-  config.data = read_ordered_data(flags, vocabulary, config.schedule, config.mesh.dp, findings);
-  read_run_instructions(config, flags, vocabulary, source, findings);
-  config.image_format =
-      read_image_data(config.data, flags, config.model.vision, vocabulary, source.info(),
-                      config.schedule.eval_iters * config.schedule.global_batch, findings);
+  config.skip_training = flags.has("--skip-train");
   const bool validates = config.schedule.eval_iters > 0;
-  read_question_data(config.data, flags, vocabulary, source, config.model.retro,
-                     {!flags.has("--skip-train"), validates, validates}, findings);
+  const RunData data =
+      read_run_data({flags,
+                     vocabulary,
+                     source,
+                     findings,
+                     config.model.vision,
+                     config.model.retro,
+                     seq_length,
+                     &config.schedule,
+                     config.mesh.dp,
+                     config.skip_training ? std::nullopt : std::optional(Part::train),
+                     {!config.skip_training, validates, validates}});
+  config.data_source = data.source;
+  config.data = data.text;
+  config.image_format = data.image_format;
   config.optimizer = read_optimizer(flags, deepspeed, findings);
   config.learning_rate = read_learning_rate(flags, deepspeed, config.schedule, findings);
   read_cyclic_length(config.schedule, flags, config.model.retro.has_value(), findings);
   config.loss_scale = read_loss_scale(flags, deepspeed, config.execution.dtype, findings);
   config.per_token_loss = averages_over_tokens(flags, config.model, source, findings);
   config.seed = config.data.seed;
-  config.skip_training = flags.has("--skip-train");
   config.load = read_load_config(flags, source, findings);
   read_saving(config, flags, source, findings);
   read_implied_settings(config, flags, source, findings);
   config.report = read_report(flags);
   if (flags.command() == Command::train) check_log_files(flags, world_size, findings);
   config.flags = flags.words();
-  config.neighbours = read_neighbours(flags, config.model.retro, config.data, findings);
   check_traps(flags, process_environment(), findings);
 
-  if (!config.skip_training) require_part(config.data, Part::train, findings);
   if (config.execution.pipeline.chunks_per_rank > 1) {
     check_interleaving(config.schedule, config.mesh, findings);
   }
@@ -256,24 +220,32 @@ BatchesConfig batches_config(const Flags& flags, const Log& log) {
 
   BatchesConfig config{.tokenizer = vocabulary.spec, .part = flags.choice<Part>("--part")};
   config.schedule = read_run_schedule(flags, deepspeed, seq_length, dp, findings);
-  config.data = read_ordered_data(flags, vocabulary, config.schedule, dp, findings);
-  read_image_data(config.data, flags, read_tower(flags, source.info(), findings), vocabulary,
-                  source.info(), config.schedule.eval_iters * config.schedule.global_batch,
-                  findings);
-  require_part(config.data, config.part, findings);
-  read_run_instructions(config, flags, vocabulary, source, findings);
+  const std::optional<RetroConfig> retro = read_retro(flags, source.info(), findings);
+  const DataRequest request{flags,
+                            vocabulary,
+                            source,
+                            findings,
+                            read_tower(flags, source.info(), findings),
+                            retro,
+                            seq_length,
+                            &config.schedule,
+                            dp,
+                            config.part,
+                            only_for(config.part, true)};
+  const RunData data = read_run_data(request);
+  config.data_source = data.source;
+  config.data = data.text;
+  config.neighbours = data.neighbours;
+  config.has_tiles = reads_images(request, data.text);
   config.layout = config.data.order;
   if (flags.has("--resumed")) read_resumed_position(config, source, findings);
-  const std::optional<RetroConfig> retro = read_retro(flags, source.info(), findings);
-  read_question_data(config.data, flags, vocabulary, source, retro, only(config.part), findings);
   read_cyclic_length(config.schedule, flags, retro.has_value(), findings);
-  config.neighbours = read_neighbours(flags, retro, config.data, findings);
   if (config.part != Part::train && config.schedule.eval_iters == 0) {
     findings.problem("--eval-iters 0 leaves --part {} without batches", flags.text("--part"));
   }
   findings.finish(log);
   if (flags.has("--resumed") && config.part == Part::train) {
-    config.data.history = history_to_resume(flags, source, config.data, config.instructions,
+    config.data.history = history_to_resume(flags, source, *config.data_source, config.data,
                                             config.schedule.requested_samples()[0]);
   }
   return config;
@@ -291,20 +263,19 @@ EvalConfig eval_config(const Flags& flags, int world_size, const Log& log) {
   config.mesh = read_mesh(flags, world_size, findings);
   config.execution = read_execution(flags, {}, config.model, config.mesh, findings);
   config.tokenizer = vocabulary.spec;
-  config.data = read_data(flags, vocabulary, seq_length, findings);
-  read_image_data(config.data, flags, config.model.vision, vocabulary, source.info(), 0, findings);
-  config.part = read_measured_part(flags, config.data, findings);
-  const PerPart<bool> measured = only(config.part);
-  read_question_data(config.data, flags, vocabulary, source, config.model.retro, measured,
-                     findings);
-  config.instructions =
-      read_instructions(flags, vocabulary, source.info(), seq_length, measured, findings);
+  DataRequest request{
+      flags, vocabulary, source, findings, config.model.vision, config.model.retro, seq_length};
+  if (flags.has("--part")) request.part = flags.choice<Part>("--part");
+  const RunData data = read_run_data(request);
+  config.data_source = data.source;
+  config.data = data.text;
+  config.part = data.part.value();
+  if (data.neighbours) config.search.emplace(*data.neighbours, data.text);
   config.micro_batch = flags.integer("--micro-batch-size")
                            .value_or(kEvalMicrobatchTokens /
                                      std::clamp<int64_t>(seq_length, 1, kEvalMicrobatchTokens));
   config.candidates = source.candidates;
   config.json = flags.has("--json");
-  config.neighbours = read_neighbours(flags, config.model.retro, config.data, findings);
   check_microbatch_tokens(config.micro_batch, seq_length, findings);
   findings.finish(log);
   return config;

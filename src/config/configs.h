@@ -13,6 +13,8 @@
 
 #include "base/log.h"
 #include "config/flags/flags.h"
+#include "data/chat/conversation.h"
+#include "retrieval/neighbour_sources.h"
 #include "train/train_config.h"
 
 namespace bevatron {
@@ -25,9 +27,10 @@ Path trace_file_of(const Flags& flags, int rank);
 /// The part of a training run that decides what it is fed.
 struct BatchesConfig {
   TokenizerSpec tokenizer;
-  PretrainingDataConfig data;
-  std::optional<InstructionData> instructions;
-  std::optional<NeighbourConfig> neighbours;
+  std::shared_ptr<const DataSource> data_source;
+  DataSettings data;
+  std::optional<NeighbourConfig> neighbours;  ///< Of those that the samples come with.
+  bool has_tiles = false;
   RunSchedule schedule;
   Part part = Part::train;
   LoaderOrder layout;  ///< As the flags say. `data.order` is that of the resumed run, if any.
@@ -41,9 +44,10 @@ struct EvalConfig {
   ExecutionConfig execution;
   MeshShape mesh;
   TokenizerSpec tokenizer;
-  PretrainingDataConfig data;                   ///< For open_whole_part(data, part).
-  std::optional<InstructionData> instructions;  ///< Takes its place.
-  std::optional<NeighbourConfig> neighbours;
+  std::shared_ptr<const DataSource> data_source;
+  DataSettings data;
+  /// How neighbours are searched for as samples are read, and the text that must not be found.
+  std::optional<std::pair<NeighbourConfig, TextFiles>> search;
   Part part = Part::valid;
   int64_t micro_batch = 1;
   std::vector<Path> candidates;  ///< As LoadConfig's, but never empty.

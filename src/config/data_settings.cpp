@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "config/flags/value_type.h"
 #include "config/flags/words.h"
+#include "data/sources/mock_source.h"
 
 namespace bevatron {
 namespace {
@@ -56,7 +57,6 @@ bool has_part_blends(const PretrainingDataConfig& data) {
 }
 
 void read_sources(PretrainingDataConfig& data, const Flags& flags, Findings& findings) {
-  data.mock = flags.has("--mock-data");
   data.blend = flags.has("--data-args-path")
                    ? read_blend_file(flags.text("--data-args-path"), findings)
                    : parse_blend("--data-path", flags.list("--data-path"), findings);
@@ -98,24 +98,30 @@ PerPart<double> read_split(const Flags& flags, Findings& findings) {
   if (valid && std::ranges::max(shares) > 0) return shares;
   findings.problem(
       "--split {}: give up to three shares such as 98,2,0, none negative and not all 0", text);
-  return PretrainingDataConfig{}.split;
+  return TextFiles{}.split;
 }
 
 PretrainingDataConfig read_data(const Flags& flags, const Vocabulary& vocabulary,
                                 int64_t seq_length, Findings& findings) {
-  PretrainingDataConfig data{.deepspeed_rounding = flags.has("--deepspeed"),
-                             .cache_folder = flags.text("--data-cache-path"),
-                             .seq_length = seq_length,
-                             .seed = static_cast<uint32_t>(*flags.integer("--seed")),
-                             .order = {.cyclic = flags.text("--dataloader-type") == "cyclic",
-                                       .sharded = !flags.has("--no-data-sharding")},
-                             .vocab_size = vocabulary.size,
-                             .eod = vocabulary.eod,
-                             .eod_mask_loss = flags.has("--eod-mask-loss"),
-                             .reset_position_ids = flags.has("--reset-position-ids"),
-                             .reset_attention_mask = flags.has("--reset-attention-mask")};
+  const DataSettings settings{.seq_length = seq_length,
+                              .seed = static_cast<uint32_t>(*flags.integer("--seed")),
+                              .order = {.cyclic = flags.text("--dataloader-type") == "cyclic",
+                                        .sharded = !flags.has("--no-data-sharding")},
+                              .vocab_size = vocabulary.size,
+                              .eod = vocabulary.eod,
+                              .eod_mask_loss = flags.has("--eod-mask-loss"),
+                              .reset_position_ids = flags.has("--reset-position-ids"),
+                              .reset_attention_mask = flags.has("--reset-attention-mask")};
+  PretrainingDataConfig data{settings,
+                             {.deepspeed_rounding = flags.has("--deepspeed"),
+                              .cache_folder = flags.text("--data-cache-path")}};
   read_sources(data, flags, findings);
   return data;
+}
+
+std::shared_ptr<const DataSource> text_source(const Flags& flags, const TextFiles& files) {
+  if (flags.has("--mock-data")) return mock_source(files.split);
+  return std::make_shared<PreprocessedText>(files);
 }
 
 bool has_part(const PretrainingDataConfig& data, Part part) {

@@ -2,7 +2,7 @@
 
 #include "config/findings.h"
 #include "config/vocabulary.h"
-#include "data/pretraining_data.h"
+#include "data/sources/text_source.h"
 
 namespace bevatron {
 
@@ -16,6 +16,9 @@ PerPart<double> read_split(const Flags& flags, Findings& findings);
 /// caller.
 PretrainingDataConfig read_data(const Flags& flags, const Vocabulary& vocabulary,
                                 int64_t seq_length, Findings& findings);
+
+/// Those files, or mock data in their place.
+std::shared_ptr<const DataSource> text_source(const Flags& flags, const TextFiles& files);
 
 /// Whether the flags give `part` any data. The files may still have too little for it.
 bool has_part(const PretrainingDataConfig& data, Part part);

@@ -4,7 +4,8 @@
 
 #include "config/template_settings.h"
 #include "data/energon/catalog.h"
-#include "data/indexed_dataset.h"
+#include "data/io/indexed_dataset.h"
+#include "data/sources/image_source.h"
 #include "models/vision/presets.h"
 
 namespace bevatron {
@@ -72,12 +73,12 @@ void check_text_run(const Flags& flags, bool has_vision, Findings& findings) {
   }
 }
 
-bool names_text_data(const Flags& flags, const PretrainingDataConfig& data) {
+bool names_text_data(const Flags& flags, const TextFiles& data) {
   const auto is_tokens = [](const Path& prefix) { return find_dataset(prefix).has_value(); };
   const auto has_tokens = [&](const Blend& blend) {
     return std::ranges::any_of(blend.prefixes, is_tokens);
   };
-  return data.mock || flags.has("--dataset") || has_tokens(data.blend) ||
+  return flags.has("--mock-data") || flags.has("--dataset") || has_tokens(data.blend) ||
          std::ranges::any_of(data.part_blends, has_tokens);
 }
 
@@ -111,18 +112,8 @@ void check_image_run(const Flags& flags, const PretrainingDataConfig& data,
   }
 }
 
-/// Only `eval` has to know beforehand which splits there are.
-PerPart<double> present_splits(const Flags& flags, const Path& path, Findings& findings) {
-  PerPart<double> present{1, 1, 1};
-  if (flags.command() != Command::eval || flags.has("--part") || !findings.clean()) return present;
-  try {
-    for (size_t part = 1; part < present.size(); ++part) {
-      if (read_catalog(path, kSplitNames[part]).empty()) present[part] = 0;
-    }
-  } catch (const Error& error) {
-    findings.failure(error.what());
-  }
-  return present;
+Path image_path(const TextFiles& files) {
+  return files.blend.prefixes.empty() ? Path() : files.blend.prefixes.front();
 }
 
 }  // namespace
@@ -174,34 +165,46 @@ ImageFormat read_image_format(const Flags& flags, const VisionConfig& vision,
   return format;
 }
 
-std::optional<ImageFormat> read_image_data(PretrainingDataConfig& data, const Flags& flags,
-                                           const std::optional<VisionConfig>& vision,
-                                           const Vocabulary& vocabulary,
-                                           const CheckpointInfo* saved, int64_t validation_samples,
-                                           Findings& findings) {
-  std::optional<ImageFormat> format;
-  if (vision) format = read_image_format(flags, *vision, vocabulary, saved, findings);
-  if (!format || names_text_data(flags, data)) {
-    check_text_run(flags, format.has_value(), findings);
-    return format;
+bool reads_images(const DataRequest& request, const TextFiles& files) {
+  return request.vision && !names_text_data(request.flags, files);
+}
+
+PerPart<double> image_splits(const TextFiles& files, Findings& findings) {
+  PerPart<double> present{1, 1, 1};
+  if (!findings.clean()) return present;
+  try {
+    for (size_t part = 1; part < present.size(); ++part) {
+      if (read_catalog(image_path(files), kSplitNames[part]).empty()) present[part] = 0;
+    }
+  } catch (const Error& error) {
+    findings.failure(error.what());
   }
-  check_image_run(flags, data, *format, findings);
-  if (format->prompt_format.empty() && format->chat_template == ChatTemplate() &&
+  return present;
+}
+
+std::shared_ptr<const DataSource> read_image_source(const DataRequest& request, RunData& data) {
+  const Flags& flags = request.flags;
+  Findings& findings = request.findings;
+  if (!reads_images(request, data.text)) {
+    check_text_run(flags, request.vision.has_value(), findings);
+    return nullptr;
+  }
+  const ImageFormat& format = data.image_format.value();
+  check_image_run(flags, data.text, format, findings);
+  if (format.prompt_format.empty() && format.chat_template == ChatTemplate() &&
       !flags.has("--sft-template")) {
     findings.note("turns are joined without any wording; see {} and --sft-template", kPromptFormat);
   }
-  const Path path = data.blend.prefixes.empty() ? Path() : data.blend.prefixes.front();
-  data.split = present_splits(flags, path, findings);
-  data.images = std::make_shared<ImageData>(
-      ImageData{.path = path,
-                .prompt_file = flags.text("--prompt-path"),
-                .format = *format,
-                .tokenizer = vocabulary.spec,
-                .max_text_tokens = flags.integer("--dataloader-seq-length").value_or(0),
-                .workers = std::max(static_cast<int>(*flags.integer("--num-workers")), 1),
-                .validation_samples = validation_samples,
-                .loader_folder = flags.text("--dataloader-save")});
-  return format;
+  const RunSchedule* schedule = request.schedule;
+  return image_source({.path = image_path(data.text),
+                       .prompt_file = flags.text("--prompt-path"),
+                       .format = format,
+                       .tokenizer = request.vocabulary.spec,
+                       .max_text_tokens = flags.integer("--dataloader-seq-length").value_or(0),
+                       .workers = std::max(static_cast<int>(*flags.integer("--num-workers")), 1),
+                       .validation_samples =
+                           schedule != nullptr ? schedule->eval_iters * schedule->global_batch : 0,
+                       .loader_folder = flags.text("--dataloader-save")});
 }
 
 }  // namespace bevatron

@@ -1,7 +1,7 @@
 #pragma once
 
-#include "config/vocabulary.h"
-#include "data/multimodal/image_data.h"
+#include "config/data_kinds.h"
+#include "data/images/image_format.h"
 #include "models/vision/config.h"
 
 // The data flags of vision-language models. `saved` may be null.
@@ -17,12 +17,10 @@ ImageFormat read_image_format(const Flags& flags, const VisionConfig& vision,
                               const Vocabulary& vocabulary, const CheckpointInfo* saved,
                               Findings& findings);
 
-/// Sets `data.images` if there is a `vision` part and the flags do not name data of text alone.
-/// `validation_samples` is as in ImageData. Returns the format of any model with a vision part.
-std::optional<ImageFormat> read_image_data(PretrainingDataConfig& data, const Flags& flags,
-                                           const std::optional<VisionConfig>& vision,
-                                           const Vocabulary& vocabulary,
-                                           const CheckpointInfo* saved, int64_t validation_samples,
-                                           Findings& findings);
+/// Whether the model has a vision part, and the flags do not name data of text alone.
+bool reads_images(const DataRequest& request, const TextFiles& files);
+
+/// 1 for each split that the image data has, and 0 for the others.
+PerPart<double> image_splits(const TextFiles& files, Findings& findings);
 
 }  // namespace bevatron

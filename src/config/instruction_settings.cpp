@@ -1,10 +1,12 @@
 #include "config/instruction_settings.h"
 
 #include "base/numbers.h"
+#include "config/data_kinds.h"
 #include "config/data_settings.h"
 #include "config/model_settings.h"
 #include "config/template_settings.h"
 #include "config/vision_settings.h"
+#include "data/sources/record_source.h"
 
 namespace bevatron {
 namespace {
@@ -112,22 +114,8 @@ void resume_epochs(EpochLayout& layout, LoaderOrder& order, const Flags& flags,
   }
 }
 
-}  // namespace
-
-bool reads_instructions(const Flags& flags) {
-  return flags.has("--dataset") || flags.is_faulty("--dataset");
-}
-
-int64_t read_record_length(const Flags& flags, const CheckpointInfo* saved, Findings& findings) {
-  for (const std::string_view flag : {"--max-padding-length", "--seq-length"}) {
-    if (flags.has(flag)) return *flags.integer(flag);
-  }
-  if (const auto positions = flags.integer("--max-position-embeddings")) return *positions;
-  if (saved != nullptr) return longest_sequence(saved->model);
-  findings.missing("--max-padding-length", "give the most tokens that a record may have");
-  return 0;
-}
-
+/// Reads and tokenizes the files of the `wanted` parts, unless there is a problem already, and says
+/// what was kept and dropped. Nothing without --dataset.
 std::optional<InstructionData> read_instructions(const Flags& flags, const Vocabulary& vocabulary,
                                                  const CheckpointInfo* saved, int64_t max_tokens,
                                                  const PerPart<bool>& wanted, Findings& findings) {
@@ -160,6 +148,8 @@ std::optional<InstructionData> read_instructions(const Flags& flags, const Vocab
   return data;
 }
 
+/// Lays the training records out in epochs, and gives `schedule` its length. A resumed run takes
+/// over its saved `order`, and must find the records and the batch size that it had.
 void plan_epochs(InstructionData& data, RunSchedule& schedule, LoaderOrder& order,
                  const Flags& flags, const Source& source, Findings& findings) {
   findings.at_most_one_of({"--epochs", "--train-iters"});
@@ -197,6 +187,36 @@ void plan_epochs(InstructionData& data, RunSchedule& schedule, LoaderOrder& orde
       left_out > 0
           ? fmt::format("; records left out of each, for want of --keep-last: {}", left_out)
           : "");
+}
+
+}  // namespace
+
+bool reads_instructions(const Flags& flags) {
+  return flags.has("--dataset") || flags.is_faulty("--dataset");
+}
+
+int64_t read_record_length(const Flags& flags, const CheckpointInfo* saved, Findings& findings) {
+  for (const std::string_view flag : {"--max-padding-length", "--seq-length"}) {
+    if (flags.has(flag)) return *flags.integer(flag);
+  }
+  if (const auto positions = flags.integer("--max-position-embeddings")) return *positions;
+  if (saved != nullptr) return longest_sequence(saved->model);
+  findings.missing("--max-padding-length", "give the most tokens that a record may have");
+  return 0;
+}
+
+std::shared_ptr<const DataSource> read_record_source(const DataRequest& request, RunData& data) {
+  const Flags& flags = request.flags;
+  RunSchedule* schedule = request.schedule;
+  // A run's epochs come from its training records, whichever part is read.
+  const PerPart<bool> wanted =
+      schedule != nullptr ? PerPart<bool>{!flags.has("--skip-train"), true, true} : request.wanted;
+  auto records = read_instructions(flags, request.vocabulary, request.source.info(),
+                                   request.seq_length, wanted, request.findings);
+  if (!records) return nullptr;
+  if (schedule != nullptr)
+    plan_epochs(*records, *schedule, data.text.order, flags, request.source, request.findings);
+  return record_source(std::move(*records));
 }
 
 }  // namespace bevatron

@@ -1,9 +1,10 @@
 #include "config/question_settings.h"
 
 #include "base/numbers.h"
+#include "config/data_kinds.h"
 #include "config/data_settings.h"
 #include "config/template_settings.h"
-#include "data/questions/question_data.h"
+#include "data/sources/question_source.h"
 
 namespace bevatron {
 namespace {
@@ -115,43 +116,49 @@ std::optional<ChatTemplate> read_question_template(const Flags& flags, const Voc
   return built_in_template("retro");
 }
 
-void read_question_data(PretrainingDataConfig& data, const Flags& flags,
-                        const Vocabulary& vocabulary, const Source& source,
-                        const std::optional<RetroConfig>& retro, const PerPart<bool>& wanted,
-                        Findings& findings) {
+std::shared_ptr<const DataSource> read_question_source(const DataRequest& request, RunData& data) {
+  const Flags& flags = request.flags;
+  const Vocabulary& vocabulary = request.vocabulary;
+  const Source& source = request.source;
+  const std::optional<RetroConfig>& retro = request.retro;
+  Findings& findings = request.findings;
   if (!flags.has("--data-folder")) {
     if (flags.has("--answer-loss-only") && !flags.has("--dataset")) {
       findings.problem("--answer-loss-only needs records with answers; add --data-folder");
     }
     findings.idle_without("--data-folder", {"--ft_neighbours"});
-    return;
+    return nullptr;
   }
   refuse_other_sources(flags, findings);
   const Path folder = flags.text("--data-folder");
   if (findings.does_without(folder, "every record is taken to have the full length") ||
       vocabulary.assumed) {
-    return;
+    return nullptr;
   }
   const auto format = read_question_template(flags, vocabulary, source.info(), findings);
-  if (!format || !findings.clean()) return;
+  if (!format || !findings.clean()) return nullptr;
 
   QuestionData questions{.format = *format, .answer_loss_only = flags.has("--answer-loss-only")};
   if (retro && retro->attention_gate != 0) {
     questions.neighbour_tokens = kRecordChunks * retro->tokens_per_chunk();
     check_open_gate(*retro, flags, source, findings);
   }
-  const auto [train, valid, test] = wanted;
+  const auto [train, valid, test] = request.wanted;
   try {
     const QuestionEncoder encoder(*format, *vocabulary.tokenizer);
-    const SetReader sets{data, folder, encoder, keeps_cut_records(flags, source), findings};
+    const SetReader sets{data.text, folder, encoder, keeps_cut_records(flags, source), findings};
     if (train) questions.train = sets.read(Part::train, true);
     // A loss that is the command's result must cover every set that was named.
     if (valid || test)
       questions.held_out = sets.read(Part::valid, flags.command() == Command::eval);
+    if (!train && (valid || test) && questions.held_out.empty()) {
+      fail("--data-folder {} has no NAME/NAME_QA_dev.json with records for the sets of --data-path",
+           folder.string());
+    }
   } catch (const Error& error) {
     findings.failure(error.what());
   }
-  data.questions = std::make_shared<const QuestionData>(std::move(questions));
+  return question_source(std::move(questions));
 }
 
 }  // namespace bevatron

@@ -33,7 +33,6 @@ SearchConfig search_config(const Flags& flags) {
 
 std::optional<NeighbourConfig> read_neighbours(const Flags& flags,
                                                const std::optional<RetroConfig>& retro,
-                                               const PretrainingDataConfig& data,
                                                Findings& findings) {
   check_project_exists(flags, findings);
   if (!retro || retro->attention_gate == 0 || flags.has("--data-folder") ||
@@ -47,7 +46,7 @@ std::optional<NeighbourConfig> read_neighbours(const Flags& flags,
                           {"--retro-embedder", "--retro-index-str", "--retro-query-nprobe",
                            "--retro-query-ef-search", "--retro-query-num-neighbors-query"});
   }
-  if (!data.mock && !flags.has(kProject) && flags.command() != Command::plan) {
+  if (!flags.has("--mock-data") && !flags.has(kProject) && flags.command() != Command::plan) {
     findings.missing(kProject,
                      "Retro needs the neighbours that `bevatron retro build` and `query` prepare, "
                      "or --retro-attention-gate 0");
@@ -56,6 +55,7 @@ std::optional<NeighbourConfig> read_neighbours(const Flags& flags,
                          .chunk_length = retro->chunk_length,
                          .neighbours = retro->neighbours,
                          .retrieved_chunks = retro->retrieved_chunks,
+                         .mock = flags.has("--mock-data"),
                          .shuffled = flags.has("--retro-shuffle-neighbors"),
                          .verify_count = !flags.has("--retro-no-verify-neighbor-count")};
 }

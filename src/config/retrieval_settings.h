@@ -16,7 +16,6 @@ SearchConfig search_config(const Flags& flags);
 /// How pretraining samples get their neighbours; nothing if the model reads none of a project's.
 std::optional<NeighbourConfig> read_neighbours(const Flags& flags,
                                                const std::optional<RetroConfig>& retro,
-                                               const PretrainingDataConfig& data,
                                                Findings& findings);
 
 /// Null without --retro-project-dir.

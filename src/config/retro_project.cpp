@@ -9,7 +9,7 @@
 #include "checkpoint/json_fields.h"
 #include "config/flags/flag_table.h"
 #include "config/flags/words.h"
-#include "data/indexed_dataset.h"
+#include "data/io/indexed_dataset.h"
 #include "retrieval/block_file.h"
 #include "retrieval/project.h"
 

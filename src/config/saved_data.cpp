@@ -2,7 +2,7 @@
 
 #include "config/data_settings.h"
 #include "config/schedule_settings.h"
-#include "data/data_survey.h"
+#include "data/sources/data_survey.h"
 #include "train/resume.h"
 
 namespace bevatron {
@@ -17,7 +17,7 @@ std::optional<DataHistory> survey_saved_command(const Flags& saved, const Traini
     PretrainingDataConfig data = read_data(saved, {}, state.seq_length, findings);
     data.order = state.order.value_or(data.order);
     if (!findings.clean()) return std::nullopt;
-    return survey_data(data, std::nullopt, {*planned});
+    return DataSurvey::history_of(*text_source(saved, data), data, {*planned});
   } catch (const Error&) {
     return std::nullopt;
   }
@@ -76,15 +76,16 @@ void check_same_tokens(const Flags& flags, const Source& source, const Vocabular
       source.info()->folder.string());
 }
 
-std::shared_ptr<const DataHistory> history_to_resume(
-    const Flags& flags, const Source& source, const PretrainingDataConfig& data,
-    const std::optional<InstructionData>& instructions, int64_t samples) {
+std::shared_ptr<const DataHistory> history_to_resume(const Flags& flags, const Source& source,
+                                                     const DataSource& data,
+                                                     const DataSettings& settings,
+                                                     int64_t samples) {
   if (source.resumed() == nullptr) return nullptr;
   LoadConfig load;
   read_data_change(load, flags, source);
-  return std::make_shared<const DataHistory>(
-      resume_history(*source.info(), load,
-                     survey_data(data, instructions, {load.planned_samples.value_or(samples)})));
+  return std::make_shared<const DataHistory>(resume_history(
+      *source.info(), load,
+      DataSurvey::history_of(data, settings, {load.planned_samples.value_or(samples)})));
 }
 
 }  // namespace bevatron

@@ -21,8 +21,8 @@ void check_same_tokens(const Flags& flags, const Source& source, const Vocabular
                        Findings& findings);
 
 /// The history with which `train` would go on over this data; null if it would resume no run.
-std::shared_ptr<const DataHistory> history_to_resume(
-    const Flags& flags, const Source& source, const PretrainingDataConfig& data,
-    const std::optional<InstructionData>& instructions, int64_t samples);
+std::shared_ptr<const DataHistory> history_to_resume(const Flags& flags, const Source& source,
+                                                     const DataSource& data,
+                                                     const DataSettings& settings, int64_t samples);
 
 }  // namespace bevatron

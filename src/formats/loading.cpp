@@ -5,7 +5,7 @@
 #include "base/stopwatch.h"
 #include "checkpoint/same_inputs.h"
 #include "comm/collectives.h"
-#include "data/data_survey.h"
+#include "data/sources/data_survey.h"
 #include "formats/open.h"
 
 namespace bevatron {

@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "data/pretraining_data.h"
+#include "data/sources/text_source.h"
 #include "retrieval/database.h"
 
 namespace bevatron::retrieval {

@@ -6,9 +6,17 @@
 #include <optional>
 
 #include "base/log.h"
+#include "data/io/index_file.h"
+#include "params/param.h"
 #include "retrieval/database.h"
 
 namespace bevatron::retrieval {
+
+/// The number of the document that holds `sequence`.
+int64_t find_document(const IndexFile& index, int64_t sequence);
+
+/// The sequences of that document.
+IndexRange whole_document(const IndexFile& index, int64_t sequence);
 
 /// A row of the table. Rows are in the order of the corpora and their text.
 struct Chunk {

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "retrieval/chunk_table.h"
-#include "retrieval/documents.h"
 
 namespace bevatron::retrieval {
 namespace {

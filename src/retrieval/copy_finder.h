@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "data/indexed_dataset.h"
+#include "data/io/indexed_dataset.h"
 #include "params/param.h"
 
 namespace bevatron::retrieval {

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "backend/backend.h"
-#include "data/indexed_dataset.h"
+#include "data/io/indexed_dataset.h"
 #include "data/tokenizer.h"
 #include "retrieval/embed/bert_folder.h"
 #include "retrieval/embed/embedder.h"

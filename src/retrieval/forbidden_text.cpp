@@ -4,7 +4,6 @@
 
 #include "data/order/part_files.h"
 #include "data/order/shares.h"
-#include "retrieval/documents.h"
 
 namespace bevatron::retrieval {
 namespace {

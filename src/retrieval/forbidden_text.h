@@ -6,7 +6,7 @@
 #include <mutex>
 #include <optional>
 
-#include "data/pretraining_data.h"
+#include "data/sources/text_source.h"
 #include "retrieval/chunk_table.h"
 #include "retrieval/copy_finder.h"
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "data/pretraining_data.h"
+#include "data/sources/text_source.h"
 #include "retrieval/database.h"
 
 namespace bevatron::retrieval {

@@ -4,7 +4,9 @@
 #include <mutex>
 
 #include "base/numbers.h"
+#include "data/order/index_cache.h"
 #include "data/order/part_files.h"
+#include "data/sources/data_survey.h"
 #include "retrieval/block_file.h"
 #include "retrieval/forbidden_text.h"
 #include "retrieval/neighbour_set.h"
@@ -232,14 +234,59 @@ NeighbourSet find_set(const NeighbourConfig& config, const Database& database,
        part_name(part), project.root.string(), fault, describe_order(data, needed));
 }
 
+class TextWithNeighbours final : public DataSource {
+ public:
+  TextWithNeighbours(std::shared_ptr<const DataSource> text, TextFiles files,
+                     NeighbourConfig config)
+      : text_(std::move(text)), files_(std::move(files)), config_(std::move(config)) {}
+
+  OpenParts open(const DataSettings& settings, const PerPart<int64_t>& requested,
+                 const Log& log) const override {
+    OpenParts parts = text_->open(settings, requested, log);
+    attach_stored_neighbours(parts, config_, {settings, files_}, requested, log);
+    return parts;
+  }
+
+  /// None are stored for this order; see attach_live_neighbours.
+  WholePart open_whole(const DataSettings& settings, Part part, const Log& log) const override {
+    return text_->open_whole(settings, part, log);
+  }
+
+  void survey(DataSurvey& survey) const override { text_->survey(survey); }
+  void check_present(const PerPart<int64_t>& requested) const override {
+    text_->check_present(requested);
+  }
+
+  /// Each set of stored neighbours comes from one search, so its first sample tells it from others.
+  std::vector<DataFact> facts_of(const OpenParts& parts) const override {
+    RandomKey digest;
+    for (const auto& part : parts) {
+      if (!part) continue;
+      const std::vector<int32_t> tokens = part->sample(0).neighbours.tokens;
+      digest = digest.with(fingerprint(std::as_bytes(std::span(tokens))));
+    }
+    return {digest_fact("the neighbours", digest.value, config_.search.project.root)};
+  }
+
+ private:
+  std::shared_ptr<const DataSource> text_;
+  TextFiles files_;
+  NeighbourConfig config_;
+};
+
 }  // namespace
 
-void attach_stored_neighbours(PerPart<std::unique_ptr<BatchSource>>& sources,
-                              const NeighbourConfig& config, const PretrainingDataConfig& data,
-                              const PerPart<int64_t>& requested, const Log& log) {
+std::shared_ptr<const DataSource> with_stored_neighbours(std::shared_ptr<const DataSource> text,
+                                                         TextFiles files, NeighbourConfig config) {
+  return std::make_shared<TextWithNeighbours>(std::move(text), std::move(files), std::move(config));
+}
+
+void attach_stored_neighbours(OpenParts& sources, const NeighbourConfig& config,
+                              const PretrainingDataConfig& data, const PerPart<int64_t>& requested,
+                              const Log& log) {
   std::optional<Database> database;
   std::shared_ptr<const RunDatabase> shared;
-  if (!data.mock) {
+  if (!config.mock) {
     database = Database::read(config.search.project);
     check_chunk_length(config, *database);
     shared = std::make_shared<RunDatabase>(config.search.project, *database, data);
@@ -252,7 +299,7 @@ void attach_stored_neighbours(PerPart<std::unique_ptr<BatchSource>>& sources,
     std::unique_ptr<BatchSource>& source = sources[static_cast<size_t>(part)];
     const int64_t count = requested[static_cast<size_t>(part)];
     if (!source) continue;
-    if (data.mock) {
+    if (config.mock) {
       source = std::make_unique<MockNeighbours>(std::move(source), config, count);
       continue;
     }
@@ -267,7 +314,7 @@ void attach_stored_neighbours(PerPart<std::unique_ptr<BatchSource>>& sources,
 void attach_live_neighbours(WholePart& part, const NeighbourConfig& config,
                             const PretrainingDataConfig& data, std::unique_ptr<Tokenizer> tokenizer,
                             Backend& backend) {
-  if (data.mock) {
+  if (config.mock) {
     part.source = std::make_unique<MockNeighbours>(std::move(part.source), config, part.count);
     return;
   }

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "data/pretraining_data.h"
+#include "data/sources/text_source.h"
 #include "retrieval/retriever.h"
 
 namespace bevatron::retrieval {

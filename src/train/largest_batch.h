@@ -7,7 +7,7 @@
 // Samples that have the sizes of a run's, for one microbatch.
 namespace bevatron {
 
-/// The largest that the flags allow: `length` tokens, all trained, with every neighbour and tile.
+/// The largest that the flags allow: `length` tokens, all trained, with every attachment.
 Sample largest_sample(const TrainConfig& config, int64_t length);
 
 /// The length of the run's longest training step, which a curriculum may keep below --seq-length.

@@ -1,6 +1,7 @@
 #include "train/memory_check.h"
 
 #include "base/numbers.h"
+#include "models/attachments.h"
 #include "train/largest_batch.h"
 #include "train/rehearsal.h"
 
@@ -35,7 +36,7 @@ void check_training_memory(const TrainConfig& config, const Backend& backend, co
   if (memory.peak() <= available) return;
 
   const std::string needs = shortage(memory.peak(), available, sharing_ranks);
-  if (config.model.vision && memory.state() < available) {
+  if (attachments_vary(config.model) && memory.state() < available) {
     log.warn("the longest samples with the most tiles would need {}", needs);
     return;
   }

@@ -5,7 +5,6 @@
 #include <iterator>
 
 #include "checkpoint/rectangles.h"
-#include "data/multimodal/loader_record.h"
 #include "formats/loading.h"
 
 namespace bevatron {
@@ -89,8 +88,8 @@ void continue_run(const TrainConfig& config, const CheckpointInfo& info, Trainin
     fail("{} is from before the records changed; name it with --load to go on from there",
          info.folder.string());
   }
-  if (config.data.images && !saved.data && !config.load.new_data) {
-    check_loader_record(*config.data.images, saved.progress.iteration);
+  if (!saved.data && !config.load.new_data) {
+    config.data_source->check_record(saved.progress.iteration);
   }
 }
 
@@ -164,7 +163,7 @@ TrainingState start_or_resume(const TrainConfig& config, const std::optional<Dat
                       .per_token_loss = config.per_token_loss,
                       .implied = config.implied,
                       .precision = config.execution.dtype};
-  if (config.instructions) fresh.epochs = config.instructions->layout;
+  fresh.epochs = config.data_source->traits().epochs;
   Optimizer& optimizer = learner.optimizer();
   if (config.load.candidates.empty()) {
     initialize_weights(learner, config.seed);

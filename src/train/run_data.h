@@ -1,18 +1,23 @@
 #pragma once
 
-#include <optional>
+#include "comm/mesh.h"
+#include "data/sources/data_source.h"
 
-#include "data/instruction_data.h"
+// What a rank's place in the mesh means for reading data.
 
 namespace bevatron {
 
-/// The samples of each part of a run, at least `requested` of them; null for a part that has none.
-/// They come from `instructions` if there are any, and then `data` gives only the seed and order.
-inline PerPart<std::unique_ptr<BatchSource>> open_run_data(
-    const PretrainingDataConfig& data, const std::optional<InstructionData>& instructions,
-    const PerPart<int64_t>& requested, const Log& log) {
-  return instructions ? open_instruction_data(*instructions, data.order, data.seed)
-                      : open_pretraining_data(data, requested, log);
+inline DataSettings settings_for_rank(DataSettings settings, const Mesh& mesh) {
+  settings.with_pixels = mesh.pp->rank() == 0;
+  return settings;
+}
+
+/// The first rank passes on all. Where faults show only as data is read, the first rank of each
+/// other replica passes on its warnings too. `log` must outlive the result.
+inline Log data_log(const DataSource& source, const Log& log, const Mesh& mesh) {
+  if (mesh.world->rank() == 0) return log;
+  if (!source.traits().warns_as_it_reads || mesh.tp->rank() != 0 || mesh.pp->rank() != 0) return {};
+  return {{}, [&log](std::string_view line) { log.warn("{}", line); }};
 }
 
 }  // namespace bevatron

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "checkpoint/training_state.h"
-#include "data/pretraining_data.h"
+#include "data/parts.h"
 
 namespace bevatron {
 

@@ -7,15 +7,13 @@
 
 #include "checkpoint/saver.h"
 #include "comm/mesh.h"
-#include "data/data_history.h"
-#include "data/instruction_data.h"
+#include "data/sources/data_source.h"
 #include "data/tokenizer.h"
 #include "models/execution.h"
 #include "models/spec.h"
 #include "optim/loss_scaler.h"
 #include "optim/lr_schedule.h"
 #include "optim/optimizer_config.h"
-#include "retrieval/neighbour_sources.h"
 #include "train/reporter.h"
 #include "train/run_schedule.h"
 
@@ -47,9 +45,8 @@ struct TrainConfig {
   MeshShape mesh;
   TokenizerSpec tokenizer;
   DeclaredIds declared_ids;
-  PretrainingDataConfig data;
-  std::optional<InstructionData> instructions;  ///< See open_run_data.
-  std::optional<NeighbourConfig> neighbours;
+  std::shared_ptr<const DataSource> data_source;
+  DataSettings data;
   std::optional<ImageFormat> image_format;  ///< Of a model with a vision part.
   RunSchedule schedule;
   OptimizerConfig optimizer;

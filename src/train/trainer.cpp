@@ -3,16 +3,12 @@
 #include <array>
 
 #include "base/numbers.h"
-#include "base/random.h"
 #include "checkpoint/same_inputs.h"
 #include "comm/collectives.h"
-#include "data/data_survey.h"
-#include "data/multimodal/loader_record.h"
-#include "data/order/index_cache.h"
 #include "data/prefetcher.h"
-#include "data/questions/question_data.h"
+#include "data/sources/data_survey.h"
+#include "models/attachments.h"
 #include "models/vision/tensors.h"
-#include "train/data_log.h"
 #include "train/memory_check.h"
 #include "train/resume.h"
 #include "train/run_data.h"
@@ -35,6 +31,7 @@ class Trainer {
   Trainer(const TrainConfig& config, const TrainSite& site)
       : config_(config),
         schedule_(config.schedule),
+        data_(*config.data_source),
         site_(site),
         world_(*site.mesh.world),
         log_(world_.rank() == 0 ? site.log : Log()),
@@ -53,9 +50,12 @@ class Trainer {
       PerPart<int64_t> planned = requested_samples(config_);
       int64_t& length = planned[static_cast<int>(Part::train)];
       if (length > 0) length = config.load.planned_samples.value_or(length);
-      survey = survey_data(config.data, config.instructions, planned);
+      survey = DataSurvey::history_of(data_, config.data, planned);
     }
-    if (world_.size() > 1) compare_inputs(survey->facts);
+    if (world_.size() > 1) {
+      expect_same_model_and_data(world_, config.model, config.tokenizer, config.image_format,
+                                 config.load.candidates, survey->facts);
+    }
     if (!resuming) open_data(config.data.order);
     if (world_.rank() == world_.size() - 1) {
       reporter_ = make_reporter(config.report, schedule_, site.log);
@@ -82,37 +82,13 @@ class Trainer {
   }
 
  private:
-  void compare_inputs(const std::vector<DataFact>& data_facts) const {
-    std::vector<DataFact> facts = model_facts(config_.model, config_.tokenizer,
-                                              config_.image_format, config_.load.candidates);
-    facts.insert(facts.end(), data_facts.begin(), data_facts.end());
-    expect_same_inputs(world_, facts);
-  }
-
-  /// Each set of stored neighbours comes from one search, so its first sample tells it from others.
-  void compare_neighbours() const {
-    RandomKey digest;
-    for (const auto& part : sources_) {
-      if (!part) continue;
-      const std::vector<int32_t> tokens = part->sample(0).neighbours.tokens;
-      digest = digest.with(fingerprint(std::as_bytes(std::span(tokens))));
-    }
-    expect_same_inputs(world_, {digest_fact("the neighbours", digest.value,
-                                            config_.neighbours->search.project.root)});
-  }
-
   void open_data(const LoaderOrder& order) {
-    PretrainingDataConfig data = config_.data;
-    data.order = order;
-    if (state_.data) data.history = std::make_shared<DataHistory>(*state_.data);
-    data.with_pixels = site_.mesh.pp->rank() == 0;
-    const PerPart<int64_t> requested = requested_samples(config_);
-    sources_ = open_run_data(data, config_.instructions, requested,
-                             data.images ? data_log(site_.log, site_.mesh) : log_);
-    if (config_.neighbours) {
-      attach_stored_neighbours(sources_, *config_.neighbours, data, requested, log_);
-      if (world_.size() > 1) compare_neighbours();
-    }
+    DataSettings settings = settings_for_rank(config_.data, site_.mesh);
+    settings.order = order;
+    if (state_.data) settings.history = std::make_shared<DataHistory>(*state_.data);
+    sources_ =
+        data_.open(settings, requested_samples(config_), data_log(data_, site_.log, site_.mesh));
+    if (world_.size() > 1) expect_same_inputs(world_, data_.facts_of(sources_));
     inputs_.emplace();
   }
 
@@ -123,7 +99,7 @@ class Trainer {
     log_.info("device: {}", site_.backend.description());
     log_.info("model: {} parameters in {}{}", format_count(parameter_count(config_.model)),
               name_of(config_.execution.dtype), config_.execution.fp8 ? " with fp8 products" : "");
-    if (config_.model.vision) {
+    if (can_freeze_parts(config_.model)) {
       log_.info("trained: {} of them",
                 format_count(trainable_parameter_count(config_.model, config_.execution.frozen)));
     }
@@ -191,10 +167,10 @@ class Trainer {
     const int64_t samples = record.size.samples();
     record.flops_per_rank = flops_per_sample(config_.model, record.size.tokens() / samples) *
                             static_cast<double>(samples) / world_.size();
-    for (const Microbatch& microbatch : batch) {  // This replica's tiles stand for every one's.
-      record.flops_per_rank += vision_flops_per_tile(config_.model, config_.execution.frozen) *
-                               static_cast<double>(microbatch.tiles.size()) /
-                               (config_.mesh.tp * config_.mesh.pp);
+    for (const Microbatch& microbatch : batch) {  // This replica's stand for every one's.
+      record.flops_per_rank +=
+          attachment_flops(config_.model, config_.execution.frozen, microbatch) /
+          (config_.mesh.tp * config_.mesh.pp);
     }
     record.seconds = stopwatch.seconds();
     if (reporter_) reporter_->step(record);
@@ -210,12 +186,13 @@ class Trainer {
     state_.progress.valid_samples += schedule_.eval_iters * schedule_.global_batch;
   }
 
-  /// Over all records of the part; or, for a stream of text, from `first_sample` on.
+  /// Over the whole part where the data asks for that, and otherwise from `first_sample` on.
   void report_final_loss(Evaluation when, Part part, int64_t first_sample) {
     if (schedule_.eval_iters == 0) return;
-    if (!config_.instructions)
+    if (!data_.traits().ends_with_whole_part) {
       return report_loss(when, source(part), first_sample, schedule_.eval_iters);
-    const WholePart whole = open_whole_part(*config_.instructions, part);
+    }
+    const WholePart whole = data_.open_whole(config_.data, part, log_);
     report_loss(when, whole.source.get(), 0, ceil_div(whole.count, schedule_.global_batch));
   }
 
@@ -245,28 +222,18 @@ class Trainer {
     if (!saver_ || saved_iteration_ == state_.progress.iteration) return;
     const Stopwatch stopwatch;
     CheckpointInfo info{.model = config_.model, .tokenizer = config_.tokenizer, .training = state_};
-    if (config_.instructions) info.chat_template = config_.instructions->format;
+    info.chat_template = data_.traits().chat_template;
     info.declared_ids = config_.declared_ids;
     info.image_format = config_.image_format;
     info.vocab_may_be_padded = config_.vocab_may_be_padded;
-    if (config_.data.questions) info.chat_template = config_.data.questions->format;
     if (config_.save_optimizer) info.training->optimizer = learner_->progress();
     saver_->save(info,
                  pieces_to_save(*learner_, config_.save_optimizer, site_.backend, site_.mesh));
     saved_iteration_ = state_.progress.iteration;
-    if (config_.data.images && world_.rank() == 0) record_loader();
+    if (world_.rank() == 0) data_.record_save(saved_iteration_, state_.progress.samples, log_);
     log_.info("{} checkpoint of iteration {} to {} in {:.3f} s",
               config_.save->async ? "began to save" : "saved", saved_iteration_,
               config_.save->folder.string(), stopwatch.seconds());
-  }
-
-  /// The checkpoint has all that a resume needs, so the run can do without this file.
-  void record_loader() const {
-    try {
-      save_loader_record(*config_.data.images, saved_iteration_, state_.progress.samples);
-    } catch (const Error& error) {
-      log_.warn("--dataloader-save: {}; training goes on", error.what());
-    }
   }
 
   bool stop_requested() const { return site_.stop != nullptr && site_.stop->requested(); }
@@ -300,12 +267,13 @@ class Trainer {
 
   const TrainConfig& config_;
   const RunSchedule& schedule_;
+  const DataSource& data_;
   const TrainSite& site_;
   Communicator& world_;
   Log log_;
   Model model_;
   std::optional<CheckpointSaver> saver_;
-  PerPart<std::unique_ptr<BatchSource>> sources_;
+  OpenParts sources_;
   std::optional<MappedInputs> inputs_;  ///< The files of sources_.
   std::unique_ptr<Reporter> reporter_;  ///< On the last rank only.
   std::optional<Learner> learner_;
@@ -316,7 +284,7 @@ class Trainer {
 }  // namespace
 
 void check_data_present(const TrainConfig& config) {
-  if (!config.instructions) check_data_files(config.data, requested_samples(config));
+  config.data_source->check_present(requested_samples(config));
 }
 
 void train(const TrainConfig& config, const TrainSite& site) { Trainer(config, site).run(); }

@@ -64,4 +64,9 @@ inline void save_run(const TrainConfig& run, const Path& folder, int64_t iterati
       .save({.model = run.model, .tokenizer = run.tokenizer, .training = state}, pieces);
 }
 
+/// Of a TrainConfig or EvalConfig whose data is preprocessed text.
+TextFiles text_files(const auto& config) {
+  return dynamic_cast<const PreprocessedText&>(*config.data_source).files();
+}
+
 }  // namespace bevatron::test

@@ -51,7 +51,11 @@ TEST_F(DeepSpeed, FlagsWinOnBatchesAndTheLearningRate) {
   EXPECT_EQ(config.schedule.micro_batch, 2);
   EXPECT_EQ(config.learning_rate.max_lr, 1e-3);
   EXPECT_EQ(config.optimizer.beta2, 0.999);
-  EXPECT_TRUE(config.data.deepspeed_rounding && config.report.consumed_tokens);
+  EXPECT_TRUE(config.report.consumed_tokens);
+  const std::string line = test::small_run_without("--mock-data") +
+                           "--data-path a --deepspeed --deepspeed_config " +
+                           folder.write("plain.json", "{}").string();
+  EXPECT_TRUE(test::text_files(train_config(test::flags_of(line), 1, {})).deepspeed_rounding);
   EXPECT_TRUE(mentions(recorded.warnings,
                        {"is 512, but --global-batch-size is 8; the flag wins",
                         "is 1, but a global batch of 8 in microbatches of 2", "takes 4",

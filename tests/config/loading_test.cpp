@@ -6,6 +6,7 @@ namespace {
 
 using test::flags_of;
 using test::mentions;
+using test::text_files;
 
 constexpr std::string_view kLlama =
     "--swiglu --normalization RMSNorm --disable-bias-linear --position-embedding-type rope "
@@ -128,9 +129,9 @@ TEST_F(Loading, EvalCoversAllDataUnlessAPartIsPicked) {
   };
   const EvalConfig whole = eval("--data-path d");
   EXPECT_EQ(whole.part, Part::valid);
-  EXPECT_EQ(whole.data.split, (PerPart<double>{0, 1, 0}));
+  EXPECT_EQ(text_files(whole).split, (PerPart<double>{0, 1, 0}));
   EXPECT_EQ(whole.data.seq_length, 16);
-  EXPECT_EQ(eval("--data-path d --split 8,1,1").data.split, (PerPart<double>{8, 1, 1}));
+  EXPECT_EQ(text_files(eval("--data-path d --split 8,1,1")).split, (PerPart<double>{8, 1, 1}));
   EXPECT_EQ(eval("--data-path d --split 8,1,1 --part test").part, Part::test);
   EXPECT_EQ(eval("--test-data-path d").part, Part::test);
   EXPECT_TRUE(mentions(test::usage_error_of([&] { eval("--data-path d --split 1,1 --part test"); }),

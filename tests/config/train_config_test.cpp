@@ -11,6 +11,7 @@ using test::mentions;
 using test::refusal_of;
 using test::small_run;
 using test::small_run_without;
+using test::text_files;
 
 TEST(TrainConfig, HasMegatronsDefaults) {
   const TrainConfig config = small_run("", 3);
@@ -26,7 +27,10 @@ TEST(TrainConfig, HasMegatronsDefaults) {
             (LrScheduleConfig{.max_lr = 1e-3, .decay_samples = 60, .weight_decay_samples = 60}));
   EXPECT_EQ(config.mesh.dp, 3);
   EXPECT_EQ(config.schedule.global_batch, 6);
-  EXPECT_EQ(config.data.split, (PerPart<double>{969, 30, 1}));
+  EXPECT_EQ(
+      text_files(train_config(flags_of(small_run_without("--mock-data") + "--data-path a"), 1, {}))
+          .split,
+      (PerPart<double>{969, 30, 1}));
   EXPECT_EQ(config.data.eod, 256);
   EXPECT_EQ(config.data.order.dp_size, 3);
   EXPECT_EQ(config.optimizer.beta2, 0.999);
@@ -82,9 +86,9 @@ TEST(TrainConfig, MockDataNeedsOnlyAVocabularySize) {
 TEST(TrainConfig, ReadsBlendsAndSplits) {
   const test::TempFolder folder;
   const auto data_of = [](const std::string& more) {
-    return train_config(flags_of(small_run_without("--mock-data") + more), 1, {}).data;
+    return text_files(train_config(flags_of(small_run_without("--mock-data") + more), 1, {}));
   };
-  const PretrainingDataConfig weighted = data_of("--data-path 3 a 1 b --split 98/2");
+  const TextFiles weighted = data_of("--data-path 3 a 1 b --split 98/2");
   EXPECT_EQ(weighted.blend.prefixes, (std::vector<Path>{"a", "b"}));
   EXPECT_EQ(weighted.blend.weights, (std::vector<double>{3, 1}));
   EXPECT_EQ(weighted.split, (PerPart<double>{98, 2, 0}));

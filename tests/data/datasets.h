@@ -3,8 +3,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "data/dataset_writer.h"
-#include "data/indexed_dataset.h"
+#include "data/io/dataset_writer.h"
+#include "data/io/indexed_dataset.h"
 
 namespace bevatron::test {
 

@@ -1,4 +1,4 @@
-#include "data/file_digest.h"
+#include "data/io/file_digest.h"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "data/multimodal/image_data.h"
+#include "data/sources/image_source.h"
 
 #include <algorithm>
 #include <set>
@@ -39,12 +39,9 @@ TarSample question(const std::string& name, const std::string& json) {
 class ImageRun : public testing::Test {
  protected:
   std::unique_ptr<BatchSource> open(Part part = Part::train) {
-    PerPart<int64_t> requested{};
-    requested[static_cast<size_t>(part)] = 1;
-    const PretrainingDataConfig config{.seq_length = 200,
-                                       .images = std::make_shared<ImageData>(data)};
-    return std::move(
-        open_pretraining_data(config, requested, log.log())[static_cast<size_t>(part)]);
+    OpenParts parts =
+        image_source(data)->open({.seq_length = 200}, only_for<int64_t>(part, 1), log.log());
+    return std::move(parts[static_cast<size_t>(part)]);
   }
 
   /// What the first `count` samples say.

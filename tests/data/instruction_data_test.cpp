@@ -1,4 +1,4 @@
-#include "data/instruction_data.h"
+#include "data/sources/record_source.h"
 
 #include "data/chat/record_reader.h"
 #include "data/microbatch.h"
@@ -128,8 +128,8 @@ std::vector<int64_t> numbers(const BatchSource& source, int64_t first, int64_t c
 }
 
 TEST(Epochs, RanksTakeTurnsInAShuffleThatIsExtendedByItsHead) {
-  const auto sources =
-      open_instruction_data(seven_records(6, true), {.micro_batch = 3, .dp_size = 2}, 5);
+  const auto sources = record_source(seven_records(6, true))
+                           ->open({.seed = 5, .order = {.micro_batch = 3, .dp_size = 2}}, {}, {});
   for (const auto& [part, epoch, seed] : {std::array{0, 0, 5}, {0, 2, 7}, {1, 0, 0}, {1, 2, 0}}) {
     const std::vector<uint32_t> p = torch_permutation(7, seed);
     EXPECT_EQ(
@@ -140,13 +140,13 @@ TEST(Epochs, RanksTakeTurnsInAShuffleThatIsExtendedByItsHead) {
 }
 
 TEST(Epochs, WithoutKeepLastTheShortBatchIsLeftOut) {
-  const auto sources = open_instruction_data(seven_records(3, false), {}, 5);
+  const auto sources = record_source(seven_records(3, false))->open({.seed = 5}, {}, {});
   const std::vector<uint32_t> next = torch_permutation(7, 6);
   EXPECT_EQ(numbers(*sources[0], 6, 6), std::vector<int64_t>(next.begin(), next.end() - 1));
 }
 
 TEST(Epochs, AMicrobatchOfUnusedPlacesIsOnlyFilling) {
-  const WholePart whole = open_whole_part(seven_records(1, true), Part::valid);
+  const WholePart whole = record_source(seven_records(1, true))->open_whole({}, Part::valid, {});
   const std::vector<Microbatch> batch = load_microbatches(
       *whole.source, {.first_sample = 6, .global_batch = 4, .micro_batch = 2, .token_multiple = 2});
   EXPECT_EQ(batch[0].tokens, (std::vector<int32_t>{6, 0}));

@@ -1,4 +1,4 @@
-#include "data/preprocess.h"
+#include "data/corpus/preprocess.h"
 
 #include <gtest/gtest.h>
 

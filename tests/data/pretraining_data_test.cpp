@@ -1,4 +1,4 @@
-#include "data/pretraining_data.h"
+#include "data/sources/text_source.h"
 
 #include <gtest/gtest.h>
 
@@ -11,6 +11,7 @@
 #include "data/order/shares.h"
 #include "data/order/shuffle.h"
 #include "data/prefetcher.h"
+#include "data/sources/mock_source.h"
 #include "support/files.h"
 #include "support/messages.h"
 
@@ -48,7 +49,7 @@ class Pretraining : public ::testing::Test {
 
   const TempFolder folder;
   RecordedLog recorded;
-  PretrainingDataConfig config{.split = {1, 0, 0}, .seq_length = 4, .vocab_size = 60000};
+  PretrainingDataConfig config{{.seq_length = 4, .vocab_size = 60000}, {.split = {1, 0, 0}}};
 };
 
 // The values are from NumPy 2.4 and PyTorch 2.16.
@@ -229,10 +230,11 @@ TEST_F(Pretraining, RanksWithSeparateFoldersAgreeThoughOneCannotWrite) {
 }
 
 TEST_F(Pretraining, MockDataIsRepeatableAndLearnable) {
-  config = {.mock = true, .seq_length = 256, .vocab_size = 50, .eod = 7};
-  const auto [first, valid, test] = open_pretraining_data(config, {9, 9, 9}, {});
+  DataSettings settings{.seq_length = 256, .vocab_size = 50, .eod = 7};
+  const auto mock = mock_source({969, 30, 1});
+  const auto [first, valid, test] = mock->open(settings, {9, 9, 9}, {});
   const std::vector<Ids> rows = tokens_of(*first, 0, 40);
-  EXPECT_EQ(rows, train_tokens(40));
+  EXPECT_EQ(rows, tokens_of(*mock->open(settings, {40, 0, 0}, {})[0], 0, 40));
   EXPECT_EQ(std::set(rows.begin(), rows.end()).size(), 40);
   EXPECT_NE(valid->sample(0).tokens, rows[0]);
   std::map<int32_t, std::array<int, 50>> followers;
@@ -247,8 +249,8 @@ TEST_F(Pretraining, MockDataIsRepeatableAndLearnable) {
     guessed += std::ranges::max_element(counts) - counts.begin() == unseen.labels[at] ? 1 : 0;
   }
   EXPECT_GT(guessed, 200);
-  ++config.seed;
-  EXPECT_NE(rows, train_tokens(40));
+  ++settings.seed;
+  EXPECT_NE(rows, tokens_of(*mock->open(settings, {40, 0, 0}, {})[0], 0, 40));
 }
 
 TEST_F(Pretraining, AWholePartPredictsEveryTokenButEachFilesFirstOnce) {

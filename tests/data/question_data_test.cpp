@@ -1,10 +1,10 @@
-#include "data/questions/question_data.h"
+#include "data/sources/question_source.h"
 
 #include <gtest/gtest.h>
 
 #include <set>
 
-#include "data/data_history.h"
+#include "data/sources/data_history.h"
 #include "support/files.h"
 #include "support/messages.h"
 
@@ -37,8 +37,7 @@ class Questions : public ::testing::Test {
   }
 
   std::unique_ptr<BatchSource> open(QuestionData data) {
-    config.questions = std::make_shared<QuestionData>(std::move(data));
-    return std::move(open_pretraining_data(config, {100, 0, 0}, Log())[0]);
+    return std::move(question_source(std::move(data))->open(config, {100, 0, 0}, Log())[0]);
   }
 
   void follow_megatron() {
@@ -57,7 +56,7 @@ class Questions : public ::testing::Test {
   TempFolder folder;
   std::unique_ptr<Tokenizer> tokenizer = make_tokenizer({});
   ChatTemplate format = *built_in_template("retro");
-  PretrainingDataConfig config{.seq_length = kLength, .eod = 256, .eod_mask_loss = true};
+  DataSettings config{.seq_length = kLength, .eod = 256, .eod_mask_loss = true};
 };
 
 TEST_F(Questions, TheSetsNameChoosesThePrompt) {
@@ -107,7 +106,7 @@ TEST_F(Questions, ARecordThatIsTooLongIsDroppedUnlessTheRunBeganByCuttingIt) {
                                           kLength)}}};
   EXPECT_EQ(data.train[0].records.length_for_all(), 22);
   EXPECT_EQ(answers(*open(data), 0, 4), "aaaa");
-  EXPECT_EQ(open_whole_part(config, Part::train).count, 1);
+  EXPECT_EQ(question_source(data)->open_whole(config, Part::train, {}).count, 1);
   follow_megatron();
   EXPECT_EQ(answers(*open(data), 0, 4), "7a7a");
 }
@@ -196,7 +195,7 @@ TEST_F(Questions, MegatronsBlendIsAsLongAsItsSetsAndTheyWrap) {
   EXPECT_EQ(first, "ABCDaabb");
   EXPECT_EQ(second, first);
 
-  const WholePart whole = open_whole_part(config, Part::train);
+  const WholePart whole = question_source(data)->open_whole(config, Part::train, {});
   EXPECT_EQ(answers(*whole.source, 0, whole.count), "abABCDEF");
   EXPECT_TRUE(whole.source->sample(8).tokens.empty());
 }

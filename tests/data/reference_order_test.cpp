@@ -13,7 +13,7 @@
 #include "data/datasets.h"
 #include "data/microbatch.h"
 #include "data/order/shuffle.h"
-#include "data/pretraining_data.h"
+#include "data/sources/text_source.h"
 #include "support/files.h"
 #include "support/process.h"
 
@@ -49,19 +49,19 @@ Blend parse_blend(const std::vector<std::string>& words) {
 }
 
 PretrainingDataConfig make_config(Flags flags, int dp_size) {
-  PretrainingDataConfig config{.blend = parse_blend(flags["--data-path"]),
-                               .part_blends = {parse_blend(flags["--train-data-path"]),
-                                               parse_blend(flags["--valid-data-path"])},
-                               .deepspeed_rounding = flags.contains("--deepspeed"),
-                               .seq_length = std::stoi(flags["--seq-length"][0]),
-                               .order = {.cyclic = flags.contains("--dataloader-type"),
-                                         .sharded = !flags.contains("--no-data-sharding"),
-                                         .micro_batch = std::stoi(flags["--micro-batch-size"][0]),
-                                         .dp_size = dp_size},
-                               .vocab_size = 257,
-                               .eod = 256,
-                               .eod_mask_loss = flags.contains("--eod-mask-loss"),
-                               .reset_position_ids = flags.contains("--reset-position-ids")};
+  PretrainingDataConfig config{{.seq_length = std::stoi(flags["--seq-length"][0]),
+                                .order = {.cyclic = flags.contains("--dataloader-type"),
+                                          .sharded = !flags.contains("--no-data-sharding"),
+                                          .micro_batch = std::stoi(flags["--micro-batch-size"][0]),
+                                          .dp_size = dp_size},
+                                .vocab_size = 257,
+                                .eod = 256,
+                                .eod_mask_loss = flags.contains("--eod-mask-loss"),
+                                .reset_position_ids = flags.contains("--reset-position-ids")},
+                               {.blend = parse_blend(flags["--data-path"]),
+                                .part_blends = {parse_blend(flags["--train-data-path"]),
+                                                parse_blend(flags["--valid-data-path"])},
+                                .deepspeed_rounding = flags.contains("--deepspeed")}};
   if (flags.contains("--seed")) config.seed = std::stoi(flags["--seed"][0]);
   if (flags.contains("--split")) {
     char comma = 0;

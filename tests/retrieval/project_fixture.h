@@ -3,7 +3,7 @@
 #include <gtest/gtest.h>
 
 #include "backend/cpu/cpu_backend.h"
-#include "data/dataset_writer.h"
+#include "data/io/dataset_writer.h"
 #include "retrieval/build.h"
 #include "retrieval/neighbour_sources.h"
 #include "retrieval/query.h"
@@ -83,8 +83,8 @@ class ProjectTest : public ::testing::Test {
       make_tokenizer({.kind = TokenizerKind::null, .null_vocab_size = kEod});
   cpu::CpuBackend backend{1};
   test::RecordedLog recorded;
-  PretrainingDataConfig data{
-      .split = {1, 0, 0}, .seq_length = 3 * kChunk, .vocab_size = kEod + 1, .eod = kEod};
+  PretrainingDataConfig data{{.seq_length = 3 * kChunk, .vocab_size = kEod + 1, .eod = kEod},
+                             {.split = {1, 0, 0}}};
   PerPart<int64_t> requested{40, 0, 0};
   BuildConfig build_config{
       .chunk_length = kChunk, .chunks_per_block = 50, .sequences_per_block = 7, .threads = 1};

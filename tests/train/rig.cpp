@@ -3,12 +3,14 @@
 #include <cmath>
 #include <numeric>
 
+#include "data/sources/mock_source.h"
 #include "tensor/host.h"
 
 namespace bevatron::test {
 
 TrainConfig small_gpt() {
   TrainConfig config;
+  config.data_source = mock_source({1, 0, 0});
   config.model = {.layers = 2,
                   .hidden = 16,
                   .ffn_hidden = 24,

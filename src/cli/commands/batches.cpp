@@ -13,9 +13,8 @@
 #include "cli/shown_neighbours.h"
 #include "config/configs.h"
 #include "config/data_settings.h"
-#include "data/multimodal/marker_tokenizer.h"
+#include "data/multimodal/markers.h"
 #include "data/parallel_for.h"
-#include "train/run_data.h"
 
 namespace bevatron {
 namespace {
@@ -85,7 +84,7 @@ std::string as_json(const GlobalBatch& batch, const BatchesConfig& config) {
                    {"position_ids", json_rows(batch, &Sample::positions)}};
   if (config.neighbours) {
     json["neighbor_tokens"] = neighbours_as_json(batch.rows, *config.neighbours);
-  } else if (config.data.images) {
+  } else if (config.has_tiles) {
     json["tiles"] = batch.tiles;
   }
   return json_text(json, JsonSpacing::none) + '\n';
@@ -137,7 +136,7 @@ std::string row_text(const Sample& row, const Tokenizer& tokenizer, bool is_reco
 std::string as_text(const GlobalBatch& batch, const BatchesConfig& config,
                     const Tokenizer& tokenizer) {
   const LoaderOrder& order = config.layout;
-  const bool records = config.instructions || config.data.images || config.data.questions;
+  const bool records = config.data_source->traits().has_answers;
   const auto [samples, tokens] = batch.contents;
   std::string text = records ? fmt::format("iteration {}: {} tokens in a batch of {}\n",
                                            batch.iteration, tokens, samples)
@@ -175,16 +174,12 @@ int run_batches(const Flags& flags) {
       flags.integer("--count").value_or(json ? std::numeric_limits<int64_t>::max() : 1);
 
   const auto part = static_cast<size_t>(config.part);
-  PerPart<int64_t> requested{};
-  requested[part] = config.schedule.requested_samples()[part];
-  auto sources = open_run_data(config.data, config.instructions, requested, log);
-  if (config.neighbours) {
-    attach_stored_neighbours(sources, *config.neighbours, config.data, requested, log);
-  }
+  const OpenParts sources = config.data_source->open(
+      config.data, only_for(config.part, config.schedule.requested_samples()[part]), log);
   const std::unique_ptr<Tokenizer> tokenizer = json ? nullptr : make_tokenizer(config.tokenizer);
 
   const int32_t marker =
-      config.data.images && json ? make_marker_tokenizer(config.tokenizer).marker : 0;
+      config.has_tiles && json ? make_marker_tokenizer(config.tokenizer).marker : 0;
 
   const RunSchedule schedule = schedule_of_part(config.schedule, config.part);
   for (Progress done = config.start;

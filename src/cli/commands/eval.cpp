@@ -10,41 +10,28 @@
 #include "cli/commands/commands.h"
 #include "cli/ranks.h"
 #include "config/configs.h"
-#include "data/data_survey.h"
-#include "data/multimodal/image_data.h"
+#include "data/sources/data_survey.h"
 #include "formats/loading.h"
-#include "train/data_log.h"
 #include "train/evaluation.h"
 #include "train/memory_check.h"
+#include "train/run_data.h"
 
 namespace bevatron {
 namespace {
 
-WholePart open_measured_part(const EvalConfig& config, const Mesh& mesh, const Log& log) {
-  if (config.instructions) return open_whole_part(*config.instructions, config.part);
-  if (!config.data.images) return open_whole_part(config.data, config.part);
-  PretrainingDataConfig data = config.data;
-  data.with_pixels = mesh.pp->rank() == 0;
-  return open_whole_image_part(data, config.part, data_log(log, mesh));
-}
-
-void compare_inputs(const EvalConfig& config, Communicator& world) {
-  PerPart<int64_t> measured{};
-  measured[static_cast<size_t>(config.part)] = 1;
-  std::vector<DataFact> facts = describe_data(config.data, config.instructions, measured);
-  for (DataFact& fact :
-       model_facts(config.model, config.tokenizer, std::nullopt, config.candidates)) {
-    facts.push_back(std::move(fact));
-  }
-  expect_same_inputs(world, facts);
-}
-
 LossSum measure(const EvalConfig& config, Job& job, Backend& backend, const Log& notes) {
   Mesh& mesh = job.mesh();
-  WholePart part = open_measured_part(config, mesh, notes);
-  if (mesh.world->size() > 1) compare_inputs(config, *mesh.world);
-  if (config.neighbours) {
-    attach_live_neighbours(part, *config.neighbours, config.data, make_tokenizer(config.tokenizer),
+  const DataSource& data = *config.data_source;
+  WholePart part = data.open_whole(settings_for_rank(config.data, mesh), config.part,
+                                   data_log(data, notes, mesh));
+  if (mesh.world->size() > 1) {
+    expect_same_model_and_data(
+        *mesh.world, config.model, config.tokenizer, std::nullopt, config.candidates,
+        DataSurvey::facts_of(data, config.data, only_for<int64_t>(config.part, 1)));
+  }
+  if (config.search) {
+    const auto& [neighbours, text] = *config.search;
+    attach_live_neighbours(part, neighbours, {config.data, text}, make_tokenizer(config.tokenizer),
                            backend);
   }
   MappedInputs inputs;
@@ -93,9 +80,7 @@ int run_eval(const Flags& flags) {
   RankCommand command{.notes = Log::diagnostics()};
   command.configure = [&](int world_size, const Log& log) {
     config = eval_config(flags, world_size, log);
-    PerPart<int64_t> measured{};
-    measured[static_cast<size_t>(config.part)] = 1;
-    if (!config.instructions) check_data_files(config.data, measured);
+    config.data_source->check_present(only_for<int64_t>(config.part, 1));
     return RankNeeds{config.mesh, config.execution.dtype};
   };
   command.body = [&](Job& job, Backend& backend) {

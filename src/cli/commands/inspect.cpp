@@ -8,7 +8,7 @@
 #include "cli/commands/commands.h"
 #include "cli/commands/inspect_images.h"
 #include "config/vocabulary.h"
-#include "data/indexed_dataset.h"
+#include "data/io/indexed_dataset.h"
 #include "formats/open.h"
 
 namespace bevatron {

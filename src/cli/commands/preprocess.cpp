@@ -1,4 +1,4 @@
-#include "data/preprocess.h"
+#include "data/corpus/preprocess.h"
 
 #include "cli/commands/commands.h"
 #include "config/data_settings.h"

@@ -154,7 +154,8 @@ int run_retro(const Flags& flags) {
   findings.finish(log);
   // Any other checkpoint only supplies a tokenizer and a length.
   if (query && source.checkpoint && source.info()->model.retro) {
-    query->data.history = history_to_resume(flags, source, query->data, {}, query->requested[0]);
+    query->data.history = history_to_resume(flags, source, PreprocessedText(query->data),
+                                            query->data, query->requested[0]);
   }
 
   const std::unique_ptr<Backend> backend = make_backend(runtime_config(flags), DType::f32, log);

@@ -4,8 +4,8 @@
 #include <vector>
 
 #include "data/corpus/corpus_reader.h"
-#include "data/dataset_writer.h"
-#include "data/preprocess.h"
+#include "data/corpus/preprocess.h"
+#include "data/io/dataset_writer.h"
 #include "data/tokenizer.h"
 
 namespace bevatron {

@@ -53,12 +53,6 @@ bool holds_only_a_data_set(const Path& folder) {
   return !error;
 }
 
-void move_folder(const Path& from, const Path& to) {
-  std::error_code error;
-  rename(from, to, error);
-  if (error) fail("cannot rename {} to {}: {}", from.string(), to.string(), error.message());
-}
-
 }  // namespace
 
 DatasetBuilder::DatasetBuilder(const Path& folder, bool overwrite)
@@ -123,8 +117,8 @@ void DatasetBuilder::finish() {
       fmt::format("format_version: {}\n{}{}", kOwnDescriptionVersion, kSampleType, kFieldMap));
   sync_folder(staging_);
   const Path replaced = fmt::format("{}.replaced-{:08x}", folder_.string(), std::random_device()());
-  if (replaces_) move_folder(folder_, replaced);
-  move_folder(staging_, folder_);
+  if (replaces_) rename_path(folder_, replaced);
+  rename_path(staging_, folder_);
   sync_folder(folder_.parent_path());
   if (std::error_code ignored; replaces_) remove_all(replaced, ignored);
 }

@@ -1,7 +1,6 @@
 #include "data/multimodal/image_prompt.h"
 
 #include <algorithm>
-#include <numeric>
 
 #include "data/chat/chat_template.h"
 #include "data/images/decode.h"
@@ -27,25 +26,6 @@ ImagePrompt encode_image_prompt(const ImageFormat& format, const TokenizerSpec& 
   for (const size_t image : order) shown.push_back(read_image(images[image]));
   const SampleEncoder encoder(format, tokenizer);
   return {encoder.encode_prompt(conversation, shown), encoder.end_of_turn()};
-}
-
-Sample largest_image_sample(const ImageFormat& format, int64_t length, bool with_pixels) {
-  Sample sample;
-  sample.tokens.resize(length);
-  sample.labels.resize(length);
-  sample.positions.resize(length);
-  std::iota(sample.positions.begin(), sample.positions.end(), 0);
-  sample.loss_mask.resize(length, 1);
-  Tensor blank;
-  if (with_pixels) {
-    blank = Tensor::on_host(DType::f32, patches_shape(format));
-    std::ranges::fill(blank.values<float>(), 0.0F);
-  }
-  const auto step = static_cast<int32_t>(format.embeddings_per_tile);
-  for (int32_t first = 0; first + step <= length; first += step) {
-    sample.tiles.push_back({blank, first, step});
-  }
-  return sample;
 }
 
 }  // namespace bevatron

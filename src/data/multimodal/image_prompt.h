@@ -19,8 +19,4 @@ struct ImagePrompt {
 ImagePrompt encode_image_prompt(const ImageFormat& format, const TokenizerSpec& tokenizer,
                                 std::span<const Path> images, Conversation conversation);
 
-/// A sample of `length` tokens, all trained, that holds as many blank tiles as fit: the most that
-/// data can ask of a model. Its pixels are not allocated unless `with_pixels`.
-Sample largest_image_sample(const ImageFormat& format, int64_t length, bool with_pixels);
-
 }  // namespace bevatron

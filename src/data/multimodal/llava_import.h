@@ -1,6 +1,6 @@
 #pragma once
 
-#include "data/pretraining_data.h"
+#include "data/sources/text_source.h"
 
 namespace bevatron {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "data/multimodal/image_data.h"
+#include "data/sources/image_source.h"
 
 // What --dataloader-save keeps beside each checkpoint. The checkpoint's count of samples is the
 // whole position in the data, so the record only tells whether that data is still the same.

@@ -2,7 +2,7 @@
 
 #include "data/images/tiling.h"
 #include "data/multimodal/dialogue.h"
-#include "data/multimodal/marker_tokenizer.h"
+#include "data/multimodal/markers.h"
 #include "data/multimodal/merge.h"
 
 namespace bevatron {

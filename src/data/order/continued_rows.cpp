@@ -2,9 +2,9 @@
 
 #include <mutex>
 
-#include "data/data_history.h"
 #include "data/multimodal/blend_order.h"
 #include "data/order/rows.h"
+#include "data/sources/data_history.h"
 
 namespace bevatron {
 namespace {

@@ -36,14 +36,8 @@ void check_weights(const Blend& blend, std::string_view flag) {
 
 }  // namespace
 
-std::string_view part_name(Part part) {
-  constexpr PerPart<std::string_view> kNames{"train", "valid", "test"};
-  return kNames[static_cast<size_t>(part)];
-}
-
 PartFiles::PartFiles(const PretrainingDataConfig& config)
-    : config_(config),
-      has_own_files_(!config.mock && std::ranges::any_of(config.part_blends, [](const Blend& own) {
+    : config_(config), has_own_files_(std::ranges::any_of(config.part_blends, [](const Blend& own) {
         return !own.prefixes.empty();
       })) {
   if (has_own_files_) {
@@ -55,7 +49,7 @@ PartFiles::PartFiles(const PretrainingDataConfig& config)
     }
     return;
   }
-  if (!config.mock && config.blend.prefixes.empty()) {
+  if (config.blend.prefixes.empty()) {
     fail<UsageError>("there is no data: give --data-path, --train-data-path or --mock-data");
   }
   check_split(config.split);

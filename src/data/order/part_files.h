@@ -6,12 +6,9 @@
 #include <vector>
 
 #include "data/order/token_stream.h"
-#include "data/pretraining_data.h"
+#include "data/sources/text_source.h"
 
 namespace bevatron {
-
-/// "train", "valid" or "test"
-std::string_view part_name(Part part);
 
 /// Finds the sequences that the flags give to each part, and opens each data set once.
 class PartFiles {

@@ -5,10 +5,11 @@
 #include <span>
 #include <vector>
 
+#include "data/batch_source.h"
 #include "data/order/blend_turns.h"
 #include "data/order/index_cache.h"
 #include "data/order/token_stream.h"
-#include "data/pretraining_data.h"
+#include "data/sources/data_history.h"
 
 // The stages of Megatron's sample order. Each makes rows, or reorders those of other stages.
 
@@ -62,8 +63,5 @@ std::unique_ptr<Rows> changed_rows(const DataHistory& history,
 /// The cyclic loader: a new permutation for each pass over `source`, which must have a microbatch
 /// for every rank.
 std::unique_ptr<Rows> cycle_rows(std::unique_ptr<Rows> source, const LoaderOrder& order);
-
-/// Synthetic documents in which a token mostly follows from the one before. They never repeat.
-std::unique_ptr<Rows> mock_rows(const PretrainingDataConfig& config, Part part, int64_t size);
 
 }  // namespace bevatron

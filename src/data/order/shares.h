@@ -5,7 +5,7 @@
 #include <span>
 #include <vector>
 
-#include "data/pretraining_data.h"
+#include "data/sources/text_source.h"
 
 // Splits and blends in Megatron's own floating-point steps: one last bit can change the order.
 

@@ -4,8 +4,8 @@
 #include <memory>
 #include <span>
 
-#include "data/attachments.h"
-#include "data/indexed_dataset.h"
+#include "data/batch_source.h"
+#include "data/io/indexed_dataset.h"
 #include "data/order/index_cache.h"
 
 namespace bevatron {

@@ -3,7 +3,8 @@
 #include <memory>
 #include <span>
 
-#include "data/pretraining_data.h"
+#include "base/files.h"
+#include "data/parts.h"
 #include "data/questions/question_encoder.h"
 
 namespace bevatron {

@@ -3,7 +3,7 @@
 #include <optional>
 #include <span>
 
-#include "data/attachments.h"
+#include "data/batch_source.h"
 #include "models/execution.h"
 #include "models/spec.h"
 #include "models/vision/tower.h"
