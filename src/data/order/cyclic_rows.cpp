@@ -34,10 +34,13 @@ class CyclicRows final : public Rows {
   int64_t permuted(int64_t place, int64_t count, int64_t epoch) const {
     const std::scoped_lock lock(mutex_);
     if (epoch != epoch_) {
-      permutation_ = torch_permutation(count, static_cast<uint32_t>(epoch));
+      permutation_ = {};
+      permutation_ = IndexCache({}, {}).get("", count, [&](std::span<uint32_t> order) {
+        fill_torch_permutation(order, static_cast<uint32_t>(epoch));
+      });
       epoch_ = epoch;
     }
-    return permutation_[place];
+    return permutation_.words[place];
   }
 
   std::unique_ptr<Rows> source_;
@@ -45,7 +48,7 @@ class CyclicRows final : public Rows {
   int64_t round_;  ///< One microbatch on every rank.
   mutable std::mutex mutex_;
   mutable int64_t epoch_ = -1;
-  mutable std::vector<uint32_t> permutation_;
+  mutable IndexTable permutation_;
 };
 
 }  // namespace

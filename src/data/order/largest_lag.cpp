@@ -16,19 +16,15 @@ namespace hn = hwy::HWY_NAMESPACE;
 
 constexpr hn::CappedTag<double, 8> kDoubles;
 constexpr int64_t kMaxLanes = 8;
-/// A key is a source times this, plus a place in a list; a double holds that exactly.
-constexpr int64_t kPlaces = int64_t{1} << 26;
+/// A key is a source times kPlaces, plus kShared if its team has others, plus a place in a list.
+constexpr int64_t kShared = int64_t{1} << 25;
+constexpr int64_t kPlaces = 2 * kShared;
 constexpr double kNever = 0x1p100;
 
 /// Teams side by side, with room for one vector more. The spare places never win.
 struct Lineup {
   explicit Lineup(size_t teams)
       : weights(teams + kMaxLanes), counts(teams + kMaxLanes, kNever), keys(teams + kMaxLanes) {}
-
-  auto lags(int64_t place, double now) const {
-    return hn::Sub(hn::Mul(hn::LoadU(kDoubles, &weights[place]), hn::Set(kDoubles, now)),
-                   hn::LoadU(kDoubles, &counts[place]));
-  }
 
   std::vector<double> weights;
   std::vector<double> counts;  ///< Of the member whose turn is next.
@@ -41,26 +37,56 @@ int64_t find_rivals(const Lineup& all, int64_t teams, double end, double floor, 
   int64_t found = 0;
   for (int64_t at = 0; at < teams; at += lanes) {
     const auto places = hn::Add(hn::Iota(kDoubles, 0), hn::Set(kDoubles, static_cast<double>(at)));
-    const auto reaches = hn::Ge(all.lags(at, end), hn::Set(kDoubles, floor));
+    const auto lags =
+        hn::Sub(hn::Mul(hn::LoadU(kDoubles, &all.weights[at]), hn::Set(kDoubles, end)),
+                hn::LoadU(kDoubles, &all.counts[at]));
+    const auto reaches = hn::Ge(lags, hn::Set(kDoubles, floor));
     found += static_cast<int64_t>(hn::CompressStore(places, reaches, kDoubles, rivals + found));
   }
   return found;
 }
 
-/// The largest lag of the first `count`, and the least key of those that have it.
-std::pair<double, int64_t> find_winner(const Lineup& rivals, int64_t count, double now) {
+/// Gives the slots from `slot` to before `end` to the first `count` rivals, and returns where it
+/// stopped: early if a winner's lag is below `floor`. `level` becomes the last winner's. A team of
+/// one counts its turn within the vectors, which keeps the path from slot to slot short; for the
+/// others, `pass_on(place)` does.
+template <class PassOn>
+int64_t play_window(Lineup& rivals, int64_t count, int64_t slot, int64_t end, double floor,
+                    double& level, uint32_t* sources, const PassOn& pass_on) {
   const auto lanes = static_cast<int64_t>(hn::Lanes(kDoubles));
-  auto largest = rivals.lags(0, now);
-  for (int64_t at = lanes; at < count; at += lanes)
-    largest = hn::Max(largest, rivals.lags(at, now));
-  largest = hn::MaxOfLanes(kDoubles, largest);
   const auto none = hn::Set(kDoubles, 0x1p60);
-  auto least = none;
-  for (int64_t at = 0; at < count; at += lanes) {
-    least = hn::Min(least, hn::IfThenElse(hn::Eq(rivals.lags(at, now), largest),
-                                          hn::LoadU(kDoubles, &rivals.keys[at]), none));
+  const double* const weights = rivals.weights.data();
+  const double* const keys = rivals.keys.data();
+  double* const counts = rivals.counts.data();
+  auto winner = none;
+  for (;; ++slot) {
+    const auto now = hn::Set(kDoubles, static_cast<double>(std::max<int64_t>(slot, 1)));
+    auto largest = hn::Set(kDoubles, -kNever);
+    for (int64_t at = 0; at < count; at += lanes) {
+      const auto has_won = hn::Eq(hn::LoadU(kDoubles, keys + at), winner);
+      const auto turns = hn::Add(hn::LoadU(kDoubles, counts + at),
+                                 hn::IfThenElseZero(has_won, hn::Set(kDoubles, 1)));
+      hn::StoreU(turns, kDoubles, counts + at);
+      largest = hn::Max(largest, hn::Sub(hn::Mul(hn::LoadU(kDoubles, weights + at), now), turns));
+    }
+    largest = hn::MaxOfLanes(kDoubles, largest);
+    if (slot == end || hn::GetLane(largest) < floor) return slot;
+    level = hn::GetLane(largest);
+    winner = none;
+    for (int64_t at = 0; at < count; at += lanes) {
+      const auto lags = hn::Sub(hn::Mul(hn::LoadU(kDoubles, weights + at), now),
+                                hn::LoadU(kDoubles, counts + at));
+      winner = hn::Min(winner,
+                       hn::IfThenElse(hn::Eq(lags, largest), hn::LoadU(kDoubles, keys + at), none));
+    }
+    winner = hn::MinOfLanes(kDoubles, winner);
+    const auto key = static_cast<int64_t>(hn::GetLane(winner));
+    *sources++ = static_cast<uint32_t>(key / kPlaces);
+    if ((key & kShared) != 0) {
+      pass_on(key % kShared);
+      winner = none;
+    }
   }
-  return {hn::GetLane(largest), static_cast<int64_t>(hn::GetLane(hn::MinOfLanes(kDoubles, least)))};
 }
 
 /// Winners have much the same lag from slot to slot, so for a window of slots only the teams that
@@ -76,43 +102,41 @@ void play_teams(const std::vector<LargestLag::Team>& teams, const std::vector<in
     next[team] = member - members.begin();
     all.weights[team] = weight;
     all.counts[team] = static_cast<double>(counts[*member]);
-    all.keys[team] = static_cast<double>(*member * kPlaces);
+    all.keys[team] = static_cast<double>(*member * kPlaces + (members.size() > 1 ? kShared : 0));
   }
-  const auto time_of = [&](int64_t slot) {
-    return static_cast<double>(std::max<int64_t>(first + slot, 1));
-  };
-  const int64_t window = 16 + std::llround(std::sqrt(teams.size()));
+  const int64_t window = 8 + std::llround(std::sqrt(teams.size()) / 2);
   Lineup rivals(teams.size());
   std::vector<double> listed(teams.size() + 2 * kMaxLanes);
+  const auto team_at = [&](int64_t place) { return static_cast<int64_t>(listed[place]); };
+  const auto pass_on = [&](int64_t place) {
+    const int64_t team = team_at(place);
+    const std::vector<uint32_t>& members = teams[team].members;
+    if (++next[team] == members.size()) {
+      next[team] = 0;
+      rivals.counts[place] += 1;
+    }
+    all.keys[team] = static_cast<double>(members[next[team]] * kPlaces + kShared);
+    rivals.keys[place] = all.keys[team] + static_cast<double>(place);
+  };
   double level = 0;
   double margin = 1 / static_cast<double>(teams.size());
-  for (int64_t slot = 0; slot < std::ssize(sources);) {
-    const int64_t end = std::min(slot + window, std::ssize(sources));
+  const int64_t last = first + std::ssize(sources);
+  for (int64_t slot = first; slot < last;) {
+    const int64_t end = std::min(slot + window, last);
     const double floor = level - margin;
-    const int64_t count = find_rivals(all, std::ssize(teams), time_of(end), floor, listed.data());
-    const auto seat = [&](int64_t place) {
-      const auto team = static_cast<size_t>(listed[place]);
+    const int64_t count =
+        find_rivals(all, std::ssize(teams), static_cast<double>(end), floor, listed.data());
+    for (int64_t place = 0; place < count; ++place) {
+      const int64_t team = team_at(place);
       rivals.weights[place] = all.weights[team];
       rivals.counts[place] = all.counts[team];
       rivals.keys[place] = all.keys[team] + static_cast<double>(place);
-    };
-    for (int64_t place = 0; place < count; ++place) seat(place);
-    std::fill_n(&rivals.counts[count], kMaxLanes, kNever);
-    for (; slot < end; ++slot) {
-      const auto [lag, key] = find_winner(rivals, count, time_of(slot));
-      if (lag < floor) break;
-      level = lag;
-      sources[slot] = static_cast<uint32_t>(key / kPlaces);
-      const auto team = static_cast<size_t>(listed[key % kPlaces]);
-      const std::vector<uint32_t>& members = teams[team].members;
-      if (++next[team] == members.size()) {
-        next[team] = 0;
-        all.counts[team] += 1;
-      }
-      if (members.size() > 1) all.keys[team] = static_cast<double>(members[next[team]] * kPlaces);
-      seat(key % kPlaces);
     }
-    margin = slot < end ? 2 * margin : std::max(0.9 * margin, 0x1p-20);
+    std::fill_n(&rivals.counts[count], kMaxLanes, kNever);
+    slot = play_window(rivals, count, slot, end, floor, level, &sources[slot - first], pass_on);
+    for (int64_t place = 0; place < count; ++place)
+      all.counts[team_at(place)] = rivals.counts[place];
+    margin = slot < end ? 1.5 * margin : std::max(0.95 * margin, 0x1p-20);
   }
 }
 

@@ -9,6 +9,8 @@
 
 namespace bevatron {
 
+class Twister;
+
 /// numpy.random.RandomState(seed), for its shuffle alone.
 class NumpyShuffler {
  public:
@@ -19,11 +21,11 @@ class NumpyShuffler {
   void shuffle(std::span<uint32_t> values);
 
  private:
-  struct Generator;
-  std::unique_ptr<Generator> generator_;
+  std::unique_ptr<Twister> generator_;
 };
 
 /// torch.randperm(count) on a CPU generator seeded with `seed`.
 std::vector<uint32_t> torch_permutation(int64_t count, uint32_t seed);
+void fill_torch_permutation(std::span<uint32_t> order, uint32_t seed);
 
 }  // namespace bevatron
