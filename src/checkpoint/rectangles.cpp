@@ -65,9 +65,7 @@ std::string format_shape(Shape shape) {
 }
 
 bool has_vocabulary_rows(std::string_view name) {
-  for (const std::string_view prefix : {kAdamMeanPrefix, kAdamVariancePrefix}) {
-    if (name.starts_with(prefix)) name.remove_prefix(prefix.size());
-  }
+  name = without_state_prefix(name);
   return name == "embedding.words.weight" || name == "output.weight";
 }
 

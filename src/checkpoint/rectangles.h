@@ -53,7 +53,7 @@ std::optional<Shape> weight_shape(std::span<const int64_t> dims);
 /// "[768, 3072]", or "[768]" for one column.
 std::string format_shape(Shape shape);
 
-/// Whether the tensor, or the one that it is Adam's state for, has a row for each token id.
+/// Whether the tensor, or the one that it is an optimizer's state for, has a row for each token id.
 bool has_vocabulary_rows(std::string_view name);
 
 /// The tensor `name` of a checkpoint. If it is absent or has another shape, an error names it.

@@ -172,8 +172,9 @@ void fields(auto& visit, AdamSettings& adam) {
 }
 
 void fields(auto& visit, OptimizerProgress& optimizer) {
-  visit("adam_steps", optimizer.adam_steps);
+  visit("adam_steps", optimizer.steps);
   visit("adam", optimizer.adam);
+  visit("rule", optimizer.rule_name);
   visit("schedule", optimizer.schedule);
   visit("schedule_position", optimizer.schedule_position);
   visit("loss_scale", optimizer.loss_scale);
@@ -324,7 +325,12 @@ OrderedJson settings_json(const ImageFormat& format) { return encode(format); }
 ModelSpec parse_model(const JsonField& fields) { return decode<ModelSpec>(fields); }
 
 TrainingState parse_training_state(const JsonField& fields) {
-  return decode<TrainingState>(fields);
+  auto state = decode<TrainingState>(fields);
+  const auto name = state.optimizer ? state.optimizer->rule_name : std::nullopt;
+  if (name && find_update_rule(*name) == nullptr) {
+    fields["optimizer"]["rule"].refuse("this version of bevatron has no such optimizer");
+  }
+  return state;
 }
 
 ChatTemplate parse_chat_template(const JsonField& fields) { return decode<ChatTemplate>(fields); }

@@ -9,6 +9,7 @@
 #include "data/sources/data_history.h"
 #include "optim/loss_scaler.h"
 #include "optim/lr_schedule.h"
+#include "optim/optimizer_config.h"
 #include "tensor/dtype.h"
 
 namespace bevatron {
@@ -27,14 +28,24 @@ struct AdamSettings {
   double epsilon = 1e-8;
 };
 
-/// The numbers that go with the Adam tensors.
+/// The numbers that go with the tensors of an update rule's state.
 struct OptimizerProgress {
-  int64_t adam_steps = 0;
+  int64_t steps = 0;
   LrScheduleConfig schedule;
   LrPosition schedule_position;
   std::optional<LossScaleState> loss_scale;  ///< Absent unless the scale was dynamic.
   /// A resume takes these from its flags, but an export to Megatron cannot hold Adam without them.
   std::optional<AdamSettings> adam;
+  std::optional<std::string> rule_name;  ///< Absent for Adam.
+
+  const UpdateRule& rule() const { return *find_update_rule(rule_name.value_or("adam")); }
+  void record_rule(const OptimizerConfig& config) {
+    if (config.rule->name == "adam") {
+      adam = {config.settings[0], config.settings[1], config.settings[2]};
+    } else {
+      rule_name = config.rule->name;
+    }
+  }
 };
 
 /// All that a resume needs besides tensors.

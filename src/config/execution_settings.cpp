@@ -182,6 +182,7 @@ ExecutionConfig read_execution(const Flags& flags, const DeepSpeedFile& deepspee
       (mode == RecomputeMode::uniform || mode == RecomputeMode::block) &&
       (flags.has("--distribute-saved-activations") ||
        deepspeed.is_on("activation_checkpointing.partition_activations"));
+  execution.objective = make_objective(flags.text("--objective"));
   read_vision_execution(execution, flags, model, mesh.tp, findings);
   return execution;
 }

@@ -32,6 +32,16 @@ double flag_wins(const Flags& flags, std::string_view flag, const DeepSpeedFile&
   return value;
 }
 
+double read_rule_setting(const Flags& flags, std::string_view flag, const DeepSpeedFile& deepspeed,
+                         Findings& findings) {
+  constexpr std::string_view kBetas = "optimizer.params.betas";
+  if (flag == "--adam-beta1") return flag_wins(flags, flag, deepspeed, kBetas, findings, 0);
+  if (flag == "--adam-beta2") return flag_wins(flags, flag, deepspeed, kBetas, findings, 1);
+  if (flag == "--adam-eps")
+    return flag_wins(flags, flag, deepspeed, "optimizer.params.eps", findings);
+  return *flags.real(flag);
+}
+
 int zero_stage(const Flags& flags, const DeepSpeedFile& deepspeed) {
   if (!flags.has("--deepspeed")) return 0;
   if (flags.overrides("--zero-stage")) return static_cast<int>(*flags.integer("--zero-stage"));
@@ -183,11 +193,20 @@ void read_weight_decay(LrScheduleConfig& config, const Flags& flags, const DeepS
 
 OptimizerConfig read_optimizer(const Flags& flags, const DeepSpeedFile& deepspeed,
                                Findings& findings) {
-  constexpr std::string_view kBetas = "optimizer.params.betas";
   constexpr std::string_view kClipping = "gradient_clipping";
-  return {.beta1 = flag_wins(flags, "--adam-beta1", deepspeed, kBetas, findings, 0),
-          .beta2 = flag_wins(flags, "--adam-beta2", deepspeed, kBetas, findings, 1),
-          .epsilon = flag_wins(flags, "--adam-eps", deepspeed, "optimizer.params.eps", findings),
+  const UpdateRule* chosen = find_update_rule(flags.text("--optimizer"));
+  std::vector<double> settings;
+  for (const UpdateRule& rule : update_rules()) {
+    for (const std::string_view flag : rule.flags) {
+      if (&rule == chosen) {
+        settings.push_back(read_rule_setting(flags, flag, deepspeed, findings));
+      } else {
+        findings.idle_without(fmt::format("--optimizer {}", rule.name), {flag});
+      }
+    }
+  }
+  return {.rule = chosen,
+          .settings = std::move(settings),
           .clip_norm = *file_wins(flags, "--clip-grad", deepspeed, kClipping,
                                   deepspeed.real(kClipping), findings),
           .sharding = read_sharding(flags, deepspeed, findings),

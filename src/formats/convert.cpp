@@ -160,12 +160,9 @@ CheckpointInfo target_info(const Checkpoint& source, const ConvertOptions& optio
 
 void write_native(const Checkpoint& source, const CheckpointInfo& info, const Path& folder) {
   std::vector<StoredPiece> pieces;
-  const bool with_adam = info.training && info.training->optimizer;
+  const bool with_state = info.training && info.training->optimizer;
   for (const std::string& name : source.tensor_names()) {
-    if (!with_adam &&
-        (name.starts_with(kAdamMeanPrefix) || name.starts_with(kAdamVariancePrefix))) {
-      continue;
-    }
+    if (!with_state && without_state_prefix(name) != name) continue;
     auto [shape, dtype] = source.find(name).value();
     if (has_vocabulary_rows(name)) shape.rows = info.model.vocab_size;
     const bool widen = dtype == DType::bf16 || dtype == DType::f16 || dtype == DType::f64;

@@ -79,8 +79,9 @@ std::string describe_projector(const VisionConfig& vision) {
 std::string describe_optimizer(const std::optional<OptimizerProgress>& optimizer) {
   if (!optimizer) return "not saved";
   const LrSchedule schedule(optimizer->schedule, optimizer->schedule_position);
-  std::string text = fmt::format("Adam after {} steps, next learning rate {:.4g}",
-                                 format_count(optimizer->adam_steps), schedule.learning_rate());
+  std::string text =
+      fmt::format("{} after {} steps, next learning rate {:.4g}", optimizer->rule().title,
+                  format_count(optimizer->steps), schedule.learning_rate());
   if (optimizer->loss_scale) text += fmt::format(", loss scale {}", optimizer->loss_scale->scale);
   return text;
 }
@@ -93,8 +94,8 @@ void expect_complete(const Checkpoint& checkpoint) {
     expect_tensor(checkpoint, name, shape);
     if (!info.training || !info.training->optimizer) continue;
     const bool may_be_frozen = info.model.vision && !name.starts_with(kProjectorPrefix);
-    if (may_be_frozen && !checkpoint.find(std::string(kAdamMeanPrefix) + name)) continue;
-    for (const std::string_view prefix : {kAdamMeanPrefix, kAdamVariancePrefix}) {
+    for (const std::string_view prefix : info.training->optimizer->rule().states) {
+      if (may_be_frozen && !checkpoint.find(std::string(prefix) + name)) continue;
       expect_tensor(checkpoint, std::string(prefix) + name, shape);
     }
   }

@@ -1,1 +1,1 @@
-bevatron_layer(models USES nn data)
+bevatron_layer(models USES objectives)

@@ -5,6 +5,7 @@
 
 #include "models/vision/config.h"
 #include "nn/fp8_config.h"
+#include "objectives/objective.h"
 #include "tensor/dtype.h"
 
 namespace bevatron {
@@ -28,7 +29,7 @@ struct Recompute {
   int64_t layers = 1;
 };
 
-/// How a model is run, as opposed to what it computes.
+/// How a model is run and scored, as opposed to what it computes.
 struct ExecutionConfig {
   DType dtype = DType::f32;  ///< Of weights, activations and activation gradients.
   std::optional<Fp8Config> fp8;
@@ -41,6 +42,7 @@ struct ExecutionConfig {
   bool keep_cheap_values = false;
   FrozenParts frozen;
   bool recompute_tower = false;  ///< Every layer of a vision tower, whatever `recompute` says.
+  std::shared_ptr<const Objective> objective = make_objective();
 };
 
 }  // namespace bevatron

@@ -13,7 +13,8 @@ auto freezer(const ModelSpec& config, const FrozenParts& frozen) {
 
 Model::Model(const ModelSpec& config, const ExecutionConfig& execution, Backend& backend,
              Mesh& mesh, int64_t bucket_elements)
-    : params_(backend, {execution.dtype, mesh.shape, mesh.world->rank(), bucket_elements,
+    : objective_(execution.objective),
+      params_(backend, {execution.dtype, mesh.shape, mesh.world->rank(), bucket_elements,
                         freezer(config, execution.frozen)}),
       context_{backend, params_, TensorParallel(backend, *mesh.tp, execution.sequence_parallel)} {
   context_.keep_cheap_values = execution.keep_cheap_values;

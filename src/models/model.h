@@ -20,6 +20,7 @@ class Model {
 
   ParamStore& params() { return params_; }
   std::deque<DecoderStage>& stages() { return stages_; }
+  const Objective& objective() const { return *objective_; }
   Fp8Scaling* fp8() const { return context_.fp8; }
   /// The multiple that a microbatch's token count must be.
   int64_t token_multiple() const {
@@ -27,6 +28,7 @@ class Model {
   }
 
  private:
+  std::shared_ptr<const Objective> objective_;
   ParamStore params_;
   std::optional<Fp8Scaling> fp8_;
   LayerContext context_;

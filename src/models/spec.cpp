@@ -34,6 +34,16 @@ int64_t retro_multiplications(const ModelSpec& config, const RetroConfig& retro)
 
 }  // namespace
 
+bool lacks_part_of(const ModelSpec& model, std::string_view name) {
+  if (is_retro_tensor(name)) return !model.retro;
+  if (name.starts_with(kTowerPrefix)) return !model.vision;
+  return name.starts_with(kProjectorPrefix) && !(model.vision && model.vision->has_projector());
+}
+
+bool has_more_parts(const ModelSpec& model, const ModelSpec& other) {
+  return (model.vision && lacks_part_of(other, kProjectorPrefix)) || (model.retro && !other.retro);
+}
+
 bool reads_neighbours(const ModelSpec& config) {
   return encoder_layers(config) > 0 && config.retro && config.retro->attention_gate != 0;
 }

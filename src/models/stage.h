@@ -13,8 +13,8 @@ namespace bevatron {
 struct StageRun {
   Tape& tape;  ///< It records in training, and only then.
   const Microbatch& batch;
-  Tensor loss_total;         ///< As in LossTarget.
-  float gradient_scale = 1;  ///< As in LossTarget.
+  Tensor loss_total;         ///< As in Objective::add_loss.
+  float gradient_scale = 1;  ///< As in Objective::add_loss.
   Fp8Pass fp8;
   /// Called in the backward pass as the store's parameters [first, end) get their gradients for
   /// this microbatch, from the stage's last to its first.

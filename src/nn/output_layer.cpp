@@ -60,12 +60,11 @@ Tensor OutputLayer::logits(const Tensor& x, DType dtype) const {
   return out;
 }
 
-void OutputLayer::add_loss(const Pass& pass, const Var& x, const LossTarget& target) const {
+Tensor OutputLayer::score(const Tensor& input, const LossTarget& target, bool gradient,
+                          const Tensor& losses) const {
   Backend& backend = context_.backend;
   const TensorParallel& tp = context_.tp;
-  const bool gradient = pass.tape->recording();
-  const Tensor input = select_rows(backend, tp.gather_tokens(x.value).wait(), target.scored);
-  const Tensor input_grad = gradient ? backend.empty_like(input) : Tensor();
+  Tensor input_grad = gradient ? backend.empty_like(input) : Tensor();
 
   // Every chunk passes over the whole weight and its gradient, so chunks are few and equal.
   const int64_t tokens = input.rows();
@@ -78,9 +77,9 @@ void OutputLayer::add_loss(const Pass& pass, const Var& x, const LossTarget& tar
                            weight_.first_row()};
     const Tensor stats = backend.empty(DType::f32, {count, stat_count});
     backend.run(SoftmaxStats{shard, stats});
-    backend.run(CrossEntropy{shard, tp.gather_blocks(stats).wait(),
-                             target.mask.slice_rows(first, count), target.total, gradient,
-                             target.gradient_scale});
+    backend.run(CrossEntropy{
+        shard, tp.gather_blocks(stats).wait(), target.mask.slice_rows(first, count), target.total,
+        gradient, target.gradient_scale, losses ? losses.slice_rows(first, count) : Tensor()});
     if (!gradient) continue;
     backend.run(Matmul{shard.logits, weight_.value(), input_grad.slice_rows(first, count)});
     if (weight_.frozen()) continue;
@@ -91,8 +90,32 @@ void OutputLayer::add_loss(const Pass& pass, const Var& x, const LossTarget& tar
                        .transpose_a = true,
                        .addend = sink.accumulate ? sink.sum : Tensor()});
   }
-  if (!gradient) return;
-  x.grad.add(backend, tp.sum_partials(select_rows(backend, input_grad, target.places)).wait());
+  return input_grad;
+}
+
+void OutputLayer::add_loss(const Pass& pass, const Var& x, const LossTarget& target) const {
+  Backend& backend = context_.backend;
+  const TensorParallel& tp = context_.tp;
+  const Tensor input = select_rows(backend, tp.gather_tokens(x.value).wait(), target.scored);
+  const Tensor grad = score(input, target, pass.tape->recording());
+  if (grad) x.grad.add(backend, tp.sum_partials(select_rows(backend, grad, target.places)).wait());
+}
+
+Var OutputLayer::log_probabilities(const Pass& pass, const Var& x, const Tensor& labels) const {
+  Backend& backend = context_.backend;
+  const TensorParallel& tp = context_.tp;
+  const Tensor minus_ones = backend.empty(DType::f32, labels.shape());
+  backend.run(Fill{minus_ones, -1});
+  const Tensor unused_total = backend.zeros(DType::f64, {1});
+  Var y = pass.tape->track(backend.empty(DType::f64, labels.shape()));
+  score(tp.gather_tokens(x.value).wait(), {labels, minus_ones, unused_total}, false, y.value);
+
+  pass.tape->record([=, this, &backend, &tp, saved_x = x.save(), x_grad = x.grad, y_grad = y.grad] {
+    const Tensor grad =
+        score(tp.gather_tokens(saved_x()).wait(), {labels, y_grad.take(), unused_total, -1}, true);
+    x_grad.add(backend, tp.sum_partials(grad).wait());
+  });
+  return y;
 }
 
 }  // namespace bevatron

@@ -34,8 +34,15 @@ class OutputLayer {
   /// Works through the tokens in chunks, so the full logits never exist. For the same reason it
   /// needs no node: on a recording tape it computes the gradients of x and the weight at once.
   void add_loss(const Pass& pass, const Var& x, const LossTarget& target) const;
+  /// fp64 [tokens]: the log-probability of each of the int32 `labels`, on every rank. Its gradient
+  /// is fp32. The backward pass computes each chunk of logits again.
+  Var log_probabilities(const Pass& pass, const Var& x, const Tensor& labels) const;
 
  private:
+  /// Scores all of `input`. With `gradient`, adds to the weight's and returns that of `input`.
+  Tensor score(const Tensor& input, const LossTarget& target, bool gradient,
+               const Tensor& losses = {}) const;
+
   const LayerContext& context_;
   Param& weight_;
   int64_t chunk_logits_;

@@ -29,7 +29,8 @@ void check_cross_entropy(Trial& t) {
     const Tensor mask = t.dense(DType::f32, {kTokens}, 0, 1);
     t.run(Fill{mask.slice_rows(3, 5), 0});
     for (const LogitShard& shard : shards) {
-      t.run(CrossEntropy{shard, stats, mask, t.list(DType::f64, {2}), gradient, 40});
+      t.run(CrossEntropy{shard, stats, mask, t.list(DType::f64, {2}), gradient, 40,
+                         gradient ? Tensor() : t.dense(DType::f64, {kTokens}, 0, 1)});
     }
   }
 }
@@ -68,7 +69,9 @@ void CrossEntropy::reference() const {
                            }));
     const double label = sum_over(shards, [&](int64_t s) { return stat(s, stat_label_logit); });
     const double weight = element(mask, token);
-    if (weight != 0) add_to(total, 0, 0, weight * (log_sum - label));
+    const double term = weight != 0 ? weight * (log_sum - label) : 0;
+    add_to(total, 0, 0, term);
+    if (losses) set_element(losses, token, 0, term);
     if (!gradient) continue;
     define(logits.slice_rows(token, 1), [&](int64_t, int64_t c) {
       const double probability = std::exp(element(logits, token, c) - log_sum);

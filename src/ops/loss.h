@@ -36,8 +36,9 @@ struct CrossEntropy {
   Tensor total;  ///< fp64 [1]
   bool gradient = false;
   float gradient_scale = 1;
+  Tensor losses;  ///< Optional fp64 [tokens]: each token's term of that sum.
 
-  auto operands() { return std::tie(shard, stats, mask, total); }
+  auto operands() { return std::tie(shard, stats, mask, total, losses); }
   OpCost cost() const;
   void reference() const;
 };

@@ -26,7 +26,8 @@ Optimizer::Optimizer(const OptimizerConfig& config, ParamStore& params, Backend&
     states_.push_back({&bucket,
                        first,
                        narrow ? weights : Tensor(),
-                       {narrow ? zeros() : weights, reducer_.gradients(index), zeros(), zeros()}});
+                       {narrow ? zeros() : weights, reducer_.gradients(index)}});
+    std::generate_n(std::back_inserter(states_.back().values), rule().states.size(), zeros);
 
     for (const ParamRun& run : bucket.runs_within(first, count)) held_.push_back({index, run});
     const Communicator& shards = mesh[bucket.groups.shards];
@@ -63,7 +64,8 @@ int64_t Optimizer::state_bytes(const OptimizerConfig& config, const ParamStore& 
   const int64_t all = params.element_count();
   const int64_t updated = config.sharding == OptimizerSharding::none ? all : all / dp_size;
   const int64_t gradients = config.sharding == OptimizerSharding::gradients ? updated : all;
-  const int64_t fp32_copies = params.dtype() == DType::f32 ? 2 : 3;
+  const int64_t fp32_copies =
+      std::ssize(config.rule->states) + (params.dtype() == DType::f32 ? 0 : 1);
   return (all + params.frozen_element_count()) * size_of(params.dtype()) +
          size_of(DType::f32) * (gradients + fp32_copies * updated);
 }
@@ -98,20 +100,20 @@ void Optimizer::step(double lr, double weight_decay, double grad_scale, const Te
     const BucketState& state = states_[index];
     for (; slice != held_spans_.end() && slice->state == index; ++slice) {
       const ParamRun& run = slice->run;
-      backend_.run(AdamStep{
-          .master = values_of(*slice, StateKind::master),
-          .grad = values_of(*slice, StateKind::gradient),
-          .mean = values_of(*slice, StateKind::mean),
-          .variance = values_of(*slice, StateKind::variance),
-          .narrow =
-              state.narrow ? state.narrow.slice_rows(run.first - state.first, run.count) : Tensor(),
-          .guard = {guard, grad_scale, config_.clip_norm},
-          .lr = lr,
-          .weight_decay = decays(run) ? weight_decay : 0,
-          .beta1 = config_.beta1,
-          .beta2 = config_.beta2,
-          .epsilon = config_.epsilon,
-          .step = steps_});
+      Update update{.master = values_of(*slice, StateKind::master),
+                    .grad = values_of(*slice, StateKind::gradient),
+                    .narrow = state.narrow
+                                  ? state.narrow.slice_rows(run.first - state.first, run.count)
+                                  : Tensor(),
+                    .guard = {guard, grad_scale, config_.clip_norm},
+                    .lr = lr,
+                    .weight_decay = decays(run) ? weight_decay : 0,
+                    .step = steps_,
+                    .settings = config_.settings};
+      for (size_t kind = 0; kind < rule().states.size(); ++kind) {
+        update.states.push_back(values_of(*slice, rule_state(kind)));
+      }
+      rule().apply(backend_, update);
     }
     gathers.push_back(share_weights(state));
   }

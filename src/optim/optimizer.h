@@ -8,18 +8,24 @@
 
 namespace bevatron {
 
-/// The fp32 values that an optimizer has for each weight.
-enum class StateKind { master, gradient, mean, variance };
+/// The fp32 values that an optimizer has for each weight. Its rule's states follow these.
+enum class StateKind { master, gradient, first_of_rule };
 
-/// AdamW on fp32 master weights, each rank updating all of its weights or its data-parallel shard.
+inline StateKind rule_state(size_t index) {
+  return static_cast<StateKind>(static_cast<size_t>(StateKind::first_of_rule) + index);
+}
+
+/// Applies an UpdateRule to fp32 master weights. Each rank updates all of its weights, or its
+/// shard.
 class Optimizer {
  public:
-  /// Allocates the state, with zero moments. The master weights are up to the caller.
+  /// Allocates the state, as zeros. The master weights are up to the caller.
   Optimizer(const OptimizerConfig& config, ParamStore& params, Backend& backend, Mesh& mesh);
 
   /// The memory that weights, gradients and state take together.
   static int64_t state_bytes(const OptimizerConfig& config, const ParamStore& params, int dp_size);
 
+  const UpdateRule& rule() const { return *config_.rule; }
   GradientReducer& reducer() { return reducer_; }
 
   /// Gives the master weights their initial values, and publishes them.
@@ -28,7 +34,7 @@ class Optimizer {
   void publish_weights();
 
   /// Updates and publishes the weights from the reduced gradients; `grad_scale` times those are
-  /// the true gradients. The device clips them, or skips the update, by `guard` (see AdamStep).
+  /// the true gradients. The device clips them, or skips the update, by `guard` (see StepGuard).
   void step(double lr, double weight_decay, double grad_scale, const Tensor& guard);
   /// Whether the last step changed the weights, given the values of its guard. One that did not
   /// is no longer counted.
@@ -49,8 +55,8 @@ class Optimizer {
   struct BucketState {
     const Bucket* bucket;
     int64_t first;
-    Tensor narrow;                 ///< The model's weights, where they are not the master weights.
-    std::array<Tensor, 4> values;  ///< By StateKind.
+    Tensor narrow;               ///< The model's weights, where they are not the master weights.
+    std::vector<Tensor> values;  ///< By StateKind.
   };
 
   struct Slice {

@@ -16,14 +16,6 @@ bool counts_batch(const Mesh& mesh) {
   return mesh.tp->rank() == 0 && mesh.pp->rank() == mesh.pp->size() - 1;
 }
 
-LossSum own_loss_term(Backend& backend, const Mesh& mesh, const Tensor& loss_total,
-                      std::span<const Microbatch> batch) {
-  if (!counts_batch(mesh)) return {};
-  LossSum term{*backend.to_host(loss_total).data<double>()};
-  for (const Microbatch& microbatch : batch) term.weight += microbatch.loss_weight();
-  return term;
-}
-
 BatchRequest batch_request(const Model& model, const Mesh& mesh, int64_t first_sample,
                            int64_t global_batch, int64_t micro_batch) {
   return {.first_sample = first_sample,
@@ -44,7 +36,12 @@ std::optional<LossSum> evaluate(Model& model, Backend& backend, Mesh& mesh,
     const std::vector<Microbatch> batch = load_microbatches(source, request);
     const Tensor loss_total = backend.zeros(DType::f64, {1});
     executor.evaluate(batch, loss_total);
-    const LossSum term = own_loss_term(backend, mesh, loss_total, batch);
+    LossSum term;
+    if (counts_batch(mesh)) {
+      term.loss = *backend.to_host(loss_total).data<double>();
+      for (const Microbatch& microbatch : batch)
+        term.weight += model.objective().weight(microbatch);
+    }
     std::array totals{term.loss, term.weight, carry_on(done) ? 0.0 : 1.0};
     all_reduce(*mesh.world, totals, Reduction::sum, "the evaluation's loss");
     if (totals[2] > 0) return std::nullopt;

@@ -21,10 +21,6 @@ Executor make_executor(Model& model, Backend& backend, Mesh& mesh);
 /// Whether this is the one rank of its replica that adds the batch to sums over the world.
 bool counts_batch(const Mesh& mesh);
 
-/// This rank's term of a sum over the world, given the executor's `loss_total` for `batch`.
-LossSum own_loss_term(Backend& backend, const Mesh& mesh, const Tensor& loss_total,
-                      std::span<const Microbatch> batch);
-
 /// The request for this rank's part of a global batch.
 BatchRequest batch_request(const Model& model, const Mesh& mesh, int64_t first_sample,
                            int64_t global_batch, int64_t micro_batch);

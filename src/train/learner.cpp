@@ -22,10 +22,10 @@ struct BatchCounts {
   double used_microbatches = 0;  ///< Those with a sample.
 };
 
-BatchCounts count(std::span<const Microbatch> batch) {
+BatchCounts count(std::span<const Microbatch> batch, const Objective& objective) {
   BatchCounts counts;
   for (const Microbatch& microbatch : batch) {
-    counts.loss_weight += microbatch.loss_weight();
+    counts.loss_weight += objective.weight(microbatch);
     counts.samples += static_cast<double>(microbatch.samples);
     counts.tokens += static_cast<double>(microbatch.real_tokens);
     counts.used_microbatches += microbatch.samples > 0 ? 1 : 0;
@@ -66,10 +66,10 @@ StepRecord Learner::step(const Progress& done, const StepSize& size,
   std::vector<float> scales;
   for (const Microbatch& microbatch : batch) {
     const double divisor =
-        config_.per_token_loss ? all_tokens : microbatch.loss_weight() * microbatches;
+        config_.per_token_loss ? all_tokens : model_.objective().weight(microbatch) * microbatches;
     scales.push_back(divisor > 0 ? static_cast<float>(record.loss_scale / divisor) : 0);
   }
-  BatchCounts counts = counts_batch(mesh_) ? count(batch) : BatchCounts();
+  BatchCounts counts = counts_batch(mesh_) ? count(batch, model_.objective()) : BatchCounts();
   Pending counting = sum_over(*mesh_.world, counts);
   const Tensor sums = run_passes(batch, scales);
   Download download(backend_, sums);
@@ -159,15 +159,14 @@ double Learner::params_norm() {
 }
 
 OptimizerProgress Learner::progress() const {
-  const OptimizerConfig& adam = config_.optimizer;
   OptimizerProgress progress{optimizer_.steps(), schedule_.config(), schedule_.position()};
   if (config_.loss_scale.rule != LossScaleRule::fixed) progress.loss_scale = scaler_.state();
-  progress.adam = {adam.beta1, adam.beta2, adam.epsilon};
+  progress.record_rule(config_.optimizer);
   return progress;
 }
 
 void Learner::restore(const OptimizerProgress& saved) {
-  optimizer_.set_steps(saved.adam_steps);
+  optimizer_.set_steps(saved.steps);
   schedule_ = LrSchedule(saved.schedule, saved.schedule_position);
   if (saved.loss_scale) scaler_.restore(*saved.loss_scale);
 }

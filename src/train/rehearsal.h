@@ -16,7 +16,7 @@ namespace bevatron {
 struct RankMemory {
   int64_t weights = 0;
   int64_t gradients = 0;
-  int64_t optimizer = 0;    ///< Adam's moments, and the master weights of a 16-bit model.
+  int64_t optimizer = 0;    ///< The update rule's state, and the master weights of a 16-bit model.
   int64_t activations = 0;  ///< All else that exists at the peak.
   int64_t gaps = 0;         ///< What the arena takes from the device beyond the peak.
 

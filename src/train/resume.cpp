@@ -10,9 +10,6 @@
 namespace bevatron {
 namespace {
 
-constexpr std::array kMoments{std::pair{StateKind::mean, kAdamMeanPrefix},
-                              std::pair{StateKind::variance, kAdamVariancePrefix}};
-
 /// A line for each setting that differs and that either schedule makes use of.
 std::string schedule_differences(const LrScheduleConfig& saved, const LrScheduleConfig& given) {
   std::string lines;
@@ -59,6 +56,13 @@ OptimizerProgress progress_to_restore(const TrainConfig& config, const Checkpoin
         info.folder.string(), info.optimizer_fault.empty() ? "" : ": ", info.optimizer_fault);
   }
   OptimizerProgress progress = *info.training->optimizer;
+  if (&progress.rule() != config.optimizer.rule) {
+    fail<UsageError>(
+        "{} holds the state of --optimizer {}, but the run is given --optimizer {}. Keep the "
+        "first, "
+        "or add --no-load-optim to go on with a fresh optimizer",
+        info.folder.string(), progress.rule().name, config.optimizer.rule->name);
+  }
   if (config.load.schedule_conflict == ScheduleConflict::use_saved) return progress;
   const std::string differences = schedule_differences(progress.schedule, config.learning_rate);
   if (config.load.schedule_conflict == ScheduleConflict::refuse && !differences.empty()) {
@@ -111,18 +115,20 @@ void initialize_weights(Learner& learner, uint64_t seed) {
   learner.model().params().initialize_frozen(seed);
 }
 
-/// Whether the tensor is of a tower, a projector or Retro's parts, and new to the saved model.
-bool is_new_part(const ModelSpec& saved, std::string_view name) {
-  if (is_retro_tensor(name)) return !saved.retro;
-  if (name.starts_with(kTowerPrefix)) return !saved.vision;
-  return name.starts_with(kProjectorPrefix) && !(saved.vision && saved.vision->has_projector());
+/// The update rule's states under their names in a checkpoint. `list` chooses which elements.
+std::vector<TensorPiece> rule_pieces(const Optimizer& optimizer, auto list) {
+  std::vector<TensorPiece> pieces;
+  for (size_t index = 0; const std::string_view prefix : optimizer.rule().states) {
+    std::ranges::move(with_prefix(prefix, (optimizer.*list)(rule_state(index++))),
+                      std::back_inserter(pieces));
+  }
+  return pieces;
 }
 
 /// What was frozen, or absent, has no optimizer state to go on with.
-void expect_moments(const Checkpoint& checkpoint, const ModelSpec& model,
-                    const std::vector<TensorPiece>& moments) {
-  for (const TensorPiece& piece : moments) {
-    if (!model.vision || checkpoint.find(piece.name)) continue;
+void expect_states(const Checkpoint& checkpoint, const std::vector<TensorPiece>& states) {
+  for (const TensorPiece& piece : states) {
+    if (checkpoint.find(piece.name)) continue;
     fail<UsageError>(
         "{} has no {}, so that weight was not trained there. Keep its run's --freeze-ViT and "
         "--freeze-LM, or add --finetune to start a new run from its weights",
@@ -182,17 +188,14 @@ TrainingState start_or_resume(const TrainConfig& config, const std::optional<Dat
       const bool has_ended = !info.training->optimizer && config.schedule.finished(state.progress);
       if (config.load.optimizer && !config.skip_training && !has_ended) {
         learner.restore(progress_to_restore(config, info));
-        for (const auto& [kind, prefix] : kMoments) {
-          const auto moments = with_prefix(prefix, optimizer.held_pieces(kind));
-          expect_moments(checkpoint, config.model, moments);
-          pieces.insert(pieces.end(), moments.begin(), moments.end());
-        }
+        const std::vector<TensorPiece> states = rule_pieces(optimizer, &Optimizer::held_pieces);
+        if (has_freezable_parts(config.model)) expect_states(checkpoint, states);
+        pieces.insert(pieces.end(), states.begin(), states.end());
       }
     }
     const bool has_new_rows = config.model.vocab_size > info.model.vocab_size;
-    std::erase_if(pieces, [&](const auto& piece) { return is_new_part(info.model, piece.name); });
-    const bool has_new_parts = (config.model.vision && is_new_part(info.model, kProjectorPrefix)) ||
-                               (config.model.retro && !info.model.retro);
+    std::erase_if(pieces, [&](const auto& piece) { return lacks_part_of(info.model, piece.name); });
+    const bool has_new_parts = has_more_parts(config.model, info.model);
     // What is not read over is new.
     if (has_new_parts || has_new_rows) initialize_weights(learner, config.seed);
     if (has_new_rows) pieces = within_vocabulary(std::move(pieces), info.model.vocab_size);
@@ -213,9 +216,7 @@ std::vector<TensorPiece> pieces_to_save(Learner& learner, bool with_optimizer, B
   };
   add("", learner.optimizer().share_pieces(StateKind::master));
   add("", learner.model().params().frozen_share());
-  if (with_optimizer) {
-    for (const auto& [kind, prefix] : kMoments) add(prefix, learner.optimizer().share_pieces(kind));
-  }
+  if (with_optimizer) add("", rule_pieces(learner.optimizer(), &Optimizer::share_pieces));
   const Fp8Scaling* fp8 = learner.model().fp8();
   if (fp8 != nullptr && mesh.tp->rank() == 0 && mesh.gradients->rank() == 0) {
     add(kFp8HistoryPrefix, fp8->pieces());

@@ -54,7 +54,7 @@ CheckpointInfo run_at(int64_t iteration, const ModelSpec& model) {
                                   .end_weight_decay = 0.1,
                                   .weight_decay_samples = 5000,
                                   .weight_decay_style = WeightDecayStyle::linear};
-  const OptimizerProgress optimizer{.adam_steps = iteration - 1,
+  const OptimizerProgress optimizer{.steps = iteration - 1,
                                     .schedule = schedule,
                                     .schedule_position = {8 * (iteration - 1), 3, 2},
                                     .loss_scale = LossScaleState{0x1p32, 7, -1},

@@ -27,7 +27,7 @@ void expect_state_of_iteration_7(const CheckpointInfo& info) {
   const auto [cyclic, sharded, micro_batch, dp_size] = state.order.value();
   EXPECT_EQ(std::tuple(cyclic, sharded, micro_batch, dp_size), std::tuple(true, false, 2, 4));
   const OptimizerProgress& optimizer = state.optimizer.value();
-  EXPECT_EQ(optimizer.adam_steps, 6);
+  EXPECT_EQ(optimizer.steps, 6);
   EXPECT_EQ(optimizer.schedule, expected.training->optimizer->schedule);
   const auto [position, position_tokens, at_warmup_end] = optimizer.schedule_position;
   EXPECT_EQ(std::tuple(position, position_tokens, at_warmup_end), std::tuple(48, 3, 2));

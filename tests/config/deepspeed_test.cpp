@@ -50,7 +50,7 @@ TEST_F(DeepSpeed, FlagsWinOnBatchesAndTheLearningRate) {
   EXPECT_EQ(config.schedule.global_batch, 8);
   EXPECT_EQ(config.schedule.micro_batch, 2);
   EXPECT_EQ(config.learning_rate.max_lr, 1e-3);
-  EXPECT_EQ(config.optimizer.beta2, 0.999);
+  EXPECT_EQ(config.optimizer.settings[1], 0.999);
   EXPECT_TRUE(config.report.consumed_tokens);
   const std::string line = test::small_run_without("--mock-data") +
                            "--data-path a --deepspeed --deepspeed_config " +

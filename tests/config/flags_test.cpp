@@ -88,9 +88,10 @@ TEST(Flags, NameTheFlagAndTheBadValue) {
 
 TEST(Flags, RefuseWhatWouldChangeTheMathsUnlessItIsNeutral) {
   EXPECT_EQ(problems_of("--optimizer adam --context-parallel-size=1 --num-experts 1"), "");
-  EXPECT_TRUE(mentions(problems_of("--optimizer sgd --num-experts 8 --qk-layernorm --sft"),
-                       {"--optimizer sgd is refused", "only adam", "--num-experts 8 is refused",
-                        "--qk-layernorm is refused", "chosen with --dataset LLama-SFT"}));
+  EXPECT_TRUE(
+      mentions(problems_of("--main-grads-dtype bf16 --num-experts 8 --qk-layernorm --sft"),
+               {"--main-grads-dtype bf16 is refused", "only fp32", "--num-experts 8 is refused",
+                "--qk-layernorm is refused", "chosen with --dataset LLama-SFT"}));
   EXPECT_TRUE(mentions(problems_of("--fp8-hybrid", Command::generate), {"refused"}));
 }
 

@@ -33,7 +33,7 @@ TEST(TrainConfig, HasMegatronsDefaults) {
       (PerPart<double>{969, 30, 1}));
   EXPECT_EQ(config.data.eod, 256);
   EXPECT_EQ(config.data.order.dp_size, 3);
-  EXPECT_EQ(config.optimizer.beta2, 0.999);
+  EXPECT_EQ(config.optimizer.settings[1], 0.999);
   EXPECT_EQ(config.loss_scale.rule, LossScaleRule::fixed);
   EXPECT_EQ(config.seed, 1234U);
   EXPECT_FALSE(config.save);

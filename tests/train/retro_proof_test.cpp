@@ -32,7 +32,7 @@ TrainConfig proof_config() {
   model.retro->attention_gate = 1;
   config.schedule = {.micro_batch = 16, .global_batch = 16, .seq_length = kLength};
   config.learning_rate = {.max_lr = 3e-3, .style = DecayStyle::constant};
-  config.optimizer = {.beta2 = 0.95};
+  config.optimizer = {.settings = {0.9, 0.95, 1e-8}};
   return config;
 }
 

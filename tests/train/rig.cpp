@@ -28,7 +28,7 @@ TrainConfig small_gpt() {
                           .style = DecayStyle::constant,
                           .start_weight_decay = 0.1,
                           .end_weight_decay = 0.1};
-  config.optimizer = {.beta2 = 0.95, .epsilon = 1e-5, .bucket_elements = 700};
+  config.optimizer = {.settings = {0.9, 0.95, 1e-5}, .bucket_elements = 700};
   return config;
 }
 

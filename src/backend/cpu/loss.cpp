@@ -60,9 +60,12 @@ void CpuBackend::compute(const CrossEntropy& op) {
         double loss = 0;
         for (int64_t token = first; token < end; ++token) {
           const Softmax softmax = combine_shards(op.stats, token, logits.rows());
-          if (mask[token] != 0) {
-            loss += mask[token] * (std::log(softmax.exp_sum) + softmax.max - softmax.label_logit);
-          }
+          const double term =
+              mask[token] != 0
+                  ? mask[token] * (std::log(softmax.exp_sum) + softmax.max - softmax.label_logit)
+                  : 0;
+          loss += term;
+          if (op.losses) *op.losses.data<double>(token) = term;
           if (!op.gradient) continue;
           const float weight = mask[token] * op.gradient_scale;
           float* row = Worker::output(logits, token, buffer);

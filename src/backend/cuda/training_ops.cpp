@@ -13,7 +13,7 @@ void CudaBackend::compute(const SoftmaxStats& op) {
 
 void CudaBackend::compute(const CrossEntropy& op) {
   const LogitShard& shard = op.shard;
-  const Tensor losses = empty(DType::f64, {shard.logits.rows()});
+  const Tensor losses = op.losses ? op.losses : empty(DType::f64, {shard.logits.rows()});
   launch(kernels::CrossEntropy{shard.logits, array_of<int32_t>(shard.labels), shard.first_id,
                                op.stats, array_of<float>(op.mask), losses.data<double>(),
                                op.gradient, op.gradient_scale});

@@ -50,6 +50,7 @@ void fit_optimizer(std::optional<OptimizerProgress>& progress, const ModelSpec& 
         "write it without the optimizer's state",
         otherwise);
   };
+  need(!progress->rule_name, "only Adam's state is written for it");
   need(progress->adam.has_value(), "the checkpoint does not record Adam's betas and epsilon");
   need(!progress->schedule.decay_tokens && !progress->schedule.warmup_tokens,
        "its schedule counts tokens");

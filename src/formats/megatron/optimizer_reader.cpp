@@ -149,7 +149,7 @@ OptimizerProgress read_optimizer_progress(const PickleFields& root, const Optimi
   const PickleFields args = root["args"];
   const PickleFields scheduler = root["opt_param_scheduler"];
   OptimizerProgress progress{
-      .adam_steps = read_adam_steps(parts.adam),
+      .steps = read_adam_steps(parts.adam),
       .schedule = read_schedule(scheduler, args),
       .schedule_position = {.samples = scheduler.get<int64_t>("num_steps")},
       .adam = AdamSettings{args.get("adam_beta1", 0.9), args.get("adam_beta2", 0.999),

@@ -9,7 +9,7 @@ Pickled pickle_group(const OptimizerProgress& progress, bool decays,
                      const std::vector<Pickled>& numbers) {
   const LrSchedule schedule(progress.schedule, progress.schedule_position);
   return Pickled::dict({{"params", Pickled::list(numbers)},
-                        {"step", progress.adam_steps},
+                        {"step", progress.steps},
                         {"lr", schedule.learning_rate()},
                         {"max_lr", progress.schedule.max_lr},
                         {"min_lr", progress.schedule.min_lr},
@@ -67,8 +67,7 @@ Pickled::Entries optimizer_entries(const OptimizerProgress& progress,
       Pickled::Entries state{{"exp_avg", parameter.mean}, {"exp_avg_sq", parameter.variance}};
       // PyTorch's AdamW needs a count here, and Transformer Engine's Adam fails on one.
       if (layer_kind == LayerKind::local) {
-        state.emplace_back("step",
-                           pickle_number(static_cast<float>(progress.adam_steps), {}, writer));
+        state.emplace_back("step", pickle_number(static_cast<float>(progress.steps), {}, writer));
       }
       states.emplace_back(numbers.back(), Pickled::dict(state));
       if (parameter.master) masters.push_back(*parameter.master);

@@ -158,9 +158,8 @@ std::vector<Var> DecoderStage::forward(const StageRun& run, std::vector<Var> inp
   if (!output_) return {x};
 
   announce(1 + blocks_.size(), 2 + blocks_.size());
-  output_->add_loss(pass, (*final_norm_)(pass, x),
-                    make_loss_target(backend, run.batch.labels, run.batch.loss_mask, run.loss_total,
-                                     run.gradient_scale));
+  execution_.objective->add_loss({backend, pass, run.batch, *output_, (*final_norm_)(pass, x)},
+                                 run.loss_total, run.gradient_scale);
   return {};
 }
 

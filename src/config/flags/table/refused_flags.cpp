@@ -21,8 +21,8 @@ constexpr ForeignFlags kRefused[] = {
      "--hierarchical-context-parallel-sizes",
      "context parallelism is not supported; --sequence-parallel and recomputation also save "
      "activation memory"},
-    {"--optimizer=adam --sgd-momentum --use-bnb-optimizer --decoupled-lr --decoupled-min-lr",
-     "the optimizer is AdamW, with one learning rate"},
+    {"--use-bnb-optimizer --decoupled-lr --decoupled-min-lr",
+     "the optimizer keeps fp32 state, and has one learning rate"},
     {"--use-precision-aware-optimizer --main-grads-dtype=fp32 --main-params-dtype=fp32 "
      "--exp-avg-dtype=fp32 --exp-avg-sq-dtype=fp32 --grad-reduce-in-bf16",
      "gradient sums and the optimizer's state are always in fp32"},

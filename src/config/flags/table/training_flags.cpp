@@ -53,6 +53,8 @@ constexpr FlagSpec kLearningRate[] = {
 };
 
 constexpr FlagSpec kOptimizer[] = {
+    flag("--optimizer", choice("adam"), "How the weights are updated: by AdamW.")
+        .by_default("adam"),
     flag("--adam-beta1", kBelowOne, "Decay of the gradient's running mean.").by_default("0.9"),
     flag("--adam-beta2", kBelowOne, "Decay of its running square.").by_default("0.999"),
     flag("--adam-eps", kPositive, "Added to the update's denominator.").by_default("1e-8"),
@@ -65,6 +67,8 @@ constexpr FlagSpec kOptimizer[] = {
     flag("--end-weight-decay", kNotNegative, "Where it ends."),
     flag("--clip-grad", kNotNegative, "The largest norm of the whole gradient; 0 for no limit.")
         .by_default("1"),
+    flag("--objective", choice("next-token"), "What training makes small.")
+        .by_default("next-token"),
     toggle("--calculate-per-token-loss",
            "Average the gradient over all tokens of the step, not over microbatch means. "
            "This is the default for records, questions and images."),
@@ -85,7 +89,7 @@ constexpr FlagSpec kDeepSpeed[] = {
 constexpr FlagGroup kTrainingGroups[] = {
     {"Batches and length of the run", {train, batches, retro}, kLength},
     {"Learning rate", {train}, kLearningRate},
-    {"Optimizer (AdamW)", {train}, kOptimizer},
+    {"Optimizer", {train}, kOptimizer},
     {"DeepSpeed", {train, batches, retro}, kDeepSpeed},
 };
 

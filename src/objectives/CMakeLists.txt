@@ -1,0 +1,1 @@
+bevatron_layer(objectives USES nn data)
