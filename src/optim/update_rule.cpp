@@ -6,10 +6,11 @@ namespace bevatron {
 
 namespace rules {
 UpdateRule adamw();
+UpdateRule sgd();
 }  // namespace rules
 
 std::span<const UpdateRule> update_rules() {
-  static const std::vector<UpdateRule> all{rules::adamw()};
+  static const std::vector<UpdateRule> all{rules::adamw(), rules::sgd()};
   return all;
 }
 

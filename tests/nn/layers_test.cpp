@@ -69,6 +69,33 @@ void expect_same_loss_and_gradient(OutputRig& actual, OutputRig& expected) {
   for (size_t i = 0; i < got.size(); ++i) ASSERT_NEAR(got[i], wanted[i], 1e-4) << i;
 }
 
+TEST(OutputLayer, LogProbabilitiesGiveTheFusedLossAndItsGradients) {
+  const std::vector<int32_t> labels{3, 40, 0, 17, 17, 8, 22};
+  const std::vector<float> mask{1, 0.5, 2, 1, 3, 1, 0.25};
+  OutputRig fused({41, 12}, OutputLayer::kChunkLogits);
+  OutputRig apart({41, 12}, 100);
+  const Tensor input = fused.backend.empty(DType::f32, {7, 12});
+  fused.backend.run(FillNormal{input, RandomKey{2}, 1, 0, 0});
+  Tape tape(true);
+  const Var x = tape.track(input);
+  fused.layer.add_loss({&tape}, x, make_loss_target(fused.backend, labels, mask, fused.total, 1));
+  const Tensor expected = x.grad.take();
+
+  const Var y = apart.layer.log_probabilities({&tape}, x, upload(apart.backend, labels));
+  const Tensor grad = apart.backend.empty(DType::f32, {7});
+  for (int64_t i = 0; i < 7; ++i) {
+    *apart.total.data<double>() -= mask[i] * element(y.value, i);
+    *grad.data<float>(i) = -mask[i];
+  }
+  y.grad.add(apart.backend, grad);
+  tape.backward();
+  expect_same_loss_and_gradient(apart, fused);
+  const Tensor actual = x.grad.take();
+  for (int64_t i = 0; i < actual.count(); ++i) {
+    EXPECT_NEAR(actual.values<float>()[i], expected.values<float>()[i], 1e-5);
+  }
+}
+
 TEST(OutputLayer, ChunksAddUpToTheWhole) {
   OutputRig whole({101, 9}, OutputLayer::kChunkLogits);
   OutputRig chunked({101, 9}, 700);

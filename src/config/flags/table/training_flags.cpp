@@ -53,12 +53,14 @@ constexpr FlagSpec kLearningRate[] = {
 };
 
 constexpr FlagSpec kOptimizer[] = {
-    flag("--optimizer", choice("adam"), "How the weights are updated: by AdamW.")
+    flag("--optimizer", choice("adam|sgd"),
+         "How the weights are updated: by AdamW, or by SGD with momentum.")
         .by_default("adam"),
     flag("--adam-beta1", kBelowOne, "Decay of the gradient's running mean.").by_default("0.9"),
     flag("--adam-beta2", kBelowOne, "Decay of its running square.").by_default("0.999"),
     flag("--adam-eps", kPositive, "Added to the update's denominator.").by_default("1e-8"),
-    flag("--weight-decay", kNotNegative, "Decoupled decay of matrices and embeddings.")
+    flag("--sgd-momentum", kBelowOne, "Decay of SGD's running sum of gradients.").by_default("0.9"),
+    flag("--weight-decay", kNotNegative, "Decay of matrices and embeddings; Adam's is decoupled.")
         .by_default("0.01"),
     flag("--weight-decay-incr-style", choice("constant|linear|cosine"),
          "How weight decay grows over the run.")
