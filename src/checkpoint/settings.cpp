@@ -127,6 +127,15 @@ void fields(auto& visit, ModelSpec& model) {
   visit("init_std", model.init_std);
   visit("vision", model.vision);
   visit("retro", model.retro);
+  visit_model_options([&]<class Field>(const ModelOption& option, Field ModelSpec::* member) {
+    if constexpr (std::is_same_v<Field, bool>) {
+      std::optional<bool> if_set = model.*member ? std::optional(true) : std::nullopt;
+      visit(option.key, if_set);
+      model.*member = if_set.value_or(false);
+    } else {
+      visit(option.key, model.*member);
+    }
+  });
 }
 
 void fields(auto& visit, Progress& progress) {
@@ -393,6 +402,14 @@ void check_model_sizes(const ModelSpec& model, const Path& origin) {
     check("number of chunks in a neighbour", retro->retrieved_chunks, 1 << 6);
     check("number of encoder layers", retro->encoder_layers, 1 << 10);
   }
+  visit_model_options([&]<class Field>(const ModelOption& option, Field ModelSpec::* member) {
+    if constexpr (!std::is_same_v<Field, bool>) {
+      const double value = (model.*member).value_or(0);
+      if (value >= 0 && value < option.below) return;
+      fail("{}: {} is {}, but it must be from 0 to below {}", origin.string(), option.key, value,
+           option.below);
+    }
+  });
   if (model.heads % model.kv_groups != 0) {
     fail("{}: {} heads cannot share {} key-value heads evenly", origin.string(), model.heads,
          model.kv_groups);

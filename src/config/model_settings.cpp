@@ -13,6 +13,7 @@ constexpr int64_t kMaxParameters = 1'000'000'000'000'000;
 
 std::string show(int64_t value) { return std::to_string(value); }
 std::string show(double value) { return fmt::format("{}", value); }
+std::string show(std::optional<double> value) { return value ? show(*value) : "none of its own"; }
 std::string show(NormKind kind) { return kind == NormKind::rms ? "RMSNorm" : "LayerNorm"; }
 std::string show(PositionKind kind) {
   return std::array{"learned_absolute", "rope", "none"}[static_cast<int>(kind)];
@@ -58,6 +59,8 @@ class ModelReader {
     read_positions();
     read_rotary();
     read_blocks();
+    visit_model_options(
+        [&](const ModelOption& option, auto member) { take(option, model_.*member); });
     return model_;
   }
 
@@ -90,6 +93,10 @@ class ModelReader {
   void take(std::string_view toggle, T& field, T value) {
     if (flags_.has(toggle)) set(toggle, field, value);
   }
+  void take(const ModelOption& option, bool& field) { take(option.flag, field, true); }
+  void take(const ModelOption& option, std::optional<double>& field) {
+    if (flags_.has(option.flag)) set(option.flag, field, flags_.real(option.flag));
+  }
   template <class Enum>
   void choose(std::string_view flag, Enum& field) {
     take(flag, field, flags_.choice<Enum>(flag));
@@ -119,6 +126,7 @@ class ModelReader {
         saved_ != nullptr && (saved_->format == CheckpointFormat::native
                                   ? saved_->training.has_value()
                                   : saved_->format == CheckpointFormat::megatron && saved_wins_);
+    if (!rates_of_run && flags_.has("--hidden-dropout")) model_.embedding_dropout.reset();
     for (const auto& [flag, rate] : {std::pair{"--hidden-dropout", &model_.hidden_dropout},
                                      std::pair{"--attention-dropout", &model_.attention_dropout}}) {
       if (rates_of_run) {
@@ -284,6 +292,9 @@ void check_model(const ModelSpec& model, int64_t seq_length, Findings& findings)
         "not supported; lower it",
         seq_length, model.attention_window);
   }
+  if (model.retro && model.qk_norm)
+    findings.problem("a Retro model cannot have --qk-layernorm; remove it");
+  if (model.heads == 0) return;  // That has been reported, and no layer can be built.
   if (const int64_t count = parameter_count(model); count > kMaxParameters) {
     findings.problem(
         "the model would have {:.1e} parameters; check --num-layers, --hidden-size and "

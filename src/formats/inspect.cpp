@@ -131,6 +131,7 @@ std::string describe_checkpoint(const Checkpoint& checkpoint) {
                    model.hidden, model.ffn_hidden, model.heads, model.head_size, model.kv_groups));
   line("blocks", describe_blocks(model));
   line("positions", describe_positions(model));
+  for (const SetOption& option : set_options(model)) line("option", option.text());
   if (model.vision) {
     line("tower", describe_tower(model.vision->tower));
     line("projector", describe_projector(*model.vision));

@@ -1,5 +1,7 @@
 #include "models/spec.h"
 
+#include "models/declared_tensors.h"
+#include "models/decoder/stage.h"
 #include "models/vision/tensors.h"
 
 namespace bevatron {
@@ -8,14 +10,6 @@ namespace {
 int64_t encoder_layers(const ModelSpec& config) {
   const bool reached = config.layers > first_cross_attention_layer(config.layers);
   return config.retro && reached ? config.retro->encoder_layers : 0;
-}
-
-/// For each token of a layer that attends to `keys` tokens.
-int64_t layer_multiplications(const ModelSpec& config, int64_t keys) {
-  const int64_t query_width = config.heads * config.head_size;
-  const int64_t attention = 2 * (query_width + config.kv_groups * config.head_size);
-  const int64_t mlp = (is_gated(config.activation) ? 3 : 2) * config.ffn_hidden;
-  return config.hidden * (attention + mlp) + 2 * keys * query_width;
 }
 
 /// Of the encoder and all cross-attention, for each token of the decoder.
@@ -28,8 +22,8 @@ int64_t retro_multiplications(const ModelSpec& config, const RetroConfig& retro)
   for (int64_t layer = 0; layer < config.layers; ++layer) {
     if (has_cross_attention(layer, config.layers)) count += cross_attention;
   }
-  return count +
-         encoded * retro.encoder_layers * layer_multiplications(config, retro.neighbour_length());
+  return count + encoded * retro.encoder_layers *
+                     layer_spec(config, 0).multiplications(retro.neighbour_length());
 }
 
 }  // namespace
@@ -49,56 +43,24 @@ bool reads_neighbours(const ModelSpec& config) {
 }
 
 std::vector<LogicalTensor> logical_tensors(const ModelSpec& config) {
-  std::vector<LogicalTensor> tensors;
-  const auto add = [&](const std::string& name, Shape shape, bool bias) {
-    tensors.push_back({name + ".weight", shape});
-    if (bias) tensors.push_back({name + ".bias", {shape.rows}});
-  };
-  const int64_t hidden = config.hidden;
-  const int64_t query_width = config.heads * config.head_size;
-  const int64_t kv_width = config.kv_groups * config.head_size;
-  const bool norm_bias = config.norm.kind == NormKind::layer;
-
-  const auto add_layer = [&](const std::string& layer, bool cross_attention) {
-    add(layer + "attention_norm", {hidden}, norm_bias);
-    add(layer + "attention.query", {query_width, hidden}, config.qkv_bias);
-    add(layer + "attention.key", {kv_width, hidden}, config.qkv_bias);
-    add(layer + "attention.value", {kv_width, hidden}, config.qkv_bias);
-    add(layer + "attention.output", {hidden, query_width}, config.linear_bias);
-    if (cross_attention) {
-      add(layer + "cross_attention_norm", {hidden}, norm_bias);
-      for (const char* input : {"query", "key", "value"}) {
-        add(layer + "cross_attention." + input, {query_width, hidden}, config.linear_bias);
-      }
-      add(layer + "cross_attention.output", {hidden, query_width}, config.linear_bias);
-    }
-    add(layer + "mlp_norm", {hidden}, norm_bias);
-    if (is_gated(config.activation)) {
-      add(layer + "mlp.gate", {config.ffn_hidden, hidden}, config.linear_bias);
-    }
-    add(layer + "mlp.up", {config.ffn_hidden, hidden}, config.linear_bias);
-    add(layer + "mlp.down", {hidden, config.ffn_hidden}, config.linear_bias);
-  };
-
-  add("embedding.words", {config.vocab_size, hidden}, false);
-  if (config.positions == PositionKind::learned) {
-    add("embedding.positions", {config.max_positions, hidden}, false);
-  }
-  for (int64_t index = 0; index < config.layers; ++index) {
-    add_layer(fmt::format("layers.{}.", index),
-              config.retro && has_cross_attention(index, config.layers));
-  }
-  for (int64_t index = 0; index < encoder_layers(config); ++index) {
-    add_layer(fmt::format("{}{}.", kEncoderLayers, index), index == 0);
-  }
-  add("final_norm", {hidden}, norm_bias);
-  if (!config.tied_output) add("output", {config.vocab_size, hidden}, false);
-  if (config.vision) {
-    for (LogicalTensor& tensor : vision_tensors(*config.vision, hidden)) {
-      tensors.push_back(std::move(tensor));
-    }
-  }
+  ModelSpec decoder = config;
+  decoder.vision.reset();
+  std::vector<LogicalTensor> tensors = declared_tensors(
+      [&](const LayerContext& context) { DecoderStage(context, decoder, {}, {}); });
+  if (config.vision)
+    std::ranges::move(vision_tensors(*config.vision, config.hidden), std::back_inserter(tensors));
   return tensors;
+}
+
+std::vector<SetOption> set_options(const ModelSpec& model) {
+  std::vector<SetOption> options;
+  visit_model_options([&]<class Field>(const ModelOption& option, Field ModelSpec::* member) {
+    if (!(model.*member)) return;
+    options.push_back({option});
+    if constexpr (!std::is_same_v<Field, bool>)
+      options.back().value = fmt::format("{}", *(model.*member));
+  });
+  return options;
 }
 
 int64_t parameter_count(const ModelSpec& config) {
@@ -108,8 +70,10 @@ int64_t parameter_count(const ModelSpec& config) {
 }
 
 double flops_per_sample(const ModelSpec& config, int64_t seq_length) {
-  int64_t multiplications =
-      config.layers * layer_multiplications(config, seq_length) + config.hidden * config.vocab_size;
+  int64_t multiplications = config.hidden * config.vocab_size;
+  for (int64_t layer = 0; layer < config.layers; ++layer) {
+    multiplications += layer_spec(config, layer).multiplications(seq_length);
+  }
   if (config.retro && reads_neighbours(config)) {
     multiplications += retro_multiplications(config, *config.retro);
   }

@@ -15,7 +15,7 @@ namespace bevatron {
 
 enum class PositionKind { learned, rotary, none };
 
-/// A decoder-only transformer. GPT-2, LLaMA, Mistral and Qwen2 are values of this struct.
+/// A decoder-only transformer. Every family of models is a set of values of this struct.
 struct ModelSpec {
   int64_t layers = 0;
   int64_t hidden = 0;
@@ -35,16 +35,49 @@ struct ModelSpec {
   bool linear_bias = true;  ///< On the attention output and both MLP matrices.
   bool qkv_bias = true;
   bool tied_output = true;
+  bool qk_norm = false;  ///< Each head's query and key pass through a norm of the model's kind.
 
   double hidden_dropout = 0.1;
   double attention_dropout = 0.1;
   double init_std = 0.02;
+  std::optional<double> embedding_dropout;  ///< Where it is not `hidden_dropout`.
 
   std::optional<RetroConfig> retro;
   std::optional<VisionConfig> vision;
 
   bool operator==(const ModelSpec&) const = default;
 };
+
+struct ModelOption {
+  const char* key;   ///< In checkpoint.json, which has it only where it is not the default.
+  const char* flag;  ///< A toggle for a bool; otherwise it takes a number.
+  const char* help;
+  const char* megatron_arg = nullptr;  ///< Null if Megatron has no such option.
+  double below = 0x1p62;               ///< A number is at least 0, and less than this.
+};
+
+/// Calls visit(option, member pointer) for each option that stands alone. A line here gives it its
+/// flag, its place in checkpoints, in `inspect` and in Megatron's `args`, and a refusal from every
+/// export that would lose it.
+void visit_model_options(const auto& visit) {
+  visit(ModelOption{"qk_norm", "--qk-layernorm", "Norm each head's query and key.", "qk_layernorm"},
+        &ModelSpec::qk_norm);
+  visit(ModelOption{"embedding_dropout", "--embedding-dropout",
+                    "Dropout after the embedding; by default --hidden-dropout.", nullptr, 1},
+        &ModelSpec::embedding_dropout);
+}
+
+/// One of those options as a model has it.
+struct SetOption {
+  ModelOption option;
+  std::string value;  ///< Empty for a toggle.
+
+  /// As on a command line.
+  std::string text() const { return option.flag + (value.empty() ? "" : " " + value); }
+};
+
+/// Those that are not at their default.
+std::vector<SetOption> set_options(const ModelSpec& model);
 
 struct LogicalTensor {
   std::string name;
@@ -56,6 +89,7 @@ struct LogicalTensor {
 ///     embedding.words.weight   embedding.positions.weight
 ///     layers.N.attention_norm.{weight,bias}
 ///     layers.N.attention.{query,key,value,output}.{weight,bias}
+///     layers.N.attention.{query_norm,key_norm}.{weight,bias}
 ///     layers.N.mlp_norm.{weight,bias}
 ///     layers.N.mlp.{gate,up,down}.{weight,bias}
 ///     final_norm.{weight,bias}   output.weight

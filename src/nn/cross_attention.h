@@ -18,11 +18,11 @@ class CrossAttention {
     return key_value_(pass, source);
   }
 
-  /// residual + dropout(output(attention)), where segment s of `pass` sees the rows of `key_value`
-  /// from key_offsets[s] up to key_offsets[s + 1]. The residual may be an empty Var.
-  Var operator()(const Pass& pass, const Var& x, const Var& key_value, const Tensor& key_offsets,
-                 const Var& residual) const {
-    return output_(pass, attend(pass, query_(pass, x), key_value, key_offsets), residual);
+  /// dropout(output(attention)), where segment s of `pass` sees the rows of `key_value` from
+  /// key_offsets[s] up to key_offsets[s + 1].
+  Branch operator()(const Pass& pass, const Var& x, const Var& key_value,
+                    const Tensor& key_offsets) const {
+    return {output_, pass, attend(pass, query_(pass, x), key_value, key_offsets)};
   }
 
  private:

@@ -76,4 +76,19 @@ class RowParallelLinear {
   DropoutSite dropout_;
 };
 
+/// A branch of the residual stream whose last product has not run yet. So `x + branch` does that
+/// product, the bias, the dropout and the sum as one op.
+struct [[nodiscard]] Branch {
+  const RowParallelLinear& last;
+  const Pass& pass;
+  Var input;
+
+  /// The branch's own value, where it joins no stream.
+  Var alone() const { return last(pass, input, {}); }
+};
+
+inline Var operator+(const Var& residual, const Branch& branch) {
+  return branch.last(branch.pass, branch.input, residual);
+}
+
 }  // namespace bevatron

@@ -15,15 +15,20 @@ struct MlpConfig {
   double init_std = 0;
   double output_init_std = 0;
   int64_t inputs = 0;  ///< The input's width, where it is not `hidden`.
+
+  /// For each token of a forward pass.
+  int64_t multiplications() const {
+    return ((is_gated(activation) ? 2 : 1) * (inputs > 0 ? inputs : hidden) + hidden) * width;
+  }
 };
 
-/// The feed-forward branch: residual + dropout(down(activation(up(x)))).
+/// The feed-forward branch: dropout(down(activation(up(x)))).
 class Mlp {
  public:
   Mlp(const LayerContext& context, const std::string& prefix, const MlpConfig& config);
 
-  Var operator()(const Pass& pass, const Var& x, const Var& residual) const {
-    return down_(pass, activate(pass, up_(pass, x)), residual);
+  Branch operator()(const Pass& pass, const Var& x) const {
+    return {down_, pass, activate(pass, up_(pass, x))};
   }
 
  private:

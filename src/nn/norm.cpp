@@ -3,21 +3,24 @@
 namespace bevatron {
 namespace {
 
-Param& declare(const LayerContext& context, const std::string& name, int64_t width, float initial) {
+Param& declare(const LayerContext& context, const std::string& name, int64_t width, float initial,
+               Norm::Place place) {
+  const bool sees_a_part =
+      place == Norm::Place::inside_region ? context.tp.size() > 1 : context.tp.sequence_parallel();
   return context.params.declare({.segments = {{name, width}},
                                  .init = {.constant = initial},
-                                 .partial_gradient = context.tp.sequence_parallel()});
+                                 .partial_gradient = sees_a_part});
 }
 
 }  // namespace
 
 Norm::Norm(const LayerContext& context, const std::string& name, int64_t width,
-           const NormOptions& options)
+           const NormOptions& options, Place place)
     : backend_(context.backend),
       replays_(!context.keep_cheap_values),
       options_(options),
-      gain_(declare(context, name + ".weight", width, options.zero_centered ? 0 : 1)),
-      bias_(options.kind == NormKind::layer ? &declare(context, name + ".bias", width, 0)
+      gain_(declare(context, name + ".weight", width, options.zero_centered ? 0 : 1, place)),
+      bias_(options.kind == NormKind::layer ? &declare(context, name + ".bias", width, 0, place)
                                             : nullptr) {}
 
 Tensor Norm::apply(const Tensor& x) const {

@@ -9,8 +9,11 @@ namespace bevatron {
 /// LayerNorm or RMSNorm. Its output is replayed rather than saved, unless cheap values are kept.
 class Norm {
  public:
+  /// Inside a tensor-parallel region, each rank norms rows of its own.
+  enum class Place { outside_region, inside_region };
+
   Norm(const LayerContext& context, const std::string& name, int64_t width,
-       const NormOptions& options);
+       const NormOptions& options, Place place = Place::outside_region);
 
   Var operator()(const Pass& pass, const Var& x) const;
 

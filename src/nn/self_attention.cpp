@@ -16,6 +16,12 @@ int64_t split_unit(const AttentionConfig& config, int ranks) {
   return config.head_size;
 }
 
+std::optional<HeadNorm> make_head_norm(const LayerContext& context, const std::string& prefix,
+                                       const AttentionConfig& config) {
+  if (!config.head_norm) return std::nullopt;
+  return HeadNorm(context, prefix, config.head_size, *config.head_norm);
+}
+
 std::optional<QueryKeyNorm> make_qk_norm(const LayerContext& context, const std::string& prefix,
                                          const AttentionConfig& config) {
   if (!config.qk_norm_epsilon) return std::nullopt;
@@ -41,6 +47,7 @@ SelfAttention::SelfAttention(const LayerContext& context, const std::string& pre
                      config.init_std,
                      split_unit(config, context.tp.size())}),
       qk_norm_(make_qk_norm(context, prefix, config)),
+      head_norm_(make_head_norm(context, prefix, config)),
       dropout_(prefix + "weights", config.weight_dropout),
       output_(context,
               {prefix,
@@ -50,6 +57,11 @@ SelfAttention::SelfAttention(const LayerContext& context, const std::string& pre
                config.output_init_std,
                split_unit(config, context.tp.size())},
               config.output_dropout) {}
+
+Var SelfAttention::normalize(const Pass& pass, const Var& qkv) const {
+  if (head_norm_) return (*head_norm_)(pass, qkv, query_width_, kv_width_);
+  return qk_norm_ ? (*qk_norm_)(pass, qkv) : qkv;
+}
 
 Attention SelfAttention::describe(const Pass& pass, const Tensor& qkv) const {
   Tensor keys_and_values = qkv.slice_cols(query_width_, 2 * kv_width_);

@@ -40,7 +40,8 @@ DEFAULTS = dict(
     hidden_dropout=0.1,
     attention_dropout=0.1,
 )
-TOGGLES = """bf16 group-query-attention rotary-interleaved use-rope-scaling swiglu squared-relu
+TOGGLES = """bf16 qk-layernorm
+group-query-attention rotary-interleaved use-rope-scaling swiglu squared-relu
 no-bias-gelu-fusion disable-bias-linear add-qkv-bias untie-embeddings-and-output-weights"""
 
 
@@ -89,6 +90,7 @@ def make_model(args, rows):
         gated_linear_unit=args.swiglu,
         bias_activation_fusion=fused,
         add_bias_linear=not args.disable_bias_linear,
+        qk_layernorm=args.qk_layernorm,
         add_qkv_bias=args.add_qkv_bias,
         hidden_dropout=args.hidden_dropout,
         attention_dropout=args.attention_dropout,
@@ -99,7 +101,7 @@ def make_model(args, rows):
     )
     return GPTModel(
         config,
-        get_gpt_layer_local_spec(normalization=args.normalization),
+        get_gpt_layer_local_spec(normalization=args.normalization, qk_layernorm=args.qk_layernorm),
         rows,
         args.max_position_embeddings,
         share_embeddings_and_output_weights=not args.untie_embeddings_and_output_weights,

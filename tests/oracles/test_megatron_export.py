@@ -102,8 +102,10 @@ def test_a_published_model_keeps_its_loss_with_padding(bevatron, megatron, tmp_p
         f"{GPT} --squared-relu --position-embedding-type rope --rotary-percent 0.5",
         LLAMA,
         f"{LLAMA} --add-qkv-bias --rotary-interleaved --use-rope-scaling --kv-channels 16",
+        f"{LLAMA} --qk-layernorm",
+        f"{GPT} --qk-layernorm",
     ],
-    ids=["gpt", "erf", "relu", "llama", "scaled"],
+    ids=["gpt", "erf", "relu", "llama", "scaled", "qk-rms", "qk-layer"],
 )
 def test_a_run_goes_on_as_it_would_have(bevatron, megatron, tmp_path, data, model):
     saved, batches, ours = train(bevatron, tmp_path / "run", model, *data)

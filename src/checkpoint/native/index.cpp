@@ -143,6 +143,7 @@ DeclaredIds parse_declared(const JsonField& fields) {
 int64_t version_for(const CheckpointInfo& info) {
   if (info.training && info.training->data) return kFormatVersion;
   if (info.image_format && info.image_format->resizing) return kFormatVersion;
+  if (!set_options(info.model).empty()) return kFormatVersion;
   if (info.declared_ids != DeclaredIds()) return kFormatVersion;
   if (info.tokenizer && info.tokenizer->kind >= TokenizerKind::transformers) return kFormatVersion;
   return info.model.vision || info.model.retro ? 2 : 1;

@@ -79,6 +79,10 @@ void add_layer_flags(CommandLine& line, const ModelSpec& model) {
   line.toggle("--untie-embeddings-and-output-weights", !model.tied_output);
   line.add("--hidden-dropout", model.hidden_dropout);
   line.add("--attention-dropout", model.attention_dropout);
+  for (const auto& [option, value] : set_options(model)) {
+    if (option.megatron_arg == nullptr) continue;
+    value.empty() ? line.toggle(option.flag) : line.add(option.flag, value);
+  }
 }
 
 void add_retro_flags(CommandLine& line, const RetroConfig& retro) {

@@ -19,8 +19,8 @@ namespace {
 /// Options that change what a model computes but add no tensor by which they would be noticed.
 void refuse_unsupported(const PickleFields& args) {
   for (const char* key :
-       {"apply_residual_connection_post_layernorm", "use_alibi_mask", "alibi", "qk_layernorm",
-        "qk_l2_norm", "multi_latent_attention", "use_mup", "quick_geglu", "glu_activation",
+       {"apply_residual_connection_post_layernorm", "use_alibi_mask", "alibi", "qk_l2_norm",
+        "multi_latent_attention", "use_mup", "quick_geglu", "glu_activation",
         "attention_output_gate", "no_rope_freq", "softmax_scale", "activation_func_clamp_value",
         "mtp_num_layers", "num_experts", "hybrid_override_pattern", "window_attn_skip_freq",
         "encoder_pipeline_model_parallel_size"}) {
@@ -186,6 +186,11 @@ ModelSpec read_model(const PickleFields& args, const TensorEvidence& tensors, Mo
   model.hidden_dropout = args.get("hidden_dropout", model.hidden_dropout);
   model.attention_dropout = args.get("attention_dropout", model.attention_dropout);
   model.init_std = args.get("init_method_std", model.init_std);
+  visit_model_options([&]<class Field>(const ModelOption& option, Field ModelSpec::* member) {
+    if (option.megatron_arg == nullptr || !args.has(option.megatron_arg)) return;
+    using Stored = std::conditional_t<std::is_same_v<Field, bool>, bool, double>;
+    model.*member = args.get<Stored>(option.megatron_arg);
+  });
   model.vision = read_vision(args, tensors.first, tensors.tp, model);
   model.retro = read_retro(args, tensors.first, model.layers);
   return model;

@@ -71,19 +71,28 @@ Entries position_arguments(const ModelSpec& model) {
 
 Entries layer_arguments(const ModelSpec& model) {
   const bool tanh = model.activation == Activation::gelu_tanh;
-  return {{"normalization", model.norm.kind == NormKind::rms ? "RMSNorm" : "LayerNorm"},
-          {"norm_epsilon", model.norm.epsilon},
-          {"apply_layernorm_1p", model.norm.zero_centered},
-          {"swiglu", model.activation == Activation::swiglu},
-          {"squared_relu", model.activation == Activation::squared_relu},
-          {"bias_gelu_fusion", tanh && model.linear_bias},
-          {"openai_gelu", tanh && !model.linear_bias},
-          {"add_bias_linear", model.linear_bias},
-          {"add_qkv_bias", model.qkv_bias},
-          {"untie_embeddings_and_output_weights", !model.tied_output},
-          {"hidden_dropout", model.hidden_dropout},
-          {"attention_dropout", model.attention_dropout},
-          {"init_method_std", model.init_std}};
+  Entries entries{{"normalization", model.norm.kind == NormKind::rms ? "RMSNorm" : "LayerNorm"},
+                  {"norm_epsilon", model.norm.epsilon},
+                  {"apply_layernorm_1p", model.norm.zero_centered},
+                  {"swiglu", model.activation == Activation::swiglu},
+                  {"squared_relu", model.activation == Activation::squared_relu},
+                  {"bias_gelu_fusion", tanh && model.linear_bias},
+                  {"openai_gelu", tanh && !model.linear_bias},
+                  {"add_bias_linear", model.linear_bias},
+                  {"add_qkv_bias", model.qkv_bias},
+                  {"untie_embeddings_and_output_weights", !model.tied_output},
+                  {"hidden_dropout", model.hidden_dropout},
+                  {"attention_dropout", model.attention_dropout},
+                  {"init_method_std", model.init_std}};
+  visit_model_options([&]<class Field>(const ModelOption& option, Field ModelSpec::* member) {
+    if (option.megatron_arg == nullptr) return;
+    if constexpr (std::is_same_v<Field, bool>) {
+      entries.push_back({option.megatron_arg, model.*member});
+    } else if (model.*member) {
+      entries.push_back({option.megatron_arg, *(model.*member)});
+    }
+  });
+  return entries;
 }
 
 /// The files are named from the checkpoint's own folder, which may be moved or shared.

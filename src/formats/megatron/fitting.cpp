@@ -144,6 +144,10 @@ ExportLayout fit_export(CheckpointInfo& info, DType stored, const ConvertOptions
   if (model.rotary.llama3 && model.rotary.llama3->factor == 1) model.rotary.llama3.reset();
   Differences differences;
   find_rotary_differences(model, differences);
+  for (const SetOption& set : set_options(model)) {
+    if (set.option.megatron_arg == nullptr)
+      differences.push_back(fmt::format("the model has {}, which Megatron lacks", set.text()));
+  }
   if (model.vision) {
     fit_vision(*model.vision, options.tp);
     fit_standard_tower(info, differences, log);

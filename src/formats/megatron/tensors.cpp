@@ -81,6 +81,10 @@ class SliceBuilder {
                        {ours + "attention.key.", head},
                        {ours + "attention.value.", head}},
                       model_.qkv_bias);
+    if (model_.qk_norm) {
+      add_norm(theirs + "self_attention.q_layernorm.", ours + "attention.query_norm.", head);
+      add_norm(theirs + "self_attention.k_layernorm.", ours + "attention.key_norm.", head);
+    }
     if (cross_attention) add_cross_attention(theirs, ours);
 
     add_norm(theirs + (local ? "pre_mlp_layernorm." : "mlp.linear_fc1.layer_norm_"),
@@ -102,10 +106,13 @@ class SliceBuilder {
   }
 
   void add_norm(const std::string& theirs, const std::string& ours) {
-    add_replicated(theirs + "weight", ours + "weight", {model_.hidden});
-    if (model_.norm.kind == NormKind::layer) {
-      add_replicated(theirs + "bias", ours + "bias", {model_.hidden});
-    }
+    add_norm(theirs, ours, model_.hidden);
+  }
+
+  void add_norm(const std::string& theirs, const std::string& ours, int64_t width) {
+    add_replicated(theirs + "weight", ours + "weight", {width});
+    if (model_.norm.kind == NormKind::layer)
+      add_replicated(theirs + "bias", ours + "bias", {width});
   }
 
   void add_vocabulary(std::string_view theirs, std::string ours) {

@@ -7,25 +7,33 @@
 
 namespace bevatron {
 
-AttentionConfig attention_config(const ModelSpec& config, bool recompute_attention,
-                                 bool causal = true);
+/// All that one layer of a decoder is.
+struct LayerSpec {
+  NormOptions norm;
+  AttentionConfig attention;
+  MlpConfig mlp;
+  bool reads_neighbours = false;  ///< Retro's cross-attention comes between the two.
+
+  int64_t multiplications(int64_t keys) const {
+    return attention.multiplications(keys) + mlp.multiplications();
+  }
+};
+
+/// The one place where a model's options become those of its layers.
+LayerSpec layer_spec(const ModelSpec& model, int64_t index);
 
 /// One pre-norm transformer layer.
 class DecoderBlock {
  public:
-  DecoderBlock(const LayerContext& context, const ModelSpec& config, const std::string& prefix,
-               bool recompute_attention, bool causal = true);
+  using Insert = std::function<Var(const Var&)>;
+
+  DecoderBlock(const LayerContext& context, const std::string& prefix, const LayerSpec& spec);
 
   /// [tokens, hidden] to [tokens, hidden]
-  Var operator()(const Pass& pass, const Var& x) const {
-    return feed_forward(pass, attend(pass, x));
-  }
-
-  Var attend(const Pass& pass, const Var& x) const {
-    return attention_(pass, attention_norm_(pass, x), /*residual=*/x);
-  }
-  Var feed_forward(const Pass& pass, const Var& x) const {
-    return mlp_(pass, mlp_norm_(pass, x), /*residual=*/x);
+  Var operator()(const Pass& pass, Var x, const Insert& cross_attention = {}) const {
+    x = x + attention_(pass, attention_norm_(pass, x));
+    if (cross_attention) x = cross_attention(x);
+    return x + mlp_(pass, mlp_norm_(pass, x));
   }
 
  private:

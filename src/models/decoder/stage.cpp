@@ -43,7 +43,8 @@ DecoderStage::DecoderStage(const LayerContext& context, const ModelSpec& config,
                            .init = {config.init_std},
                            .partial_gradient = context.tp.sequence_parallel()});
     }
-    embedding_.emplace(context, *words, positions, config.hidden_dropout);
+    embedding_.emplace(context, *words, positions,
+                       config.embedding_dropout.value_or(config.hidden_dropout));
     if (config.vision) images_.emplace(context, config, execution);
   }
 
@@ -51,8 +52,10 @@ DecoderStage::DecoderStage(const LayerContext& context, const ModelSpec& config,
   const bool selective = execution.recompute.mode == RecomputeMode::selective;
   for (int64_t layer = layers.first; layer < layers.first + layers.count; ++layer) {
     mark_params();
-    blocks_.emplace_back(context, config, fmt::format("layers.{}.", layer), selective);
-    if (!config.retro || !has_cross_attention(layer, config.layers)) continue;
+    LayerSpec spec = layer_spec(config, layer);
+    spec.attention.recompute_core = selective;
+    blocks_.emplace_back(context, fmt::format("layers.{}.", layer), spec);
+    if (!spec.reads_neighbours) continue;
     require(place.is_first() && place.is_last() && !context.tp.sequence_parallel(),
             "Retro takes neither pipeline nor sequence parallelism");
     cross_attention_.try_emplace(layer, context, config, layer, embedding_.value(), selective);
@@ -112,11 +115,11 @@ Var DecoderStage::embed(const Pass& pass, const Microbatch& batch) const {
 Var DecoderStage::run_blocks(const Pass& pass, RetroPass* retro, Var x, size_t first,
                              size_t end) const {
   for (size_t block = first; block < end; ++block) {
-    x = blocks_[block].attend(pass, x);
+    DecoderBlock::Insert read_neighbours;
     if (retro != nullptr && cross_attention_.contains(block)) {
-      x = cross_attention_.at(block)(pass, *retro, x);
+      read_neighbours = [&](const Var& h) { return cross_attention_.at(block)(pass, *retro, h); };
     }
-    x = blocks_[block].feed_forward(pass, x);
+    x = blocks_[block](pass, std::move(x), read_neighbours);
   }
   return x;
 }

@@ -62,7 +62,8 @@ Var ChunkedCrossAttention::operator()(const Pass& pass, RetroPass& retro, const 
   readers.token_keys = retro.reader_keys;
   readers.segment_offsets = retro.reader_offsets;
   const Var read = attention_(readers, retro.readers.pick(pass, states), key_value,
-                              retro.encoded_offsets, /*residual=*/{});  // [readers, hidden]
+                              retro.encoded_offsets)
+                       .alone();  // [readers, hidden]
   return add_gated(pass, retro.gate, retro.readers.spread(pass, read), x);
 }
 

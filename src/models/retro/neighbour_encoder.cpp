@@ -18,7 +18,8 @@ AttentionConfig chunk_attention_config(const ModelSpec& config, const RetroConfi
 }  // namespace
 
 AttentionConfig cross_attention_config(const ModelSpec& config, bool recompute_attention) {
-  AttentionConfig attention = attention_config(config, recompute_attention);
+  AttentionConfig attention = layer_spec(config, 0).attention;
+  attention.recompute_core = recompute_attention;
   attention.qkv_bias = config.linear_bias;
   return attention;
 }
@@ -42,9 +43,11 @@ NeighbourEncoder::NeighbourEncoder(const LayerContext& context, const ModelSpec&
   ModelSpec encoder = config;
   encoder.hidden_dropout = retro_.encoder_hidden_dropout;
   encoder.attention_dropout = retro_.encoder_attention_dropout;
+  LayerSpec spec = layer_spec(encoder, 0);
+  spec.attention.recompute_core = recompute_attention;
+  spec.attention.causal = false;
   for (int64_t layer = 0; layer < retro_.encoder_layers; ++layer) {
-    blocks_.emplace_back(context, encoder, layer_prefix(layer), recompute_attention,
-                         /*causal=*/false);
+    blocks_.emplace_back(context, layer_prefix(layer), spec);
   }
 }
 
@@ -64,11 +67,13 @@ Var NeighbourEncoder::operator()(const Pass& decoder, const ChunkPlan& plan,
   Pass by_chunk = pass;
   by_chunk.segment_offsets = even_offsets(backend_, chunks, retro_.tokens_per_chunk());
 
-  Var x = blocks_.front().attend(pass, embedding_(pass, upload(backend_, plan.neighbour_tokens)));
-  const Var key_value = cross_attention_.keys_and_values(pass, chunk_states);
-  x = cross_attention_(by_chunk, cross_attention_norm_(pass, x), key_value,
-                       even_offsets(backend_, chunks, plan.chunk_length), /*residual=*/x);
-  x = blocks_.front().feed_forward(pass, x);
+  const auto read_chunk = [&](const Var& h) {
+    const Var key_value = cross_attention_.keys_and_values(pass, chunk_states);
+    return h + cross_attention_(by_chunk, cross_attention_norm_(pass, h), key_value,
+                                even_offsets(backend_, chunks, plan.chunk_length));
+  };
+  Var x = embedding_(pass, upload(backend_, plan.neighbour_tokens));
+  x = blocks_.front()(pass, std::move(x), read_chunk);
   for (size_t layer = 1; layer < blocks_.size(); ++layer) x = blocks_[layer](pass, x);
   return x;
 }

@@ -41,7 +41,7 @@ Var ImageEncoder::operator()(const Pass& pass, const Var& text,
   const Pass plain{.tape = pass.tape};
   Var x = features(*pass.tape, tiles);
   if (projector_norm_) x = (*projector_norm_)(plain, x);
-  return merge(pass, text, projector_(plain, x, /*residual=*/{}), tiles);
+  return merge(pass, text, projector_(plain, x).alone(), tiles);
 }
 
 Tensor ImageEncoder::upload_patches(std::span<const ImageTile> tiles) const {

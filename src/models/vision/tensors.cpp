@@ -1,22 +1,11 @@
 #include "models/vision/tensors.h"
 
 #include <charconv>
+#include "models/declared_tensors.h"
+#include "models/vision/image_encoder.h"
 
 namespace bevatron {
 namespace {
-
-struct TensorList {
-  std::vector<LogicalTensor> tensors;
-  std::string_view prefix;
-
-  void add(const std::string& name, Shape shape, bool bias = false) {
-    tensors.push_back({fmt::format("{}{}.weight", prefix, name), shape});
-    if (bias) tensors.push_back({fmt::format("{}{}.bias", prefix, name), {shape.rows}});
-  }
-  void add_norm(const std::string& name, int64_t width, const NormOptions& norm) {
-    add(name, {width}, norm.kind == NormKind::layer);
-  }
-};
 
 bool is_past_features(const TowerConfig& tower, std::string_view tensor) {
   if (tower.feature_layer == 0 || !tensor.starts_with(kTowerPrefix)) return false;
@@ -31,43 +20,13 @@ bool is_past_features(const TowerConfig& tower, std::string_view tensor) {
 }  // namespace
 
 std::vector<LogicalTensor> tower_tensors(const TowerConfig& tower) {
-  const int64_t hidden = tower.hidden;
-  const int64_t width = tower.heads * tower.head_size;
-  TensorList list{.prefix = kTowerPrefix};
-  list.add("patches", {hidden, tower.patch_values()}, tower.patch_bias);
-  if (tower.class_token) list.add("class_token", {1, hidden});
-  list.add("positions", {tower.tokens(), hidden});
-  if (tower.input_norm) list.add_norm("input_norm", hidden, tower.norm);
-  for (int64_t index = 0; index < tower.layers; ++index) {
-    const std::string layer = fmt::format("layers.{}.", index);
-    list.add_norm(layer + "attention_norm", hidden, tower.norm);
-    for (const char* part : {"attention.query", "attention.key", "attention.value"}) {
-      list.add(layer + part, {width, hidden}, tower.qkv_bias);
-    }
-    if (tower.qk_norm) {
-      list.add(layer + "attention.query_norm", {width});
-      list.add(layer + "attention.key_norm", {width});
-    }
-    list.add(layer + "attention.output", {hidden, width}, true);
-    if (tower.layer_scale) list.add(layer + "attention_scale", {hidden});
-    list.add_norm(layer + "mlp_norm", hidden, tower.norm);
-    list.add(layer + "mlp.up", {tower.ffn_hidden, hidden}, true);
-    list.add(layer + "mlp.down", {hidden, tower.ffn_hidden}, true);
-    if (tower.layer_scale) list.add(layer + "mlp_scale", {hidden});
-  }
-  if (tower.final_norm) list.add_norm("final_norm", hidden, tower.norm);
-  return std::move(list.tensors);
+  return declared_tensors([&](const LayerContext& context) { Tower(context, tower, 0, false); });
 }
 
 std::vector<LogicalTensor> vision_tensors(const VisionConfig& vision, int64_t decoder_hidden) {
-  const ProjectorConfig& projector = vision.projector;
-  TensorList list{tower_tensors(vision.tower), kProjectorPrefix};
-  if (vision.has_projector()) {
-    if (projector.norm) list.add_norm("norm", vision.feature_width(), *projector.norm);
-    list.add("up", {projector.width, vision.feature_width()}, projector.bias);
-    list.add("down", {decoder_hidden, projector.width}, projector.bias);
-  }
-  return std::move(list.tensors);
+  if (!vision.has_projector()) return tower_tensors(vision.tower);
+  const ModelSpec model{.layers = 1, .hidden = decoder_hidden, .vision = vision};
+  return declared_tensors([&](const LayerContext& context) { ImageEncoder(context, model, {}); });
 }
 
 bool is_vector(std::string_view tensor) {

@@ -19,15 +19,14 @@ class TowerBlock {
 
   /// [tokens, hidden] to [tokens, hidden]
   Var operator()(const Pass& pass, const Var& x) const {
-    const Var h = join(pass, attention_, attention_scale_, attention_norm_(pass, x), x);
-    return join(pass, mlp_, mlp_scale_, mlp_norm_(pass, h), h);
+    const Var h = add(x, attention_scale_, attention_(pass, attention_norm_(pass, x)));
+    return add(h, mlp_scale_, mlp_(pass, mlp_norm_(pass, h)));
   }
 
  private:
-  /// residual + scale * branch(x)
-  static Var join(const Pass& pass, const auto& branch, const std::optional<ScaledResidual>& scale,
-                  const Var& x, const Var& residual) {
-    return scale ? (*scale)(pass, branch(pass, x, {}), residual) : branch(pass, x, residual);
+  /// x + scale * branch
+  static Var add(const Var& x, const std::optional<ScaledResidual>& scale, const Branch& branch) {
+    return scale ? (*scale)(branch.pass, branch.alone(), x) : x + branch;
   }
 
   Norm attention_norm_;

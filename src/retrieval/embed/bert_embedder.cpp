@@ -46,8 +46,8 @@ class BertBlock {
         mlp_norm_(context, prefix + "mlp_norm", config.hidden, {.epsilon = config.norm_epsilon}) {}
 
   Var operator()(const Pass& pass, const Var& x) const {
-    const Var attended{attention_norm_(pass, attention_(pass, x, x)).value};
-    return {mlp_norm_(pass, mlp_(pass, attended, attended)).value};
+    const Var attended{attention_norm_(pass, x + attention_(pass, x)).value};
+    return {mlp_norm_(pass, attended + mlp_(pass, attended)).value};
   }
 
  private:

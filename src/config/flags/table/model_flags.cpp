@@ -1,4 +1,5 @@
 #include "config/flags/flag_table.h"
+#include "models/spec.h"
 
 namespace bevatron {
 namespace {
@@ -97,15 +98,29 @@ constexpr FlagSpec kUnrecorded[] = {
     toggle("--no-load-optim", "Leave out optimizer state that cannot be read."),
 };
 
-constexpr FlagGroup kModelGroups[] = {
-    {"Model size", {train, eval, generate}, kSizes},
-    {"Architecture", {train, eval, generate}, kArchitecture},
-    {"What a Megatron checkpoint leaves open", {convert}, kUnrecorded},
-    {"Randomness", {train}, kRandomness},
-};
+std::vector<FlagSpec> option_flags() {
+  std::vector<FlagSpec> flags;
+  visit_model_options([&]<class Field>(const ModelOption& option, Field ModelSpec::*) {
+    flags.push_back(
+        std::is_same_v<Field, bool>
+            ? toggle(option.flag, option.help)
+            : flag(option.flag, option.below == 1 ? kBelowOne : kNotNegative, option.help));
+  });
+  return flags;
+}
 
 }  // namespace
 
-std::span<const FlagGroup> model_flags() { return kModelGroups; }
+std::span<const FlagGroup> model_flags() {
+  static const std::vector<FlagSpec> options = option_flags();
+  static const FlagGroup groups[] = {
+      {"Model size", {train, eval, generate}, kSizes},
+      {"Architecture", {train, eval, generate}, kArchitecture},
+      {"Options of the layers", {train, eval, generate}, options},
+      {"What a Megatron checkpoint leaves open", {convert}, kUnrecorded},
+      {"Randomness", {train}, kRandomness},
+  };
+  return groups;
+}
 
 }  // namespace bevatron

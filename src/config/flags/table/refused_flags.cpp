@@ -40,7 +40,7 @@ constexpr ForeignFlags kRefused[] = {
     {"--recompute-modules=core_attn", "selective recomputation covers attention and nothing else"},
     {"--use-alibi --use-alibi-mask --alibi --rope-type=rope --no-rope-freq --mrope-section",
      "positions are learned, rotary or absent; see --position-embedding-type"},
-    {"--multi-latent-attention --q-lora-rank --kv-lora-rank --qk-layernorm --qk-l2-norm "
+    {"--multi-latent-attention --q-lora-rank --kv-lora-rank --qk-l2-norm "
      "--window-size --apply-residual-connection-post-layernorm --fp32-residual-connection "
      "--embed-layernorm --glu-activation --geglu --quick-geglu --onnx-safe --mtp-num-layers=0 "
      "--init-method-xavier-uniform --embedding-init-method-std --spec --hybrid-override-pattern "
