@@ -55,6 +55,7 @@ struct CheckpointInfo {
   std::optional<ChatTemplate> chat_template;  ///< The one that it was instruction-tuned with.
   std::optional<ImageFormat> image_format;    ///< How an image model was fed.
   DeclaredIds declared_ids;
+  std::string family;  ///< The `model_type` of the Hugging Face folder that it comes from, if any.
   std::string optimizer_fault;  ///< Why optimizer state that is there cannot be read, if so.
   std::vector<Doubt> doubts;
 };

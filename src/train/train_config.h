@@ -40,7 +40,8 @@ struct LoadConfig {
 /// A whole training run, checked and with every default filled in.
 struct TrainConfig {
   ModelSpec model;
-  bool vocab_may_be_padded = false;  ///< As in the checkpoint that it comes from.
+  bool vocab_may_be_padded = false;  ///< These two are as in the checkpoint that it comes from.
+  std::string family;
   ExecutionConfig execution;
   MeshShape mesh;
   TokenizerSpec tokenizer;

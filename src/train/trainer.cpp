@@ -224,6 +224,7 @@ class Trainer {
     CheckpointInfo info{.model = config_.model, .tokenizer = config_.tokenizer, .training = state_};
     info.chat_template = data_.traits().chat_template;
     info.declared_ids = config_.declared_ids;
+    info.family = config_.family;
     info.image_format = config_.image_format;
     info.vocab_may_be_padded = config_.vocab_may_be_padded;
     if (config_.save_optimizer) info.training->optimizer = learner_->progress();

@@ -144,7 +144,7 @@ int64_t version_for(const CheckpointInfo& info) {
   if (info.training && info.training->data) return kFormatVersion;
   if (info.image_format && info.image_format->resizing) return kFormatVersion;
   if (!set_options(info.model).empty()) return kFormatVersion;
-  if (info.declared_ids != DeclaredIds()) return kFormatVersion;
+  if (info.declared_ids != DeclaredIds() || !info.family.empty()) return kFormatVersion;
   if (info.tokenizer && info.tokenizer->kind >= TokenizerKind::transformers) return kFormatVersion;
   return info.model.vision || info.model.retro ? 2 : 1;
 }
@@ -227,6 +227,7 @@ void write_index(const Path& folder, const CheckpointInfo& info,
       {"vocab_may_be_padded", info.vocab_may_be_padded},
       {"training", info.training ? settings_json(*info.training) : OrderedJson()},
       {"tokenizer", tokenizer ? write_tokenizer(*tokenizer, folder) : OrderedJson()},
+      {"family", info.family.empty() ? OrderedJson() : OrderedJson(info.family)},
       {"declared_ids", declared_json(info.declared_ids)},
       {"chat_template", info.chat_template ? settings_json(*info.chat_template) : OrderedJson()},
       {"image_format", info.image_format ? settings_json(*info.image_format) : OrderedJson()},
@@ -240,7 +241,8 @@ void write_index(const Path& folder, const CheckpointInfo& info,
 NativeIndex read_index(const Path& folder) {
   const JsonField fields = unseal(folder / kIndexName);
   fields.expect_only({"checksum", "format_version", "model", "vocab_may_be_padded", "training",
-                      "tokenizer", "declared_ids", "chat_template", "image_format", "shards"});
+                      "tokenizer", "family", "declared_ids", "chat_template", "image_format",
+                      "shards"});
   NativeIndex index;
   index.info.folder = folder;
   index.info.model = parse_model(fields["model"]);
@@ -258,6 +260,7 @@ NativeIndex read_index(const Path& folder) {
     index.info.tokenizer =
         treating_errors_as_damage([&] { return read_tokenizer(*tokenizer, folder); });
   }
+  index.info.family = fields.get<std::string>("family", "");
   if (const auto ids = fields.find("declared_ids")) index.info.declared_ids = parse_declared(*ids);
   if (const auto format = fields.find("chat_template")) {
     index.info.chat_template = parse_chat_template(*format);

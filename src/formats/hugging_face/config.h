@@ -6,6 +6,7 @@
 
 #include "checkpoint/json_fields.h"
 #include "data/tokenizer.h"
+#include "formats/hugging_face/family.h"
 #include "models/spec.h"
 
 // Between config.json and ModelSpec.
@@ -16,8 +17,6 @@ inline constexpr std::string_view kConfigName = "config.json";
 inline constexpr std::string_view kProcessorName = "processor_config.json";
 inline constexpr std::string_view kImageProcessorName = "preprocessor_config.json";
 
-enum class Architecture { gpt2, llama, mistral, qwen2 };
-
 /// The first two are transformers' own classes; the others come with their code.
 enum class VisionLayout { llava, internvl, internvl_chat, nvlm };
 inline constexpr std::array<std::string_view, 4> kVisionModelTypes{"llava", "internvl",
@@ -26,7 +25,7 @@ inline constexpr std::array<std::string_view, 4> kVisionModelTypes{"llava", "int
 inline constexpr double kInternVlQueryKeyEpsilon = 1e-6;
 
 struct ModelConfig {
-  Architecture architecture = Architecture::gpt2;
+  const Family* family = &families().front();
   ModelSpec model;
   VisionLayout layout = VisionLayout::llava;  ///< These two are for a model with a vision part.
   int64_t padding_heads = 0;                  ///< Zeros, stored after the tower's own.
@@ -39,8 +38,8 @@ ModelConfig read_decoder_config(const JsonField& config, const Path& file, bool 
 
 /// The model of transformers that can compute exactly what `model` does, given rearranged weights:
 /// it may have more biases, positions or key-value heads, and has plain gains and half-split
-/// rotary pairs. Where there is none, a UsageError says why.
-ModelConfig nearest_config(const ModelSpec& model);
+/// rotary pairs. Where there is none, a UsageError says why. The family `origin` is tried first.
+ModelConfig nearest_config(const ModelSpec& model, std::string_view origin);
 
 std::string_view model_type(const ModelConfig& config);
 

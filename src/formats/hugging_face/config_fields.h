@@ -17,6 +17,13 @@ inline int64_t size(const JsonField& config, std::string_view key, int64_t fallb
   return field ? field->integer_in(1, 1 << 28) : fallback;
 }
 
+inline double dropout(const JsonField& config, std::string_view key, double fallback) {
+  const double value = config.get(key, fallback);
+  if (std::isnan(value) || value < 0 || value >= 1)
+    config[key].refuse("it must be at least 0 and below 1");
+  return value;
+}
+
 inline double positive(const JsonField& field) {
   const auto value = field.as<double>();
   if (!std::isfinite(value) || value <= 0) field.refuse("it must be above 0");

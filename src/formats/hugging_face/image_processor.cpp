@@ -217,7 +217,7 @@ ImageFormat read_image_format(const ModelConfig& config, const Path& folder) {
   format.before_image = format.tile_tags ? "<Image>" : "<img>";
   format.after_image = format.tile_tags ? "</Image>" : "</img>";
   // InternVL's code writes conversations in ChatML for Qwen2.
-  if (config.architecture == Architecture::qwen2) format.prompt_format = "qwen2p0";
+  if (config.family->model_type.starts_with("qwen")) format.prompt_format = "qwen2p0";
   return format;
 }
 

@@ -94,7 +94,7 @@ class Weights {
 
   /// Without a prefix on the body, a tensor beside it cannot be told from one within it.
   void note_key(std::string_view key) {
-    if (unwrapped_name(key).starts_with(body_prefix(config.architecture))) has_body_prefix_ = true;
+    if (unwrapped_name(key).starts_with(config.family->body_prefix)) has_body_prefix_ = true;
   }
 
   /// Empty for a tensor that nothing is lost without.
@@ -108,7 +108,7 @@ class Weights {
     }
     std::string name = config.model.vision ? canonical_name(key, config) : key;
     const bool in_decoder = !config.model.vision || key.find(kDecoderPrefix) != key.npos;
-    const std::string_view prefix = body_prefix(config.architecture);
+    const std::string_view prefix = config.family->body_prefix;
     if (in_decoder && !name.starts_with(prefix) && name != kOutputName) name.insert(0, prefix);
     return name;
   }
@@ -207,6 +207,7 @@ std::unique_ptr<Checkpoint> open(const Path& folder, const Log& log) {
   CheckpointInfo info = describe(folder, config);
   info.tokenizer = find_tokenizer(folder);
   info.chat_template = find_template_copy(folder);
+  info.family = config.family->model_type;
   info.declared_ids = read_declared_ids(folder);
   std::unique_ptr<Checkpoint> checkpoint = import_all(Importer(info), weights, tensors);
   weights.report_leftovers(log);

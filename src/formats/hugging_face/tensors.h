@@ -9,9 +9,6 @@ namespace bevatron::hugging_face {
 
 inline constexpr std::string_view kOutputName = "lm_head.weight";
 
-/// What precedes every name but the output's, unless the model was saved without its head.
-std::string_view body_prefix(Architecture architecture);
-
 /// The tensors that transformers holds for the language model alone; the word embeddings come
 /// first.
 std::vector<ForeignTensor> model_tensors(const ModelConfig& config);

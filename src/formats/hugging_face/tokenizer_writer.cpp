@@ -215,7 +215,7 @@ ModelConfig fitted_to_tokenizer(ModelConfig config, const std::optional<Tokenize
         model.vocab_size - 1);
   }
   model.linear_bias = true;
-  config.architecture = Architecture::llama;
+  config.family = find_family("llama");
   return config;
 }
 

@@ -198,7 +198,7 @@ void add_vocabulary_row(ModelConfig& config, std::vector<ForeignTensor>& tensors
 void write(const Checkpoint& source, const CheckpointInfo& info, const Path& folder,
            const ConvertOptions& options, const Log& log) {
   Differences differences;
-  ModelConfig config = fitted_to_tokenizer(nearest_config(info.model), info.tokenizer);
+  ModelConfig config = fitted_to_tokenizer(nearest_config(info.model, info.family), info.tokenizer);
   std::optional<ImageFormat> images;
   if (config.model.vision) {
     images = info.image_format.value_or(standard_image_format(*config.model.vision));

@@ -1,0 +1,108 @@
+#include "formats/hugging_face/config.h"
+
+#include <fmt/ranges.h>
+#include <algorithm>
+#include <nlohmann/json.hpp>
+#include <ranges>
+
+#include "checkpoint/settings.h"
+#include "formats/hugging_face/vision.h"
+
+namespace bevatron::hugging_face {
+namespace {
+
+const Family& family_named_in(const JsonField& config) {
+  if (const Family* family = find_family(config["model_type"].as<std::string>())) return *family;
+  config["model_type"].refuse(
+      fmt::format("only {} are supported, alone or inside {}",
+                  fmt::join(families() | std::views::transform(&Family::model_type), ", "),
+                  fmt::join(kVisionModelTypes, ", ")));
+}
+
+/// An option that the family does not know would be lost on the way back from its config.json.
+ModelConfig fitted_to(const Family& family, ModelSpec model) {
+  family.fit(model);
+  OrderedJson written = OrderedJson::object();
+  family.write(model, written);
+  const auto kept = set_options(family.read(JsonField::parse(written.dump(), "the export"), false));
+  for (const SetOption& option : set_options(model)) {
+    need(std::ranges::count(kept, option.text(), &SetOption::text) > 0, option.text());
+  }
+  return {&family, model};
+}
+
+ModelConfig fitted_to_best(const ModelSpec& model, const Family* origin) {
+  try {
+    if (origin != nullptr) return fitted_to(*origin, model);
+  } catch (const UsageError&) {  // NOLINT(bugprone-empty-catch): flags have changed the model.
+  }
+  const auto latest_first = families() | std::views::reverse;
+  return fitted_to(*std::ranges::find_if(latest_first,
+                                         [&](const Family& family) { return family.suits(model); }),
+                   model);
+}
+
+}  // namespace
+
+ModelConfig read_config(const Path& file) {
+  const JsonField config = JsonField::read(file);
+  if (const auto quantization = config.find("quantization_config")) {
+    quantization->refuse("quantized models are not supported; use the 16-bit or 32-bit weights");
+  }
+  if (read_lone_tower_config(config, file)) {
+    config["model_type"].refuse(
+        "that is only a vision tower; join it to a language model with `bevatron convert --load "
+        "MODEL --vision-tower TOWER`");
+  }
+  const std::optional<ModelConfig> with_images = read_vision_config(config, file);
+  return with_images ? *with_images : read_decoder_config(config, file, /*nested=*/false);
+}
+
+ModelConfig read_decoder_config(const JsonField& config, const Path& file, bool nested) {
+  const Family& family = family_named_in(config);
+  ModelSpec model = family.read(config, nested);
+  model.init_std = config.get("initializer_range", 0.02);
+  check_model_sizes(model, file);
+  return {&family, model};
+}
+
+ModelConfig nearest_config(const ModelSpec& model, std::string_view origin) {
+  ModelConfig config = fitted_to_best(model, find_family(origin));
+  config.model.norm.zero_centered = false;
+  if (model.vision) choose_vision_layout(config);
+  return config;
+}
+
+std::string_view model_type(const ModelConfig& config) {
+  return config.model.vision ? kVisionModelTypes.at(static_cast<size_t>(config.layout))
+                             : config.family->model_type;
+}
+
+OrderedJson config_json(const ModelConfig& config, DType dtype, const DeclaredIds& ids) {
+  const auto id = [](std::optional<int32_t> value) {
+    return value ? OrderedJson(*value) : OrderedJson();
+  };
+  const std::vector<OrderedJson> ends(ids.ends.begin(), ids.ends.end());
+  OrderedJson eos = ends.size() == 1 ? ends.front() : OrderedJson();
+  if (ends.size() > 1) eos = ends;
+  // transformers takes it for a row of the embedding.
+  const OrderedJson pad =
+      ids.pad.value_or(0) < config.model.vocab_size ? id(ids.pad) : OrderedJson();
+  const char* dtype_name = dtype == DType::bf16 ? "bfloat16" : "float32";
+  if (dtype == DType::f16) dtype_name = "float16";
+
+  OrderedJson members{{"architectures", OrderedJson::array({config.family->class_name})},
+                      {"model_type", config.family->model_type},
+                      {"dtype", dtype_name},
+                      {"torch_dtype", dtype_name},
+                      {"vocab_size", config.model.vocab_size},
+                      {"bos_token_id", id(ids.bos)},
+                      {"eos_token_id", eos},
+                      {"pad_token_id", pad},
+                      {"tie_word_embeddings", config.model.tied_output},
+                      {"initializer_range", config.model.init_std}};
+  config.family->write(config.model, members);
+  return members;
+}
+
+}  // namespace bevatron::hugging_face
