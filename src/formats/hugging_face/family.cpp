@@ -8,9 +8,10 @@ Family gpt2();
 Family llama();
 Family mistral();
 Family qwen2();
+Family qwen3();
 
 std::span<const Family> families() {
-  static const std::vector<Family> all{gpt2(), llama(), mistral(), qwen2()};
+  static const std::vector<Family> all{gpt2(), llama(), mistral(), qwen2(), qwen3()};
   return all;
 }
 
