@@ -33,8 +33,8 @@ LiveRetrieval::LiveRetrieval(const Flags& flags, const GenerateConfig& config,
     : flags_(flags),
       config_(config),
       tokenizer_(tokenizer),
-      retro_(config.model.retro.value_or(RetroConfig{})) {
-  const bool attends = reads_neighbours(config.model);
+      retro_(config.engine.model.retro.value_or(RetroConfig{})) {
+  const bool attends = reads_neighbours(config.engine.model);
   const bool wants_passages = flags.has("--task") && !flags.has("--prompt-input") &&
                               question_style(flags.text("--task")) != QuestionStyle::whole_prompt;
   if (attends || wants_passages) {
@@ -84,10 +84,10 @@ std::string LiveRetrieval::text_of(std::span<const int32_t> tokens) const {
 
 std::vector<int32_t> LiveRetrieval::question_prompt() {
   const QuestionStyle style = question_style(flags_.text("--task"));
-  Question question{config_.prompt};
+  Question question{config_.request.conversation.back().content};
   if (retriever_ && !flags_.has("--prompt-input") && style != QuestionStyle::whole_prompt) {
     std::vector<int32_t> query;
-    tokenizer_.encode(config_.prompt, query);
+    tokenizer_.encode(config_.request.conversation.back().content, query);
     for (const Passage& passage : search(query, flags_.integer("--ft_neighbours").value(), true)) {
       if (passage.chunk >= 0) question.passages.push_back({.text = text_of(passage.tokens)});
     }
@@ -95,11 +95,11 @@ std::vector<int32_t> LiveRetrieval::question_prompt() {
   // In training, a record without a passage has an empty one.
   if (question.passages.empty())
     question.passages.push_back({.text = flags_.text("--prompt-input")});
-  ChatTemplate format = config_.chat_template.value();
+  ChatTemplate format = config_.engine.chat_template.value();
   if (flags_.has("--system-prompt")) format.default_system = flags_.text("--system-prompt");
-  const int64_t context = longest_sequence(config_.model);
+  const int64_t context = longest_sequence(config_.engine.model);
   return QuestionEncoder(format, tokenizer_)
-      .prompt(question, style, context - std::min(config_.tokens, context / 2));
+      .prompt(question, style, context - std::min(config_.request.max_tokens, context / 2));
 }
 
 std::string LiveRetrieval::as_text() const {

@@ -110,18 +110,27 @@ ReportConfig read_report(const Flags& flags) {
           .tensorboard_perplexity = flags.has("--log-validation-ppl-to-tensorboard")};
 }
 
-Conversation read_conversation(const Flags& flags, bool has_template, Findings& findings) {
+EngineConfig read_engine(const Flags& flags, const Source& source, Findings& findings) {
+  const Vocabulary vocabulary = read_vocabulary(flags, source.info(), findings);
+  EngineConfig config{.model = read_model(flags, source.info(), vocabulary.size, 0, findings),
+                      .dtype = read_dtype(flags, {}, findings),
+                      .tokenizer = vocabulary.spec,
+                      .declared_ids = vocabulary.declared_ids,
+                      .candidates = source.candidates};
+  if (const auto& vision = config.model.vision) {
+    config.image_format = read_image_format(flags, *vision, vocabulary, source.info(), findings);
+    if (flags.has("--task")) findings.problem("--task is for models of text; remove it");
+  } else {
+    config.chat_template =
+        flags.has("--task") ? read_question_template(flags, vocabulary, source.info(), findings)
+                            : read_chat_template(flags, vocabulary, source.info(), false, findings);
+  }
   for (const std::string_view flag : {"--system-prompt", "--prompt-input"}) {
-    if (flags.has(flag) && !has_template && findings.clean()) {
+    if (flags.has(flag) && !config.converses() && findings.clean()) {
       findings.problem("{} needs a chat format; add --sft-template auto, or name one", flag);
     }
   }
-  Conversation conversation;
-  if (flags.has("--system-prompt")) {
-    conversation.push_back({Role::system, flags.text("--system-prompt")});
-  }
-  conversation.push_back({Role::user, flags.text("--prompt"), flags.text("--prompt-input")});
-  return conversation;
+  return config;
 }
 
 /// The same words are another run if the DeepSpeed file has been edited, or if the global batch
@@ -282,44 +291,47 @@ EvalConfig eval_config(const Flags& flags, int world_size, const Log& log) {
   return config;
 }
 
+EngineConfig engine_config(const Path& folder, const Flags& flags, const Log& log) {
+  Findings findings(flags);
+  check_machine(flags, findings);
+  EngineConfig config =
+      read_engine(flags, read_required_source(folder, flags, findings, log), findings);
+  findings.finish(log);
+  return config;
+}
+
+Conversation conversation_of(const Flags& flags, std::string prompt) {
+  Conversation conversation;
+  if (flags.has("--system-prompt")) {
+    conversation.push_back({Role::system, flags.text("--system-prompt")});
+  }
+  conversation.push_back({Role::user, std::move(prompt), flags.text("--prompt-input")});
+  return conversation;
+}
+
 GenerateConfig generate_config(const Flags& flags, const Log& log) {
   Findings findings(flags);
   check_machine(flags, findings);
   if (!flags.has("--prompt")) findings.missing("--prompt", "give the text to continue");
-  const Source source = read_required_source(flags, findings, log);
-  const Vocabulary vocabulary = read_vocabulary(flags, source.info(), findings);
-  GenerateConfig config{.model = read_model(flags, source.info(), vocabulary.size, 0, findings),
-                        .dtype = read_dtype(flags, {}, findings),
-                        .tokenizer = vocabulary.spec,
-                        .declared_ids = vocabulary.declared_ids,
-                        .candidates = source.candidates,
-                        .prompt = flags.text("--prompt"),
-                        .tokens = *flags.integer("--tokens"),
-                        .temperature = *flags.real("--temperature"),
-                        .top_k = *flags.integer("--top-k"),
-                        .top_p = *flags.real("--top-p"),
-                        .seed = static_cast<uint64_t>(*flags.integer("--seed")),
-                        .json = flags.has("--json")};
-  for (const std::string& image : flags.list("--image")) config.images.emplace_back(image);
-  if (const auto& vision = config.model.vision) {
-    config.image_format = read_image_format(flags, *vision, vocabulary, source.info(), findings);
-    if (flags.has("--task")) findings.problem("--task is for models of text; remove it");
-  } else {
-    config.chat_template =
-        flags.has("--task") ? read_question_template(flags, vocabulary, source.info(), findings)
-                            : read_chat_template(flags, vocabulary, source.info(), false, findings);
-    if (!config.images.empty()) {
-      findings.problem("--image needs an image model, but {} has no vision tower",
-                       flags.text("--load"));
-    }
+  const std::vector<std::string> images = flags.list("--image");
+  GenerateConfig config{
+      .engine = read_engine(flags, read_required_source(flags, findings, log), findings),
+      .request = {.conversation = conversation_of(flags, flags.text("--prompt")),
+                  .images = {images.begin(), images.end()},
+                  .max_tokens = *flags.integer("--tokens"),
+                  .sampling = {*flags.real("--temperature"), *flags.integer("--top-k"),
+                               *flags.real("--top-p")},
+                  .seed = static_cast<uint64_t>(*flags.integer("--seed"))},
+      .json = flags.has("--json")};
+  if (!images.empty() && !config.engine.model.vision) {
+    findings.problem("--image needs an image model, but {} has no vision tower",
+                     flags.text("--load"));
   }
   // The logits are written in place, so they may also go to a pipe.
   if (const Path logits = flags.text("--logits-file"); !std::filesystem::is_other(logits)) {
     check_replaced_file({"--logits-file", logits, "a file of logits", R"("logits": {"dtype")"},
                         flags, findings);
   }
-  config.conversation =
-      read_conversation(flags, config.chat_template || config.image_format, findings);
   findings.finish(log);
   return config;
 }

@@ -13,6 +13,7 @@
 
 #include "base/log.h"
 #include "config/flags/flags.h"
+#include "infer/engine.h"
 #include "data/chat/conversation.h"
 #include "retrieval/neighbour_sources.h"
 #include "train/train_config.h"
@@ -56,25 +57,17 @@ struct EvalConfig {
 
 EvalConfig eval_config(const Flags& flags, int world_size, const Log& log);
 
+/// The checkpoint in `folder`, as the flags of `generate` would run it.
+EngineConfig engine_config(const Path& folder, const Flags& flags, const Log& log);
+
 struct GenerateConfig {
-  ModelSpec model;
-  DType dtype = DType::f32;
-  TokenizerSpec tokenizer;
-  DeclaredIds declared_ids;
-  std::vector<Path> candidates;  ///< As LoadConfig's, but never empty.
-  std::string prompt;            ///< May be empty.
-  /// With a template, the model answers `conversation`, whose last turn is the prompt.
-  std::optional<ChatTemplate> chat_template;
-  Conversation conversation;
-  std::optional<ImageFormat> image_format;  ///< An image model's, in place of `chat_template`.
-  std::vector<Path> images;
-  int64_t tokens = 0;      ///< The most new tokens.
-  double temperature = 1;  ///< 0 is greedy.
-  int64_t top_k = 0;       ///< 0 keeps all.
-  double top_p = 1;        ///< In (0, 1]; 1 keeps all.
-  uint64_t seed = 1234;
+  EngineConfig engine;
+  TextRequest request;
   bool json = false;
 };
+
+/// For a model that is loaded apart from its prompts: the turns that the flags put around one.
+Conversation conversation_of(const Flags& flags, std::string prompt);
 
 GenerateConfig generate_config(const Flags& flags, const Log& log);
 

@@ -53,7 +53,11 @@ Source read_required_source(const Flags& flags, Findings& findings, const Log& l
     findings.missing("--load", kWhatLoads);
     findings.finish(log);
   }
-  const Path folder = flags.text("--load");
+  return read_required_source(flags.text("--load"), flags, findings, log);
+}
+
+Source read_required_source(const Path& folder, const Flags& flags, Findings& findings,
+                            const Log& log) {
   Source source = open_source(folder, findings, log);
   if (!source.checkpoint) {
     findings.stop(fmt::format("{}; {}", nothing_in("--load", folder), kWhatLoads));

@@ -42,5 +42,7 @@ void keep_to_newest(Source& source, Findings& findings);
 
 /// --load, for a command that cannot do without a checkpoint.
 Source read_required_source(const Flags& flags, Findings& findings, const Log& log);
+Source read_required_source(const Path& folder, const Flags& flags, Findings& findings,
+                            const Log& log);
 
 }  // namespace bevatron

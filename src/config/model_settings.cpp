@@ -305,11 +305,6 @@ void check_model(const ModelSpec& model, int64_t seq_length, Findings& findings)
 
 }  // namespace
 
-int64_t longest_sequence(const ModelSpec& model) {
-  return model.attention_window > 0 ? std::min(model.attention_window, model.max_positions)
-                                    : model.max_positions;
-}
-
 int64_t read_seq_length(const Flags& flags, const CheckpointInfo* saved, Findings& findings) {
   if (const auto given = flags.integer("--seq-length")) return *given;
   if (saved == nullptr) {

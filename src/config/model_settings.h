@@ -6,9 +6,6 @@
 
 namespace bevatron {
 
-/// The most tokens that the model may see at once.
-int64_t longest_sequence(const ModelSpec& model);
-
 /// --seq-length, or else the checkpoint's (`saved` may be null). 0 after a problem.
 int64_t read_seq_length(const Flags& flags, const CheckpointInfo* saved, Findings& findings);
 

@@ -127,7 +127,10 @@ std::optional<TokenizerSpec> patch_tokenizer(const Flags& flags, const Checkpoin
         "--patch-tokenizer-type {} takes the tokenizer from --load, {}; copy tokenizer.model or "
         "tokenizer.json there, or give --tokenizer-model",
         flags.text("--patch-tokenizer-type"),
-        saved != nullptr ? "but " + flags.text("--load") + " has none" : "which holds no model");
+        saved != nullptr
+            ? "but " + (flags.has("--load") ? flags.text("--load") : saved->folder.string()) +
+                  " has none"
+            : "which holds no model");
     return std::nullopt;
   }
   return as_transformers_runs(*spec);

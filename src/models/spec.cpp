@@ -63,6 +63,11 @@ std::vector<SetOption> set_options(const ModelSpec& model) {
   return options;
 }
 
+int64_t longest_sequence(const ModelSpec& model) {
+  return model.attention_window > 0 ? std::min(model.attention_window, model.max_positions)
+                                    : model.max_positions;
+}
+
 int64_t parameter_count(const ModelSpec& config) {
   int64_t count = 0;
   for (const LogicalTensor& tensor : logical_tensors(config)) count += tensor.shape.count();

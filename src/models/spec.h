@@ -100,6 +100,9 @@ struct LogicalTensor {
 /// Heads are in order, head_size rows each; query head i uses group i / (heads / kv_groups).
 std::vector<LogicalTensor> logical_tensors(const ModelSpec& config);
 
+/// The most tokens that the model may see at once.
+int64_t longest_sequence(const ModelSpec& model);
+
 int64_t parameter_count(const ModelSpec& config);
 
 /// Whether the tensor is of a tower, a projector or Retro's parts, and the model has no such part.

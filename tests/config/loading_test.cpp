@@ -144,11 +144,12 @@ TEST_F(Loading, GenerateReadsItsSamplingFlags) {
           load() + "--prompt hi --tokens 9 --temperature 0 --top-k 4 --top-p 0.5 --bf16 --json",
           Command::generate),
       {});
-  EXPECT_EQ(config.model, saved.model);
-  EXPECT_EQ(config.dtype, DType::bf16);
-  EXPECT_EQ(config.prompt, "hi");
-  EXPECT_TRUE(config.tokens == 9 && config.temperature == 0 && config.top_k == 4 &&
-              config.top_p == 0.5 && config.json);
+  EXPECT_EQ(config.engine.model, saved.model);
+  EXPECT_EQ(config.engine.dtype, DType::bf16);
+  EXPECT_EQ(config.request.conversation.back().content, "hi");
+  const auto [temperature, top_k, top_p] = config.request.sampling;
+  EXPECT_TRUE(config.request.max_tokens == 9 && temperature == 0 && top_k == 4 && top_p == 0.5 &&
+              config.json);
   EXPECT_TRUE(mentions(
       test::usage_error_of([] { generate_config(flags_of("--top-p 0", Command::generate), {}); }),
       {"--top-p 0", "--prompt is missing", "--load is missing"}));

@@ -25,7 +25,8 @@ TEST(Training, LearnsTheTextAndThenWritesIt) {
       "bevatron generate --load run --prompt 'the qu' --tokens 2 --temperature 0 --json");
   EXPECT_EQ(json.out, "{\"text\": \"ic\", \"token_ids\": [105, 99]}\n");
   const std::string prompting = "bevatron generate --load run --tokens 30 --prompt ";
-  workspace.succeed(prompting + std::string(24, 'x'));
+  EXPECT_TRUE(mentions(workspace.succeed(prompting + std::string(24, 'x') + " --temperature 0").err,
+                       {"went on without its start"}));
   const Outcome overlong = workspace.run(prompting + std::string(25, 'x'));
   EXPECT_EQ(overlong.status, 2);
   EXPECT_TRUE(mentions(overlong.err, {"--prompt makes 25 tokens", "only 24"}));

@@ -12,30 +12,11 @@
 #include "cli/live_retrieval.h"
 #include "config/configs.h"
 #include "config/device.h"
-#include "config/text_request.h"
-#include "data/multimodal/image_prompt.h"
-#include "formats/loading.h"
 #include "infer/generation.h"
 #include "train/memory_check.h"
 
 namespace bevatron {
 namespace {
-
-/// An image model's prompt. Its tiles, and the end of its answer, go into `generation`.
-std::vector<int32_t> encode_with_images(const GenerateConfig& config, Generation& generation) {
-  auto [sample, end_of_turn] = encode_image_prompt(config.image_format.value(), config.tokenizer,
-                                                   config.images, config.conversation);
-  generation.end_of_turn = end_of_turn;
-  generation.tiles = std::move(sample.tiles);
-  if (sample.tokens.empty()) return {generation.stop_id};
-  if (!generation.tiles.empty() && std::ssize(sample.tokens) > generation.context) {
-    fail<UsageError>(
-        "--prompt and --image make {} tokens, but the model sees only {}; shorten the prompt, or "
-        "give fewer images or a lower --max-num-tiles",
-        sample.tokens.size(), generation.context);
-  }
-  return std::move(sample.tokens);
-}
 
 void write_logits(const Path& file, std::span<const float> logits, int64_t vocab_size) {
   const Shape shape{std::ssize(logits) / vocab_size, vocab_size};
@@ -49,40 +30,30 @@ void write_logits(const Path& file, std::span<const float> logits, int64_t vocab
 int run_generate(const Flags& flags) {
   const Log log = Log::diagnostics();
   const GenerateConfig config = generate_config(flags, log);
-  const auto tokenizer = make_tokenizer(config.tokenizer);
-  const auto backend = make_backend(runtime_config(flags), config.dtype, log);
-  LiveRetrieval retrieval(flags, config, *tokenizer, *backend, log);
-  TextRequest request = text_request(config, *tokenizer);
-  std::vector<int32_t>& prompt = request.prompt;
-  Generation& generation = request.generation;
-  if (flags.has("--task")) prompt = retrieval.question_prompt();
-  if (prompt.empty()) prompt.push_back(tokenizer->eod());
-  if (config.image_format) prompt = encode_with_images(config, generation);
-  generation.reading = retrieval.reading();
-  fit_to_context(request, config, "--prompt");
+  const auto backend = make_backend(runtime_config(flags), config.engine.dtype, log);
+  Engine engine(config.engine, *backend);
+  LiveRetrieval retrieval(flags, config, engine.tokenizer(), *backend, log);
 
+  Engine::Task task = engine.encode(config.request);
+  if (flags.has("--task")) task.prompt = retrieval.question_prompt();
+  if (task.prompt.empty()) task.prompt = {engine.tokenizer().eod()};
+  task.generation.reading = retrieval.reading();
+  engine.check(task, "--prompt");
   const Path logits_file = flags.text("--logits-file");
   std::vector<float> logits;
   if (!logits_file.empty()) {
-    generation.on_logits = [&](auto row) { logits.insert(logits.end(), row.begin(), row.end()); };
+    task.generation.on_logits = [&](auto row) {
+      logits.insert(logits.end(), row.begin(), row.end());
+    };
   }
+  check_inference_memory(engine.model(), *backend, 1);
+  engine.load(log);
 
-  Mesh mesh;
-  Model model(config.model, {.dtype = config.dtype}, *backend, mesh);
-  check_inference_memory(model, *backend, 1);
-  load_for_inference(model, config.candidates, *backend, *mesh.world, log);
-
-  std::vector<int32_t> ids;
-  std::string text;
-  if (!config.json && !config.chat_template && !config.image_format) print_result(config.prompt);
+  const bool converses = config.engine.converses();
+  if (!config.json && !converses) print_result(config.request.conversation.back().content);
   const Stopwatch stopwatch;
-  generate(model, *backend, prompt, generation, [&](int32_t id) {
-    ids.push_back(id);
-    if (generation.stops_at(id)) return;
-    const std::string piece = tokenizer->decode(std::span(ids).last(1));
-    text += piece;
-    if (!config.json) print_result(piece);
-  });
+  const auto [ids, text, filled_context] =
+      engine.generate(std::move(task), config.json ? nullptr : print_result);
   const double seconds = stopwatch.seconds();
   if (config.json) {
     OrderedJson result{{"text", text}, {"token_ids", ids}};
@@ -91,11 +62,13 @@ int run_generate(const Flags& flags) {
   } else {
     print_result("\n" + retrieval.as_text());
   }
-  if (std::ssize(ids) < config.tokens && !generation.stops_at(ids.back())) {
-    log.warn("the answer ends here, because the model sees only {} tokens", generation.context);
+  if (filled_context) {
+    log.warn("{}, because the model sees only {} tokens",
+             converses ? "the answer ends here" : "the text went on without its start",
+             longest_sequence(config.engine.model));
   }
   log.info("generated {} tokens in {:.3f} s", ids.size(), seconds);
-  if (!logits_file.empty()) write_logits(logits_file, logits, config.model.vocab_size);
+  if (!logits_file.empty()) write_logits(logits_file, logits, config.engine.model.vocab_size);
   return 0;
 }
 
