@@ -55,7 +55,7 @@ void generate(Model& model, Backend& backend, std::vector<int32_t> prompt,
     Attachments attachments{.reading = generation.reading};
     if (count == 0) attachments.tiles = generation.tiles;
     const Tensor logits = backend.to_host(
-        model.stages().front().next_logits(std::span(text).last(unread), cache, attachments));
+        model.whole().next_logits(std::span(text).last(unread), cache, attachments));
     if (generation.on_logits) generation.on_logits(logits.values<float>());
     text.push_back(sample_id(logits.values<float>().first(generation.vocab_size),
                              generation.sampling, random_unit(key, count)));

@@ -4,7 +4,7 @@
 #include <optional>
 
 #include "models/vision/config.h"
-#include "nn/fp8_config.h"
+#include "nn/fp8_scaling.h"
 #include "objectives/objective.h"
 #include "tensor/dtype.h"
 
@@ -16,6 +16,24 @@ struct PipelineSplit {
   int64_t first_stage_layers = 0;  ///< 0 gives the stage an equal share of what is left.
   int64_t last_stage_layers = 0;
 };
+
+struct LayerRange {
+  int64_t first = 0;
+  int64_t count = 0;
+};
+
+/// A stage's place in the pipeline. Stages follow each other through the ranks, chunk after chunk.
+struct StagePlace {
+  int rank = 0;
+  int ranks = 1;
+  int chunk = 0;
+  int chunks = 1;
+
+  bool is_first() const { return rank == 0 && chunk == 0; }
+  bool is_last() const { return rank == ranks - 1 && chunk == chunks - 1; }
+};
+
+LayerRange layers_of_stage(int64_t layers, const PipelineSplit& split, const StagePlace& place);
 
 enum class RecomputeMode {
   none,

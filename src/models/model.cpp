@@ -26,6 +26,12 @@ Model::Model(const ModelSpec& config, const ExecutionConfig& execution, Backend&
   }
 }
 
+std::vector<Stage*> Model::chunks() {
+  std::vector<Stage*> chunks;
+  for (DecoderStage& stage : stages_) chunks.push_back(&stage);
+  return chunks;
+}
+
 void Model::allocate() {
   params_.allocate();
   if (fp8_) fp8_->allocate();

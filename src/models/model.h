@@ -19,7 +19,9 @@ class Model {
   void seed_dropout(uint64_t seed) { context_.dropout_key = RandomKey{seed}.with("dropout"); }
 
   ParamStore& params() { return params_; }
-  std::deque<DecoderStage>& stages() { return stages_; }
+  std::vector<Stage*> chunks();
+  /// For a model that is whole on this rank.
+  DecoderStage& whole() { return stages_.front(); }
   const Objective& objective() const { return *objective_; }
   Fp8Scaling* fp8() const { return context_.fp8; }
   /// The multiple that a microbatch's token count must be.

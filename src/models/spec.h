@@ -7,7 +7,7 @@
 
 #include "models/retro/config.h"
 #include "models/vision/config.h"
-#include "nn/rotary_config.h"
+#include "nn/rotary.h"
 #include "ops/options.h"
 #include "tensor/tensor.h"
 

@@ -4,12 +4,21 @@
 #include <string>
 #include <vector>
 
+#include <cstdint>
 #include "backend/backend.h"
 #include "comm/mesh.h"
-#include "nn/fp8_config.h"
 #include "tensor/piece.h"
 
 namespace bevatron {
+
+/// Delayed scaling for the four matrices of each transformer layer.
+struct Fp8Config {
+  bool hybrid = true;  ///< Output gradients in e5m2 rather than e4m3.
+  int margin = 0;
+  int64_t history_length = 1;
+  bool history_max = false;     ///< Scale by the history's largest entry rather than its newest.
+  bool weight_gradient = true;  ///< Whether that product also takes 8-bit operands.
+};
 
 /// An operand of a product. An 8-bit one comes with the scale by which it was multiplied.
 struct Operand {

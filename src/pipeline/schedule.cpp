@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "models/layer_range.h"
+#include "models/execution.h"
 
 namespace bevatron {
 namespace {

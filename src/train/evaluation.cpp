@@ -7,9 +7,7 @@
 namespace bevatron {
 
 Executor make_executor(Model& model, Backend& backend, Mesh& mesh) {
-  std::vector<Stage*> chunks;
-  for (DecoderStage& stage : model.stages()) chunks.push_back(&stage);
-  return {std::move(chunks), model.fp8(), backend, *mesh.pp};
+  return {model.chunks(), model.fp8(), backend, *mesh.pp};
 }
 
 bool counts_batch(const Mesh& mesh) {

@@ -4,7 +4,7 @@
 
 #include "backend/cpu/cpu_backend.h"
 #include "nn/output_layer.h"
-#include "nn/rotary_table.h"
+#include "nn/rotary.h"
 #include "tensor/host.h"
 
 namespace bevatron {

@@ -2,7 +2,6 @@
 
 import argparse
 
-import pytest
 import torch
 from checkpoint_support import assert_same_tensors, convert
 from downloads import shared

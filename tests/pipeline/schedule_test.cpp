@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <deque>
 
-#include "models/layer_range.h"
+#include "models/execution.h"
 
 namespace bevatron {
 namespace {

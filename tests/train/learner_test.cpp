@@ -199,7 +199,7 @@ TEST(Generation, TheCacheGivesTheLogitsOfTheWholeText) {
   for (const TrainConfig& config : {small_gpt(), small_llama()}) {
     Mesh mesh;
     Rig rig(config, mesh);
-    DecoderStage& stage = rig.model.stages().front();
+    DecoderStage& stage = rig.model.whole();
     const std::vector<int32_t> text = TextSource(config).sample(0).tokens;
     const auto logits = [&](size_t first, size_t end, KvCache& cache) {
       const Tensor row = stage.next_logits(std::span(text).subspan(first, end - first), cache);

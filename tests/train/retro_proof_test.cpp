@@ -69,7 +69,7 @@ class Oracle final : public BatchSource {
 std::vector<double> held_out_losses(Rig& rig, const BatchSource& source) {
   constexpr int64_t kSamples = 256;
   const Microbatch batch = microbatch_of(source, 1 << 20, kSamples);
-  const Tensor logits = rig.model.stages().front().logits(batch);
+  const Tensor logits = rig.model.whole().logits(batch);
   std::vector<double> losses(kLength);
   for (int64_t row = 0; row < logits.rows(); ++row) {
     const std::span scores(logits.data<float>(row), kVocabulary);

@@ -86,7 +86,7 @@ TEST_P(RetroReference, LogitsLossAndGradients) {
     sample.loss_mask = values_of(reference.read("sft.loss_mask").slice_rows(number, 1));
   };
   const double logit_error =
-      largest_difference(values_of(rig.model.stages().front().logits(microbatch_of(source, 0, 2))),
+      largest_difference(values_of(rig.model.whole().logits(microbatch_of(source, 0, 2))),
                          values_of(reference.read(name + ".logits")));
   RecordProperty("logit_error", fmt::format("{:.1e}", logit_error));
   EXPECT_LT(logit_error, kTolerance);

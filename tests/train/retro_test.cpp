@@ -84,9 +84,9 @@ class RetroCausality : public ::testing::TestWithParam<int64_t> {
   /// The tokens of two samples whose logits `change` moves by as much as a bit.
   std::vector<int64_t> moved_by(const std::function<void(Microbatch&)>& change) {
     Microbatch batch = microbatch_of(retro_source(rig.config), 0, 2);
-    const Tensor before = rig.model.stages().front().logits(batch);
+    const Tensor before = rig.model.whole().logits(batch);
     change(batch);
-    const Tensor after = rig.model.stages().front().logits(batch);
+    const Tensor after = rig.model.whole().logits(batch);
     std::vector<int64_t> moved;
     for (int64_t row = 0; row < before.rows(); ++row) {
       if (values_of(before.slice_rows(row, 1)) != values_of(after.slice_rows(row, 1))) {
@@ -126,7 +126,7 @@ TEST_P(RetroCausality, NeighboursFirstReachTheLastTokenOfTheirChunk) {
 
 TEST_P(RetroCausality, ACutSampleKeepsItsChunks) {
   const TextSource source = retro_source(rig.config);
-  DecoderStage& stage = rig.model.stages().front();
+  DecoderStage& stage = rig.model.whole();
   const Tensor whole = stage.logits(microbatch_of(source, 0, 1));
   for (int64_t length = 1; length < GetParam(); ++length) {
     const Tensor cut = stage.logits(load_microbatches(source, {.max_length = length})[0]);
@@ -261,7 +261,7 @@ TEST(Retro, GenerationSeesWhatOnePassOverItsTextSees) {
     EXPECT_EQ(queries, std::vector(text.begin(), text.begin() + prompt_length + 9));
     TextSource source({text});
     source.edit = [&](int64_t /*number*/, Sample& sample) { sample.neighbours = found; };
-    const Tensor expected = rig.model.stages().front().logits(microbatch_of(source, 0, 1));
+    const Tensor expected = rig.model.whole().logits(microbatch_of(source, 0, 1));
     EXPECT_LT(relative_error(logits, values_of(expected.slice_rows(prompt_length - 1, 11))), 1e-5);
   }
 }

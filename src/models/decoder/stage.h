@@ -6,13 +6,13 @@
 #include <span>
 
 #include "models/decoder/block.h"
-#include "models/layer_range.h"
+#include "models/execution.h"
 #include "models/retro/chunked_cross_attention.h"
 #include "models/stage.h"
 #include "models/vision/image_encoder.h"
 #include "nn/embedding.h"
 #include "nn/output_layer.h"
-#include "nn/rotary_table.h"
+#include "nn/rotary.h"
 
 namespace bevatron {
 

@@ -1,4 +1,4 @@
-#include "nn/rotary_table.h"
+#include "nn/rotary.h"
 
 #include <bit>
 #include <cmath>

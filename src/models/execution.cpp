@@ -1,4 +1,4 @@
-#include "models/layer_range.h"
+#include "models/execution.h"
 
 #include <algorithm>
 #include <numeric>
