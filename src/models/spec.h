@@ -109,7 +109,6 @@ int64_t parameter_count(const ModelSpec& config);
 bool lacks_part_of(const ModelSpec& model, std::string_view name);
 /// Whether `model` has one of those parts that `other` lacks.
 bool has_more_parts(const ModelSpec& model, const ModelSpec& other);
-inline bool has_freezable_parts(const ModelSpec& model) { return model.vision.has_value(); }
 
 /// Whether it is a Retro model whose output depends on neighbours.
 bool reads_neighbours(const ModelSpec& config);

@@ -6,6 +6,7 @@
 
 #include "checkpoint/rectangles.h"
 #include "formats/loading.h"
+#include "models/attachments.h"
 
 namespace bevatron {
 namespace {
@@ -189,7 +190,7 @@ TrainingState start_or_resume(const TrainConfig& config, const std::optional<Dat
       if (config.load.optimizer && !config.skip_training && !has_ended) {
         learner.restore(progress_to_restore(config, info));
         const std::vector<TensorPiece> states = rule_pieces(optimizer, &Optimizer::held_pieces);
-        if (has_freezable_parts(config.model)) expect_states(checkpoint, states);
+        if (can_freeze_parts(config.model)) expect_states(checkpoint, states);
         pieces.insert(pieces.end(), states.begin(), states.end());
       }
     }

@@ -36,8 +36,8 @@ TEST(Layering, EachFolderIncludesOnlyThoseBelowIt) {
         SCOPED_TRACE(file.path().string() + ": " + line);
         EXPECT_LE(level(used), level(layer));
         if (layer == "data") EXPECT_TRUE(used == "base" || used == "tensor" || used == "data");
-        // Only the flags choose a backend.
-        if (layer != "backend" && layer != "config")
+        // Only the flags choose a backend, and --version describes it.
+        if (layer != "backend" && layer != "config" && layer != "cli")
           EXPECT_FALSE(header.starts_with("backend/cpu/"));
       }
     }
