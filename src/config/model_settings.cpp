@@ -61,6 +61,7 @@ class ModelReader {
     read_blocks();
     visit_model_options(
         [&](const ModelOption& option, auto member) { take(option, model_.*member); });
+    if (model_.embedding_dropout == model_.hidden_dropout) model_.embedding_dropout.reset();
     return model_;
   }
 

@@ -195,6 +195,11 @@ OptimizerConfig read_optimizer(const Flags& flags, const DeepSpeedFile& deepspee
                                Findings& findings) {
   constexpr std::string_view kClipping = "gradient_clipping";
   const UpdateRule* chosen = find_update_rule(flags.text("--optimizer"));
+  if (constexpr std::string_view kType = "optimizer.type";
+      chosen->name != "adam" && !deepspeed.text(kType).empty()) {
+    findings.problem("--optimizer is {}, but {} is {}; remove one", chosen->name,
+                     deepspeed.place(kType), deepspeed.text(kType));
+  }
   std::vector<double> settings;
   for (const UpdateRule& rule : update_rules()) {
     for (const std::string_view flag : rule.flags) {

@@ -49,21 +49,22 @@ struct ModelSpec {
 };
 
 struct ModelOption {
-  const char* key;   ///< In checkpoint.json, which has it only where it is not the default.
+  const char* key;   ///< In checkpoint.json, where it is null at its default.
   const char* flag;  ///< A toggle for a bool; otherwise it takes a number.
   const char* help;
   const char* megatron_arg = nullptr;  ///< Null if Megatron has no such option.
   double below = 0x1p62;               ///< A number is at least 0, and less than this.
+  bool only_in_training = false;  ///< The logits do not depend on it, so weights may go without.
 };
 
-/// Calls visit(option, member pointer) for each option that stands alone. A line here gives it its
-/// flag, its place in checkpoints, in `inspect` and in Megatron's `args`, and a refusal from every
-/// export that would lose it.
+/// Calls visit(option, member pointer) for each option that stands alone: a bool, or an optional
+/// number. A line here gives it its flag, its place in checkpoints, in `inspect` and in Megatron's
+/// `args`, and a refusal from every export that would lose it.
 void visit_model_options(const auto& visit) {
   visit(ModelOption{"qk_norm", "--qk-layernorm", "Norm each head's query and key.", "qk_layernorm"},
         &ModelSpec::qk_norm);
   visit(ModelOption{"embedding_dropout", "--embedding-dropout",
-                    "Dropout after the embedding; by default --hidden-dropout.", nullptr, 1},
+                    "Dropout after the embedding; by default --hidden-dropout.", nullptr, 1, true},
         &ModelSpec::embedding_dropout);
 }
 

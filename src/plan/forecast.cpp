@@ -18,7 +18,7 @@ std::vector<int> pipelines_of(const TrainConfig& config, const Rehearsal& rehear
                               Coverage coverage) {
   if (coverage == Coverage::one_pipeline) return {0};
   const MeshShape& mesh = config.mesh;
-  const int pipelines = mesh.tp * mesh.dp;
+  const int pipelines = mesh.world_size() / mesh.pp;
   const int64_t passes = config.model.layers * (rehearsal.microbatches_run() + kSetupPasses);
   if (passes > kMaxRehearsedLayerPasses / pipelines) {
     const std::set ends{0, mesh.tp - 1, pipelines - mesh.tp};

@@ -64,7 +64,9 @@ def test_it_generates_trains_and_goes_back(bevatron, tmp_path, family, layout):
 
 
 def test_an_export_keeps_its_family_and_its_dropout(bevatron, tmp_path):
-    for family, settings in dict(mistral=dict(sliding_window=None), gpt2=dict(embd_pdrop=0)).items():
+    for family, settings in dict(
+        mistral=dict(sliding_window=None), gpt2=dict(embd_pdrop=0)
+    ).items():
         saved_model(family, tmp_path / family, **settings)
         run = tmp_path / f"{family}-run"
         flags = RUN.replace("--hidden-dropout 0", "")
@@ -74,10 +76,27 @@ def test_an_export_keeps_its_family_and_its_dropout(bevatron, tmp_path):
         assert written | settings | dict(model_type=family) == written
 
 
+FRESH = f"""{TOKENIZER} --mock-data --seq-length 16 --micro-batch-size 2 --train-iters 2 --lr 0.1
+--eval-iters 0 --num-layers 2 --hidden-size 32 --ffn-hidden-size 40 --num-attention-heads 4
+--save-interval 2 --save"""
+
+
 def test_an_option_that_a_format_lacks_is_refused(bevatron, tmp_path):
-    saved_model("llama", tmp_path / "hf")
-    run = tmp_path / "run"
-    bevatron("train --embedding-dropout 0.25", RUN, "--load", tmp_path / "hf", "--save-interval 1 --no-save-optim --save", run)
+    run, out = tmp_path / "run", tmp_path / "out"
+    bevatron("train --qk-layernorm --embedding-dropout 0.25", FRESH, run)
     assert "--embedding-dropout 0.25" in bevatron("inspect", run).stdout
-    for to in "hf", "megatron":
-        assert "--embedding-dropout 0.25" in refusal(bevatron, run, tmp_path / "out", to, status=2)
+    assert "--qk-layernorm" in refusal(bevatron, run, out, "hf", status=2)
+    assert "--embedding-dropout 0.25" in refusal(bevatron, run, out, "megatron", status=2)
+    convert(bevatron, run, out, "megatron", "--no-save-optim")
+
+    bevatron("train --embedding-dropout 0.1", FRESH, tmp_path / "usual")
+    convert(bevatron, tmp_path / "usual", tmp_path / "usual-out", "megatron")
+
+
+def test_the_gains_of_heads_follow_interleaved_rotary_channels(bevatron, tmp_path):
+    model = "--swiglu --normalization RMSNorm --disable-bias-linear --position-embedding-type rope"
+    model += " --rotary-interleaved --qk-layernorm --embedding-dropout 0.25"
+    bevatron("train", model, FRESH, tmp_path / "run")
+    exported = load_strictly(convert(bevatron, tmp_path / "run", tmp_path / "out", "hf"))
+    ours, logits = greedy(bevatron, tmp_path / "run", "5 77 301", 5, tmp_path / "logits")
+    assert (logits - logits_after(exported, [5, 77, 301], ours["token_ids"])).abs().max() < 1e-4

@@ -59,9 +59,16 @@ def test_steps_are_pytorchs(bevatron, tmp_path, source, name):
 
 def test_one_rules_state_is_not_taken_for_anothers(bevatron, tmp_path, source):
     run = tmp_path / "run"
-    bevatron("train --optimizer sgd --exit-interval 3 --finetune --load", source, RUN, "--save", run)
+    bevatron(
+        "train --optimizer sgd --exit-interval 3 --finetune --load", source, RUN, "--save", run
+    )
     assert "SGD after 3 steps" in bevatron("inspect", run).stdout
     assert "--no-save-optim" in refusal(bevatron, run, tmp_path / "out", to="megatron", status=2)
     message = bevatron("train --load", run, RUN, status=2).stderr
     assert "--optimizer sgd" in message and "--no-load-optim" in message
     bevatron("train --no-load-optim --load", run, RUN)
+
+    (tmp_path / "ds.json").write_text('{"optimizer": {"type": "AdamW"}}')
+    deepspeed = ["--deepspeed --deepspeed_config", tmp_path / "ds.json"]
+    message = bevatron("train --optimizer sgd --load", run, RUN, *deepspeed, status=2).stderr
+    assert "optimizer.type" in message

@@ -26,6 +26,7 @@ ModelConfig fitted_to(const Family& family, ModelSpec model) {
   family.write(model, written);
   const auto kept = set_options(family.read(JsonField::parse(written.dump(), "the export"), false));
   for (const SetOption& option : set_options(model)) {
+    if (option.option.only_in_training) continue;
     need(std::ranges::count(kept, option.text(), &SetOption::text) > 0, option.text());
   }
   return {&family, model};

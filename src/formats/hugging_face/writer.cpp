@@ -90,6 +90,8 @@ class Exporter {
     return model_.norm.zero_centered && name.ends_with("norm.weight") && !is_vision_tensor(name);
   }
 
+  /// That includes the gains of query_norm and key_norm, which have a row for each channel of a
+  /// head.
   bool needs_pairs_split(const ForeignTensor& tensor) const {
     const std::string& name = tensor.segments.front().name;
     return model_.positions == PositionKind::rotary && model_.rotary.interleaved &&

@@ -145,8 +145,9 @@ ExportLayout fit_export(CheckpointInfo& info, DType stored, const ConvertOptions
   Differences differences;
   find_rotary_differences(model, differences);
   for (const SetOption& set : set_options(model)) {
-    if (set.option.megatron_arg == nullptr)
-      differences.push_back(fmt::format("the model has {}, which Megatron lacks", set.text()));
+    const bool goes_on = info.training && info.training->optimizer;
+    if (set.option.megatron_arg != nullptr || (set.option.only_in_training && !goes_on)) continue;
+    differences.push_back(fmt::format("the model has {}, which Megatron lacks", set.text()));
   }
   if (model.vision) {
     fit_vision(*model.vision, options.tp);
