@@ -70,9 +70,9 @@ TEST_F(Folders, TheIdsOfConfigJsonOutliveAnotherFoldersTokenizer) {
   tune("listed --tokenizer-type HuggingFaceTokenizer --tokenizer-model model");
   EXPECT_TRUE(mentions(generate("tuned").out, {kStopped}));
   succeed("bevatron convert --load tuned --save out --to hf");
-  EXPECT_TRUE(mentions(
-      contents_of(path() / "out/config.json"),
-      {R"("eos_token_id": [256, 140])", R"("bos_token_id": 259)", R"("pad_token_id": 257)"}));
+  EXPECT_TRUE(
+      mentions(succeed("tr -d ' \\n' <out/config.json").out,
+               {R"("eos_token_id":[256,140])", R"("bos_token_id":259)", R"("pad_token_id":257)"}));
 }
 
 TEST_F(Folders, AddedTokensBesideASentencePieceModelCountAndAreExported) {

@@ -63,7 +63,7 @@ class RealScripts : public testing::Test {
                    std::string_view warning = "") const {
     EXPECT_TRUE(
         mentions(succeed(command).out, {fmt::format("\"parameters\":{},", parameters),
-                                        fmt::format("\"world_size\":{}}}", ranks), warning}));
+                                        fmt::format("\"world_size\":{},", ranks), warning}));
   }
 
   /// An untrained decoder in the folder "base".
@@ -157,7 +157,7 @@ TEST_F(RealScripts, RetroFineTuning) {
           "bevatron run --plan --json --set '--vocab-size 256000' job.sh open_inst 843m 128 "
           "5e-6 base")
           .out;
-  EXPECT_TRUE(mentions(planned, {"\"world_size\":8}"}));
+  EXPECT_TRUE(mentions(planned, {"\"world_size\":8,"}));
 
   work_.write("retro/args.json", R"({"retro_gpt_chunk_length": 8})");
   work_.write("open_inst/open_inst_QA_train.json", records("question", "answer"));

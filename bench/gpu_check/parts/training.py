@@ -32,6 +32,8 @@ CASES = {
     "precision/fp32": Case(GPT, "", wrong=NO_UPDATE),
     "precision/fp16": Case(GPT.plus(FP16), "", wrong=NO_UPDATE),
     "precision/fp8": Case(LLAMA.plus(FP8), "", wrong=NO_UPDATE),
+    "options/sgd": Case(GPT.plus("--optimizer sgd --lr 0.1"), "", wrong="--sgd-momentum 0"),
+    "options/qk-norm": Case(LLAMA.plus(f"{BF16} --qk-layernorm"), "", wrong=NO_UPDATE),
     "packed/bf16": Case(LLAMA.plus(f"{BF16} --seq-length 200"), PACKED, wrong=UNMASKED),
     "packed/fp32": Case(GPT.plus("--seq-length 200"), PACKED, wrong=UNMASKED),
     # Composed attention, which fp32 takes, draws the CPU's bits.
