@@ -13,8 +13,8 @@
 
 #include "base/log.h"
 #include "config/flags/flags.h"
-#include "infer/engine.h"
 #include "data/chat/conversation.h"
+#include "infer/engine.h"
 #include "retrieval/neighbour_sources.h"
 #include "train/train_config.h"
 

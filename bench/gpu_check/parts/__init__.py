@@ -7,7 +7,7 @@ from gpu_check.trial import Check
 # Within their turn, checks start in this order: the most telling first, and early whatever takes
 # long.
 PARTS = (
-    "selftest", "speed", "precision", "text", "resume", "ranks", "packed", "dropout",
+    "selftest", "speed", "precision", "text", "resume", "ranks", "packed", "dropout", "options",
     "recompute", "eval", "generate", "retro", "images", "profile", "sanitizer",
 )  # fmt: skip
 
