@@ -22,10 +22,11 @@ def read_safetensors(file: Path, prefix: str = "") -> Tensors:
 
 
 def read_mean_gradients(run: Path) -> Tensors:
-    """Adam's running means in the newest checkpoint of a run, whatever its layout."""
+    """Adam's running means, or SGD's momenta, in the newest checkpoint of a run on any layout."""
     rows = defaultdict(list)
     for shard in max(run.glob("iter_*")).glob("*.safetensors"):
-        for piece, values in read_safetensors(shard, "adam_mean.").items():
+        means = read_safetensors(shard, "adam_mean.") | read_safetensors(shard, "sgd_momentum.")
+        for piece, values in means.items():
             name, _, place = piece.partition("[")
             top, bottom, left, *_ = [*map(int, re.findall(r"\d+", place or "0:1")), 0]
             width = len(values) // (bottom - top)

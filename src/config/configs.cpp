@@ -189,7 +189,7 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
                      config.skip_training ? std::nullopt : std::optional(Part::train),
                      {!config.skip_training, validates, validates}});
   config.data_source = data.source;
-  config.data = data.text;
+  config.data = data.text.settings();
   config.image_format = data.image_format;
   config.optimizer = read_optimizer(flags, deepspeed, findings);
   config.learning_rate = read_learning_rate(flags, deepspeed, config.schedule, findings);
@@ -244,7 +244,7 @@ BatchesConfig batches_config(const Flags& flags, const Log& log) {
                             only_for(config.part, true)};
   const RunData data = read_run_data(request);
   config.data_source = data.source;
-  config.data = data.text;
+  config.data = data.text.settings();
   config.neighbours = data.neighbours;
   config.has_tiles = reads_images(request, data.text);
   config.layout = config.data.order;
@@ -278,7 +278,7 @@ EvalConfig eval_config(const Flags& flags, int world_size, const Log& log) {
   if (flags.has("--part")) request.part = flags.choice<Part>("--part");
   const RunData data = read_run_data(request);
   config.data_source = data.source;
-  config.data = data.text;
+  config.data = data.text.settings();
   config.part = data.part.value();
   if (data.neighbours) config.search.emplace(*data.neighbours, data.text);
   config.micro_batch = flags.integer("--micro-batch-size")

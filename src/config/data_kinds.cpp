@@ -50,7 +50,7 @@ RunData read_run_data(DataRequest request) {
   if (data.source) return data;
   data.source = text_source(flags, data.text);
   if (data.neighbours)
-    data.source = with_stored_neighbours(data.source, data.text, *data.neighbours);
+    data.source = with_stored_neighbours(data.source, data.text.files(), *data.neighbours);
   return data;
 }
 

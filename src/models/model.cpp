@@ -28,6 +28,7 @@ Model::Model(const ModelSpec& config, const ExecutionConfig& execution, Backend&
 
 std::vector<Stage*> Model::chunks() {
   std::vector<Stage*> chunks;
+  chunks.reserve(stages_.size());
   for (DecoderStage& stage : stages_) chunks.push_back(&stage);
   return chunks;
 }

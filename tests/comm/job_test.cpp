@@ -217,8 +217,8 @@ TEST(LocalRanks, GetASecretOfTheirOwn) {
     std::ifstream variables(
         fmt::format("/proc/{}/environ", test::children_of(launcher.id()).at(1)));
     std::string entry;
-    while (std::getline(variables, entry, '\0') && !entry.starts_with("BEVATRON_JOB_SECRET=")) {
-      continue;
+    while (std::getline(variables, entry, '\0')) {
+      if (entry.starts_with("BEVATRON_JOB_SECRET=")) break;
     }
     return entry;
   };

@@ -131,6 +131,7 @@ TEST(Rendezvous, ARecordedCallShowsNoIdAndOpensNoDoor) {
     return link;
   });
   while (lobby.collect(0).empty()) relay.step();
+  EXPECT_TRUE(rank.get().is_sealed());
   EXPECT_EQ((relay.from_caller + relay.from_called).find("id-of-ours"), std::string::npos);
 
   const Socket replay = Socket::connect(port.endpoint(), 60);

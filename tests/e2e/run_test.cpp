@@ -326,7 +326,7 @@ TEST_F(RunTest, APlaceholderInAPathIsRefusedUnlessItExists) {
   }
   for (const std::string name : {"<YOUR_DIR_1>", "${CKPT}", "$CKPT", "$(pwd)", "~"}) {
     const Outcome outcome =
-        work_.run(Workspace::command("traps", saving + "--save '" + name + "/x'"));
+        work_.run(Workspace::command("traps", fmt::format("{}--save '{}/x'", saving, name)));
     EXPECT_TRUE(mentions(outcome.err, {"placeholder " + name}));
     EXPECT_FALSE(std::filesystem::exists(work_ / name));
   }

@@ -154,7 +154,7 @@ int run_retro(const Flags& flags) {
   findings.finish(log);
   // Any other checkpoint only supplies a tokenizer and a length.
   if (query && source.checkpoint && source.info()->model.retro) {
-    query->data.history = history_to_resume(flags, source, PreprocessedText(query->data),
+    query->data.history = history_to_resume(flags, source, PreprocessedText(query->data.files()),
                                             query->data, query->requested[0]);
   }
 

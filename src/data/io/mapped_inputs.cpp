@@ -11,6 +11,7 @@
 #include <charconv>
 #include <climits>
 #include <csignal>
+#include <utility>
 
 #include "data/io/file_digest.h"
 
@@ -29,7 +30,8 @@ struct Mapping {
 Mapping parse_mapping(std::string_view line) {
   Mapping mapping;
   const char* const end = line.data() + line.size();
-  const char* const dash = std::from_chars(line.data(), end, mapping.begin, 16).ptr;
+  const char* const dash =
+      std::from_chars(line.data(), line.data() + line.size(), mapping.begin, 16).ptr;
   if (dash == end) return {};
   const char* const rights = std::from_chars(dash + 1, end, mapping.end, 16).ptr;
   mapping.is_input = std::string_view(rights, end).starts_with(" r--s");

@@ -22,7 +22,10 @@ struct TextFiles {
   Path cache_folder;  ///< --data-cache-path
 };
 
-struct PretrainingDataConfig : DataSettings, TextFiles {};
+struct PretrainingDataConfig : DataSettings, TextFiles {
+  const DataSettings& settings() const { return *this; }
+  const TextFiles& files() const { return *this; }
+};
 
 /// Megatron's train, validation and test samples, `requested` of each. A part is null if it has
 /// no share of the data or none of it is requested.

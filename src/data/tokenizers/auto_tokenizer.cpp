@@ -14,7 +14,6 @@ namespace bevatron {
 namespace {
 
 using json_reading::checked_id;
-using json_reading::field;
 using json_reading::field_or;
 using json_reading::reading;
 using json_reading::text_field;
@@ -212,7 +211,7 @@ class FolderReader {
     const std::string family = settings_.model_type();
     if (!field_or(settings_.values(), "fix_mistral_regex", false) ||
         document_.at("model").at("vocab").size() <= 100'000 ||
-        !(family.find("istral") != family.npos || family == "pixtral" || family == "voxtral") ||
+        (family.find("istral") == family.npos && family != "pixtral" && family != "voxtral") ||
         text_field(settings_.model_config(), "transformers_version") >= "5") {
       return;
     }
