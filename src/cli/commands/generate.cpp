@@ -62,10 +62,11 @@ int run_generate(const Flags& flags) {
   } else {
     print_result("\n" + retrieval.as_text());
   }
-  if (filled_context) {
-    log.warn("{}, because the model sees only {} tokens",
-             converses ? "the answer ends here" : "the text went on without its start",
-             longest_sequence(config.engine.model));
+  const int64_t context = longest_sequence(config.engine.model);
+  if (filled_context && converses) {
+    log.warn("the answer ends here, because the model sees only {} tokens", context);
+  } else if (filled_context) {
+    log.info("the text went on without its start, because the model sees only {} tokens", context);
   }
   log.info("generated {} tokens in {:.3f} s", ids.size(), seconds);
   if (!logits_file.empty()) write_logits(logits_file, logits, config.engine.model.vocab_size);
