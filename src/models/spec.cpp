@@ -7,11 +7,6 @@
 namespace bevatron {
 namespace {
 
-int64_t encoder_layers(const ModelSpec& config) {
-  const bool reached = config.layers > first_cross_attention_layer(config.layers);
-  return config.retro && reached ? config.retro->encoder_layers : 0;
-}
-
 /// Of the encoder and all cross-attention, for each token of the decoder.
 int64_t retro_multiplications(const ModelSpec& config, const RetroConfig& retro) {
   const int64_t query_width = config.heads * config.head_size;
@@ -39,7 +34,9 @@ bool has_more_parts(const ModelSpec& model, const ModelSpec& other) {
 }
 
 bool reads_neighbours(const ModelSpec& config) {
-  return encoder_layers(config) > 0 && config.retro && config.retro->attention_gate != 0;
+  const bool reached = config.layers > first_cross_attention_layer(config.layers);
+  return reached && config.retro && config.retro->encoder_layers > 0 &&
+         config.retro->attention_gate != 0;
 }
 
 std::vector<LogicalTensor> logical_tensors(const ModelSpec& config) {

@@ -60,8 +60,7 @@ OptimizerProgress progress_to_restore(const TrainConfig& config, const Checkpoin
   if (&progress.rule() != config.optimizer.rule) {
     fail<UsageError>(
         "{} holds the state of --optimizer {}, but the run is given --optimizer {}. Keep the "
-        "first, "
-        "or add --no-load-optim to go on with a fresh optimizer",
+        "first, or add --no-load-optim to go on with a fresh optimizer",
         info.folder.string(), progress.rule().name, config.optimizer.rule->name);
   }
   if (config.load.schedule_conflict == ScheduleConflict::use_saved) return progress;

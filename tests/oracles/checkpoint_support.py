@@ -19,6 +19,10 @@ def refusal(bevatron, source, target, to="native", *flags, status=1):
     return result.stderr
 
 
+def json_lines(text):
+    return [json.loads(line) for line in text.splitlines()]
+
+
 def read_native(folder):
     """The index and the tensors of a native checkpoint that one rank wrote."""
     (index,) = folder.glob("*/checkpoint.json")

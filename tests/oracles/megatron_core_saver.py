@@ -23,6 +23,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import AdamOptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.transformer import TransformerConfig
+from on_cpu import OnCpu
 
 RANKS = 4
 BUCKET = 300
@@ -33,19 +34,6 @@ LAYOUTS = {
     "tp2_dp2": dict(tensor_model_parallel_size=2, bf16=True, params_dtype=torch.bfloat16),
     "pp2_dp2": dict(pipeline_model_parallel_size=2, num_layers_in_first_pipeline_stage=1),
 }
-
-
-class OnCpu(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = dict(kwargs or {})
-        if "device" in kwargs:
-            kwargs["device"] = "cpu"
-        if function is torch.Tensor.cuda:
-            return args[0]
-        result = function(*args, **kwargs)
-        if function is torch.Tensor.type and isinstance(result, str):
-            return result.replace("torch.", "torch.cuda.")  # The optimizer checks for this name.
-        return result
 
 
 def stepped_model(config, buckets):

@@ -21,6 +21,7 @@ from megatron.core.optimizer import AdamOptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import Float16Module
+from on_cpu import OnCpu
 
 DEFAULTS = dict(
     load="",
@@ -43,17 +44,6 @@ DEFAULTS = dict(
 TOGGLES = """bf16 qk-layernorm
 group-query-attention rotary-interleaved use-rope-scaling swiglu squared-relu
 no-bias-gelu-fusion disable-bias-linear add-qkv-bias untie-embeddings-and-output-weights"""
-
-
-class OnCpu(torch.overrides.TorchFunctionMode):
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = dict(kwargs or {})
-        if "device" in kwargs:
-            kwargs["device"] = "cpu"
-        result = function(*args, **kwargs)
-        if function is torch.Tensor.type and isinstance(result, str):
-            return result.replace("torch.", "torch.cuda.")  # The optimizer checks for this name.
-        return result
 
 
 def start():

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoint_support import convert, read_native, refusal
+from checkpoint_support import convert, json_lines, read_native, refusal
 from downloads import download
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -46,10 +46,6 @@ def preprocess(bevatron, folder, *tokenizer):
 @pytest.fixture(scope="module")
 def data(bevatron, tmp_path_factory):
     return preprocess(bevatron, tmp_path_factory.mktemp("data"), "--tokenizer-type ByteTokenizer")
-
-
-def json_lines(text):
-    return [json.loads(line) for line in text.splitlines()]
 
 
 def train(bevatron, folder, *flags, saved=3):

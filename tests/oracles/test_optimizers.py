@@ -1,10 +1,8 @@
 """Each --optimizer takes the steps that PyTorch's takes, and resumes on another layout."""
 
-import json
-
 import pytest
 import torch
-from checkpoint_support import convert, refusal
+from checkpoint_support import convert, json_lines, refusal
 from test_hugging_face import load_strictly, make_model
 
 RULES = {
@@ -14,10 +12,6 @@ RULES = {
 RUN = """--tokenizer-type NullTokenizer --vocab-size 399 --mock-data --seq-length 16
 --micro-batch-size 2 --global-batch-size 4 --train-iters 6 --lr 0.01 --lr-decay-style constant
 --weight-decay 0.3 --clip-grad 0.5 --eval-iters 0 --save-interval 3"""
-
-
-def json_lines(text):
-    return [json.loads(line) for line in text.splitlines()]
 
 
 @pytest.fixture

@@ -5,15 +5,14 @@
 #include "base/json.h"
 #include "checkpoint/folders.h"
 #include "checkpoint/tokenizer_copy.h"
+#include "data/tokenizers/json_reading.h"
 
 namespace bevatron::hugging_face {
 namespace {
 
 /// A file that is absent counts as an empty object.
 void rewrite_json(const Path& file, const std::function<void(Json&)>& edit) {
-  Json json = is_present(file) ? read_json_file(file, kMaxTokenizerFileBytes) : Json::object();
-  if (!json.is_object())
-    fail("the tokenizer's {} is not a JSON object; mend it", file.filename().string());
+  Json json = json_reading::read_settings(file, kMaxTokenizerFileBytes);
   edit(json);
   write_durably(file, json.dump(2) + '\n');
 }
