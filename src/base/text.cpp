@@ -88,8 +88,8 @@ std::string read_text_file(const Path& path, int64_t max_bytes, Unmarked unmarke
   return decode_text(read_file(path, max_bytes), path.string(), unmarked);
 }
 
-TextDecoder::TextDecoder(std::string origin, Unmarked unmarked)
-    : origin_(std::move(origin)), unmarked_(unmarked) {}
+TextDecoder::TextDecoder(std::string origin, Unmarked unmarked, LineEnds line_ends)
+    : origin_(std::move(origin)), unmarked_(unmarked), line_ends_(line_ends) {}
 
 TextDecoder::~TextDecoder() = default;
 
@@ -102,7 +102,11 @@ void TextDecoder::decode(std::string_view block, bool is_last, std::string& text
     // A lone CR is a line end only in a file that has no other kind.
     return_ends_line_ = block.find('\n') == block.npos && block.find('\r') < block.size() - 1;
   }
-  append_lines(block, is_last, text);
+  if (line_ends_ == LineEnds::kept && !return_ends_line_) {
+    text += block;
+  } else {
+    append_lines(block, is_last, text);
+  }
 }
 
 void TextDecoder::choose_converter(std::string_view& first_block) {

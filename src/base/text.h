@@ -15,6 +15,8 @@ enum class Unmarked {
   any_bytes,  ///< For a reader that passes bytes on, or skips what it cannot use.
 };
 
+enum class LineEnds { lf, kept };
+
 /// Text as UTF-8, however an editor saved it: a byte-order mark names the encoding and is dropped,
 /// and CRLF becomes LF. `origin` names the bytes in errors.
 std::string decode_text(std::string_view bytes, std::string origin,
@@ -24,7 +26,8 @@ std::string read_text_file(const Path& path, int64_t max_bytes, Unmarked unmarke
 /// Does the same to a stream, block by block.
 class TextDecoder {
  public:
-  explicit TextDecoder(std::string origin, Unmarked unmarked = Unmarked::utf8);
+  explicit TextDecoder(std::string origin, Unmarked unmarked = Unmarked::utf8,
+                       LineEnds line_ends = LineEnds::lf);
   ~TextDecoder();
 
   /// Appends the text of the next block. The first block decides the encoding and the line ends, so
@@ -39,6 +42,7 @@ class TextDecoder {
 
   std::string origin_;
   Unmarked unmarked_;
+  LineEnds line_ends_;
   std::unique_ptr<Converter> converter_;  ///< None while bytes pass as they are.
   bool is_first_ = true;
   bool holds_return_ = false;  ///< The last block ended in CR.

@@ -42,8 +42,7 @@ int run_preprocess(const Flags& flags) {
   const Vocabulary vocabulary = read_vocabulary(flags, source.info(), findings);
   findings.finish(log);
 
-  const std::vector<std::string> inputs = flags.list("--input");
-  preprocess({.inputs = {inputs.begin(), inputs.end()},
+  preprocess({.inputs = flags.list("--input"),
               .output_prefix = flags.text("--output-prefix"),
               .json_keys = flags.list("--json-keys"),
               .append_eod = flags.has("--append-eod"),

@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <charconv>
 
-#include "data/corpus/corpus_reader.h"
-#include "data/corpus/json_faults.h"
+#include "data/rows/json_faults.h"
+#include "data/rows/row_file.h"
 
 namespace bevatron::json_records {
 namespace {
@@ -96,19 +96,19 @@ dom::array list_of(const Member& member, std::string_view items) {
 
 void read(const Path& file, std::string_view forms,
           const std::function<void(dom::object, const RecordPlace&)>& take) {
-  CorpusReader reader(file);
+  const RowOptions options;
+  const std::unique_ptr<RowFile> reader = open_rows(file, options);
   dom::parser parser;
   RecordPlace place;
-  while (const std::optional<CorpusChunk> chunk = reader.next()) {
-    if (chunk->format == CorpusFormat::plain_text) {
+  while (const std::unique_ptr<RowChunk> chunk = reader->next()) {
+    if (chunk->form() == RowForm::text) {
       fail("{} is neither a JSON array nor JSON Lines; save it as one of them, where {}",
            file.string(), forms);
     }
-    for (const auto& [begin, end, line] : chunk->records) {
-      place = {place.number + 1, line};
+    for (int64_t row = 0; row < chunk->size(); ++row) {
+      place = {place.number + 1, chunk->place(row).line};
       try {
-        take(parse_record(parser, std::string_view(chunk->text).substr(begin, end - begin), forms),
-             place);
+        take(parse_record(parser, chunk->json(row), forms), place);
       } catch (const Error& error) {
         fail("{}, {}: {}", file.string(), place.text(), error.what());
       }

@@ -6,7 +6,8 @@
 
 #include "base/error.h"
 #include "base/text.h"
-#include "data/corpus/json_faults.h"
+#include "data/rows/inputs.h"
+#include "data/rows/json_faults.h"
 
 namespace bevatron {
 namespace {
@@ -51,28 +52,16 @@ class ChunkEncoder {
         framing_(config.frames_texts ? tokenizer.framing() : Framing()),
         results_(config.json_keys.size()) {}
 
-  void add_paragraph(std::string_view text) {
-    add_sequence(text, results_[0].documents);
-    end_document(results_[0]);
-  }
-
-  /// `text` must be followed by simdjson's padding.
-  void add_json(std::string_view text) {
-    const dom::object record = parse(text);
+  void add(RowChunk& chunk, int64_t row) {
+    std::optional<dom::object> record;
     for (size_t k = 0; k < results_.size(); ++k) {
       const std::string& key = config_.json_keys[k];
-      const dom::element value = value_of(record, key);
-      const auto add_string = [&](dom::element element) {
-        if (!element.is_string()) {
-          fail("the value of '{}' is neither a string nor a list of strings", key);
-        }
-        add_sequence(element.get_string().value_unsafe(), results_[k].documents);
-      };
-      if (dom::array sentences; value.get(sentences) == simdjson::SUCCESS) {
-        for (const dom::element sentence : sentences) add_string(sentence);
-      } else if (!value.is_null()) {
-        add_string(value);
+      strings_.clear();
+      if (!chunk.add_strings(row, key, strings_)) {
+        if (!record) record = parse(chunk.json(row));
+        add_strings(value_of(*record, key), key);
       }
+      for (const std::string_view text : strings_) add_sequence(text, results_[k].documents);
       end_document(results_[k]);
     }
   }
@@ -80,6 +69,20 @@ class ChunkEncoder {
   std::vector<EncodedChunk> take() { return std::move(results_); }
 
  private:
+  void add_strings(dom::element value, std::string_view key) {
+    const auto add_string = [&](dom::element element) {
+      if (!element.is_string()) {
+        fail("the value of '{}' is neither a string nor a list of strings", key);
+      }
+      strings_.push_back(element.get_string().value_unsafe());
+    };
+    if (dom::array sentences; value.get(sentences) == simdjson::SUCCESS) {
+      for (const dom::element sentence : sentences) add_string(sentence);
+    } else if (!value.is_null()) {
+      add_string(value);
+    }
+  }
+
   dom::object parse(std::string_view text) {
     dom::element root;
     auto error = parser_.parse(text.data(), text.size(), false).get(root);
@@ -118,24 +121,20 @@ class ChunkEncoder {
   const Tokenizer& tokenizer_;
   Framing framing_;
   dom::parser parser_;
+  std::vector<std::string_view> strings_;
   std::vector<EncodedChunk> results_;
 };
 
 }  // namespace
 
-std::vector<EncodedChunk> encode_chunk(CorpusChunk chunk, const PreprocessConfig& config,
+std::vector<EncodedChunk> encode_chunk(RowChunk& chunk, const PreprocessConfig& config,
                                        const Tokenizer& tokenizer) {
-  chunk.text.append(simdjson::SIMDJSON_PADDING, ' ');
-  ChunkEncoder encoder(config, tokenizer);
-  for (const auto& [begin, end, line] : chunk.records) {
-    const std::string_view text = std::string_view(chunk.text).substr(begin, end - begin);
-    try {
-      chunk.format == CorpusFormat::plain_text ? encoder.add_paragraph(text)
-                                               : encoder.add_json(text);
-    } catch (const Error& error) {
-      fail("{}, line {}: {}", chunk.file.string(), line, error.what());
-    }
+  if (chunk.form() == RowForm::text && config.json_keys.size() > 1) {
+    fail("{} is plain text, so it has no keys; give --json-keys one name at most",
+         input_name(chunk.place(0).file));
   }
+  ChunkEncoder encoder(config, tokenizer);
+  chunk.for_each([&](int64_t row) { encoder.add(chunk, row); });
   return encoder.take();
 }
 

@@ -3,9 +3,9 @@
 #include <cstdint>
 #include <vector>
 
-#include "data/corpus/corpus_reader.h"
 #include "data/corpus/preprocess.h"
 #include "data/io/dataset_writer.h"
+#include "data/rows/reader.h"
 #include "data/tokenizer.h"
 
 namespace bevatron {
@@ -16,8 +16,8 @@ struct EncodedChunk {
   int64_t skipped_empty = 0;
 };
 
-/// Parses and tokenizes the records; one result per key. An error names the file and the line.
-std::vector<EncodedChunk> encode_chunk(CorpusChunk chunk, const PreprocessConfig& config,
+/// Tokenizes the rows; one result per key. An error names the file and the row.
+std::vector<EncodedChunk> encode_chunk(RowChunk& chunk, const PreprocessConfig& config,
                                        const Tokenizer& tokenizer);
 
 }  // namespace bevatron

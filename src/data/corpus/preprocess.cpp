@@ -1,23 +1,17 @@
 #include "data/corpus/preprocess.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <deque>
-#include <future>
 
 #include "base/error.h"
 #include "base/numbers.h"
 #include "base/stopwatch.h"
 #include "data/corpus/chunk_encoder.h"
-#include "data/corpus/corpus_reader.h"
 #include "data/io/dataset_writer.h"
+#include "data/rows/inputs.h"
 
 namespace bevatron {
 namespace {
-
-constexpr double kSecondsBetweenReports = 5;
-constexpr int kMaxWorkers = 256;  // One reader cannot keep more of them busy.
 
 void check(const PreprocessConfig& config) {
   if (config.inputs.empty()) fail<UsageError>("name the text to preprocess with --input");
@@ -29,23 +23,6 @@ void check(const PreprocessConfig& config) {
       fail<UsageError>("--json-keys names '{}' twice", key);
     }
   }
-}
-
-/// The size of all inputs that have one. A missing input is reported now, not hours from now.
-int64_t total_bytes(const std::vector<Path>& inputs) {
-  int64_t total = 0;
-  for (const Path& input : inputs) {
-    std::error_code ignored;
-    // Opening a named pipe twice would cut its writer off.
-    if (!std::filesystem::is_fifo(input, ignored)) total += File::open_for_reading(input).size();
-  }
-  return total;
-}
-
-size_t worker_count(int requested) {
-  if (requested > 0) return std::min(requested, kMaxWorkers);
-  cpu_set_t cores;
-  return ::sched_getaffinity(0, sizeof cores, &cores) == 0 ? CPU_COUNT(&cores) : 1;
 }
 
 /// Removes the unfinished files that a killed run left for the data set `prefix`.
@@ -62,16 +39,10 @@ void remove_leftovers(const Path& prefix) {
   }
 }
 
-/// Reads and writes on the calling thread. Each chunk is encoded on a thread of its own, and the
-/// results are taken in the order of reading.
 class Preprocessor {
  public:
   Preprocessor(const PreprocessConfig& config, const Tokenizer& tokenizer, const Log& log)
-      : config_(config),
-        tokenizer_(tokenizer),
-        log_(log),
-        workers_(worker_count(config.workers)),
-        total_bytes_(total_bytes(config.inputs)) {
+      : config_(config), tokenizer_(tokenizer), log_(log) {
     create_folder(config.output_prefix.parent_path());
     for (const std::string& key : config.json_keys) {
       results_.push_back({fmt::format("{}_{}_document", config.output_prefix.string(), key)});
@@ -80,32 +51,24 @@ class Preprocessor {
     }
   }
 
-  void add_file(const Path& input) {
-    CorpusReader reader(input);
-    const bool is_plain = reader.format() == CorpusFormat::plain_text;
-    if (is_plain && config_.json_keys.size() > 1) {
-      fail("{} is plain text, so it has no keys; give --json-keys one name at most",
-           input.string());
-    }
-    log_.info("reading {} as {}", input.string(),
-              is_plain ? "plain text, a document per paragraph" : "JSON records");
-    while (std::optional<CorpusChunk> chunk = reader.next()) {
-      std::vector<EncodedChunk> done;
-      if (pending_.size() == workers_) done = take_oldest();
-      pending_.push_back(std::async(std::launch::async, encode_chunk, std::move(*chunk),
-                                    std::cref(config_), std::cref(tokenizer_)));
-      write(done);
-      report_progress(finished_bytes_ + reader.file_position());
-    }
-    finished_bytes_ += reader.file_position();
-  }
-
-  std::vector<PreprocessedDataset> finish() {
-    while (!pending_.empty()) write(take_oldest());
+  std::vector<PreprocessedDataset> run() {
+    const auto progress = [&] {
+      return fmt::format("{} documents, {} tokens", format_count(results_[0].documents),
+                         format_count(results_[0].tokens));
+    };
+    read_rows(expand_inputs(config_.inputs, Part::train, log_),
+              {.threads = config_.workers,
+               .columns = config_.json_keys,
+               .text_unit = config_.text_unit.value_or(TextUnit::paragraph),
+               .progress = progress},
+              log_, [&](RowChunk& chunk) -> InOrder {
+                return
+                    [this, encoded = encode_chunk(chunk, config_, tokenizer_)] { write(encoded); };
+              });
     for (const PreprocessedDataset& result : results_) {
       if (result.documents > 0) continue;
       fail("{} has no text for {} ({} empty documents); nothing was written",
-           config_.inputs.size() == 1 ? config_.inputs[0].string() : "--input",
+           config_.inputs.size() == 1 ? input_name(config_.inputs[0]) : "--input",
            result.prefix.string(), format_count(result.skipped_empty));
     }
     for (DatasetWriter& writer : writers_) writer.finish();
@@ -119,12 +82,6 @@ class Preprocessor {
   }
 
  private:
-  std::vector<EncodedChunk> take_oldest() {
-    std::vector<EncodedChunk> encoded = pending_.front().get();
-    pending_.pop_front();
-    return encoded;
-  }
-
   void write(const std::vector<EncodedChunk>& encoded) {
     for (size_t k = 0; k < encoded.size(); ++k) {
       writers_[k].append(encoded[k].documents);
@@ -134,31 +91,12 @@ class Preprocessor {
     }
   }
 
-  void report_progress(int64_t bytes) {
-    const double now = stopwatch_.seconds();
-    if (now < last_report_ + kSecondsBetweenReports) return;
-    last_report_ = now;
-    std::string forecast;
-    if (bytes > 0 && bytes <= total_bytes_) {
-      const double share = static_cast<double>(bytes) / static_cast<double>(total_bytes_);
-      forecast = fmt::format(", {:.0f}% of the input, {} left", 100 * share,
-                             format_duration(now / share - now));
-    }
-    log_.info("{} documents, {} tokens{}", format_count(results_[0].documents),
-              format_count(results_[0].tokens), forecast);
-  }
-
   const PreprocessConfig& config_;
   const Tokenizer& tokenizer_;
   const Log& log_;
-  size_t workers_;
-  int64_t total_bytes_;
-  int64_t finished_bytes_ = 0;
   Stopwatch stopwatch_;
-  double last_report_ = 0;
   std::vector<PreprocessedDataset> results_;
   std::deque<DatasetWriter> writers_;
-  std::deque<std::future<std::vector<EncodedChunk>>> pending_;
 };
 
 }  // namespace
@@ -166,9 +104,7 @@ class Preprocessor {
 std::vector<PreprocessedDataset> preprocess(const PreprocessConfig& config,
                                             const Tokenizer& tokenizer, const Log& log) {
   check(config);
-  Preprocessor preprocessor(config, tokenizer, log);
-  for (const Path& input : config.inputs) preprocessor.add_file(input);
-  return preprocessor.finish();
+  return Preprocessor(config, tokenizer, log).run();
 }
 
 }  // namespace bevatron

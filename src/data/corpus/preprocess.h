@@ -1,26 +1,28 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
 #include "base/files.h"
 #include "base/log.h"
+#include "data/rows/reader.h"
 #include "data/tokenizer.h"
 
 namespace bevatron {
 
 struct PreprocessConfig {
-  /// JSON Lines, a JSON array of records, or plain text with a document per paragraph; any of them
-  /// may be compressed. They are read in this order into one data set per key.
-  std::vector<Path> inputs;
+  /// As expand_inputs takes them. They are read in this order into one data set per key.
+  std::vector<std::string> inputs;
   /// Key K goes to `output_prefix`_K_document.bin and .idx.
   Path output_prefix;
   std::vector<std::string> json_keys{"text"};
   bool append_eod = false;
-  bool frames_texts = true;  ///< Whether each text gets the ids of Tokenizer::framing.
-  int workers = 0;           ///< 0 uses every core. The output does not depend on it.
-  bool overwrite = false;    ///< Without it, an output that exists must be the one that is made.
+  bool frames_texts = true;           ///< Whether each text gets the ids of Tokenizer::framing.
+  int workers = 0;                    ///< 0 uses every core. The output does not depend on it.
+  std::optional<TextUnit> text_unit;  ///< By default the paragraph.
+  bool overwrite = false;  ///< Without it, an output that exists must be the one that is made.
 };
 
 /// One data set that preprocess() wrote.

@@ -72,7 +72,10 @@ YamlField::YamlField(const YAML::Node& node, std::shared_ptr<const Path> file, s
     : node_(std::make_shared<YAML::Node>(node)), file_(std::move(file)), key_(std::move(key)) {}
 
 YamlField YamlField::read(const Path& file) {
-  const std::string text = read_text_file(file, kMaxYamlFileBytes);
+  return parse(read_text_file(file, kMaxYamlFileBytes), file);
+}
+
+YamlField YamlField::parse(const std::string& text, const Path& file) {
   if (count_entry_marks(text) > kMaxYamlEntries) {
     fail(
         "{} has more than the limit of {} items, members and brackets; divide its data among "
@@ -149,6 +152,10 @@ void YamlField::allow_only(std::initializer_list<std::string_view> keys) const {
     value.refuse("is not supported; the keys here are " + known);
   }
 }
+
+bool YamlField::is_list() const { return node_->IsSequence(); }
+
+bool YamlField::is_text() const { return node_->IsScalar(); }
 
 std::string YamlField::text() const {
   if (!node_->IsScalar()) refuse("must be one value");

@@ -23,6 +23,7 @@ inline constexpr int kMaxYamlDepth = 32;
 class YamlField {
  public:
   static YamlField read(const Path& file);
+  static YamlField parse(const std::string& text, const Path& file);
   /// Of a whole file: about how many steps a walk over it takes, through all aliases.
   int64_t extent() const { return extent_; }
 
@@ -34,6 +35,8 @@ class YamlField {
   std::vector<YamlField> items() const;
   void allow_only(std::initializer_list<std::string_view> keys) const;
 
+  bool is_list() const;
+  bool is_text() const;
   std::string text() const;
   double number() const;
   int64_t count() const;

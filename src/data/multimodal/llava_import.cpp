@@ -6,12 +6,13 @@
 #include <numeric>
 
 #include "base/error.h"
-#include "data/corpus/corpus_reader.h"
 #include "data/energon/catalog.h"
 #include "data/energon/dataset_builder.h"
 #include "data/energon/fields.h"
 #include "data/images/decode.h"
 #include "data/multimodal/markers.h"
+#include "data/rows/inputs.h"
+#include "data/rows/row_file.h"
 
 namespace bevatron {
 namespace {
@@ -50,15 +51,18 @@ class Importer {
       : config_(config), log_(log), builder_(config.output, config.overwrite) {}
 
   void read(const Path& file) {
-    CorpusReader reader(file);
-    while (const std::optional<CorpusChunk> chunk = reader.next()) {
-      if (chunk->format == CorpusFormat::plain_text) {
+    const RowOptions options;
+    const std::unique_ptr<RowFile> reader = open_rows(file, options);
+    while (const std::unique_ptr<RowChunk> chunk = reader->next()) {
+      if (chunk->form() == RowForm::text) {
         fail(R"({} is neither a JSON array nor JSON Lines of records with "conversations")",
              file.string());
       }
-      for (const auto& [begin, end, line] : chunk->records) {
-        const std::string place = fmt::format("the record at {}:{}", file.string(), line);
-        add(parsed(std::string_view(chunk->text).substr(begin, end - begin), place), place);
+      for (int64_t row = 0; row < chunk->size(); ++row) {
+        const RowPlace at = chunk->place(row);
+        const std::string place =
+            at.line > 0 ? fmt::format("the record at {}:{}", input_name(file), at.line) : at.text();
+        add(parsed(chunk->json(row), place), place);
       }
     }
   }

@@ -1,6 +1,7 @@
-#include "data/corpus/text_stream.h"
+#include "data/rows/byte_stream.h"
 
 #include <archive.h>
+#include <unistd.h>
 #include <zlib.h>
 
 #include <algorithm>
@@ -9,6 +10,7 @@
 #include <utility>
 
 #include "base/error.h"
+#include "data/rows/inputs.h"
 
 namespace bevatron {
 namespace {
@@ -19,10 +21,10 @@ constexpr int kBlockBytes = 1 << 18;
 
 /// libarchive unpacks zstd, xz and bzip2. It never looks at gzip's checksum, and so it reads the
 /// file through zlib, which does. Each passes on unchanged what is not its own.
-class TextStream::Unpacker {
+class ByteStream::Unpacker {
  public:
-  explicit Unpacker(const Path& path) : name_(path.string()) {
-    file_.reset(gzopen(path.c_str(), "rbe"));
+  explicit Unpacker(const Path& path) : name_(input_name(path)) {
+    file_.reset(path == "-" ? gzdopen(::dup(STDIN_FILENO), "rb") : gzopen(path.c_str(), "rbe"));
     if (!file_) fail("cannot read {}: {}", name_, system_message(errno));
     gzbuffer(file_.get(), kBlockBytes / 2);
     archive* const stream = stream_.get();
@@ -45,6 +47,10 @@ class TextStream::Unpacker {
       fail_damaged("other bytes follow its end");
     }
     return count;
+  }
+
+  bool is_compressed() const {
+    return gzdirect(file_.get()) == 0 || archive_filter_count(stream_.get()) > 1;
   }
 
   int64_t file_position() const { return std::max<int64_t>(gzoffset(file_.get()), 0); }
@@ -87,26 +93,38 @@ class TextStream::Unpacker {
   bool is_empty_ = false;
 };
 
-TextStream::TextStream(const Path& path)
-    : path_(path), unpacker_(std::make_unique<Unpacker>(path)), decoder_(path.string()) {}
-
-TextStream::~TextStream() = default;
-
-bool TextStream::read(std::string& text) {
-  std::string block(kBlockBytes, 0);
-  block.resize(unpacker_->read(block));
-  if (std::exchange(is_first_, false)) {
-    const std::string name = path_.string();
-    if (block.starts_with("PK\x03\x04")) fail("{} is a zip archive; unpack it first", name);
-    if (block.starts_with("PAR1\x15")) {
-      fail("{} is a Parquet file; export it as JSON Lines first", name);
-    }
-  }
-  const bool is_last = block.size() < kBlockBytes;
-  decoder_.decode(block, is_last, text);
-  return !is_last;
+ByteStream::ByteStream(Path path)
+    : path_(std::move(path)),
+      name_(input_name(path_)),
+      unpacker_(std::make_unique<Unpacker>(path_)),
+      file_bytes_(is_pipe(path_) ? 0 : File::open_for_reading(path_).size()) {
+  advance();
 }
 
-int64_t TextStream::file_position() const { return unpacker_->file_position(); }
+ByteStream::~ByteStream() = default;
+
+bool ByteStream::is_plain_file() const { return file_bytes_ > 0 && !unpacker_->is_compressed(); }
+
+double ByteStream::share_read() const {
+  if (file_bytes_ == 0) return 0;
+  return static_cast<double>(std::min(unpacker_->file_position(), file_bytes_)) /
+         static_cast<double>(file_bytes_);
+}
+
+bool ByteStream::is_last() const { return block_.size() < kBlockBytes; }
+
+void ByteStream::advance() {
+  block_.resize(kBlockBytes);
+  block_.resize(unpacker_->read(block_));
+}
+
+TextStream::TextStream(std::unique_ptr<ByteStream> bytes, LineEnds line_ends)
+    : bytes_(std::move(bytes)), decoder_(bytes_->name(), Unmarked::utf8, line_ends) {}
+
+bool TextStream::read(std::string& text) {
+  if (!std::exchange(is_first_, false)) bytes_->advance();
+  decoder_.decode(bytes_->block(), bytes_->is_last(), text);
+  return !bytes_->is_last();
+}
 
 }  // namespace bevatron
