@@ -17,7 +17,9 @@ constexpr auto names(PositionKind) { return std::array{"learned", "rotary", "non
 constexpr auto names(DType) { return std::array{"fp32", "bf16", "fp16"}; }
 constexpr auto names(NormKind) { return std::array{"layer", "rms"}; }
 constexpr auto names(Activation) {
-  return std::array{"gelu_tanh", "gelu_erf", "squared_relu", "swiglu", "quick_gelu"};
+  return std::array{"gelu_tanh",     "gelu_erf",    "squared_relu", "swiglu",     "quick_gelu",
+                    "silu",          "relu",        "sigmoid",      "geglu_tanh", "geglu_erf",
+                    "squared_reglu", "quick_geglu", "reglu",        "glu"};
 }
 constexpr auto names(TowerKind) { return std::array{"internvit", "clip", "siglip"}; }
 constexpr auto names(ResizeFilter) {

@@ -52,11 +52,17 @@ LossTarget make_loss_target(Backend& backend, std::span<const int32_t> labels,
           .places = upload(backend, places)};
 }
 
-Tensor OutputLayer::logits(const Tensor& x, DType dtype) const {
+Tensor OutputLayer::products(const Tensor& x, DType dtype) const {
   // Rows start on cache lines, whatever the size of the vocabulary.
   const int64_t ids = weight_.shape().rows;
   Tensor out = context_.backend.empty(dtype, {x.rows(), round_up(ids, 32)}).slice_cols(0, ids);
   context_.backend.run(Matmul{.a = x, .b = weight_.value(), .out = out, .transpose_b = true});
+  return out;
+}
+
+Tensor OutputLayer::logits(const Tensor& x, DType dtype) const {
+  Tensor out = products(x, dtype);
+  if (options_.changes_logits()) context_.backend.run(AdjustLogits{options_, out});
   return out;
 }
 
@@ -73,8 +79,8 @@ Tensor OutputLayer::score(const Tensor& input, const LossTarget& target, bool gr
   for (int64_t first = 0; first < tokens; first += step) {
     const int64_t count = std::min(step, tokens - first);
     const Tensor chunk = input.slice_rows(first, count);
-    const LogitShard shard{logits(chunk, input.dtype()), target.labels.slice_rows(first, count),
-                           weight_.first_row()};
+    const LogitShard shard{products(chunk, input.dtype()), target.labels.slice_rows(first, count),
+                           weight_.first_row(), options_};
     const Tensor stats = backend.empty(DType::f32, {count, stat_count});
     backend.run(SoftmaxStats{shard, stats});
     backend.run(CrossEntropy{

@@ -25,8 +25,9 @@ class OutputLayer {
  public:
   static constexpr int64_t kChunkLogits = int64_t{1} << 25;
 
-  OutputLayer(const LayerContext& context, Param& weight, int64_t chunk_logits = kChunkLogits)
-      : context_(context), weight_(weight), chunk_logits_(chunk_logits) {}
+  OutputLayer(const LayerContext& context, Param& weight, const LogitOptions& options = {},
+              int64_t chunk_logits = kChunkLogits)
+      : context_(context), weight_(weight), options_(options), chunk_logits_(chunk_logits) {}
 
   /// This rank's columns of the logits.
   Tensor logits(const Tensor& x, DType dtype) const;
@@ -39,12 +40,15 @@ class OutputLayer {
   Var log_probabilities(const Pass& pass, const Var& x, const Tensor& labels) const;
 
  private:
+  /// The logits before the options adjust them.
+  Tensor products(const Tensor& x, DType dtype) const;
   /// Scores all of `input`. With `gradient`, adds to the weight's and returns that of `input`.
   Tensor score(const Tensor& input, const LossTarget& target, bool gradient,
                const Tensor& losses = {}) const;
 
   const LayerContext& context_;
   Param& weight_;
+  LogitOptions options_;
   int64_t chunk_logits_;
 };
 

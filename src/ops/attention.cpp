@@ -17,6 +17,7 @@ struct Row {
   int64_t query, head, col, kv_col, first_key, keys;
   double log_sum;
   std::vector<double> probabilities;
+  std::vector<double> slopes;  ///< Of each score, by its dot product.
   std::vector<double> dropout_factors;
 };
 
@@ -33,18 +34,24 @@ Row weigh_keys(const Attention& op, int64_t segment, int64_t query, int64_t head
   const int64_t later_queries = index_at(op.query_offsets, segment + 1) - 1 - query;
   row.keys =
       index_at(op.key_offsets, segment + 1) - row.first_key - (op.causal ? later_queries : 0);
-  std::vector<double> scores(row.keys);
+  const int64_t behind_window = op.window > 0 ? std::max<int64_t>(row.keys - op.window, 0) : 0;
+  row.first_key += behind_window;
+  row.keys -= behind_window;
+  std::vector<double> scores;
   for (int64_t j = 0; j < row.keys; ++j) {
-    scores[j] = dot(op.query, query, row.col, op.key, row.first_key + j, row.kv_col, size) /
-                std::sqrt(size);
+    const double scaled = op.score_scale() * dot(op.query, query, row.col, op.key,
+                                                 row.first_key + j, row.kv_col, size);
+    scores.push_back(soft_capped(scaled, op.soft_cap));
+    row.slopes.push_back(op.score_scale() * soft_cap_slope(scaled, op.soft_cap));
   }
+  if (op.sinks) scores.push_back(element(op.sinks, head));
   const double max = *std::max_element(scores.begin(), scores.end());
-  row.log_sum =
-      max + std::log(sum_over(row.keys, [&](int64_t j) { return std::exp(scores[j] - max); }));
+  row.log_sum = max + std::log(sum_over(std::ssize(scores),
+                                        [&](int64_t j) { return std::exp(scores[j] - max); }));
   const RandomKey stream = token_stream(op.dropout, query).with(op.first_head + head);
   for (int64_t j = 0; j < row.keys; ++j) {
     row.probabilities.push_back(std::exp(scores[j] - row.log_sum));
-    row.dropout_factors.push_back(dropout_factor(op.dropout, stream, j));
+    row.dropout_factors.push_back(dropout_factor(op.dropout, stream, behind_window + j));
   }
   return row;
 }
@@ -65,17 +72,28 @@ Tensor zero_doubles(Shape shape) {
   return zeros;
 }
 
-/// The FLOPs of one of the two products; under a causal mask, only of the part that is seen.
-double product_flops(const Attention& op) {
-  double pairs = 0;
+/// What the mask leaves of the segments.
+struct Visible {
+  double pairs = 0;  ///< Of a query and a key, as an area.
+  double unread_keys = 0;
+};
+
+Visible visible_part(const Attention& op) {
+  Visible visible;
   for (int64_t s = 0; s + 1 < op.query_offsets.rows(); ++s) {
     const auto length = [s](const Tensor& offsets) {
       return static_cast<double>(index_at(offsets, s + 1) - index_at(offsets, s));
     };
     const double rows = length(op.query_offsets);
-    pairs += rows * (length(op.key_offsets) - (op.causal ? rows / 2 : 0));
+    const double keys = length(op.key_offsets);
+    visible.pairs += rows * (keys - (op.causal ? rows / 2 : 0));
+    if (op.window == 0) continue;
+    const double behind_last = std::max(keys - static_cast<double>(op.window), 0.0);
+    const double behind_all = std::max(behind_last - rows, 0.0);
+    visible.pairs -= (behind_last * behind_last - behind_all * behind_all) / 2;
+    visible.unread_keys += behind_all;
   }
-  return 2 * pairs * static_cast<double>(op.query.cols());
+  return visible;
 }
 
 /// The backward pass reads the rounded output, in which two backends may break a tie differently.
@@ -86,6 +104,10 @@ struct AttentionSize {
   std::vector<double> query_offsets, key_offsets;
   bool causal;
   double dropout;
+  int64_t window = 0;
+  std::optional<double> scale;
+  double soft_cap = 0;
+  bool sinks = false;
 };
 
 void check_attention(Trial& t) {
@@ -95,6 +117,13 @@ void check_attention(Trial& t) {
       {1, 1, 3, {0, 1031}, {0, 1031}, true, 0.1},
       {2, 1, 80, {0, 1, 14}, {0, 530, 560}, true, 0},
       {2, 2, 18, {0, 3, 3, 113}, {0, 270, 275, 284}, false, 0.5},
+      // Windows: over several blocks of keys, within a stripe, wider than a segment, and on a
+      // cache.
+      {1, 1, 3, {0, 1100}, {0, 1100}, true, 0.1, 300},
+      {4, 2, 6, {0, 290, 291, 330}, {0, 290, 291, 330}, true, 0.2, 1, 1.0, 0, true},
+      {2, 1, 96, {0, 70, 75}, {0, 70, 75}, true, 0, 17, 0.05, 2},
+      {2, 1, 256, {0, 1, 14}, {0, 600, 750}, true, 0.1, 131, {}, 50, true},
+      {3, 3, 18, {0, 3, 3, 40}, {0, 270, 275, 284}, false, 0.5, 0, 0.5, 5, true},
   };
   for (const AttentionSize& size : sizes) {
     const Shape queries{std::lround(size.query_offsets.back()), size.heads * size.head_size};
@@ -109,18 +138,26 @@ void check_attention(Trial& t) {
                        .dropout = t.dropout(size.dropout, queries.rows),
                        .first_head = 3,
                        .out = t.matrix(queries),
-                       .log_sum = t.dense(DType::f32, {size.heads, queries.rows}, 0, 1)};
+                       .log_sum = t.dense(DType::f32, {size.heads, queries.rows}, 0, 1),
+                       .window = size.window,
+                       .scale = size.scale,
+                       .soft_cap = size.soft_cap,
+                       .sinks = size.sinks ? t.dense(t.dtype, {size.heads}, 0, 6) : Tensor()};
     t.run(op);
+    const GradientSink sinks{size.sinks ? t.dense(DType::f32, {size.heads}, -1, 1) : Tensor(),
+                             size.causal};
     t.run(AttentionBackward{
-        op, {t.matrix(queries), t.matrix(queries), t.matrix(keys), t.matrix(keys)}});
+        op, {t.matrix(queries), t.matrix(queries), t.matrix(keys), t.matrix(keys), sinks}});
   }
 }
 
 }  // namespace
 
 OpCost Attention::cost() const {
+  const Visible visible = visible_part(*this);
   OpCost cost = pass_over("attention", query, key, value, out);
-  cost.flops = 2 * product_flops(*this);
+  cost.bytes -= 2 * visible.unread_keys * static_cast<double>(key.cols() * size_of(key.dtype()));
+  cost.flops = 4 * visible.pairs * static_cast<double>(query.cols());
   cost.factors = query.dtype();
   cost.fused = true;
   return cost;
@@ -155,15 +192,18 @@ void AttentionBackward::reference() const {
   const Tensor query = zero_doubles(op.query.shape());
   const Tensor key = zero_doubles(op.key.shape());
   const Tensor value = zero_doubles(op.value.shape());
+  const Tensor sinks = zero_doubles({op.heads()});
   const int64_t size = op.head_size;
   for_each_row(op, [&](const Row& row) {
     // The mean of the weights' gradients under the softmax is the output's dot its gradient.
     const double mean = dot(grads.out, row.query, row.col, op.out, row.query, row.col, size);
+    if (op.sinks)
+      add_to(sinks, row.head, 0, -std::exp(element(op.sinks, row.head) - row.log_sum) * mean);
     for (int64_t j = 0; j < row.keys; ++j) {
       const int64_t at = row.first_key + j;
       const double weight_grad = row.dropout_factors[j] *
                                  dot(grads.out, row.query, row.col, op.value, at, row.kv_col, size);
-      const double score_grad = row.probabilities[j] * (weight_grad - mean) / std::sqrt(size);
+      const double score_grad = row.probabilities[j] * (weight_grad - mean) * row.slopes[j];
       const double weight = row.probabilities[j] * row.dropout_factors[j];
       for (int64_t c = 0; c < size; ++c) {
         add_to(query, row.query, row.col + c, score_grad * element(op.key, at, row.kv_col + c));
@@ -175,6 +215,7 @@ void AttentionBackward::reference() const {
   copy_on_host(query, grads.query);
   copy_on_host(key, grads.key);
   copy_on_host(value, grads.value);
+  sum_into(grads.sinks, 1, [&](int64_t, int64_t head) { return element(sinks, head); });
 }
 
 Check Attention::check() { return {"attention", check_attention, false, output_rounding}; }

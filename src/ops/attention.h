@@ -1,10 +1,13 @@
 #pragma once
 
+#include <cmath>
+#include <optional>
+
 #include "ops/op.h"
 
 namespace bevatron {
 
-/// softmax(q k^T / sqrt(head_size)) v within each segment; the scores are never stored.
+/// softmax(scale q k^T) v within each segment; the scores are never stored.
 struct Attention {
   Tensor query;  ///< [queries, heads * head_size]
   Tensor key;    ///< [keys, groups * head_size]
@@ -21,12 +24,19 @@ struct Attention {
   int64_t first_head = 0;
   Tensor out;
   Tensor log_sum;  ///< fp32 [heads, queries]: the softmax's log denominator, for the backward pass.
+  /// If not 0, a query sees only the last so many of its keys. The mask must be causal.
+  int64_t window = 0;
+  std::optional<double> scale;  ///< 1 / sqrt(head_size) if absent.
+  double soft_cap = 0;          ///< If not 0, a scaled score s becomes soft_cap tanh(s / soft_cap).
+  /// Optional [heads]: one more score for each query, neither scaled nor capped, with no value.
+  Tensor sinks;
 
+  double score_scale() const { return scale.value_or(1 / std::sqrt(head_size)); }
   int64_t heads() const { return query.cols() / head_size; }
   int64_t groups() const { return key.cols() / head_size; }
 
   auto operands() {
-    return std::tie(query, key, value, query_offsets, key_offsets, dropout, out, log_sum);
+    return std::tie(query, key, value, query_offsets, key_offsets, dropout, out, log_sum, sinks);
   }
   auto indices() { return std::tie(query_offsets, key_offsets); }
   OpCost cost() const;
@@ -39,8 +49,9 @@ struct AttentionGrads {
   Tensor query;
   Tensor key;
   Tensor value;
+  GradientSink sinks;
 
-  auto operands() { return std::tie(out, query, key, value); }
+  auto operands() { return std::tie(out, query, key, value, sinks); }
 };
 
 struct AttentionBackward {

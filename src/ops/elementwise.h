@@ -37,13 +37,14 @@ struct Copy {
   void reference() const;
 };
 
-/// out = residual + dropout(x + bias). Every operand but x and out is optional; out may be x.
+/// out = residual + scale dropout(x + bias). Only x and out are needed, and out may be x.
 struct DropoutAdd {
   Tensor x;
   Tensor bias;
   Tensor residual;
   Dropout dropout;
   Tensor out;
+  float scale = 1;
 
   auto operands() { return std::tie(x, bias, residual, dropout, out); }
   OpCost cost() const { return pass_over("dropout, add", x, residual, out); }

@@ -15,14 +15,28 @@ bool is_label(const LogitShard& shard, int64_t token, int64_t col) {
   return shard.first_id + col == index_at(shard.labels, token);
 }
 
+double adjusted(const LogitOptions& options, double x) {
+  return soft_capped(options.scale * x, options.soft_cap);
+}
+
+void check_adjust_logits(Trial& t) {
+  for (const Shape shape : kRowShapes) {
+    for (const LogitOptions options : {LogitOptions{0.125, 0}, {1, 3}, {1.5, 30}, {1, 1e6}}) {
+      t.run(AdjustLogits{options, t.matrix(shape, 200)});
+    }
+  }
+}
+
 void check_cross_entropy(Trial& t) {
   constexpr int64_t kTokens = 37;
-  for (const bool gradient : {false, true}) {
+  const std::pair<bool, LogitOptions> cases[] = {
+      {false, {}}, {true, {}}, {false, {1, 5}}, {true, {0.3, 0}}, {true, {1.5, 30}}};
+  for (const auto& [gradient, options] : cases) {
     const Tensor labels = t.dense(DType::i32, {kTokens}, 0, 1310);
     const Tensor stats = t.dense(DType::f32, {3 * kTokens, stat_count}, 0, 1);
-    const LogitShard shards[] = {{t.matrix({kTokens, 1301}, 20), labels, 0},
-                                 {t.matrix({kTokens, 9}, 20), labels, 1301},
-                                 {t.matrix({kTokens, 0}), labels, 1310}};
+    const LogitShard shards[] = {{t.matrix({kTokens, 1301}, 20), labels, 0, options},
+                                 {t.matrix({kTokens, 9}, 20), labels, 1301, options},
+                                 {t.matrix({kTokens, 0}), labels, 1310, options}};
     for (int s = 0; s < 3; ++s) {
       t.run(SoftmaxStats{shards[s], stats.slice_rows(s * kTokens, kTokens)});
     }
@@ -37,10 +51,16 @@ void check_cross_entropy(Trial& t) {
 
 }  // namespace
 
+void AdjustLogits::reference() const {
+  define(logits, [&](int64_t r, int64_t c) { return adjusted(options, element(logits, r, c)); });
+}
+
 void SoftmaxStats::reference() const {
   const int64_t ids = shard.logits.cols();
   for (int64_t token = 0; token < stats.rows(); ++token) {
-    const auto logit = [&](int64_t c) { return element(shard.logits, token, c); };
+    const auto logit = [&](int64_t c) {
+      return adjusted(shard.options, element(shard.logits, token, c));
+    };
     const double max = max_over(ids, logit);
     set_element(stats, token, stat_max, max);
     set_element(stats, token, stat_exp_sum,
@@ -74,11 +94,16 @@ void CrossEntropy::reference() const {
     if (losses) set_element(losses, token, 0, term);
     if (!gradient) continue;
     define(logits.slice_rows(token, 1), [&](int64_t, int64_t c) {
-      const double probability = std::exp(element(logits, token, c) - log_sum);
-      return weight * gradient_scale * (probability - (is_label(shard, token, c) ? 1 : 0));
+      const LogitOptions& options = shard.options;
+      const double x = element(logits, token, c);
+      const double probability = std::exp(adjusted(options, x) - log_sum);
+      const double slope = options.scale * soft_cap_slope(options.scale * x, options.soft_cap);
+      return weight * gradient_scale * slope * (probability - (is_label(shard, token, c) ? 1 : 0));
     });
   }
 }
+
+Check AdjustLogits::check() { return {"adjusted logits", check_adjust_logits}; }
 
 Check SoftmaxStats::check() { return {"cross entropy", check_cross_entropy}; }
 

@@ -1,8 +1,21 @@
 #pragma once
 
 #include "ops/op.h"
+#include "ops/options.h"
 
 namespace bevatron {
+
+/// Replaces the output layer's products by the logits that they stand for. The loss needs no such
+/// pass, since its ops adjust each value as they read it.
+struct AdjustLogits {
+  LogitOptions options;
+  Tensor logits;
+
+  auto operands() { return std::tie(logits); }
+  OpCost cost() const { return pass_over("logits, adjustment", logits, logits); }
+  void reference() const;
+  static Check check();
+};
 
 /// The columns of a row of softmax statistics.
 enum SoftmaxStat : int { stat_max, stat_exp_sum, stat_label_logit, stat_count };
@@ -12,6 +25,7 @@ struct LogitShard {
   Tensor logits;  ///< [tokens, ids]; a shard may have no ids.
   Tensor labels;  ///< int32 [tokens]
   int64_t first_id = 0;
+  LogitOptions options;  ///< `logits`, and their gradient, are those before the adjustment.
 
   auto operands() { return std::tie(logits, labels); }
 };

@@ -5,6 +5,7 @@
 
 namespace bevatron {
 
+/// Norms each run of gain.count() columns by itself: a whole row, or each head of one.
 struct Normalize {
   NormOptions options;
   Tensor x;
@@ -24,7 +25,7 @@ struct NormBackward {
   Tensor gain;
   Tensor out_grad;
   Tensor addend;  ///< Optional: the gradient that x already has from the residual path.
-  Tensor x_grad;
+  Tensor x_grad;  ///< It may be `out_grad` itself.
   GradientSink gain_grad;
   GradientSink bias_grad;
 

@@ -35,6 +35,7 @@
   X(AttentionBackward) \
   X(GatherRows) \
   X(ScatterAddRows) \
+  X(AdjustLogits) \
   X(SoftmaxStats) \
   X(CrossEntropy) \
   X(SumSquares) \

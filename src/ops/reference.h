@@ -1,6 +1,7 @@
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "ops/op.h"
@@ -32,6 +33,12 @@ double max_over(int64_t count, const Term& term) {
   double max = -kInfinity;
   for (int64_t i = 0; i < count; ++i) max = std::max(max, term(i));
   return max;
+}
+
+/// A cap of 0 stands for none.
+inline double soft_capped(double x, double cap) { return cap > 0 ? cap * std::tanh(x / cap) : x; }
+inline double soft_cap_slope(double x, double cap) {
+  return cap > 0 ? std::pow(std::cosh(x / cap), -2) : 1;
 }
 
 inline double element_or(double absent, const Tensor& tensor, int64_t row, int64_t col = 0) {

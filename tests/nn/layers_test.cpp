@@ -29,11 +29,11 @@ TEST(RotaryTable, FarPositionsKeepTheirAnglesInBf16) {
 
 /// An output layer with its own store, and a batch for it.
 struct OutputRig {
-  OutputRig(Shape weight_shape, int64_t chunk_logits)
+  OutputRig(Shape weight_shape, int64_t chunk_logits, const LogitOptions& options = {})
       : weight(params.declare({.segments = {{"output", weight_shape.rows}},
                                .cols = weight_shape.cols,
                                .split = Split::rows})),
-        layer(context, weight, chunk_logits) {
+        layer(context, weight, options, chunk_logits) {
     params.allocate();
     backend.run(FillNormal{weight.value(), RandomKey{1}, 1, 0, 0});
   }
@@ -93,6 +93,29 @@ TEST(OutputLayer, LogProbabilitiesGiveTheFusedLossAndItsGradients) {
   const Tensor actual = x.grad.take();
   for (int64_t i = 0; i < actual.count(); ++i) {
     EXPECT_NEAR(actual.values<float>()[i], expected.values<float>()[i], 1e-5);
+  }
+}
+
+TEST(OutputLayer, TheLossAndGenerationSeeTheSameCappedLogits) {
+  OutputRig rig({41, 12}, 100, {.scale = 0.5, .soft_cap = 2});
+  const std::vector<int32_t> labels{3, 40, 0, 17, 22};
+  const Tensor input = rig.backend.empty(DType::f32, {5, 12});
+  rig.backend.run(FillNormal{input, RandomKey{2}, 1, 0, 0});
+  Tape tape(false);
+  const Tensor logits = rig.layer.logits(input, DType::f32);
+  const Var found = rig.layer.log_probabilities({&tape}, {input}, upload(rig.backend, labels));
+  for (int64_t token = 0; token < 5; ++token) {
+    double sum = 0;
+    for (int64_t id = 0; id < 41; ++id) {
+      double product = 0;
+      for (int64_t c = 0; c < 12; ++c) {
+        product += element(input, token, c) * element(rig.weight.value(), id, c);
+      }
+      EXPECT_NEAR(element(logits, token, id), 2 * std::tanh(product / 4), 1e-5);
+      sum += std::exp(element(logits, token, id));
+    }
+    EXPECT_NEAR(element(found.value, token), element(logits, token, labels[token]) - std::log(sum),
+                1e-5);
   }
 }
 

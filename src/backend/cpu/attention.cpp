@@ -8,13 +8,14 @@ namespace {
 
 constexpr int64_t kBlockKeys = 512;
 constexpr int64_t kTaskQueries = 1024;
+constexpr float kNoScore = -std::numeric_limits<float>::infinity();
 
 void attend(AttentionHead& head, int64_t begin, int64_t end) {
   Worker& worker = head.worker;
   const Attention& op = head.op;
   const int64_t size = head.size;
   const int64_t keys = head.seen(end - 1, 0, head.keys);
-  const int64_t block_keys = std::min(kBlockKeys, keys);
+  const int64_t block_keys = std::min(head.block_keys(kBlockKeys), keys);
   const int64_t stride = AttentionHead::tile_stride(block_keys);
   PanelBuffer key_buffer(worker, {size, block_keys});
   PanelBuffer value_buffer(worker, {block_keys, size});
@@ -22,22 +23,32 @@ void attend(AttentionHead& head, int64_t begin, int64_t end) {
   const float* queries = head.gather(op.query, begin, end - begin);
   float* sums = worker.scratch((end - begin) * size);
   auto* states = reinterpret_cast<SoftmaxState*>(worker.scratch(2 * (end - begin)));
-  std::fill_n(states, end - begin, SoftmaxState{-std::numeric_limits<float>::infinity(), 0});
+  std::fill_n(sums, (end - begin) * size, 0.0F);
+  std::fill_n(states, end - begin,
+              op.sinks ? SoftmaxState{head.sink(), 1} : SoftmaxState{kNoScore, 0});
 
-  for (int64_t key = 0; key < keys; key += block_keys) {
-    const Shape block{std::min(block_keys, keys - key), size};
+  // Blocks end at the same keys for every range of queries, which fixes the order of each sum.
+  for (int64_t key = head.behind(begin, 0) & -AttentionHead::kWidestPanel; key < keys;) {
+    const Shape block{std::min(block_keys - key % block_keys, keys - key), size};
     const Panels k = key_buffer.pack_transposed(op.key, head.first_key + key, head.kv_col, block);
     const Panels v = value_buffer.pack(op.value, head.first_key + key, head.kv_col, block);
-    for (int64_t query = std::max(begin, head.first_query_seeing(key)); query < end;
+    const int64_t last = std::min(end, head.end_of_queries_seeing(key + block.rows - 1));
+    for (int64_t query = std::max(begin, head.first_query_seeing(key)); query < last;
          query += kStripeRows) {
-      const ScoreStripe stripe =
-          head.stripe(query, std::min(kStripeRows, end - query), key, block.rows, tile, stride);
+      const WindowStripe stripe =
+          head.stripe(query, std::min(kStripeRows, last - query), key, block.rows, tile, stride);
       const int64_t at = (query - begin) * size;
-      head.score(stripe, {queries + at, size}, k, head.scale, tile);
+      head.score(stripe, {queries + at, size}, k);
+      for (int64_t r = 0; op.window > 0 && r < stripe.rows; ++r) {
+        std::fill(stripe.scores + r * stride, tile + r * stride + head.behind(query + r, key),
+                  kNoScore);
+      }
       worker.kernels.softmax.attention_weights(stripe, states + query - begin, sums + at, size);
-      head.combine(Stripes::of({tile, stride}), v, stripe.rows, stripe.width, 1, sums + at,
-                   key > 0);
+      head.combine(Stripes::of({stripe.scores, stride}),
+                   skip_depth(worker.kernels, v, stripe.skipped), stripe.rows, stripe.width, 1,
+                   sums + at);
     }
+    key += block.rows;
   }
   worker.kernels.softmax.attention_finish(states, end - begin, sums, size, head.log_sums() + begin);
   worker.write(sums, op.out, head.first_query + begin, head.col, {end - begin, size});
@@ -46,6 +57,7 @@ void attend(AttentionHead& head, int64_t begin, int64_t end) {
 }  // namespace
 
 void CpuBackend::compute(const Attention& op) {
+  require(op.causal || op.window == 0, "attention: a window needs a causal mask");
   const int64_t heads = op.heads();
   const auto offsets = op.query_offsets.values<int32_t>();
   const int64_t segments = std::ssize(offsets) - 1;

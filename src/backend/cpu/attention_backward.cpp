@@ -16,7 +16,7 @@ class HeadBackward {
       : worker_(head.worker),
         head_(head),
         size_(head.size),
-        block_keys_(std::min(kBackwardKeys, head.keys)),
+        block_keys_(std::min(head.block_keys(kBackwardKeys), head.keys)),
         stride_(AttentionHead::tile_stride(block_keys_)),
         query_(head.gather(head.op.query, 0, head.queries)),
         out_grad_(head.gather(out_grad, 0, head.queries)),
@@ -29,6 +29,17 @@ class HeadBackward {
     const Shape shape{head.queries, size_};
     const Block out = worker_.read(head.op.out, head.first_query, head.col, shape, query_grad_);
     worker_.kernels.product.dot_pairs({out_grad_, size_}, out, shape, out_dots_);
+    std::fill_n(query_grad_, shape.count(), 0.0F);
+  }
+
+  /// A sink is a score whose value is zero.
+  float sink_gradient() const {
+    const float sink = head_.sink();
+    double sum = 0;
+    for (int64_t query = 0; query < head_.queries; ++query) {
+      sum -= std::exp(sink - head_.log_sums()[query]) * out_dots_[query];
+    }
+    return static_cast<float>(sum);
   }
 
   /// Writes this head's columns of the three gradients, which all have a column block per head.
@@ -48,9 +59,10 @@ class HeadBackward {
       block.value_columns = value_columns.pack_transposed(op.value, row, head_.kv_col, shape);
       std::fill_n(block.key_grad, shape.count(), 0.0F);
       std::fill_n(block.value_grad, shape.count(), 0.0F);
-      for (int64_t query = head_.first_query_seeing(block.first); query < head_.queries;
+      const int64_t end = head_.end_of_queries_seeing(block.first + block.count - 1);
+      for (int64_t query = head_.first_query_seeing(block.first); query < end;
            query += kTileQueries) {
-        run_tile(block, query, std::min(kTileQueries, head_.queries - query));
+        run_tile(block, query, std::min(kTileQueries, end - query));
       }
       worker_.write(block.key_grad, grads.key, row, head_.col, shape);
       worker_.write(block.value_grad, grads.value, row, head_.col, shape);
@@ -81,27 +93,38 @@ class HeadBackward {
     const int64_t width = head_.seen(first + rows - 1, block.first, block.count);
     for (int64_t row = 0; row < rows; row += kStripeRows) {
       const int64_t query = first + row;
-      float* grads = score_grads_ + row * stride_;
-      ScoreStripe stripe = head_.stripe(query, std::min(kStripeRows, rows - row), block.first,
-                                        block.count, weights_ + row * stride_, stride_);
+      WindowStripe stripe = head_.stripe(query, std::min(kStripeRows, rows - row), block.first,
+                                         block.count, weights_ + row * stride_, stride_);
+      float* grads = score_grads_ + row * stride_ + stripe.skipped;
       const int64_t seen = stripe.width;
-      head_.score(stripe, {query_ + query * size_, size_}, block.key_columns, head_.scale,
-                  stripe.scores);
-      head_.score(stripe, {out_grad_ + query * size_, size_}, block.value_columns, 1, grads);
-      stripe.width = std::min(seen + kKeyBand, width);  // As far as the bands below read.
+      head_.score(stripe, {query_ + query * size_, size_}, block.key_columns);
+      head_.multiply(stripe, {out_grad_ + query * size_, size_}, block.value_columns, 1, grads);
+      // Zeros go as far to either side as the bands below read.
+      stripe.width = std::min(seen + kKeyBand, width - stripe.skipped);
       worker_.kernels.softmax.attention_gradient(stripe, grads, head_.log_sums() + query,
                                                  out_dots_ + query);
-      head_.combine(Stripes::of({grads, stride_}), block.key_rows, stripe.rows, seen, head_.scale,
-                    query_grad_ + query * size_, block.first > 0);
+      for (int64_t r = 0; head_.op.window > 0 && r < stripe.rows; ++r) {
+        const int64_t end = head_.behind(query + r, block.first);
+        const int64_t start = std::clamp<int64_t>(end - kKeyBand, 0, stripe.skipped);
+        for (float* tile : {weights_, score_grads_}) {
+          std::fill_n(tile + (row + r) * stride_ + start, end - start, 0.0F);
+        }
+      }
+      head_.combine(Stripes::of({grads, stride_}),
+                    skip_depth(worker_.kernels, block.key_rows, stripe.skipped), stripe.rows, seen,
+                    head_.scale, query_grad_ + query * size_);
     }
 
     // target [keys, size] += factor * tile^T source [queries, size]
     const auto add_transposed = [&](const float* tile, Panels source, float factor, float* target) {
-      for (int64_t key = 0; key < width; key += kKeyBand) {
+      for (int64_t key = head_.behind(first, block.first); key < width; key += kKeyBand) {
+        const int64_t band = std::min(kKeyBand, width - key);
         const int64_t query = std::max(head_.first_query_seeing(block.first + key), first);
+        const int64_t end =
+            std::min(head_.end_of_queries_seeing(block.first + key + band - 1), first + rows);
         head_.combine(Stripes::of_transposed({tile + (query - first) * stride_ + key, stride_}),
-                      skip_depth(worker_.kernels, source, query), std::min(kKeyBand, width - key),
-                      first + rows - query, factor, target + key * size_, true);
+                      skip_depth(worker_.kernels, source, query), band, end - query, factor,
+                      target + key * size_);
       }
     };
     add_transposed(weights_, out_grad_panels_, 1, block.value_grad);
@@ -150,10 +173,15 @@ void CpuBackend::compute(const AttentionBackward& backward) {
     per_head.key = empty(DType::f32, {op.key.rows(), op.query.cols()});
     per_head.value = empty_like(per_head.key);
   }
-  team_.for_tasks((op.query_offsets.rows() - 1) * heads, [&](Worker& worker, int64_t task) {
+  const int64_t segments = op.query_offsets.rows() - 1;
+  const Tensor sink_grads = grads.sinks.sum ? empty(DType::f32, {segments, heads}) : Tensor();
+  team_.for_tasks(segments * heads, [&](Worker& worker, int64_t task) {
     AttentionHead head(worker, op, task / heads, task % heads);
-    HeadBackward(head, grads.out).run(per_head);
+    HeadBackward pass(head, grads.out);
+    pass.run(per_head);
+    if (sink_grads) sink_grads.data<float>()[task] = pass.sink_gradient();
   });
+  sum_partials(sink_grads, grads.sinks);
   if (grouped) {
     sum_groups(team_, per_head.key, grads.key, op.head_size);
     sum_groups(team_, per_head.value, grads.value, op.head_size);

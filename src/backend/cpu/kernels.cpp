@@ -38,7 +38,8 @@ constexpr Kernels kKernels{
     .convert = {widen, narrow, quantize},
     .row = {dropout_add, activation, activation_backward, norm, norm_backward, dot, scale,
             scale_backward, rotate, normal, sum_squares, adamw},
-    .softmax = {softmax_stats, scaled_exp, attention_weights, attention_finish, attention_gradient},
+    .softmax = {softmax_stats, adjust_logits, exp_slope, attention_weights, attention_finish,
+                attention_gradient},
 };
 
 }  // namespace

@@ -86,6 +86,15 @@ struct ScoreStripe {
   int64_t width;
   int64_t first_seen;          ///< Row r sees min(first_seen + r, width) keys.
   const RowDropout* dropouts;  ///< One per row, or null.
+  float soft_cap;              ///< What the scores have been capped at, or 0.
+};
+
+struct ActivationRowBackward {
+  const float* x;
+  const float* factor;  ///< Optional.
+  const float* out_grad;
+  float* x_grad;
+  float* factor_grad;
 };
 
 struct NormRowBackward {
@@ -142,10 +151,9 @@ struct RowKernels {
   /// out = residual + dropout(x + bias); bias and residual are optional.
   void (*dropout_add)(const float* x, const float* bias, const float* residual,
                       const RowDropout& dropout, float* out, int64_t n);
-  /// n is the output's width.
-  void (*activation)(Activation kind, const float* x, float* out, int64_t n);
-  void (*activation_backward)(Activation kind, const float* x, const float* out_grad, float* x_grad,
-                              int64_t n);
+  /// For a kind that is not gated; the factor is optional.
+  void (*activation)(Activation kind, const float* x, const float* factor, float* out, int64_t n);
+  void (*activation_backward)(Activation kind, const ActivationRowBackward& row, int64_t n);
   void (*norm)(const NormOptions& options, const float* x, const float* gain, const float* bias,
                float* out, int64_t n);
   void (*norm_backward)(const NormOptions& options, const NormRowBackward& row, int64_t n);
@@ -168,8 +176,11 @@ struct RowKernels {
 struct SoftmaxKernels {
   /// The maximum of x, and the sum of exp(x - maximum).
   SoftmaxState (*stats)(const float* x, int64_t n);
-  /// out = factor * exp(x - shift)
-  void (*scaled_exp)(const float* x, float shift, float factor, float* out, int64_t n);
+  /// out = f(x), for the options' adjustment f.
+  void (*adjust)(const LogitOptions& options, const float* x, float* out, int64_t n);
+  /// out = factor * exp(f(x) - shift) * f'(x)
+  void (*exp_slope)(const LogitOptions& options, const float* x, float shift, float factor,
+                    float* out, int64_t n);
   /// One online step: turns the scores into dropped, unnormalised weights, and shrinks each row of
   /// `sums` [rows, head_size] as far as the weights of earlier steps have shrunk.
   void (*attention_weights)(const ScoreStripe& stripe, SoftmaxState* states, float* sums,

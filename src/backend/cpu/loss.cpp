@@ -32,14 +32,37 @@ Softmax combine_shards(const Tensor& stats, int64_t token, int64_t tokens) {
   return whole;
 }
 
+/// The slope of the adjustment at x.
+float logit_slope(const LogitOptions& options, float x) {
+  const double share = options.soft_cap > 0 ? std::tanh(options.scale * x / options.soft_cap) : 0;
+  return static_cast<float>(options.scale * (1 - share * share));
+}
+
 }  // namespace
+
+void CpuBackend::compute(const AdjustLogits& op) {
+  const Tensor& logits = op.logits;
+  team_.for_rows(logits.shape(), [&](Worker& worker, int64_t first, int64_t end) {
+    float* buffer = worker.scratch_for(logits, logits.cols());
+    for (int64_t token = first; token < end; ++token) {
+      float* row = Worker::output(logits, token, buffer);
+      worker.kernels.softmax.adjust(op.options, worker.read_row(logits, token, buffer), row,
+                                    logits.cols());
+      worker.write_row(row, logits, token);
+    }
+  });
+}
 
 void CpuBackend::compute(const SoftmaxStats& op) {
   const Tensor& logits = op.shard.logits;
   team_.for_rows(logits.shape(), [&](Worker& worker, int64_t first, int64_t end) {
-    float* buffer = worker.scratch_for(logits, logits.cols());
+    float* buffer = worker.scratch(logits.cols());
     for (int64_t token = first; token < end; ++token) {
       const float* row = worker.read_row(logits, token, buffer);
+      if (op.shard.options.changes_logits()) {
+        worker.kernels.softmax.adjust(op.shard.options, row, buffer, logits.cols());
+        row = buffer;
+      }
       const SoftmaxState state = worker.kernels.softmax.stats(row, logits.cols());
       const int64_t label = label_column(op.shard, token);
       auto* out = op.stats.data<float>(token);
@@ -68,11 +91,14 @@ void CpuBackend::compute(const CrossEntropy& op) {
           if (op.losses) *op.losses.data<double>(token) = term;
           if (!op.gradient) continue;
           const float weight = mask[token] * op.gradient_scale;
+          const float* values = worker.read_row(logits, token, buffer);
+          const int64_t label = label_column(op.shard, token);
+          const float label_slope = label >= 0 ? logit_slope(op.shard.options, values[label]) : 0;
           float* row = Worker::output(logits, token, buffer);
-          worker.kernels.softmax.scaled_exp(worker.read_row(logits, token, buffer), softmax.max,
-                                            static_cast<float>(weight / softmax.exp_sum), row,
-                                            logits.cols());
-          if (const int64_t label = label_column(op.shard, token); label >= 0) row[label] -= weight;
+          worker.kernels.softmax.exp_slope(op.shard.options, values, softmax.max,
+                                           static_cast<float>(weight / softmax.exp_sum), row,
+                                           logits.cols());
+          if (label >= 0) row[label] -= weight * label_slope;
           worker.write_row(row, logits, token);
         }
         return loss;

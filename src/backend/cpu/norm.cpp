@@ -37,6 +37,7 @@ void CpuBackend::compute(const SumRows& op) {
 }
 
 void CpuBackend::compute(const Normalize& op) {
+  const int64_t run = op.gain.count();
   team_.for_rows(op.x.shape(), [&](Worker& worker, int64_t first, int64_t end) {
     const float* gains = worker.read_vector(op.gain);
     const float* biases = worker.read_vector(op.bias);
@@ -44,8 +45,10 @@ void CpuBackend::compute(const Normalize& op) {
     float* buffer = worker.scratch_for(op.out, op.x.cols());
     for (int64_t row = first; row < end; ++row) {
       float* values = Worker::output(op.out, row, buffer);
-      worker.kernels.row.norm(op.options, worker.read_row(op.x, row, input), gains, biases, values,
-                              op.x.cols());
+      const float* x = worker.read_row(op.x, row, input);
+      for (int64_t at = 0; at < op.x.cols(); at += run) {
+        worker.kernels.row.norm(op.options, x + at, gains, biases, values + at, run);
+      }
       worker.write_row(values, op.out, row);
     }
   });
@@ -53,8 +56,9 @@ void CpuBackend::compute(const Normalize& op) {
 
 void CpuBackend::compute(const NormBackward& op) {
   const int64_t width = op.x.cols();
+  const int64_t run = op.gain.count();
   const int64_t step = rows_per_partial(op.x.shape());
-  const Tensor partials = empty(DType::f32, {ceil_div(op.x.rows(), step), 2 * width});
+  const Tensor partials = empty(DType::f32, {ceil_div(op.x.rows(), step), 2 * run});
   team_.for_ranges(op.x.rows(), step, [&](Worker& worker, int64_t first, int64_t end) {
     const float* gain = worker.read_vector(op.gain);
     float* x = worker.scratch_for(op.x, width);
@@ -62,23 +66,28 @@ void CpuBackend::compute(const NormBackward& op) {
     float* addend = worker.scratch_for(op.addend, width);
     float* buffer = worker.scratch_for(op.x_grad, width);
     auto* sums = partials.data<float>(first / step);
-    std::fill_n(sums, 2 * width, 0.0F);
+    std::fill_n(sums, 2 * run, 0.0F);
     for (int64_t row = first; row < end; ++row) {
       float* x_grad = Worker::output(op.x_grad, row, buffer);
-      worker.kernels.row.norm_backward(op.options,
-                                       {.x = worker.read_row(op.x, row, x),
-                                        .gain = gain,
-                                        .out_grad = worker.read_row(op.out_grad, row, out_grad),
-                                        .addend = worker.read_row(op.addend, row, addend),
-                                        .x_grad = x_grad,
-                                        .gain_grad = sums,
-                                        .bias_grad = sums + width},
-                                       width);
+      const float* x_row = worker.read_row(op.x, row, x);
+      const float* out_grad_row = worker.read_row(op.out_grad, row, out_grad);
+      const float* addend_row = worker.read_row(op.addend, row, addend);
+      for (int64_t at = 0; at < width; at += run) {
+        worker.kernels.row.norm_backward(op.options,
+                                         {.x = x_row + at,
+                                          .gain = gain,
+                                          .out_grad = out_grad_row + at,
+                                          .addend = op.addend ? addend_row + at : nullptr,
+                                          .x_grad = x_grad + at,
+                                          .gain_grad = sums,
+                                          .bias_grad = sums + run},
+                                         run);
+      }
       worker.write_row(x_grad, op.x_grad, row);
     }
   });
-  sum_partials(partials.slice_cols(0, width), op.gain_grad);
-  sum_partials(partials.slice_cols(width, width), op.bias_grad);
+  sum_partials(partials.slice_cols(0, run), op.gain_grad);
+  sum_partials(partials.slice_cols(run, run), op.bias_grad);
 }
 
 }  // namespace bevatron::cpu

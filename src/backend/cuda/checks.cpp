@@ -10,6 +10,14 @@ namespace {
 
 /// Rows that take a team of several warps, and columns that take several strips for each lane.
 void check_long_sums(Trial& t) {
+  const Shape runs{17, 2 * 4104};
+  t.run(NormBackward{{},
+                     t.matrix(runs),
+                     t.vector(4104),
+                     t.matrix(runs),
+                     {},
+                     t.matrix(runs),
+                     {t.dense(DType::f32, {4104}, -1, 1)}});
   for (const Shape shape :
        {Shape{35, 776}, Shape{18, 4096}, Shape{19, 4104}, Shape{2, 20'003}, Shape{2500, 16}}) {
     const auto sink = [&] { return GradientSink{t.dense(DType::f32, {shape.cols}, -1, 1), true}; };
@@ -73,6 +81,9 @@ struct AttentionCase {
   std::vector<double> query_offsets;
   std::vector<double> key_offsets;  ///< Empty for self-attention.
   bool causal;
+  int64_t window = 0;
+  std::optional<double> scale;
+  bool sinks = false;
 };
 
 /// [query, key, value]. In self-attention they lie side by side, as a layer has them.
@@ -103,9 +114,14 @@ void check_attention_cases(Trial& t, std::initializer_list<AttentionCase> cases)
                  .head_size = c.head_size,
                  .causal = c.causal,
                  .out = t.dense(t.dtype, query.shape(), -0.01, 0.01),
-                 .log_sum = t.dense(DType::f32, {c.heads, query.rows()}, 0, 1)};
+                 .log_sum = t.dense(DType::f32, {c.heads, query.rows()}, 0, 1),
+                 .window = c.window,
+                 .scale = c.scale,
+                 .sinks = c.sinks ? t.dense(t.dtype, {c.heads}, 0, 4) : Tensor()};
     t.run(op);
-    t.run(AttentionBackward{op, {t.matrix(query.shape()), query_grad, key_grad, value_grad}});
+    const GradientSink sinks{c.sinks ? t.dense(DType::f32, {c.heads}, 0, 1) : Tensor()};
+    t.run(
+        AttentionBackward{op, {t.matrix(query.shape()), query_grad, key_grad, value_grad, sinks}});
 
     // cuDNN's dropout has bits of its own. So the output is left out of the comparison, and is
     // checked by the probe that every new plan must pass.
@@ -124,6 +140,9 @@ void check_fused_attention(Trial& t) {
                                {2, 2, 24, {0, 30, 47}, {}, true},
                                {2, 2, 32, {0, 64, 65, 90}, {0, 40, 170, 173}, false},
                                {2, 1, 128, {0, 1}, {0, 150}, true},
+                               {2, 1, 16, {0, 256}, {}, true, 5, 0.4},
+                               {4, 2, 16, {0, 80, 81, 211}, {}, true, 33, {}, true},
+                               {2, 1, 256, {0, 1}, {0, 150}, true, 7},
                            });
 }
 

@@ -30,6 +30,7 @@ class CudaBackend : public AsyncBackend {
   void launch(const Kernel& kernel) { site_.gpu.launch(kernel); }
 
   /// Room for each strip's share of a sum over the rows of x; absent if the sum is not wanted.
+  /// Where x has several runs of columns as wide as the sum, each has strips of its own.
   Tensor strips_for(const Tensor& x, const GradientSink& sink);
   void sum_strips(const Tensor& strips, const GradientSink& sink);
   void measure(const Tensor& x, bool count_zeros, const Tensor& total);

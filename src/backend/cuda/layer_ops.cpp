@@ -22,10 +22,9 @@ View as_bytes(View view) {
   return view;
 }
 
-/// The [gate, up] halves of a gated activation's input, or all of it and nothing.
-std::pair<Tensor, Tensor> halves_of(Activation kind, const Tensor& x) {
-  if (!is_gated(kind)) return {x, {}};
-  return {x.slice_cols(0, x.cols() / 2), x.slice_cols(x.cols() / 2, x.cols() / 2)};
+/// An absent tensor stays absent.
+View first_columns(const Tensor& tensor, int64_t count) {
+  return tensor ? View(tensor.slice_cols(0, count)) : View();
 }
 
 bool is_float(DType dtype) { return dtype == DType::f32 || size_of(dtype) == 2; }
@@ -64,32 +63,51 @@ void CudaBackend::compute(const Copy& op) {
 
 void CudaBackend::compute(const DropoutAdd& op) {
   const bool flat = !op.bias && !op.dropout && all_contiguous({&op.x, &op.residual, &op.out});
-  launch(kernels::DropoutAdd{view_of(op.x, flat), as_row(op.bias), view_of(op.residual, flat),
-                             DropoutMask(op.dropout), view_of(op.out, flat)});
+  launch(kernels::DropoutAdd{view_of(op.x, flat),
+                             as_row(op.bias),
+                             view_of(op.residual, flat),
+                             DropoutMask(op.dropout),
+                             view_of(op.out, flat),
+                             {},
+                             op.scale});
 }
 
 void CudaBackend::compute(const Activate& op) {
-  const auto [gate, up] = halves_of(op.kind, op.x);
-  launch(kernels::Activate{op.kind, gate, up, op.out});
+  if (is_gated(op.kind)) return compute(op.without_gated_kind());
+  launch(kernels::Activate{op.kind, op.x, op.factor, op.out});
 }
 
 void CudaBackend::compute(const ActivateBackward& op) {
-  const auto [gate, up] = halves_of(op.kind, op.x);
-  const auto [gate_grad, up_grad] = halves_of(op.kind, op.x_grad);
-  launch(kernels::ActivateBackward{op.kind, gate, up, op.out_grad, gate_grad, up_grad});
+  if (is_gated(op.kind)) return compute(op.without_gated_kind());
+  launch(
+      kernels::ActivateBackward{op.kind, op.x, op.factor, op.out_grad, op.x_grad, op.factor_grad});
 }
 
 void CudaBackend::compute(const Matmul& op) { products_.multiply(op); }
 
-void CudaBackend::compute(const Attention& op) { attention_.forward(op); }
+void CudaBackend::compute(const Attention& op) {
+  require(op.causal || op.window == 0, "attention: a window needs a causal mask");
+  attention_.forward(op);
+}
 
 void CudaBackend::compute(const AttentionBackward& op) {
-  attention_.backward(op.forward, op.grads);
+  const Attention& forward = op.forward;
+  attention_.backward(forward, op.grads);
+  if (!op.grads.sinks.sum) return;
+  const auto [first, count] = queries_in(segments_of(*this, forward));
+  const Tensor strips = site_.aligned(DType::f32, {kernels::strips_in(count), forward.heads()});
+  launch(kernels::SinkGradients{
+      as_row(forward.sinks), first_columns(forward.out.slice_rows(first, count), forward.head_size),
+      first_columns(op.grads.out.slice_rows(first, count), forward.head_size),
+      forward.log_sum.slice_cols(first, count), strips});
+  sum_strips(strips, op.grads.sinks);
 }
 
 Tensor CudaBackend::strips_for(const Tensor& x, const GradientSink& sink) {
   if (!sink.sum) return {};
-  return site_.aligned(DType::f32, {kernels::strips_in(x.rows()), x.cols()});
+  const int64_t width = sink.sum.count();
+  const int64_t runs = width > 0 ? x.cols() / width : 1;
+  return site_.aligned(DType::f32, {kernels::strips_in(x.rows()) * runs, width});
 }
 
 void CudaBackend::sum_strips(const Tensor& strips, const GradientSink& sink) {
@@ -103,25 +121,31 @@ void CudaBackend::compute(const SumRows& op) {
 }
 
 void CudaBackend::compute(const Normalize& op) {
-  launch(kernels::Norm{kernels::NormSettings(op.options), op.x, as_row(op.gain), as_row(op.bias),
-                       op.out});
+  const int64_t width = op.gain.count();
+  launch(kernels::Norm{{op.options, op.x.cols() / width},
+                       first_columns(op.x, width),
+                       as_row(op.gain),
+                       as_row(op.bias),
+                       first_columns(op.out, width)});
 }
 
 void CudaBackend::compute(const NormBackward& op) {
   const Tensor gain_strips = strips_for(op.x, op.gain_grad);
   const Tensor bias_strips = strips_for(op.x, op.bias_grad);
-  const kernels::NormGradients operands{kernels::NormSettings(op.options),
-                                        op.x,
+  const int64_t width = op.gain.count();
+  const int64_t runs = op.x.cols() / width;
+  const kernels::NormGradients operands{{op.options, runs},
+                                        first_columns(op.x, width),
                                         as_row(op.gain),
-                                        op.out_grad,
-                                        op.addend,
-                                        op.x_grad,
+                                        first_columns(op.out_grad, width),
+                                        first_columns(op.addend, width),
+                                        first_columns(op.x_grad, width),
                                         gain_strips,
                                         bias_strips};
-  if (op.x.cols() <= kernels::NormBackwardOnce::kWidest) {
+  if (width <= kernels::NormBackwardOnce::kWidest) {
     launch(kernels::NormBackwardOnce{operands});
   } else {
-    const Tensor scratch = empty(DType::u8, {op.x.rows(), sizeof(kernels::RowMoments)});
+    const Tensor scratch = empty(DType::u8, {op.x.rows() * runs, sizeof(kernels::RowMoments)});
     auto* moments = reinterpret_cast<kernels::RowMoments*>(scratch.address());
     launch(kernels::NormBackwardRows{operands, moments});
     launch(kernels::NormBackwardStrips{operands, moments});

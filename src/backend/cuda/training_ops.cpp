@@ -6,17 +6,22 @@
 
 namespace bevatron::cuda {
 
+void CudaBackend::compute(const AdjustLogits& op) {
+  launch(kernels::AdjustLogits{kernels::SoftCap(op.options), op.logits});
+}
+
 void CudaBackend::compute(const SoftmaxStats& op) {
-  launch(kernels::SoftmaxStats{op.shard.logits, array_of<int32_t>(op.shard.labels),
-                               op.shard.first_id, op.stats});
+  launch(kernels::SoftmaxStats{kernels::SoftCap(op.shard.options), op.shard.logits,
+                               array_of<int32_t>(op.shard.labels), op.shard.first_id, op.stats});
 }
 
 void CudaBackend::compute(const CrossEntropy& op) {
   const LogitShard& shard = op.shard;
   const Tensor losses = op.losses ? op.losses : empty(DType::f64, {shard.logits.rows()});
-  launch(kernels::CrossEntropy{shard.logits, array_of<int32_t>(shard.labels), shard.first_id,
-                               op.stats, array_of<float>(op.mask), losses.data<double>(),
-                               op.gradient, op.gradient_scale});
+  launch(kernels::CrossEntropy{kernels::SoftCap(shard.options), shard.logits,
+                               array_of<int32_t>(shard.labels), shard.first_id, op.stats,
+                               array_of<float>(op.mask), losses.data<double>(), op.gradient,
+                               op.gradient_scale});
   launch(kernels::AddToTotal{losses.data<double>(), losses.rows(), op.total.data<double>()});
 }
 

@@ -172,6 +172,32 @@ TEST(FusedAttention, AFaultyPlanIsNamedAndReplaced) {
   EXPECT_TRUE(mentions(error_of([&] { AttentionRig(*strict, {80}).run(); }), {"wrong softmax"}));
 }
 
+TEST(FusedAttention, TheProbeCoversTheWindowAndTheScale) {
+  for (const Fault fault : {Fault::none, Fault::cudnn_ignores_window, Fault::cudnn_ignores_scale}) {
+    HostMachine machine{.fault = fault};
+    const auto backend = make_host_backend(machine);
+    AttentionRig rig(*backend, {80, 33});
+    rig.op.window = 20;
+    rig.op.scale = 0.5;
+    rig.run();
+    if (fault == Fault::none) {
+      EXPECT_EQ(machine.log.warnings, "");
+    } else {
+      EXPECT_TRUE(mentions(machine.log.warnings, {"window of 20", "wrong softmax"}));
+    }
+  }
+}
+
+TEST(FusedAttention, ASoftCapIsComposedAndSaysSo) {
+  HostMachine machine;
+  const auto backend = make_host_backend(machine);
+  AttentionRig rig(*backend, {80});
+  rig.op.soft_cap = 50;
+  rig.run();
+  EXPECT_EQ(machine.fused_calls, 0);
+  EXPECT_TRUE(mentions(machine.log.warnings, {"slow", "soft cap"}));
+}
+
 TEST(FusedAttention, ACurriculumSharesFewPlansAndWaitsOnlyForNewOnes) {
   HostMachine machine;
   const auto backend = make_host_backend(machine);

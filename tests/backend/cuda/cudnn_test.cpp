@@ -40,6 +40,7 @@ struct Workload {
   bool causal;
   double dropout;
   bool deterministic = false;
+  int64_t window = 0;
 };
 
 AttentionShape shape_of(const Workload& w, int capability) {
@@ -60,7 +61,8 @@ AttentionShape shape_of(const Workload& w, int capability) {
                      .value = part(keys, key_stride, key_width),
                      .head_size = w.head_size,
                      .causal = w.causal,
-                     .dropout = {w.dropout}};
+                     .dropout = {w.dropout},
+                     .window = w.window};
   return fused_shape(op, segments, capability, w.deterministic);
 }
 
@@ -75,7 +77,10 @@ std::vector<Workload> on_hopper() {
           {"RetroCross", DType::bf16, 16, 16, 64, 64, 64, 256, false, 0},
           {"VisionTower", DType::bf16, 4, 4, 128, 7, 1025, 0, false, 0},
           {"CachedPrompt", DType::bf16, 8, 2, 64, 1, 5, 300, true, 0},
-          {"Deterministic", DType::bf16, 12, 12, 64, 8, 1024, 0, true, 0, true}};
+          {"Deterministic", DType::bf16, 12, 12, 64, 8, 1024, 0, true, 0, true},
+          {"GemmaWindow", DType::bf16, 4, 1, 256, 2, 2048, 0, true, 0, false, 512},
+          {"WindowedDocuments", DType::bf16, 8, 8, 96, 7, 555, 0, true, 0.1, false, 100},
+          {"WindowedDecoding", DType::bf16, 8, 2, 128, 1, 1, 700, true, 0, false, 512}};
 }
 
 /// Each takes seconds to compile, so only those whose graphs differ most.

@@ -106,7 +106,11 @@ class PassKernel {
         .causal = shape_.mask != Mask::none && machine_.fault != Fault::cudnn_ignores_mask,
         .dropout = dropout_of(s, token_keys),
         .out = matrix(operand_out),
-        .log_sum = Tensor::on_host(DType::f32, {shape_.heads, queries[1]})};
+        .log_sum = Tensor::on_host(DType::f32, {shape_.heads, queries[1]}),
+        .window = machine_.fault == Fault::cudnn_ignores_window ? 0 : shape_.window,
+        .scale = machine_.fault == Fault::cudnn_ignores_scale
+                     ? std::nullopt
+                     : std::optional<double>(shape_.scale)};
     if (!backward_) cpu_.run(op);
     for (int64_t head = 0; head < shape_.heads; ++head) {
       for (int64_t query = 0; query < queries[1]; ++query) {

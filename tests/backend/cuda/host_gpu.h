@@ -25,6 +25,8 @@ struct HostMachine {
     blas_has_no_batches,
     cudnn_refuses,
     cudnn_ignores_mask,
+    cudnn_ignores_window,
+    cudnn_ignores_scale,
     cudnn_makes_one_nan,
     cudnn_drops_others_backward,
   };

@@ -1,10 +1,5 @@
 // Activation functions and their derivatives.
 
-struct ValueAndSlope {
-  Vec value;
-  Vec slope;
-};
-
 struct GeluTanh {
   static HWY_INLINE ValueAndSlope at(Vec x) {
     // (1 + tanh u) / 2 is sigmoid(2u).
@@ -55,41 +50,49 @@ struct QuickGelu {
   }
 };
 
+struct Relu {
+  static HWY_INLINE ValueAndSlope at(Vec x) {
+    return {hn::IfThenZeroElse(x < splat(0), x), hn::IfThenElseZero(x > splat(0), splat(1))};
+  }
+};
+
+struct Sigmoid {
+  static HWY_INLINE ValueAndSlope at(Vec x) {
+    const Vec value = sigmoid(x);
+    return {value, hn::NegMulAdd(value, value, value)};
+  }
+};
+
 template <class Body>
-HWY_INLINE void with_ungated(Activation kind, const Body& body) {
+HWY_INLINE void with_function(Activation kind, const Body& body) {
   switch (kind) {
     case Activation::gelu_tanh: return body(GeluTanh());
     case Activation::gelu_erf: return body(GeluErf());
+    case Activation::squared_relu: return body(SquaredRelu());
     case Activation::quick_gelu: return body(QuickGelu());
-    default: return body(SquaredRelu());
+    case Activation::relu: return body(Relu());
+    case Activation::sigmoid: return body(Sigmoid());
+    default: return body(Silu());
   }
 }
 
-void activation(Activation kind, const float* x, float* out, int64_t n) {
-  if (is_gated(kind)) {
-    return for_each_vector(n, [=](auto lanes) BEVATRON_LANES {
-      lanes.store(Silu::at(lanes.load(x)).value * lanes.load(x + n), out);
+void activation(Activation kind, const float* x, const float* factor, float* out, int64_t n) {
+  with_function(kind, [=](auto function) BEVATRON_LANES {
+    for_each_vector(n, [=](auto lanes) BEVATRON_LANES {
+      const Vec value = function.at(lanes.load(x)).value;
+      lanes.store(factor != nullptr ? value * lanes.load(factor) : value, out);
     });
-  }
-  with_ungated(kind, [=](auto function) BEVATRON_LANES {
-    for_each_vector(
-        n, [=](auto lanes) BEVATRON_LANES { lanes.store(function.at(lanes.load(x)).value, out); });
   });
 }
 
-void activation_backward(Activation kind, const float* x, const float* out_grad, float* x_grad,
-                         int64_t n) {
-  if (is_gated(kind)) {
-    return for_each_vector(n, [=](auto lanes) BEVATRON_LANES {
-      const ValueAndSlope gate = Silu::at(lanes.load(x));
-      const Vec grad = lanes.load(out_grad);
-      lanes.store(grad * lanes.load(x + n) * gate.slope, x_grad);
-      lanes.store(grad * gate.value, x_grad + n);
-    });
-  }
-  with_ungated(kind, [=](auto function) BEVATRON_LANES {
+void activation_backward(Activation kind, const ActivationRowBackward& operands, int64_t n) {
+  with_function(kind, [n, row = operands](auto function) BEVATRON_LANES {
     for_each_vector(n, [=](auto lanes) BEVATRON_LANES {
-      lanes.store(lanes.load(out_grad) * function.at(lanes.load(x)).slope, x_grad);
+      const ValueAndSlope f = function.at(lanes.load(row.x));
+      const Vec grad = lanes.load(row.out_grad);
+      if (row.factor == nullptr) return lanes.store(grad * f.slope, row.x_grad);
+      lanes.store(grad * lanes.load(row.factor) * f.slope, row.x_grad);
+      lanes.store(grad * f.value, row.factor_grad);
     });
   });
 }

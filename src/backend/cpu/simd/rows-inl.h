@@ -5,7 +5,8 @@ void dropout_add(const float* x, const float* bias, const float* residual,
   for_each_vector(n, [=, dropout = row_dropout](auto lanes) BEVATRON_LANES {
     Vec value = lanes.load(x);
     if (bias != nullptr) value = value + lanes.load(bias);
-    if (dropout.threshold != 0) value = value * dropout_factors(dropout, lanes.at);
+    value = value * (dropout.threshold != 0 ? dropout_factors(dropout, lanes.at)
+                                            : splat(dropout.keep_scale));
     if (residual != nullptr) value = value + lanes.load(residual);
     lanes.store(value, out);
   });

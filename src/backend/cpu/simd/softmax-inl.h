@@ -32,9 +32,43 @@ SoftmaxState softmax_stats(const float* x, int64_t n) {
   return {max, static_cast<float>(total)};
 }
 
-void scaled_exp(const float* x, float shift, float factor, float* out, int64_t n) {
-  for_each_vector(n, [=](auto lanes) BEVATRON_LANES {
-    lanes.store(splat(factor) * exp(lanes.load(x) - splat(shift)), out);
+/// cap tanh(scale x / cap)
+struct SoftCap {
+  HWY_INLINE ValueAndSlope at(Vec x) const {
+    const Vec share = tanh(x * splat(scale / cap));
+    return {share * splat(cap), hn::NegMulAdd(share, share, splat(1)) * splat(scale)};
+  }
+
+  float scale;
+  float cap;
+};
+
+struct NoCap {
+  HWY_INLINE ValueAndSlope at(Vec x) const { return {x * splat(scale), splat(scale)}; }
+
+  float scale;
+};
+
+template <class Body>
+HWY_INLINE void with_cap(double scale, double cap, const Body& body) {
+  if (cap > 0) return body(SoftCap{static_cast<float>(scale), static_cast<float>(cap)});
+  body(NoCap{static_cast<float>(scale)});
+}
+
+void adjust_logits(const LogitOptions& options, const float* x, float* out, int64_t n) {
+  with_cap(options.scale, options.soft_cap, [=](auto cap) BEVATRON_LANES {
+    for_each_vector(
+        n, [=](auto lanes) BEVATRON_LANES { lanes.store(cap.at(lanes.load(x)).value, out); });
+  });
+}
+
+void exp_slope(const LogitOptions& options, const float* x, float shift, float factor, float* out,
+               int64_t n) {
+  with_cap(options.scale, options.soft_cap, [=](auto cap) BEVATRON_LANES {
+    for_each_vector(n, [=](auto lanes) BEVATRON_LANES {
+      const ValueAndSlope logit = cap.at(lanes.load(x));
+      lanes.store(splat(factor) * logit.slope * exp(logit.value - splat(shift)), out);
+    });
   });
 }
 
@@ -102,22 +136,38 @@ void attention_finish(const SoftmaxState* states, int64_t rows, float* sums, int
   for (int64_t r = 0; r < rows; ++r) log_sums[r] += states[r].max;
 }
 
-void attention_gradient(const ScoreStripe& scores, float* grads, const float* log_sums,
-                        const float* out_dots) {
-  const ScoreStripe stripe = scores;
+/// `slope(score)` is that of the cap which gave the score.
+template <class Slope>
+HWY_INLINE void score_gradients(const ScoreStripe& stripe, float* grads, const float* log_sums,
+                                const float* out_dots, const Slope& slope) {
   for_each_score_row(stripe, [&](int64_t r, int64_t n, const auto& drop) BEVATRON_LANES {
     float* row = stripe.scores + r * stripe.stride;
     float* grad_row = grads + r * stripe.stride;
     const Vec log_sum = splat(log_sums[r]);
     const Vec out_dot = splat(out_dots[r]);
     for_each_vector<PaddedTail>(n, [&](auto lanes) BEVATRON_LANES {
-      const Vec probability = lanes.inside_or(exp(lanes.load(row) - log_sum), 0);
+      const Vec score = lanes.load(row);
+      const Vec probability = lanes.inside_or(exp(score - log_sum), 0);
       const Vec dropped = drop(probability, lanes.at);
       const Vec grad = hn::MulSub(dropped, lanes.load(grad_row), probability * out_dot);
       lanes.store(dropped, row);
-      lanes.store(lanes.inside_or(grad, 0), grad_row);
+      lanes.store(lanes.inside_or(grad * slope(score), 0), grad_row);
     });
     zero_masked_vectors(row, n, stripe.width);
     zero_masked_vectors(grad_row, n, stripe.width);
+  });
+}
+
+void attention_gradient(const ScoreStripe& scores, float* grads, const float* log_sums,
+                        const float* out_dots) {
+  const ScoreStripe stripe = scores;
+  if (stripe.soft_cap == 0) {
+    return score_gradients(stripe, grads, log_sums, out_dots,
+                           [](Vec) BEVATRON_LANES { return splat(1); });
+  }
+  const Vec inverse_cap = splat(1 / stripe.soft_cap);
+  score_gradients(stripe, grads, log_sums, out_dots, [=](Vec score) BEVATRON_LANES {
+    const Vec share = score * inverse_cap;
+    return hn::NegMulAdd(share, share, splat(1));
   });
 }

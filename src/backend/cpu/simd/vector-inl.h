@@ -90,19 +90,47 @@ HWY_INLINE Vec polynomial(Vec x, const float (&coefficients)[N]) {
   return sum;
 }
 
-/// exp(x) for x up to 88, to 2 units in the last place. Unlike Highway's, it keeps a NaN, on
-/// which the detection of overflow depends.
-HWY_INLINE Vec exp(Vec x) {
+/// exp(x) is power_of_two (1 + rest series), with |rest| at most ln 2 / 2.
+struct ExpParts {
+  Vec power_of_two;
+  Vec rest;
+  Vec series;
+};
+
+HWY_INLINE ExpParts exp_parts(Vec x) {
   // Adding this rounds to an integer and leaves its biased exponent in the low bits.
   const Vec rounder = splat(0x1.8p23F + 127);
   const Vec shifted = hn::MulAdd(x, splat(std::numbers::log2e_v<float>), rounder);
   const Vec exponent = shifted - rounder;
   Vec rest = hn::NegMulAdd(exponent, splat(0.693359375F), x);  // ln 2 in two parts
   rest = hn::NegMulAdd(exponent, splat(-2.12194440e-4F), rest);
-  const Vec power = polynomial(
-      rest, {1.0F, 1.0F, 0.49999994F, 0.16666521F, 0.04166839F, 0.00836871F, 0.00138146F});
-  return hn::IfThenZeroElse(x < splat(-87), power * from_bits(hn::ShiftLeft<23>(bits_of(shifted))));
+  return {
+      from_bits(hn::ShiftLeft<23>(bits_of(shifted))), rest,
+      polynomial(rest, {1.0F, 0.49999994F, 0.16666521F, 0.04166839F, 0.00836871F, 0.00138146F})};
 }
+
+/// exp(x) for x up to 88, to 2 units in the last place. Unlike Highway's, it keeps a NaN, on
+/// which the detection of overflow depends.
+HWY_INLINE Vec exp(Vec x) {
+  const ExpParts parts = exp_parts(x);
+  const Vec power = hn::MulAdd(parts.series, parts.rest, splat(1));
+  return hn::IfThenZeroElse(x < splat(-87), power * parts.power_of_two);
+}
+
+/// By way of exp(-2 |x|) - 1, which keeps its relative accuracy near zero. It keeps a NaN too.
+HWY_INLINE Vec tanh(Vec x) {
+  const Vec limit = splat(-20);
+  const Vec exponent = splat(-2) * hn::Abs(x);
+  const ExpParts parts = exp_parts(hn::IfThenElse(exponent < limit, limit, exponent));
+  const Vec less_one =
+      hn::MulAdd(parts.power_of_two, parts.rest * parts.series, parts.power_of_two - splat(1));
+  return hn::CopySign(less_one / (less_one + splat(2)), x);
+}
+
+struct ValueAndSlope {
+  Vec value;
+  Vec slope;
+};
 
 HWY_INLINE Vec sigmoid(Vec x) {
   const Vec limit = splat(-80);

@@ -15,8 +15,14 @@ constexpr int64_t kBlockQueries = 512;
 /// Some queries of a segment with the keys that they see, for one head of each group.
 class Block {
  public:
-  Block(Site& site, Products& products, const Attention& op, const Segment& part, int64_t member)
-      : site_(site), products_(products), op_(op), part_(part), member_(member) {}
+  Block(Site& site, Products& products, const Attention& op, const Segment& part,
+        int64_t skipped_keys, int64_t member)
+      : site_(site),
+        products_(products),
+        op_(op),
+        part_(part),
+        skipped_keys_(skipped_keys),
+        member_(member) {}
 
   Tensor empty_scores(DType dtype) const {
     return site_.aligned(dtype, {op_.groups() * part_.queries, part_.keys});
@@ -52,12 +58,15 @@ class Block {
 
   kernels::ScoreBlock describe(const Tensor& scores) const {
     return {.scores = scores,
-            .scale = 1 / std::sqrt(static_cast<float>(op_.head_size)),
+            .adjustment = {op_.score_scale(), op_.soft_cap},
             .queries = part_.queries,
             .first_query = part_.first_query,
             .heads_per_group = op_.heads() / op_.groups(),
             .member = member_,
             .first_visible = op_.causal ? part_.keys - part_.queries + 1 : part_.keys,
+            .window = op_.window > 0 ? op_.window : part_.keys,
+            .first_key = skipped_keys_,
+            .sinks = as_row(op_.sinks),
             .dropout = DropoutMask(op_.dropout),
             .first_head = op_.first_head,
             .log_sum = op_.log_sum};
@@ -81,6 +90,7 @@ class Block {
   Products& products_;
   const Attention& op_;
   Segment part_;
+  int64_t skipped_keys_;  ///< Those of the segment that lie before the part.
   int64_t member_;
 };
 
@@ -88,15 +98,21 @@ template <class Visit>
 void for_each_block(Site& site, Products& products, const Attention& op, const Visit& visit) {
   for (const Segment& segment : segments_of(site.backend, op)) {
     if (segment.queries == 0) continue;
+    const int64_t widest =
+        op.window > 0 ? std::min(op.window + kBlockQueries, segment.keys) : segment.keys;
     const int64_t step =
-        std::clamp<int64_t>(kBlockScores / (op.groups() * segment.keys), 1, kBlockQueries);
+        std::clamp<int64_t>(kBlockScores / (op.groups() * widest), 1, kBlockQueries);
     for (int64_t first = 0; first < segment.queries; first += step) {
       const int64_t count = std::min(step, segment.queries - first);
       const int64_t later = segment.queries - first - count;
-      const Segment part{segment.first_query + first, count, segment.first_key,
-                         segment.keys - (op.causal ? later : 0)};
+      const int64_t keys = segment.keys - (op.causal ? later : 0);
+      // Skipping whole chunks keeps the products' sizes aligned.
+      const int64_t behind_window = op.window > 0 ? keys - count + 1 - op.window : 0;
+      const int64_t skipped = std::max<int64_t>(behind_window, 0) / kChunk * kChunk;
+      const Segment part{segment.first_query + first, count, segment.first_key + skipped,
+                         keys - skipped};
       for (int64_t member = 0; member < op.heads() / op.groups(); ++member) {
-        visit(Block(site, products, op, part, member));
+        visit(Block(site, products, op, part, skipped, member));
       }
     }
   }

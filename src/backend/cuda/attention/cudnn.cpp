@@ -2,7 +2,6 @@
 
 #include <cudnn_frontend.h>
 
-#include <cmath>
 #include <unordered_map>
 
 #include "backend/cuda/attention/library.h"
@@ -68,12 +67,13 @@ class GraphBuilder {
   template <class Options>
   Options common_options() {
     Options options;
-    options.set_attn_scale(1 / std::sqrt(static_cast<float>(shape_.head_size)));
+    options.set_attn_scale(shape_.scale);
     if (shape_.mask != Mask::none) {
       options.set_diagonal_band_right_bound(0).set_diagonal_alignment(
           shape_.mask == Mask::causal ? fe::DiagonalAlignment_t::TOP_LEFT
                                       : fe::DiagonalAlignment_t::BOTTOM_RIGHT);
     }
+    if (shape_.window > 0) options.set_diagonal_band_left_bound(shape_.window);
     if (shape_.ragged) {
       options.set_padding_mask(true)
           .set_seq_len_q(list(operand_query_lengths, shape_.batch, fe::DataType_t::INT32))

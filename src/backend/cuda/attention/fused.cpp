@@ -74,6 +74,11 @@ void FusedAttention::forward(const Attention& op) const {
   staging.write(operand_out, op.out, shape_.out_stride, !covers(segments_, op));
   run(*plan_.forward, op, staging.operands());
   staging.finish();
+  if (!op.sinks) return;
+  const auto [first, count] = queries_in(segments_);
+  site_.gpu.launch(kernels::AddSinks{as_row(op.sinks),
+                                     op.out.slice_rows(first, count).slice_cols(0, op.head_size),
+                                     op.log_sum.slice_cols(first, count)});
 }
 
 void FusedAttention::backward(const Attention& op, const AttentionGrads& grads) const {

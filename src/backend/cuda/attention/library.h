@@ -32,6 +32,11 @@ struct AttentionShape {
   int64_t value_stride = 0;
   int64_t out_stride = 0;
   Mask mask = Mask::none;
+  int64_t window = 0;  ///< As in Attention, under either causal mask.
+  float scale = 1;
+  /// Our own kernels add the sinks. But the backward pass then reads statistics that its forward
+  /// pass did not write, which takes a probe of its own.
+  bool sinks = false;
   float dropout = 0;
   bool deterministic = false;
   /// Whether tables give each segment's place and length.

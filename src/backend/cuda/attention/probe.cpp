@@ -36,7 +36,7 @@ class Comparer {
     const std::vector<float> found_squares = row_dots(found, found);
     const std::vector<float> products = row_dots(found, expected);
     const std::vector<float> squares = row_dots(expected, expected);
-    // The inputs have a variance of 1, and a row may be all but zero.
+    // The inputs have a variance near 1, and a row may be all but zero.
     const double floor = sum(squares) / static_cast<double>(squares.size()) +
                          1e-2 * static_cast<double>(expected.cols());
     for (size_t row = 0; row < squares.size(); ++row) {
@@ -82,14 +82,17 @@ std::string check_identities(const Comparer& compare, const Run& run) {
 
 std::string probe(Backend& backend, const Attention& op, const FusedAttention& fused,
                   ComposedAttention& composed) {
-  const auto random = [&](const Tensor& like, std::string_view name) {
+  const auto random = [&](const Tensor& like, std::string_view name, double deviation = 1) {
     Tensor values = backend.empty_like(like);
-    backend.run(FillNormal{values, RandomKey{}.with(name), 1, 0, 0});
+    backend.run(FillNormal{values, RandomKey{}.with(name), deviation, 0, 0});
     return values;
   };
+  // The scores have a variance of 1, whatever their scale.
+  const double deviation = 1 / std::sqrt(op.score_scale() * std::sqrt(op.head_size));
   Attention inputs = op;
-  inputs.query = random(op.query, "query");
-  inputs.key = random(op.key, "key");
+  inputs.query = random(op.query, "query", deviation);
+  inputs.key = random(op.key, "key", deviation);
+  if (op.sinks) inputs.sinks = random(op.sinks, "sinks", 3);
   inputs.value = random(op.value, "value");
   Run found(backend, inputs);
   Run expected(backend, inputs);

@@ -29,6 +29,11 @@ std::optional<FusedAttention> AttentionRouter::fused_for(const Attention& op,
         "--bf16 or --fp16, for a head size that is a multiple of 8");
     return std::nullopt;
   }
+  if (op.soft_cap > 0) {
+    site_.warn_once(
+        "attention is composed of separate products, which is slow: its scores have a soft cap");
+    return std::nullopt;
+  }
   if (library_ == nullptr) {
     if (!options_.may_fall_back) fail("cuDNN is not in use");
     return std::nullopt;

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <span>
+#include <utility>
 #include <vector>
 
 #include "backend/backend.h"
@@ -24,6 +26,13 @@ inline std::vector<Segment> segments_of(Backend& backend, const Attention& op) {
     segments.push_back({queries[i], queries[i + 1] - queries[i], keys[i], keys[i + 1] - keys[i]});
   }
   return segments;
+}
+
+/// The first of the segments' queries, and their number.
+inline std::pair<int64_t, int64_t> queries_in(std::span<const Segment> segments) {
+  if (segments.empty()) return {0, 0};
+  const int64_t first = segments.front().first_query;
+  return {first, segments.back().first_query + segments.back().queries - first};
 }
 
 }  // namespace bevatron::cuda

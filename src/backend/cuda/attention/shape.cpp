@@ -23,12 +23,18 @@ int64_t stride_of(const Tensor& tensor) {
   return has_aligned_rows(tensor) ? tensor.row_stride() : tensor.cols();
 }
 
+/// 0 where it hides nothing.
+int64_t window_of(const Attention& op, std::span<const Segment> segments) {
+  return op.window < std::ranges::max(segments, {}, &Segment::keys).keys ? op.window : 0;
+}
+
 Mask mask_of(const Attention& op, std::span<const Segment> segments) {
   const auto single = [](const Segment& segment) { return segment.queries <= 1; };
   const auto square = [](const Segment& segment) { return segment.queries == segment.keys; };
   if (!op.causal) return Mask::none;
   if (std::ranges::all_of(segments, square)) return Mask::causal;
-  return std::ranges::all_of(segments, single) ? Mask::none : Mask::causal_from_end;
+  const bool sees_all = std::ranges::all_of(segments, single) && window_of(op, segments) == 0;
+  return sees_all ? Mask::none : Mask::causal_from_end;
 }
 
 bool is_dense(std::span<const Segment> segments) {
@@ -56,6 +62,9 @@ AttentionShape fused_shape(const Attention& op, std::span<const Segment> segment
                        .value_stride = stride_of(op.value),
                        .out_stride = op.query.cols(),
                        .mask = mask_of(op, segments),
+                       .window = window_of(op, segments),
+                       .scale = static_cast<float>(op.score_scale()),
+                       .sinks = static_cast<bool>(op.sinks),
                        .dropout = static_cast<float>(op.dropout.rate),
                        .deterministic = deterministic,
                        .ragged = !is_dense(segments)};
@@ -79,9 +88,10 @@ AttentionShape fused_shape(const Attention& op, std::span<const Segment> segment
 }
 
 std::string describe(const AttentionShape& shape) {
-  return fmt::format("{} heads of {} in {}, {}{} queries and {} keys{}{}", shape.heads,
+  return fmt::format("{} heads of {} in {}, {}{} queries and {} keys{}{}{}", shape.heads,
                      shape.head_size, name_of(shape.dtype), shape.ragged ? "up to " : "",
                      shape.queries, shape.keys, shape.mask == Mask::none ? "" : ", causal",
+                     shape.window > 0 ? fmt::format(", in a window of {}", shape.window) : "",
                      shape.dropout > 0 ? ", with dropout" : "");
 }
 

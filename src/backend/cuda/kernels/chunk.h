@@ -79,6 +79,18 @@ BEVATRON_ANYWHERE Chunk first_of(const Chunk& chunk, int64_t count, float rest) 
   return chunk_of([&](int i) { return i < kept ? chunk[i] : rest; });
 }
 
+/// `rest` in place of the first `count` values.
+BEVATRON_ANYWHERE Chunk without_first(const Chunk& chunk, int64_t count, float rest) {
+  const auto replaced = static_cast<int>(count < 0 ? 0 : smaller(count, kChunk));
+  return chunk_of([&](int i) { return i < replaced ? rest : chunk[i]; });
+}
+
+/// A function's values and slopes. A kernel that reads only one of them computes only that.
+struct Activated {
+  Chunk value;
+  Chunk slope;
+};
+
 BEVATRON_ANYWHERE float sum_of(const Chunk& c) {
   return ((c[0] + c[1]) + (c[2] + c[3])) + ((c[4] + c[5]) + (c[6] + c[7]));
 }

@@ -71,7 +71,7 @@ struct FillNormal {
   }
 };
 
-/// out = residual + dropout(x / (scales[0] scales[1]) + bias). With nothing optional, a cast.
+/// out = residual + factor dropout(x / (scales[0] scales[1]) + bias); at its simplest, a cast.
 struct DropoutAdd {
   View x;
   View bias;
@@ -79,6 +79,7 @@ struct DropoutAdd {
   DropoutMask dropout;
   View out;
   const float* scales[2] = {};
+  float factor = 1;
 
   Extent extent() const { return out.extent(); }
   DType packing() const { return packing_of({x, bias, residual, out}); }
@@ -91,14 +92,9 @@ struct DropoutAdd {
     if (scales[0] != nullptr) value = value * (1 / *scales[0]) * (1 / *scales[1]);
     if (bias) value = value + Access::load(bias, 0, col);
     if (dropout) value = value * dropout.factors(dropout.stream(row), col);
+    value = value * factor;
     Access::store(out, row, col, residual ? kept + value : value);
   }
-};
-
-/// A function's values and slopes. A kernel that reads only one of them computes only that.
-struct Activated {
-  Chunk value;
-  Chunk slope;
 };
 
 /// x sigmoid(u), given u and its slope.
@@ -107,7 +103,7 @@ BEVATRON_ANYWHERE Activated gated_by_sigmoid(const Chunk& x, const Chunk& u, con
   return {x * gate, gate + x * gate * (repeated(1) - gate) * u_slope};
 }
 
-/// For swiglu, the function of the gate.
+/// For a kind that is not gated.
 BEVATRON_ANYWHERE Activated activate(Activation kind, const Chunk& x) {
   switch (kind) {
     case Activation::gelu_tanh: {
@@ -126,6 +122,13 @@ BEVATRON_ANYWHERE Activated activate(Activation kind, const Chunk& x) {
       return {positive * positive, positive * 2};
     }
     case Activation::quick_gelu: return gated_by_sigmoid(x, x * 1.702F, repeated(1.702F));
+    case Activation::relu:
+      return {chunk_of([&](int i) { return x[i] < 0 ? 0.0F : x[i]; }),
+              chunk_of([&](int i) { return x[i] > 0 ? 1.0F : 0.0F; })};
+    case Activation::sigmoid: {
+      const Chunk value = chunk_of([&](int i) { return sigmoid(x[i]); });
+      return {value, value - value * value};
+    }
     default: return gated_by_sigmoid(x, x, repeated(1));
   }
 }

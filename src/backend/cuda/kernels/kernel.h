@@ -2,6 +2,7 @@
 
 #include <variant>
 
+#include "backend/cuda/kernels/attention.h"
 #include "backend/cuda/kernels/channel_scale.h"
 #include "backend/cuda/kernels/elementwise.h"
 #include "backend/cuda/kernels/fp8.h"
@@ -14,13 +15,14 @@
 namespace bevatron::cuda {
 namespace kernels {
 
-using AnyBody = std::variant<MoveBytes, Fill, FillNormal, DropoutAdd, Activate, ActivateBackward,
-                             Rotate, GatherRows, ScatterAddRows, Norm, NormBackwardOnce,
-                             NormBackwardRows, NormBackwardStrips, SumRows, SumStrips, DotRows,
-                             ScaleChannels, ScaleChannelsBackward, SoftmaxStats, CrossEntropy,
-                             AttentionWeights, AttentionWeightsBackward, MeasureSpans, AddToTotal,
-                             AdamW, LinearUpdate, Quantize, Widen, TransposeBytes, InvertScales,
-                             UpdateScales, SegmentTables, DropoutSeed, MoveLogSums, SampleProduct>;
+using AnyBody =
+    std::variant<MoveBytes, Fill, FillNormal, DropoutAdd, Activate, ActivateBackward, Rotate,
+                 GatherRows, ScatterAddRows, Norm, NormBackwardOnce, NormBackwardRows,
+                 NormBackwardStrips, SumRows, SumStrips, DotRows, ScaleChannels,
+                 ScaleChannelsBackward, AdjustLogits, SoftmaxStats, CrossEntropy, AttentionWeights,
+                 AttentionWeightsBackward, AddSinks, SinkGradients, MeasureSpans, AddToTotal, AdamW,
+                 LinearUpdate, Quantize, Widen, TransposeBytes, InvertScales, UpdateScales,
+                 SegmentTables, DropoutSeed, MoveLogSums, SampleProduct>;
 
 }  // namespace kernels
 

@@ -3,16 +3,27 @@
 #include "backend/cuda/kernels/strips.h"
 
 // LayerNorm and RMSNorm. Where a team passes over its row several times, all passes but the first
-// find it in the cache.
+// find it in the cache. A row may hold several runs that are normed apart, such as heads: the views
+// are then those of the first run, and the work of each row or strip is repeated for every run.
 
 namespace bevatron::cuda::kernels {
 
 struct NormSettings {
-  explicit NormSettings(const NormOptions& options)
-      : centered(options.kind == NormKind::layer),
+  NormSettings(const NormOptions& options, int64_t runs_in_row)
+      : runs(static_cast<uint32_t>(runs_in_row)),
+        centered(options.kind == NormKind::layer),
         epsilon(static_cast<float>(options.epsilon)),
         gain_offset(options.zero_centered ? 1.0F : 0.0F) {}
 
+  // Rows times runs stay below 2^32, and 32-bit division is much quicker.
+  BEVATRON_ANYWHERE int64_t row_of(int64_t place) const {
+    return static_cast<uint32_t>(place) / runs;
+  }
+  BEVATRON_ANYWHERE int64_t run_of(int64_t place) const {
+    return static_cast<uint32_t>(place) % runs;
+  }
+
+  uint32_t runs;
   bool centered;
   float epsilon;
   float gain_offset;
@@ -31,11 +42,18 @@ struct Norm {
   View bias;
   View out;
 
-  Extent extent() const { return x.extent(); }
+  Extent extent() const { return {x.rows * settings.runs, chunks_in(x.cols)}; }
   DType packing() const { return packing_of({x, gain, bias, out}); }
 
   template <class Access, class Team>
-  BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t row) const {
+  BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t place) const {
+    const int64_t run = settings.run_of(place);
+    Norm{settings, x.moved(run), gain, bias, out.moved(run)}.on_row<Access>(team,
+                                                                            settings.row_of(place));
+  }
+
+  template <class Access, class Team>
+  BEVATRON_ANYWHERE void on_row(const Team& team, int64_t row) const {
     const int64_t chunks = chunks_in(x.cols);
     const auto width = static_cast<float>(x.cols);
     const auto sum = [&](int64_t i) { return sum_of(Access::load(x, row, i * kChunk)); };
@@ -87,7 +105,7 @@ struct NormGradients {
   View out_grad;
   View addend;
   View x_grad;
-  View gain_strips;  ///< fp32 [strips, cols]; either may be absent.
+  View gain_strips;  ///< fp32 [strips * runs, cols]; either may be absent.
   View bias_strips;
 
   struct Inputs {
@@ -104,6 +122,13 @@ struct NormGradients {
   };
 
   DType packing() const { return packing_of({x, gain, out_grad, addend, x_grad}); }
+
+  /// Those of the run that a place of the extent stands for.
+  BEVATRON_ANYWHERE NormGradients run_at(int64_t place) const {
+    const int64_t run = settings.run_of(place);
+    return {settings,          x.moved(run),      gain,        out_grad.moved(run),
+            addend.moved(run), x_grad.moved(run), gain_strips, bias_strips};
+  }
 
   template <class Access>
   BEVATRON_ANYWHERE Columns start(int64_t col) const {
@@ -136,54 +161,63 @@ struct NormGradients {
 struct NormBackwardOnce : NormGradients {
   static constexpr int64_t kWidest = int64_t{kLargestTeam} * kChunk;
 
-  Extent extent() const { return {strips_in(x.rows), lane_each(chunks_in(x.cols))}; }
+  Extent extent() const {
+    return {strips_in(x.rows) * settings.runs, lane_each(chunks_in(x.cols))};
+  }
 
   template <class Access, class Team>
-  BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t strip) const {
+  BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t place) const {
+    const NormGradients run = run_at(place);
     const int64_t chunks = chunks_in(x.cols);
     auto columns = team.hold(chunks, [&](int64_t i) { return start<Access>(i * kChunk); });
-    for_strip(x, strip, [&](int64_t row) {
-      auto in = team.hold(chunks, [&](int64_t i) { return load<Access>(row, i * kChunk); });
+    for_strip(x, settings.row_of(place), [&](int64_t row) {
+      auto in = team.hold(chunks, [&](int64_t i) { return run.load<Access>(row, i * kChunk); });
       const RowMoments moments = RowMoments::of<Access>(
           team, settings, x, [&](int64_t i) { return in[i].x; },
           [&](int64_t i) { return in[i].out_grad * columns[i].gains; });
-      team.each(chunks,
-                [&](int64_t i) { advance<Access>(columns[i], in[i], moments, row, i * kChunk); });
+      team.each(chunks, [&](int64_t i) {
+        run.advance<Access>(columns[i], in[i], moments, row, i * kChunk);
+      });
     });
-    team.each(chunks, [&](int64_t i) { finish(columns[i], strip, i * kChunk); });
+    team.each(chunks, [&](int64_t i) { finish(columns[i], place, i * kChunk); });
   }
 };
 
 /// Wider rows take two kernels. The first finds their moments.
 struct NormBackwardRows : NormGradients {
-  RowMoments* moments;
+  RowMoments* moments;  ///< [rows * runs]
 
-  Extent extent() const { return x.extent(); }
+  Extent extent() const { return {x.rows * settings.runs, chunks_in(x.cols)}; }
 
   template <class Access, class Team>
-  BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t row) const {
+  BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t place) const {
+    const NormGradients run = run_at(place);
+    const int64_t row = settings.row_of(place);
     const RowMoments found = RowMoments::of<Access>(
-        team, settings, x, [&](int64_t i) { return Access::load(x, row, i * kChunk); },
+        team, settings, x, [&](int64_t i) { return Access::load(run.x, row, i * kChunk); },
         [&](int64_t i) {
-          return Access::load(out_grad, row, i * kChunk) * start<Access>(i * kChunk).gains;
+          return Access::load(run.out_grad, row, i * kChunk) * start<Access>(i * kChunk).gains;
         });
-    team.once([&] { moments[row] = found; });
+    team.once([&] { moments[place] = found; });
   }
 };
 
 struct NormBackwardStrips : NormGradients {
   const RowMoments* moments;
 
-  Extent extent() const { return {strips_in(x.rows), chunks_in(x.cols)}; }
+  Extent extent() const { return {strips_in(x.rows) * settings.runs, chunks_in(x.cols)}; }
 
   template <class Access>
-  BEVATRON_ANYWHERE void at(Access, int64_t strip, int64_t chunk) const {
+  BEVATRON_ANYWHERE void at(Access, int64_t place, int64_t chunk) const {
+    const NormGradients run = run_at(place);
+    const RowMoments* of_run = moments + settings.run_of(place);
     const int64_t col = chunk * kChunk;
     Columns columns = start<Access>(col);
-    for_strip(x, strip, [&](int64_t row) {
-      advance<Access>(columns, load<Access>(row, col), RowMoments(moments[row]), row, col);
+    for_strip(x, settings.row_of(place), [&](int64_t row) {
+      run.advance<Access>(columns, run.load<Access>(row, col),
+                          RowMoments(of_run[row * settings.runs]), row, col);
     });
-    finish(columns, strip, col);
+    finish(columns, place, col);
   }
 };
 

@@ -5,7 +5,7 @@
 #include "backend/cuda/kernels/access.h"
 #include "backend/cuda/kernels/team.h"
 
-// The softmax of the loss, and that of composed attention.
+// The softmax of the loss, with the parts that attention shares.
 
 namespace bevatron::cuda::kernels {
 
@@ -32,6 +32,36 @@ BEVATRON_ANYWHERE Chunk exp_of(const Chunk& x) {
   return chunk_of([&](int i) { return quick_exp(x[i]); });
 }
 
+/// cap tanh(scale x / cap), or scale x if the cap is 0.
+struct SoftCap {
+  SoftCap(double scale_by, double cap_at)
+      : scale(static_cast<float>(scale_by)), cap(static_cast<float>(cap_at)) {}
+  explicit SoftCap(const LogitOptions& options) : SoftCap(options.scale, options.soft_cap) {}
+
+  BEVATRON_ANYWHERE Activated of(const Chunk& x) const {
+    if (cap == 0) return {x * scale, repeated(scale)};
+    const float inner = scale / cap;
+    const Chunk share = chunk_of([&](int i) { return tanhf(x[i] * inner); });
+    return {share * cap, (repeated(1) - share * share) * scale};
+  }
+
+  float scale;
+  float cap;
+};
+
+struct AdjustLogits {
+  SoftCap adjustment;
+  View logits;
+
+  Extent extent() const { return logits.extent(); }
+
+  template <class Access>
+  BEVATRON_ANYWHERE void at(Access, int64_t row, int64_t chunk) const {
+    const int64_t col = chunk * kChunk;
+    Access::store(logits, row, col, adjustment.of(Access::load(logits, row, col)).value);
+  }
+};
+
 /// A vocabulary is seldom whole chunks, so the last, partial one is left to General.
 inline DType packing_of_whole_chunks(View view) {
   view.cols -= view.cols % kChunk;
@@ -39,6 +69,7 @@ inline DType packing_of_whole_chunks(View view) {
 }
 
 struct SoftmaxStats {
+  SoftCap adjustment;
   View logits;
   const int32_t* labels;
   int64_t first_id;
@@ -51,24 +82,26 @@ struct SoftmaxStats {
   BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t token) const {
     const int64_t whole = logits.cols / kChunk;
     const ExpSum front = team_sum(team, whole, [&](int64_t i) {
-      return ExpSum::of(Access::load(logits, token, i * kChunk));
+      return ExpSum::of(adjustment.of(Access::load(logits, token, i * kChunk)).value);
     });
     team.once([&] {
       ExpSum all = front;
       if (const int64_t rest = logits.cols % kChunk; rest > 0) {
-        const Chunk last = General::load(logits, token, whole * kChunk);
+        const Chunk last = adjustment.of(General::load(logits, token, whole * kChunk)).value;
         all = all + ExpSum::of(first_of(last, rest, -INFINITY));
       }
       const int64_t label = labels[token] - first_id;
       const bool held = label >= 0 && label < logits.cols;
       *stats.at<float>(token, stat_max) = all.max;
       *stats.at<float>(token, stat_exp_sum) = all.sum;
-      *stats.at<float>(token, stat_label_logit) = held ? General::element(logits, token, label) : 0;
+      const float product = held ? General::element(logits, token, label) : 0;
+      *stats.at<float>(token, stat_label_logit) = adjustment.of(repeated(product)).value[0];
     });
   }
 };
 
 struct CrossEntropy {
+  SoftCap adjustment;
   View logits;
   const int32_t* labels;
   int64_t first_id;
@@ -96,105 +129,16 @@ struct CrossEntropy {
 
     const int64_t label = labels[token] - first_id;
     const auto replace = [&]<class Way>(Way, int64_t col) {
-      const Chunk probability = exp_of(Way::load(logits, token, col) - log_sum);
+      const Activated logit = adjustment.of(Way::load(logits, token, col));
+      const Chunk probability = exp_of(logit.value - log_sum);
       const auto place = static_cast<int>(label - col);
       const Chunk target = chunk_of([&](int i) { return i == place ? 1.0F : 0.0F; });
-      Way::store(logits, token, col, (probability - target) * (weight * gradient_scale));
+      Way::store(logits, token, col,
+                 (probability - target) * logit.slope * (weight * gradient_scale));
     };
     const int64_t whole = logits.cols / kChunk;
     team.each(whole, [&](int64_t i) { replace(Access{}, i * kChunk); });
     if (logits.cols % kChunk != 0) team.once([&] { replace(General{}, whole * kChunk); });
-  }
-};
-
-/// The scores of a block of queries of one segment, for one head of each group: row
-/// group * queries + i is query first_query + i of head group * heads_per_group + member.
-struct ScoreBlock {
-  View scores;  ///< fp32 [groups * queries, keys], not yet scaled.
-  float scale;
-  int64_t queries;
-  int64_t first_query;
-  int64_t heads_per_group;
-  int64_t member;
-  /// How many keys the block's first query sees. Each later query sees one more, up to all.
-  int64_t first_visible;
-  DropoutMask dropout;
-  int64_t first_head;
-  View log_sum;
-
-  BEVATRON_ANYWHERE int64_t query(int64_t row) const { return first_query + row % queries; }
-  BEVATRON_ANYWHERE int64_t head(int64_t row) const {
-    return row / queries * heads_per_group + member;
-  }
-  BEVATRON_ANYWHERE int64_t visible(int64_t row) const {
-    return smaller(first_visible + row % queries, scores.cols);
-  }
-  BEVATRON_ANYWHERE RandomKey stream(int64_t row) const {
-    return dropout ? dropout.stream(query(row)).with(first_head + head(row)) : RandomKey{};
-  }
-  BEVATRON_ANYWHERE Chunk masked(int64_t row, int64_t col, int64_t keys_seen) const {
-    return first_of(Floats::load(scores, row, col) * scale, keys_seen - col, -INFINITY);
-  }
-  BEVATRON_ANYWHERE Chunk kept(RandomKey stream, int64_t col) const {
-    return dropout ? dropout.factors(stream, col) : repeated(1);
-  }
-};
-
-struct AttentionWeights {
-  ScoreBlock block;
-  View weights;  ///< After dropout, shaped like the scores.
-
-  Extent extent() const { return weights.extent(); }
-
-  template <class Access, class Team>
-  BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t row) const {
-    const int64_t visible = block.visible(row);
-    const float log_sum = team_sum(team, chunks_in(visible), [&](int64_t i) {
-                            return ExpSum::of(block.masked(row, i * kChunk, visible));
-                          }).log();
-    team.once([&] { *block.log_sum.at<float>(block.head(row), block.query(row)) = log_sum; });
-    const RandomKey stream = block.stream(row);
-    team.each(chunks_in(weights.cols), [&](int64_t i) {
-      const int64_t col = i * kChunk;
-      const Chunk probability = exp_of(block.masked(row, col, visible) - log_sum);
-      Access::store(weights, row, col, probability * block.kept(stream, col));
-    });
-  }
-};
-
-struct AttentionWeightsBackward {
-  ScoreBlock block;
-  View out;
-  View out_grad;
-  int64_t head_size;
-  View weight_grads;  ///< fp32: out_grad v^T.
-  View weights;       ///< Written, as are the next.
-  View score_grads;
-
-  Extent extent() const { return weights.extent(); }
-
-  template <class Access, class Team>
-  BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t row) const {
-    const int64_t query = block.query(row);
-    const int64_t head = block.head(row);
-    // The mean of the weights' gradients under the softmax is the output's dot its gradient.
-    const float mean = team_sum(team, chunks_in(head_size), [&](int64_t i) {
-      const int64_t col = head * head_size + i * kChunk;
-      const int64_t count = head_size - i * kChunk;
-      return sum_of(Access::load(out, query, col, count) *
-                    Access::load(out_grad, query, col, count));
-    });
-    const float log_sum = *block.log_sum.at<float>(head, query);
-    const int64_t visible = block.visible(row);
-    const RandomKey stream = block.stream(row);
-    team.each(chunks_in(weights.cols), [&](int64_t i) {
-      const int64_t col = i * kChunk;
-      const Chunk probability = exp_of(block.masked(row, col, visible) - log_sum);
-      const Chunk kept = block.kept(stream, col);
-      const Chunk grad = Floats::load(weight_grads, row, col) * kept;
-      Access::store(weights, row, col, probability * kept);
-      Access::store(score_grads, row, col, probability * (grad - mean) * block.scale);
-    });
   }
 };
 

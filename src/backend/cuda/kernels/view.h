@@ -39,6 +39,13 @@ struct View {
     return reinterpret_cast<T*>(data + row * pitch) + col;
   }
 
+  /// The run of `cols` floating-point columns that lies so many runs to the right.
+  BEVATRON_ANYWHERE View moved(int64_t runs) const {
+    View view = *this;
+    if (data != nullptr) view.data += runs * cols * (dtype == DType::f32 ? 4 : 2);
+    return view;
+  }
+
   std::byte* data = nullptr;  ///< Null for an absent operand.
   int64_t rows = 0;
   int64_t cols = 0;
