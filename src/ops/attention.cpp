@@ -120,7 +120,7 @@ void check_attention(Trial& t) {
       // Windows: over several blocks of keys, within a stripe, wider than a segment, and on a
       // cache.
       {1, 1, 3, {0, 1100}, {0, 1100}, true, 0.1, 300},
-      {4, 2, 6, {0, 290, 291, 330}, {0, 290, 291, 330}, true, 0.2, 1, 1.0, 0, true},
+      {4, 2, 6, {0, 290, 291, 330}, {0, 290, 291, 330}, true, 0.3, 1, 0.3, 0, true},
       {2, 1, 96, {0, 70, 75}, {0, 70, 75}, true, 0, 17, 0.05, 2},
       {2, 1, 256, {0, 1, 14}, {0, 600, 750}, true, 0.1, 131, {}, 50, true},
       {3, 3, 18, {0, 3, 3, 40}, {0, 270, 275, 284}, false, 0.5, 0, 0.5, 5, true},

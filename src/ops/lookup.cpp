@@ -12,7 +12,8 @@ namespace {
 void check_lookup(Trial& t) {
   for (const Shape shape : kRowShapes) {
     const Tensor ids = t.dense(DType::i32, {shape.rows}, 0, 30);
-    t.run(GatherRows{{t.matrix({17, shape.cols}), ids, 5}, t.matrix(shape)});
+    const RowLookup lookup{t.matrix({17, shape.cols}), ids, 5};
+    t.run(GatherRows{lookup, t.matrix(shape)});
     t.run(ScatterAddRows{t.matrix(shape), {t.matrix(DType::f32, {17, shape.cols}), ids, 5}});
   }
 }
