@@ -5,6 +5,7 @@
 #include "ops/activation.h"
 #include "ops/attention.h"
 #include "ops/channel_scale.h"
+#include "ops/delta_net.h"
 #include "ops/elementwise.h"
 #include "ops/fp8.h"
 #include "ops/lookup.h"
@@ -33,6 +34,10 @@
   X(Rotation) \
   X(Attention) \
   X(AttentionBackward) \
+  X(CausalConv) \
+  X(CausalConvBackward) \
+  X(DeltaRule) \
+  X(DeltaRuleBackward) \
   X(GatherRows) \
   X(ScatterAddRows) \
   X(AdjustLogits) \

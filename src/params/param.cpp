@@ -1,11 +1,28 @@
 #include "params/param.h"
 
 #include <algorithm>
+#include <cmath>
 #include <utility>
 
 #include "base/numbers.h"
 
 namespace bevatron {
+namespace {
+
+/// Only small tensors start so, and the host draws them.
+Tensor uniform_values(const Init& init, RandomKey key, const TensorPiece& piece) {
+  Tensor values = Tensor::on_host(DType::f32, piece.values.shape());
+  for (int64_t r = 0; r < values.rows(); ++r) {
+    for (int64_t c = 0; c < values.cols(); ++c) {
+      const double value =
+          std::lerp(init.low, init.high, random_unit(key.with(piece.row + r), piece.col + c));
+      values.data<float>(r)[c] = static_cast<float>(init.logarithm ? std::log(value) : value);
+    }
+  }
+  return values;
+}
+
+}  // namespace
 
 IndexRange deal_units(int64_t count, int64_t unit, int rank, int ranks) {
   require(count % unit == 0, "a parameter is split into whole units");
@@ -102,9 +119,11 @@ void Bucket::close_gradients() {
 void initialize(Backend& backend, const ParamSpec& spec, const std::vector<TensorPiece>& pieces,
                 uint64_t seed) {
   for (const TensorPiece& piece : pieces) {
+    const RandomKey key = RandomKey{seed}.with("init").with(piece.name);
     if (spec.init.deviation > 0) {
-      backend.run(FillNormal{piece.values, RandomKey{seed}.with("init").with(piece.name),
-                             spec.init.deviation, piece.row, piece.col});
+      backend.run(FillNormal{piece.values, key, spec.init.deviation, piece.row, piece.col});
+    } else if (spec.init.low < spec.init.high) {
+      backend.run(Copy{backend.upload(uniform_values(spec.init, key, piece)), piece.values});
     } else {
       backend.run(Fill{piece.values, spec.init.constant});
     }

@@ -21,10 +21,14 @@ struct Segment {
   int64_t rows = 0;
 };
 
-/// Normal values if the deviation is positive, otherwise the constant.
+/// Normal values if the deviation is positive, uniform ones if `low` is below `high`, otherwise the
+/// constant.
 struct Init {
   double deviation = 0;
   float constant = 0;
+  double low = 0;
+  double high = 0;
+  bool logarithm = false;  ///< Of those uniform values.
 };
 
 /// The ranks that hold the same elements of a parameter.

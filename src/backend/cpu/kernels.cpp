@@ -28,6 +28,7 @@ namespace {
 
 #include "backend/cpu/simd/activation-inl.h"
 #include "backend/cpu/simd/convert-inl.h"
+#include "backend/cpu/simd/delta-inl.h"
 #include "backend/cpu/simd/product-inl.h"
 #include "backend/cpu/simd/rows-inl.h"
 #include "backend/cpu/simd/softmax-inl.h"
@@ -40,6 +41,8 @@ constexpr Kernels kKernels{
             scale_backward, rotate, normal, sum_squares, adamw},
     .softmax = {softmax_stats, adjust_logits, exp_slope, attention_weights, attention_finish,
                 attention_gradient},
+    .delta = {convolve, convolve_backward, transpose, mix_rows, delta_gates, weigh_pairs,
+              weigh_pairs_backward, solve},
 };
 
 }  // namespace

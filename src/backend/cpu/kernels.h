@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string_view>
 #include <vector>
@@ -28,6 +29,16 @@ struct Block {
   const float* row(int64_t index) const { return data + index * stride; }
 };
 
+/// A Block that may be written.
+struct Tile {
+  float* data = nullptr;
+  int64_t stride = 0;
+
+  float* row(int64_t index) const { return data + index * stride; }
+  Tile from_row(int64_t index) const { return {row(index), stride}; }
+  operator Block() const { return {data, stride}; }  // NOLINT(google-explicit-constructor)
+};
+
 /// The left operand of a product: element (i, k) is at
 /// (i / kStripeRows) * stripe_stride + (i % kStripeRows) * row_stride + k * depth_stride.
 struct Stripes {
@@ -47,9 +58,10 @@ struct Stripes {
 struct Panels {
   float* data = nullptr;
   int64_t panel_stride = 0;
+  int64_t depth_stride = 0;  ///< In place of k's factor w, for a matrix that was never packed.
 };
 
-/// out = scale * a b + bias + addend
+/// out = scale * a b + bias + addend_scale * addend
 struct Product {
   int64_t rows = 0;
   int64_t cols = 0;
@@ -61,6 +73,7 @@ struct Product {
   Block addend;                 ///< Optional; it may be `out`.
   const float* bias = nullptr;  ///< Optional.
   float scale = 1;
+  float addend_scale = 1;
 };
 
 /// The dropout of one row, from element `first` of its stream on. Threshold 0 keeps everything.
@@ -194,12 +207,60 @@ struct SoftmaxKernels {
                              const float* out_dots);
 };
 
+/// Tokens of the delta rule that are taken together, by products.
+inline constexpr int64_t kDeltaChunk = 32;
+using PerToken = std::array<float, kDeltaChunk>;
+
+/// One head's gates over a chunk.
+struct DeltaGates {
+  PerToken beta;
+  PerToken log_decay;
+  PerToken decay;
+  PerToken slope;  ///< Of log_decay by alpha.
+};
+
+/// Matrices [tokens, tokens] over the pairs of a chunk, with rows of kDeltaChunk floats. Those in
+/// two halves have a row for each query, and then a row for each key.
+struct DeltaPairs {
+  int64_t tokens;
+  const float* scores;  ///< Two halves: the dot products with each key.
+  float* decays;        ///< What is left at token i of what token j <= i wrote; zero for j > i.
+  float* weights;       ///< Two halves: scores * decays, and for keys also times beta.
+};
+
+struct DeltaKernels {
+  /// out[t] = silu(the sum over w < width of taps[w] * x[t + w])
+  void (*convolve)(Block x, Block taps, int64_t width, Shape shape, Tile out);
+  /// For `shape.rows` tokens and the width - 1 after them, of which `later` exist. `grads` has the
+  /// outputs' gradients, which it overwrites. It adds to `tap_grads`.
+  void (*convolve_backward)(Block x, Block taps, int64_t width, Shape shape, int64_t later,
+                            Tile grads, Tile x_grad, Tile tap_grads);
+  /// Both sides are padded to whole vectors, in rows and in columns.
+  void (*transpose)(Block from, Shape shape, Tile to);
+  /// out[r] = a_factors[r] * a[r] + b_factors[r] * b[r]. b is optional, and so are the factors.
+  void (*mix_rows)(Shape shape, const float* a_factors, Block a, const float* b_factors, Block b,
+                   Tile out);
+  /// From beta's logits, and alpha with its bias in `log_decay`.
+  void (*gates)(float rate, DeltaGates& gates);
+  /// Fills in the decays and the weights.
+  void (*weigh_pairs)(const DeltaGates& gates, const DeltaPairs& pairs);
+  /// From the gradients of the queries' weights and minus those of the keys', in two halves. It
+  /// adds to the scores' gradients, and writes those of the tokens' log decays.
+  void (*weigh_pairs_backward)(const DeltaGates& gates, const DeltaPairs& pairs,
+                               const float* weight_grads, float* score_grads,
+                               float* log_decay_grads);
+  /// Solves (I + L) y = x in place, or that with L's transpose. L is what lies below the diagonal
+  /// of `weights`, whose rows are kDeltaChunk floats apart.
+  void (*solve)(const float* weights, bool transposed, Shape shape, Tile x);
+};
+
 struct Kernels {
   std::string_view target;
   ProductKernels product;
   ConvertKernels convert;
   RowKernels row;
   SoftmaxKernels softmax;
+  DeltaKernels delta;
 };
 
 /// The kernels of every target that this machine can run, best first.

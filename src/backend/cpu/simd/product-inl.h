@@ -28,6 +28,7 @@ HWY_INLINE void store_tile(const Product& p, int64_t row, int64_t col, Lanes las
     return v < Vectors - 1 ? Whole{v * kLanes}.load(from) : last.load(from);
   };
   const Vec scale = splat(p.scale);
+  const Vec addend_scale = splat(p.addend_scale);
   Vec bias[Vectors];
 #pragma GCC unroll 4
   for (int v = 0; v < Vectors; ++v) bias[v] = p.bias != nullptr ? load(p.bias + col, v) : splat(0);
@@ -39,7 +40,9 @@ HWY_INLINE void store_tile(const Product& p, int64_t row, int64_t col, Lanes las
 #pragma GCC unroll 4
     for (int v = 0; v < Vectors; ++v) {
       Vec value = hn::MulAdd(sums[r][v], scale, bias[v]);
-      if (addend.data != nullptr) value = value + load(addend.row(row + r) + col, v);
+      if (addend.data != nullptr) {
+        value = hn::MulAdd(load(addend.row(row + r) + col, v), addend_scale, value);
+      }
       if (v < Vectors - 1) {
         Whole{v * kLanes}.store(value, out);
       } else {
@@ -62,7 +65,8 @@ HWY_NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t col, int6
   const int64_t depth_stride = p.a.depth_stride;
   const float* a = p.a.data + row / kStripeRows * p.a.stripe_stride;
   const float* b = p.b.data + col / kPanelWidth * p.b.panel_stride;
-  const float* const b_end = b + p.depth * kPanelWidth;
+  const int64_t b_step = p.b.depth_stride != 0 ? p.b.depth_stride : kPanelWidth;
+  const float* const b_end = b + p.depth * b_step;
   // The output's lines are asked for a row at a time, so that the requests never queue up.
   // Unrolling the loop over the depth would only make the compiler spill the sums.
   const float* out = p.out + row * p.out_stride + col;
@@ -71,9 +75,9 @@ HWY_NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t col, int6
     for (int64_t at = 0; at < Vectors * kLanes; at += kLineFloats) prefetch_to_l1(out + at);
     accumulate(a, row_stride, b, sums);
     a += depth_stride;
-    b += kPanelWidth;
+    b += b_step;
   }
-  for (; b < b_end; a += depth_stride, b += kPanelWidth) {
+  for (; b < b_end; a += depth_stride, b += b_step) {
     prefetch_to_l1(a + lookahead);
     accumulate(a, row_stride, b, sums);
   }

@@ -3,7 +3,9 @@
 #include <variant>
 
 #include "backend/cuda/kernels/attention.h"
+#include "backend/cuda/kernels/causal_conv.h"
 #include "backend/cuda/kernels/channel_scale.h"
+#include "backend/cuda/kernels/delta_rule.h"
 #include "backend/cuda/kernels/elementwise.h"
 #include "backend/cuda/kernels/fp8.h"
 #include "backend/cuda/kernels/library_support.h"
@@ -22,7 +24,9 @@ using AnyBody =
                  ScaleChannelsBackward, AdjustLogits, SoftmaxStats, CrossEntropy, AttentionWeights,
                  AttentionWeightsBackward, AddSinks, SinkGradients, MeasureSpans, AddToTotal, AdamW,
                  LinearUpdate, Quantize, Widen, TransposeBytes, InvertScales, UpdateScales,
-                 SegmentTables, DropoutSeed, MoveLogSums, SampleProduct>;
+                 SegmentTables, DropoutSeed, MoveLogSums, SampleProduct, Convolve, ConvolveBackward,
+                 ConvolveWeightStrips, DeltaGates, DeltaDirections, DeltaScan, DeltaScanBackward,
+                 DeltaRowGradients, DeltaGateGradients>;
 
 }  // namespace kernels
 
