@@ -4,7 +4,7 @@
 readonly BUILD_PACKAGES=(
   g++ cmake ninja-build pkg-config libfmt-dev nlohmann-json3-dev libsimdjson-dev libhwy-dev
   libgloo-dev libsentencepiece-dev libpcre2-dev libutf8proc-dev libxxhash-dev zlib1g-dev
-  libicu-dev libsodium-dev libfaiss-dev libopenblas0-openmp
+  libicu-dev libsodium-dev libcurl4-openssl-dev libssl-dev libfaiss-dev libopenblas0-openmp
   libarchive-dev libjpeg-dev libpng-dev libwebp-dev libyaml-cpp-dev
 )
 readonly CACHE_FOLDER=${XDG_CACHE_HOME:-$HOME/.cache}/bevatron

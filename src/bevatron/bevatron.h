@@ -32,8 +32,8 @@ class LanguageModel {
     uint64_t seed = 1234;
   };
 
-  /// `checkpoint` is a native, Megatron or Hugging Face folder. `flags` are those of
-  /// `bevatron generate` that choose the device, precision, tokenizer and chat format.
+  /// `checkpoint` is a native, Megatron or Hugging Face folder, or a name on the hub. `flags` are
+  /// those of `bevatron generate` that choose the device, precision, tokenizer and chat format.
   explicit LanguageModel(const std::string& checkpoint, std::vector<std::string> flags = {});
   LanguageModel(LanguageModel&& other) noexcept;
   LanguageModel& operator=(LanguageModel&& other) noexcept;

@@ -1,1 +1,1 @@
-bevatron_layer(config USES train)
+bevatron_layer(config USES hub train)

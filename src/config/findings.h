@@ -21,6 +21,8 @@ class Findings {
   /// Starts with what parsing found, and with notes on the flags that have no effect.
   explicit Findings(const Flags& flags);
 
+  const Flags& flags() const { return flags_; }
+
   /// An invalid setting. The caller carries on with some harmless value.
   template <class... Args>
   void problem(fmt::format_string<Args...> text, Args&&... args) {

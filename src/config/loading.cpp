@@ -1,6 +1,7 @@
 #include "config/loading.h"
 
 #include "config/doubts.h"
+#include "config/hub_names.h"
 #include "formats/open.h"
 
 namespace bevatron {
@@ -13,12 +14,13 @@ std::string nothing_in(std::string_view flag, const Path& folder) {
 }
 
 Source open_source(const Path& folder, Findings& findings, const Log& log) {
+  const auto open = reads_weights(findings.flags().command()) ? open_checkpoint : open_description;
   Source source;
   try {
     source.candidates = find_checkpoints(folder, log);
     while (!source.checkpoint && !source.candidates.empty()) {
       try {
-        source.checkpoint = open_checkpoint(source.candidates.front(), log);
+        source.checkpoint = open(source.candidates.front(), log);
       } catch (const DamagedCheckpoint& damage) {
         if (source.damage.empty()) source.damage = damage.what();
         source.candidates.erase(source.candidates.begin());
@@ -58,7 +60,7 @@ Source read_required_source(const Flags& flags, Findings& findings, const Log& l
 
 Source read_required_source(const Path& folder, const Flags& flags, Findings& findings,
                             const Log& log) {
-  Source source = open_source(folder, findings, log);
+  Source source = open_source(locate("--load", folder, FolderUse::model, findings), findings, log);
   if (!source.checkpoint) {
     findings.stop(fmt::format("{}; {}", nothing_in("--load", folder), kWhatLoads));
   }

@@ -8,7 +8,8 @@
 namespace bevatron {
 
 inline constexpr std::string_view kWhatLoads =
-    "name a folder that training saved to, a Megatron checkpoint or a Hugging Face model";
+    "name a folder that training saved to, a Megatron checkpoint or a Hugging Face model (a "
+    "folder, or ORG/NAME@main on the hub)";
 
 /// "--load FOLDER does not exist", or "holds no checkpoint".
 std::string nothing_in(std::string_view flag, const Path& folder);

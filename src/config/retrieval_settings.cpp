@@ -1,6 +1,7 @@
 #include "config/retrieval_settings.h"
 
 #include "base/numbers.h"
+#include "config/hub_names.h"
 #include "retrieval/retriever.h"
 
 namespace bevatron {
@@ -22,8 +23,14 @@ void check_project_exists(const Flags& flags, Findings& findings) {
 }  // namespace
 
 SearchConfig search_config(const Flags& flags) {
+  constexpr std::string_view kEmbedder = "--retro-embedder";
+  Path model = flags.has(kEmbedder) ? flags.text(kEmbedder) : "";
+  if (Findings findings(flags);
+      !CommandSet{Command::train, Command::plan}.contains(flags.command())) {
+    model = locate(kEmbedder, model, FolderUse::encoder, findings);
+  }
   return {.project = {flags.text(kProject)},
-          .model_folder = flags.has("--retro-embedder") ? flags.text("--retro-embedder") : "",
+          .model_folder = model,
           .index = flags.text("--retro-index-str"),
           .cells = *flags.integer("--retro-query-nprobe"),
           .breadth = *flags.integer("--retro-query-ef-search"),

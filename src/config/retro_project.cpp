@@ -9,7 +9,9 @@
 #include "checkpoint/json_fields.h"
 #include "config/flags/flag_table.h"
 #include "config/flags/words.h"
+#include "config/hub_names.h"
 #include "data/io/indexed_dataset.h"
+#include "hub/name.h"
 #include "retrieval/block_file.h"
 #include "retrieval/project.h"
 
@@ -64,7 +66,9 @@ void relocate(Setting& setting, const std::function<Path(const Path&)>& change) 
   for (std::string& value : setting.values) {
     const bool is_weight = setting.values.size() > 1 && parse_real(value);
     const bool is_keyword = setting.flag == "--retro-embedder" && value == "lexical";
-    if (!is_weight && !is_keyword) value = change(value).string();
+    const std::optional<hub::Name> name = hub::parse_name(value);
+    const bool is_pinned = name && hub::is_commit(name->revision);
+    if (!is_weight && !is_keyword && !is_pinned) value = change(value).string();
   }
 }
 
@@ -303,6 +307,9 @@ void remember_project_flags(const Flags& flags) {
     for (const std::string_view flag : split_words(list)) {
       if (!flags.has(flag)) continue;
       Setting setting{std::string(flag), flags.list(flag)};
+      if (is_among(flag, "--tokenizer-model --retro-embedder")) {
+        if (auto name = pinned_name(flag, flags.text(flag), flags)) setting.values = {*name};
+      }
       relocate(setting, [&](const Path& path) { return project.portable(path); });
       members[std::string(flag)] = setting.values;
     }

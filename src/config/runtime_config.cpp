@@ -27,6 +27,9 @@ std::string agreed_value(const Flags& flags, const FlagSpec& spec) {
   for (std::string& word : words) {
     // Hosts may keep a file in different places, but all need one, and a blend's weights count.
     const bool is_weight = words.size() > 1 && parse_real(word);
+    if (const auto found = flags.hub_commits().find(word); found != flags.hub_commits().end()) {
+      return "commit " + found->second;
+    }
     word = spec.type.kind == ValueKind::path && !is_weight ? "PATH"
                                                            : parse_value(spec.type, word).canonical;
   }

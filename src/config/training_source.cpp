@@ -4,6 +4,7 @@
 
 #include "checkpoint/folders.h"
 #include "config/doubts.h"
+#include "config/hub_names.h"
 #include "config/same_run.h"
 #include "config/saved_data.h"
 #include "formats/open.h"
@@ -137,8 +138,12 @@ class SourceChooser {
     return source;
   }
 
+  Source open_named(std::string_view flag, const Path& value) {
+    return open_source(locate(flag, value, FolderUse::model, findings_), findings_, log_);
+  }
+
   Source named_source() {
-    Source source = load_.empty() ? Source{} : open_source(load_, findings_, log_);
+    Source source = load_.empty() ? Source{} : open_named("--load", load_);
     if (source.checkpoint) {
       source.weights_only = flags_.has("--finetune");
       source.own = loads_own_ && !source.weights_only;
@@ -160,7 +165,7 @@ class SourceChooser {
       }
       return source;
     }
-    source = open_source(pretrained_, findings_, log_);
+    source = open_named("--pretrained-checkpoint", pretrained_);
     if (!source.checkpoint) {
       findings_.stop(
           fmt::format("{}; {}", nothing_in("--pretrained-checkpoint", pretrained_), kWhatLoads));
@@ -198,7 +203,7 @@ class SourceChooser {
       return {};
     }
     const Path& wanted = pretrained_.empty() ? load_ : pretrained_;
-    Source source = open_source(wanted, findings_, log_);
+    Source source = pretrained_.empty() ? Source{} : open_named("--pretrained-checkpoint", wanted);
     source.weights_only = source.checkpoint != nullptr;
     if (!source.checkpoint) {
       findings_.warn(

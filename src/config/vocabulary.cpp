@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "checkpoint/tokenizer_copy.h"
 #include "config/assumed_tokenizer.h"
+#include "config/hub_names.h"
 #include "data/declared_ids.h"
 
 namespace bevatron {
@@ -193,6 +194,33 @@ void take_declared_ids(Vocabulary& vocabulary, const CheckpointInfo* saved, Find
       saved->folder.string(), fmt::join(dropped, ", "));
 }
 
+/// A run keeps its own copy of the tokenizer that it took from the hub, whatever the name is now.
+std::optional<Path> saved_copy_of(const std::string& name, const CheckpointInfo* saved) {
+  if (saved == nullptr || !saved->tokenizer || !saved->training) return std::nullopt;
+  const Flags run(Command::train, saved->training->flags);
+  const Path& copy = saved->tokenizer->model;
+  const bool was_named = names_tokenizer(run) ? run.text("--tokenizer-model") == name
+                                              : run.text("--load") == name ||
+                                                    run.text("--pretrained-checkpoint") == name;
+  if (!was_named || copy.empty()) return std::nullopt;
+  return is_folder(saved->tokenizer->kind) ? copy : copy.parent_path();
+}
+
+/// The same flags, with a path in place of a --tokenizer-model on the hub.
+Flags with_local_tokenizer(const Flags& flags, const CheckpointInfo* saved, Findings& findings) {
+  constexpr std::string_view kFlag = "--tokenizer-model";
+  const std::string name = flags.text(kFlag);
+  const TokenizerKind kind =
+      flags.has("--tokenizer-type") ? named_kind(flags) : TokenizerKind::transformers;
+  if (!is_hub_name(name, flags) || std::ranges::count(ingredients(kind), kFlag) == 0) return flags;
+  const std::optional<Path> copy = saved_copy_of(name, saved);
+  const Path folder = copy ? *copy : locate(kFlag, name, FolderUse::tokenizer, findings);
+  std::vector<std::string> words = flags.words();
+  words.emplace_back(kFlag);
+  words.push_back(is_sentencepiece(kind) ? folder / "tokenizer.model" : folder);
+  return {flags.command(), std::move(words)};
+}
+
 }  // namespace
 
 bool names_tokenizer(const Flags& flags) {
@@ -219,7 +247,8 @@ std::optional<TokenizerSpec> read_tokenizer_spec(const Flags& flags, const Check
   return std::nullopt;
 }
 
-Vocabulary read_vocabulary(const Flags& flags, const CheckpointInfo* saved, Findings& findings) {
+Vocabulary read_vocabulary(const Flags& given, const CheckpointInfo* saved, Findings& findings) {
+  const Flags flags = with_local_tokenizer(given, saved, findings);
   const bool assumed = plans_without_tokenizer(flags, saved);
   const auto spec = (assumed ? assumed_tokenizer : read_tokenizer_spec)(flags, saved, findings);
   if (!spec) return {};

@@ -27,6 +27,6 @@ struct Vocabulary {
 };
 
 /// Opens that tokenizer, and checks that the checkpoint has room for its ids.
-Vocabulary read_vocabulary(const Flags& flags, const CheckpointInfo* saved, Findings& findings);
+Vocabulary read_vocabulary(const Flags& given, const CheckpointInfo* saved, Findings& findings);
 
 }  // namespace bevatron

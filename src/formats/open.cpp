@@ -23,6 +23,12 @@ std::unique_ptr<Checkpoint> open_checkpoint(const Path& folder, const Log& log) 
   return by_rank ? megatron::open_rank_files(folder, log) : megatron::open_distributed(folder, log);
 }
 
+std::unique_ptr<Checkpoint> open_description(const Path& folder, const Log& log) {
+  return format_of(folder) == CheckpointFormat::hugging_face && !hugging_face::holds_weights(folder)
+             ? hugging_face::open_without_weights(folder)
+             : open_checkpoint(folder, log);
+}
+
 std::unique_ptr<Checkpoint> open_best_checkpoint(const Path& folder, const Log& log) {
   const std::vector<Path> candidates = find_checkpoints(folder, log);
   if (candidates.empty()) {

@@ -31,6 +31,21 @@ TEST(Library, GeneratesWhatTheProgramDoes) {
   EXPECT_TRUE(mentions(error_of([&] { return LanguageModel(work / "no"); }), {"does not exist"}));
 }
 
+TEST(Library, TakesANameOnTheHub) {
+  const TempFolder cache;
+  const Path fixture = source_path("tests/fixtures/folders/model");
+  const std::string commit(40, 'a');
+  const Path snapshot = cache / "models--acme--tiny/snapshots" / commit;
+  create_folder(snapshot);
+  std::filesystem::copy(fixture, snapshot);
+  const std::string usual_cache = std::getenv("HF_HUB_CACHE");
+  ::setenv("HF_HUB_CACHE", cache.path().c_str(), 1);
+  LanguageModel model("acme/tiny@" + commit);
+  ::setenv("HF_HUB_CACHE", usual_cache.c_str(), 1);
+  EXPECT_EQ(model.generate("a", {.max_tokens = 4}),
+            LanguageModel(fixture).generate("a", {.max_tokens = 4}));
+}
+
 bool is_sanitized(const Path& build) {
   return contents_of(build / "CMakeCache.txt").find("-fsanitize") != std::string::npos;
 }

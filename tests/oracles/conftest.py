@@ -16,11 +16,17 @@ def executable():
 
 @pytest.fixture(scope="session")
 def bevatron(executable):
-    """Runs a command and returns its result; a string argument may hold several words."""
+    """Runs a command and returns its result; a string argument may hold several words.
 
-    def run(*arguments, status=0):
+    The hub is not asked, unless the `variables` that are added to the environment allow it.
+    """
+
+    def run(*arguments, status=0, variables=None):
         words = [w for a in arguments for w in (a.split() if isinstance(a, str) else [str(a)])]
-        result = subprocess.run([executable, *words], capture_output=True, text=True, timeout=900)
+        environment = {**os.environ, "HF_HUB_OFFLINE": "1", **(variables or {})}
+        result = subprocess.run(
+            [executable, *words], capture_output=True, text=True, timeout=900, env=environment
+        )
         assert result.returncode == status, result.stdout + result.stderr
         return result
 

@@ -5,6 +5,20 @@
 #include "base/error.h"
 
 namespace bevatron::test {
+namespace {
+
+/// A missing path may pass for a name on the hub, and no test is to ask the hub or the user's
+/// cache.
+class WithoutTheHub : public ::testing::Environment {
+  void SetUp() override {
+    ::setenv("HF_HUB_OFFLINE", "1", 1);
+    ::setenv("HF_HUB_CACHE", "/nonexistent", 1);
+  }
+};
+
+const auto* const without_the_hub = ::testing::AddGlobalTestEnvironment(new WithoutTheHub);
+
+}  // namespace
 
 TempFolder::TempFolder() {
   std::string pattern = std::filesystem::temp_directory_path() / "bevatron-test-XXXXXX";

@@ -6,6 +6,7 @@
 #include "cli/commands/commands.h"
 #include "config/execution_settings.h"
 #include "config/flags/flag_table.h"
+#include "config/hub_names.h"
 #include "config/image_settings.h"
 #include "config/loading.h"
 #include "config/saved_data.h"
@@ -100,7 +101,9 @@ int run_convert(const Flags& flags) {
         source.info()->folder.string(), fault);
   }
   if (flags.has("--vision-tower") && findings.clean()) {
-    source.checkpoint = join_tower(std::move(source.checkpoint), flags.text("--vision-tower"), log);
+    const Path tower =
+        locate("--vision-tower", flags.text("--vision-tower"), FolderUse::encoder, findings);
+    source.checkpoint = join_tower(std::move(source.checkpoint), tower, log);
   }
   if (const auto& vision = source.checkpoint->info().model.vision) {
     options.image_format = read_image_format(flags, *vision, {}, source.info(), findings);

@@ -7,6 +7,7 @@
 #include "base/standard_output.h"
 #include "cli/commands/commands.h"
 #include "cli/commands/inspect_images.h"
+#include "config/hub_names.h"
 #include "config/vocabulary.h"
 #include "data/io/indexed_dataset.h"
 #include "formats/open.h"
@@ -79,7 +80,7 @@ int run_inspect(const Flags& flags) {
     const DatasetSummary summary = verify_dataset(*prefix, vocab_size);
     text = json ? describe_dataset_as_json(summary) : describe_dataset(summary);
   } else {
-    text = inspect_checkpoint(path, json, log);
+    text = inspect_checkpoint(locate("", path, FolderUse::model, findings), json, log);
   }
   print_result(text.ends_with('\n') ? text : text + "\n");
   return 0;

@@ -63,9 +63,8 @@ Tasks read_tasks(const Flags& flags, Findings& findings) {
   return {};
 }
 
-retrieval::EmbedderConfig read_embedder(const Flags& flags, Findings& findings) {
-  const std::string name = flags.text("--retro-embedder");
-  const Path folder = name == retrieval::kLexical ? "" : name;
+retrieval::EmbedderConfig read_embedder(const Flags& flags, const Path& model, Findings& findings) {
+  const Path folder = model == retrieval::kLexical ? "" : model;
   if (folder.empty()) {
     findings.idle_without("a model for --retro-embedder",
                           {"--retro-bert-max-chunk-length", "--retro-bert-pooling"});
@@ -94,7 +93,7 @@ retrieval::BuildConfig read_build(const Flags& flags, const PretrainingDataConfi
           .data = data,
           .chunk_length =
               flags.integer("--retro-gpt-chunk-length").value_or(RetroConfig{}.chunk_length),
-          .embedder = read_embedder(flags, findings),
+          .embedder = read_embedder(flags, search.model_folder, findings),
           .chunks_per_block = *flags.integer("--retro-block-size"),
           .sequences_per_block = *flags.integer("--retro-doc-block-size"),
           .index = search.index,

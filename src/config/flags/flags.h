@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -57,6 +59,9 @@ class Flags {
     return static_cast<Enum>(choice_index(name));
   }
 
+  /// The commit that each name on the hub has been found to stand for. Copies share it.
+  std::map<std::string, std::string>& hub_commits() const { return *hub_commits_; }
+
  private:
   int choice_index(std::string_view name) const;
   const FlagSpec& spec_named(std::string_view name) const;
@@ -70,6 +75,8 @@ class Flags {
   std::vector<std::string> operands_;
   std::vector<Given> given_;
   std::vector<std::string> problems_;
+  std::shared_ptr<std::map<std::string, std::string>> hub_commits_ =
+      std::make_shared<std::map<std::string, std::string>>();
 };
 
 }  // namespace bevatron

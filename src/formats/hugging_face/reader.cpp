@@ -21,6 +21,21 @@
 namespace bevatron::hugging_face {
 namespace {
 
+JsonField read_weight_map(const Path& index) {
+  constexpr int64_t kMaxIndexBytes = int64_t{64} << 20;
+  return JsonField::read(index, kMaxIndexBytes)["weight_map"];
+}
+
+/// The file of the weights or the index of their shards, as transformers prefers them.
+std::optional<Path> find_weights(const Path& folder) {
+  for (const std::string name : {"model.safetensors", "pytorch_model.bin"}) {
+    for (const Path& file : {folder / name, folder / (name + ".index.json")}) {
+      if (is_present(file)) return file;
+    }
+  }
+  return std::nullopt;
+}
+
 void refuse_adapter(const Path& folder) {
   if (!is_present(folder / "adapter_config.json")) return;
   fail(
@@ -64,13 +79,9 @@ class Weights {
   }
 
  private:
-  /// In the order in which transformers prefers them.
   std::set<Path> weight_files(const Path& folder) {
-    for (const std::string name : {"model.safetensors", "pytorch_model.bin"}) {
-      if (is_present(folder / name)) return {folder / name};
-      if (const Path index = folder / (name + ".index.json"); is_present(index)) {
-        return needed_shards(index);
-      }
+    if (const std::optional<Path> file = find_weights(folder)) {
+      return file->extension() == ".json" ? needed_shards(*file) : std::set{*file};
     }
     fail(
         "{} has no model.safetensors or pytorch_model.bin, and no index of their shards; download "
@@ -80,8 +91,7 @@ class Weights {
 
   /// One that holds only leftovers need not be there.
   std::set<Path> needed_shards(const Path& index) {
-    constexpr int64_t kMaxIndexBytes = int64_t{64} << 20;
-    const auto entries = JsonField::read(index, kMaxIndexBytes)["weight_map"].members();
+    const auto entries = read_weight_map(index).members();
     for (const auto& [tensor, file] : entries) note_key(tensor);
     std::set<Path> files;
     for (const auto& [tensor, file] : entries) {
@@ -193,6 +203,15 @@ CheckpointInfo describe(const Path& folder, const ModelConfig& config) {
   return info;
 }
 
+CheckpointInfo describe_with_tokenizer(const Path& folder, const ModelConfig& config) {
+  CheckpointInfo info = describe(folder, config);
+  info.tokenizer = find_tokenizer(folder);
+  info.chat_template = find_template_copy(folder);
+  info.family = config.family->model_type;
+  info.declared_ids = read_declared_ids(folder);
+  return info;
+}
+
 }  // namespace
 
 std::unique_ptr<Checkpoint> open(const Path& folder, const Log& log) {
@@ -204,11 +223,7 @@ std::unique_ptr<Checkpoint> open(const Path& folder, const Log& log) {
   }
   const std::vector<ForeignTensor> tensors = model_tensors(config);
   if (config.model.tied_output) merge_tied_output(weights.tensors, tensors.front().name);
-  CheckpointInfo info = describe(folder, config);
-  info.tokenizer = find_tokenizer(folder);
-  info.chat_template = find_template_copy(folder);
-  info.family = config.family->model_type;
-  info.declared_ids = read_declared_ids(folder);
+  const CheckpointInfo info = describe_with_tokenizer(folder, config);
   std::unique_ptr<Checkpoint> checkpoint = import_all(Importer(info), weights, tensors);
   weights.report_leftovers(log);
   if (const Path file = folder / "generation_config.json";
@@ -216,6 +231,25 @@ std::unique_ptr<Checkpoint> open(const Path& folder, const Log& log) {
     log.warn("{} is not a JSON object, so it is passed over, as in transformers", file.string());
   }
   return checkpoint;
+}
+
+bool holds_weights(const Path& folder) {
+  const std::optional<Path> file = find_weights(folder);
+  if (!file || file->extension() != ".json") return file.has_value();
+  return std::ranges::all_of(read_weight_map(*file).members(), [&](const auto& entry) {
+    return is_present(folder / entry.second.template as<std::string>());
+  });
+}
+
+std::unique_ptr<Checkpoint> open_without_weights(const Path& folder) {
+  refuse_adapter(folder);
+  return Importer(describe_with_tokenizer(folder, read_config(folder / kConfigName)), {})
+      .finish({});
+}
+
+void check_supported(const Path& folder) {
+  refuse_adapter(folder);
+  read_config(folder / kConfigName);
 }
 
 std::unique_ptr<Checkpoint> open_lone_tower(const Path& folder) {

@@ -15,7 +15,8 @@ constexpr FlagSpec kTokenizer[] = {
          "has 256 bytes and an end token; NullTokenizer reads ids written as numbers."),
     flag("--vocab-file", path("FILE"), "The vocab.json of GPT2BPETokenizer."),
     flag("--merge-file", path("FILE"), "The merges.txt of GPT2BPETokenizer."),
-    flag("--tokenizer-model", path("PATH"), "A SentencePiece model, or a Hugging Face folder.")
+    flag("--tokenizer-model", path("PATH"),
+         "A SentencePiece model, a Hugging Face folder, or ORG/NAME[@REVISION] on the hub.")
         .also("--tokenizer-name-or-path"),
     flag("--vocab-size", integer(2, 1 << 28),
          "NullTokenizer's ids, to which an end token is added. With no tokenizer at all: the whole "

@@ -8,8 +8,9 @@ using enum Command;
 
 constexpr FlagSpec kLoading[] = {
     flag("--load", path("DIR"),
-         "Continue from this native, Megatron or Hugging Face checkpoint, which supplies what "
-         "flags leave out. Only a folder that is also --save may hold none yet.")
+         "Continue from this native, Megatron or Hugging Face checkpoint, or from "
+         "ORG/NAME[@REVISION] on the hub. It supplies what flags leave out. Only a folder that is "
+         "also --save may hold none yet.")
         .used_by({train, batches, retro}),
     toggle("--finetune", "Take only the weights of --load, and start all counters at zero.")
         .used_by({train, batches}),

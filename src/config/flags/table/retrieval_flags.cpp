@@ -25,7 +25,8 @@ constexpr FlagSpec kProject[] = {
 
 constexpr FlagSpec kSearch[] = {
     flag("--retro-embedder", path("DIR|lexical"),
-         "A BERT or DistilBERT model in a Hugging Face folder, or hashed words, which need no "
+         "A BERT or DistilBERT model in a Hugging Face folder or on the hub, or hashed words, "
+         "which need no "
          "download. The project remembers this flag and the others of a build or a search.")
         .by_default("lexical")
         .also("--retro-bert-model"),

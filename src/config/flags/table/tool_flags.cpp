@@ -117,8 +117,8 @@ constexpr FlagSpec kReport[] = {
 
 constexpr FlagSpec kSource[] = {
     flag("--load", path("DIR"),
-         "A native, Megatron or Hugging Face checkpoint. It supplies the architecture, and the "
-         "tokenizer unless flags name one."),
+         "A native, Megatron or Hugging Face checkpoint, or ORG/NAME[@REVISION] on the hub. It "
+         "supplies the architecture, and the tokenizer unless flags name one."),
 };
 
 constexpr FlagGroup kToolGroups[] = {
