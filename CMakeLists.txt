@@ -19,6 +19,7 @@ find_package(PkgConfig REQUIRED)
 find_package(Threads REQUIRED)
 include(cmake/cuda.cmake)
 include(cmake/layers.cmake)
+include(cmake/arrow.cmake)
 
 # From the bottom up: a layer may include only those before it.
 set(BEVATRON_LAYERS

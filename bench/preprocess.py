@@ -2,6 +2,8 @@
 
 bevatron's time is the whole command: start-up, parsing, tokenizing, writing and syncing. Hugging
 Face is charged for its fastest batch call alone, on documents that are already in memory.
+
+The same documents are also timed as zstd Parquet, and memory is measured in each form of file.
 """
 
 import argparse
@@ -13,12 +15,17 @@ import tempfile
 import time
 from pathlib import Path
 
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
 from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 
 MODEL = "openai-community/gpt2"
 ROOT = Path(__file__).resolve().parents[1]
 BATCH = 1000
+FORMS = ["jsonl", "parquet", "arrow", "csv"]
+STARTS = 40
 
 
 def parse_arguments() -> argparse.Namespace:
@@ -28,14 +35,21 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--megabytes", type=float, default=20, help="repeat the text to this size")
     parser.add_argument("--workers", type=int, default=len(os.sched_getaffinity(0)))
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--before", type=Path, help="an earlier build, to compare start-up with")
     return parser.parse_args()
 
 
-def write_corpus(path: Path, documents: list[str], copies: int) -> None:
-    lines = "".join(json.dumps({"text": text}) + "\n" for text in documents)
-    with path.open("w") as file:
-        for _ in range(copies):
-            file.write(lines)
+def write_corpus(folder: str, documents: list[str]) -> None:
+    """In every form. The Parquet file is one row group, which is the hardest to stream."""
+    with Path(folder, "corpus.jsonl").open("w") as file:
+        file.writelines(json.dumps({"text": text}) + "\n" for text in documents)
+    table = pa.table({"text": documents})
+    pyarrow.parquet.write_table(
+        table, f"{folder}/corpus.parquet", row_group_size=len(documents), compression="zstd"
+    )
+    pyarrow.csv.write_csv(table, f"{folder}/corpus.csv")
+    with pa.ipc.new_stream(f"{folder}/corpus.arrow", table.schema) as writer:
+        writer.write_table(table, max_chunksize=BATCH)
 
 
 def peak_megabytes(command: list[str]) -> float:
@@ -70,7 +84,21 @@ def time_hugging_face(documents: list[str]) -> tuple[float, int]:
 
 
 def summary(values: list[float]) -> str:
-    return f"{statistics.median(values):6.1f}  ({min(values):.1f} to {max(values):.1f})"
+    return f"{statistics.median(values):6.2f}  ({min(values):.2f} to {max(values):.2f})"
+
+
+def ratios(above: list[float], below: list[float]) -> list[float]:
+    return [a / b for a, b in zip(above, below, strict=True)]
+
+
+def report_start_up(programs: list[Path], folder: str) -> None:
+    """Of a whole run on one record, with the programs taking turns."""
+    Path(folder, "one.jsonl").write_text('{"text": "a"}\n')
+    words = ["preprocess", "--input", f"{folder}/one.jsonl", "--output-prefix", f"{folder}/one"]
+    words += ["--tokenizer-type", "ByteTokenizer", "--overwrite"]
+    rounds = [[1e3 * time_bevatron([str(p), *words]) for p in programs] for _ in range(STARTS)]
+    for program, times in zip(programs, zip(*rounds, strict=True), strict=True):
+        print(f"one record, ms     {summary(list(times))}  {program}")
 
 
 def main() -> None:
@@ -84,29 +112,38 @@ def main() -> None:
     size = once * copies
 
     with tempfile.TemporaryDirectory() as folder:
-        corpus = Path(folder, "corpus.jsonl")
-        command = [str(arguments.bevatron), "preprocess", "--input", str(corpus)]
-        command += ["--output-prefix", f"{folder}/out", "--workers", str(arguments.workers)]
+        command = [str(arguments.bevatron), "preprocess", "--output-prefix", f"{folder}/out"]
+        command += ["--workers", str(arguments.workers)]
         command += ["--tokenizer-type", "GPT2BPETokenizer", "--overwrite"]
         command += ["--vocab-file", hf_hub_download(MODEL, "vocab.json")]
         command += ["--merge-file", hf_hub_download(MODEL, "merges.txt")]
-        write_corpus(corpus, documents, copies)
-        ours, theirs = [], []
+        commands = {form: [*command, "--input", f"{folder}/corpus.{form}"] for form in FORMS}
+        write_corpus(folder, documents * copies)
+        ours: dict[str, list[float]] = {form: [] for form in FORMS}
+        theirs = []
         for _ in range(arguments.rounds):
-            ours.append(size / time_bevatron(command))
             seconds, tokens = time_hugging_face(documents * copies)
             theirs.append(size / seconds)
-            if Path(folder, "out_text_document.bin").stat().st_size != 2 * tokens:
-                raise SystemExit("the two made different numbers of tokens")
-        small_peak = peak_megabytes(command)
-        write_corpus(corpus, documents, 10 * copies)
-        large_peak = peak_megabytes(command)
+            for form in FORMS:
+                ours[form].append(size / time_bevatron(commands[form]))
+                if Path(folder, "out_text_document.bin").stat().st_size != 2 * tokens:
+                    raise SystemExit(f"the two made different numbers of tokens from {form}")
 
-    print(f"{size:.1f} MB of text, {arguments.workers} workers; median (range) of {len(ours)}")
-    print(f"bevatron      MB/s {summary(ours)}")
-    print(f"Hugging Face  MB/s {summary(theirs)}")
-    print(f"ratio              {summary([a / b for a, b in zip(ours, theirs, strict=True)])}")
-    print(f"peak memory: {small_peak:.0f} MB, and {large_peak:.0f} MB at ten times the input")
+        print(
+            f"{size:.1f} MB of text, {arguments.workers} workers; median (range) of {len(theirs)}"
+        )
+        print(f"bevatron      MB/s {summary(ours['jsonl'])}")
+        print(f"Hugging Face  MB/s {summary(theirs)}")
+        print(f"ratio              {summary(ratios(ours['jsonl'], theirs))}")
+        for form in FORMS[1:]:
+            print(f"{form:8}time/jsonl {summary(ratios(ours['jsonl'], ours[form]))}")
+        report_start_up([p for p in (arguments.bevatron, arguments.before) if p], folder)
+
+        small_peaks = [peak_megabytes(commands[form]) for form in FORMS]
+        write_corpus(folder, documents * 10 * copies)
+        for form, small in zip(FORMS, small_peaks, strict=True):
+            large = peak_megabytes(commands[form])
+            print(f"{form:8}peak memory: {small:.0f} MB, and {large:.0f} MB at ten times the input")
 
 
 if __name__ == "__main__":

@@ -78,14 +78,24 @@ endfunction()
 
 set(BEVATRON_PLUGIN_FOLDER plugins)  # In the build tree.
 
-# bevatron_plugin(NAME SOURCE file LAYER layer LINKS library...)
-# Moves one file of a layer into libbevatron_NAME.so, so that only the runs that open it load its
-# libraries. The file may use no compiled code of ours. Programs find it through their RPATH.
+# bevatron_plugin(NAME SOURCE file... LAYER layer LINKS library...)
+# Moves files of a layer into libbevatron_NAME.so, so that only the runs that open it load its
+# libraries. The files may use no compiled code of ours. Programs find it through their RPATH.
+# Without LINKS the files are left out, and there is no plug-in.
 function(bevatron_plugin name)
-  cmake_parse_arguments(ARG "" "SOURCE;LAYER" "LINKS" ${ARGN})
+  cmake_parse_arguments(ARG "" "LAYER" "SOURCE;LINKS" ${ARGN})
   set(plugin bevatron_${name})
   set(layer bevatron_${ARG_LAYER})
   set(folder ${PROJECT_BINARY_DIR}/${BEVATRON_PLUGIN_FOLDER})
+  list(TRANSFORM ARG_SOURCE PREPEND ${CMAKE_CURRENT_SOURCE_DIR}/)
+  get_target_property(sources ${layer} SOURCES)
+  list(REMOVE_ITEM sources ${ARG_SOURCE})
+  set_target_properties(${layer} PROPERTIES SOURCES "${sources}")
+  if(NOT ARG_LINKS)
+    file(REMOVE ${folder}/lib${plugin}.so)
+    return()
+  endif()
+
   add_library(${plugin} MODULE ${ARG_SOURCE})
   set_target_properties(${plugin} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${folder})
   target_include_directories(${plugin} PRIVATE ${PROJECT_SOURCE_DIR}/src)
@@ -93,9 +103,6 @@ function(bevatron_plugin name)
   bevatron_set_warnings(${plugin})
   set_property(GLOBAL APPEND PROPERTY BEVATRON_PLUGINS ${plugin})
 
-  get_target_property(sources ${layer} SOURCES)
-  list(REMOVE_ITEM sources ${CMAKE_CURRENT_SOURCE_DIR}/${ARG_SOURCE})
-  set_target_properties(${layer} PROPERTIES SOURCES "${sources}")
   add_dependencies(${layer} ${plugin})
   target_link_directories(${layer} INTERFACE ${folder})
   # A sanitizer's dlopen would not search the program's RUNPATH.

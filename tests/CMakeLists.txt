@@ -48,6 +48,9 @@ if(BEVATRON_NCCL_HEADERS AND BEVATRON_CUDA_HEADERS)
     INCLUDE_DIRECTORIES "${BEVATRON_NCCL_HEADERS};${BEVATRON_CUDA_HEADERS}")
 endif()
 
+add_executable(print_rows oracles/print_rows.cpp)
+target_link_libraries(print_rows PRIVATE bevatron_data)
+
 add_subdirectory(fuzz)
 
 if(BEVATRON_WITH_CUDA)

@@ -48,11 +48,23 @@ need_cudnn_frontend() {
     echo "Could not install $pin; building without cuDNN." >&2
 }
 
+# Unless the system has Apache Arrow: the libraries in Apache's wheel, where CMake looks for them.
+need_arrow() {
+  pkg-config --atleast-version=21 parquet arrow-csv 2>/dev/null && return
+  local pin folder
+  pin=$(<scripts/lib/arrow-requirements.txt)
+  folder=$CACHE_FOLDER/${pin/==/-}
+  [[ -e $folder/pyarrow/include/parquet/arrow/reader.h ]] && return
+  need_python scripts/lib/arrow-requirements.txt --no-deps --only-binary :all: --upgrade \
+    --target "$folder" || echo "Could not install $pin; building without Parquet and CSV." >&2
+}
+
 need_build_packages() {
   need_packages "${BUILD_PACKAGES[@]}"
   # Loaded at run time, and only by a CPU that has bf16 units.
   if grep -qsw avx512_bf16 /proc/cpuinfo; then need_packages libdnnl-dev; fi
   need_cudnn_frontend
+  need_arrow
 }
 
 # need_python REQUIREMENTS_FILE [PIP_OPTION...]: installs into a private environment and puts it

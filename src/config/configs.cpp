@@ -276,6 +276,7 @@ EvalConfig eval_config(const Flags& flags, int world_size, const Log& log) {
   DataRequest request{
       flags, vocabulary, source, findings, config.model.vision, config.model.retro, seq_length};
   if (flags.has("--part")) request.part = flags.choice<Part>("--part");
+  request.world_size = world_size;
   const RunData data = read_run_data(request);
   config.data_source = data.source;
   config.data = data.text.settings();

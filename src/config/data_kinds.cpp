@@ -1,5 +1,6 @@
 #include "config/data_kinds.h"
 
+#include "config/corpus_settings.h"
 #include "config/data_settings.h"
 #include "config/image_settings.h"
 #include "config/retrieval_settings.h"
@@ -8,7 +9,8 @@ namespace bevatron {
 namespace {
 
 /// The first that the flags ask for is the run's. Without any, the data is text.
-constexpr std::array kDataKinds{read_record_source, read_image_source, read_question_source};
+constexpr std::array kDataKinds{read_record_source, read_image_source, read_question_source,
+                                read_raw_text_source};
 
 /// With neither --part nor --split, all of a text is made the validation part.
 Part choose_measured_part(const DataRequest& request, PretrainingDataConfig& data) {

@@ -7,3 +7,6 @@ bevatron_layer(data USES tensor LINKS PkgConfig::DATA_LIBRARIES simdjson::simdjs
 # Highway includes these files once for each instruction set.
 set_source_files_properties(images/filter.cpp order/largest_lag.cpp
   PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+
+bevatron_plugin(arrow SOURCE rows/arrow/batch_rows.cpp rows/arrow/library.cpp LAYER data
+  LINKS ${BEVATRON_ARROW_LIBRARIES})

@@ -40,7 +40,7 @@ class Preprocess : public ::testing::Test {
 
   const TempFolder folder;
   const std::unique_ptr<Tokenizer> tokenizer = make_tokenizer({});
-  PreprocessConfig config{.output_prefix = folder / "out/set", .workers = 2, .overwrite = true};
+  PreprocessConfig config{{.workers = 2}, folder / "out/set", /*overwrite=*/true};
   RecordedLog recorded;
 };
 
@@ -75,6 +75,10 @@ TEST_F(Preprocess, EveryFormOfACorpusGivesTheSameDocuments) {
 TEST_F(Preprocess, ProseThatBeginsWithABracketIsPlainText) {
   EXPECT_EQ(documents("[Enter Ghost]\n\n{aside}"), (Texts{"[Enter Ghost]", "{aside}"}));
   EXPECT_EQ(documents("{aside} Who?"), Texts{"{aside} Who?"});
+}
+
+TEST_F(Preprocess, EachRowOfCsvIsADocument) {
+  EXPECT_EQ(documents("Text,url\n\"one, two\",a\n,b\nthree,c\n"), (Texts{"one, two", "three"}));
 }
 
 TEST_F(Preprocess, RecordsSurviveChunkingWithAnyNumberOfWorkers) {

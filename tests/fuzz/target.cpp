@@ -24,6 +24,7 @@ std::vector<FuzzTarget> fuzz_targets(const Path& scratch) {
   targets.push_back(flags_target(scratch));
   targets.push_back(deepspeed_target(scratch));
   for (FuzzTarget& target : image_data_targets(scratch)) targets.push_back(std::move(target));
+  for (FuzzTarget& target : row_targets(scratch)) targets.push_back(std::move(target));
   return targets;
 }
 

@@ -1,27 +1,29 @@
 #include "data/corpus/preprocess.h"
 
 #include "cli/commands/commands.h"
+#include "config/corpus_settings.h"
 #include "config/data_settings.h"
 #include "config/loading.h"
 #include "config/vocabulary.h"
 #include "data/multimodal/llava_import.h"
+#include "data/rows/inputs.h"
 
 namespace bevatron {
 namespace {
 
 /// Image data keeps its text as text, so no tokenizer is needed.
 void pack_images(const Flags& flags, Findings& findings, const Log& log) {
-  for (const std::string_view name : {"--append-eod", "--json-keys", "--workers", "--load"}) {
+  for (const std::string_view name :
+       {"--append-eod", "--json-keys", "--document-per", "--workers", "--load"}) {
     if (flags.has(name)) findings.warn("{} has no effect beside --image-folder", name);
   }
   if (names_tokenizer(flags)) findings.note("image data is tokenized in training, not here");
-  const std::vector<std::string> inputs = flags.list("--input");
-  const LlavaImport config{.inputs = {inputs.begin(), inputs.end()},
-                           .image_folder = flags.text("--image-folder"),
-                           .output = flags.text("--output-prefix"),
-                           .split = read_split(flags, findings),
-                           .overwrite = flags.has("--overwrite")};
+  LlavaImport config{.image_folder = flags.text("--image-folder"),
+                     .output = flags.text("--output-prefix"),
+                     .split = read_split(flags, findings),
+                     .overwrite = flags.has("--overwrite")};
   findings.finish(log);
+  config.inputs = expand_inputs(flags.list("--input"), Part::train, log);
   import_llava(config, log);
 }
 
@@ -42,14 +44,11 @@ int run_preprocess(const Flags& flags) {
   const Vocabulary vocabulary = read_vocabulary(flags, source.info(), findings);
   findings.finish(log);
 
-  preprocess({.inputs = flags.list("--input"),
-              .output_prefix = flags.text("--output-prefix"),
-              .json_keys = flags.list("--json-keys"),
-              .append_eod = flags.has("--append-eod"),
-              .frames_texts = !flags.has("--tokenizer-hf-no-include-special-tokens"),
-              .workers = static_cast<int>(flags.integer("--workers").value_or(0)),
-              .overwrite = flags.has("--overwrite")},
-             *vocabulary.tokenizer, log);
+  PreprocessConfig config{read_corpus(flags, flags.list("--input")), flags.text("--output-prefix"),
+                          flags.has("--overwrite")};
+  config.append_eod = flags.has("--append-eod");
+  config.workers = static_cast<int>(flags.integer("--workers").value_or(0));
+  preprocess(config, *vocabulary.tokenizer, log);
   return 0;
 }
 

@@ -2,9 +2,11 @@
 
 #include <simdjson.h>
 
+#include <algorithm>
 #include <optional>
 
 #include "base/error.h"
+#include "base/numbers.h"
 #include "base/text.h"
 #include "data/rows/inputs.h"
 #include "data/rows/json_faults.h"
@@ -30,7 +32,7 @@ std::string without_python_numbers(std::string_view record) {
 }
 
 /// The last value of `key`, as in Python.
-dom::element value_of(dom::object record, std::string_view key) {
+dom::element value_of(dom::object record, std::string_view key, RowForm form) {
   std::optional<dom::element> value;
   for (const auto field : record) {
     if (field.key == key) value = field.value;
@@ -40,13 +42,15 @@ dom::element value_of(dom::object record, std::string_view key) {
   for (const auto field : record) {
     if (keys.size() < 200) keys += (keys.empty() ? "" : ", ") + excerpt(field.key);
   }
-  fail("the record has no key '{}' (it has {}); name the key of the text with --json-keys", key,
-       keys.empty() ? "none" : keys);
+  fail("the record has no key '{}' (it has {}); name the key of the text with --json-keys{}", key,
+       keys.empty() ? "none" : keys,
+       form == RowForm::csv ? ", and see that the first row names the columns, with no title above"
+                            : "");
 }
 
 class ChunkEncoder {
  public:
-  ChunkEncoder(const PreprocessConfig& config, const Tokenizer& tokenizer)
+  ChunkEncoder(const CorpusConfig& config, const Tokenizer& tokenizer)
       : config_(config),
         tokenizer_(tokenizer),
         framing_(config.frames_texts ? tokenizer.framing() : Framing()),
@@ -59,7 +63,7 @@ class ChunkEncoder {
       strings_.clear();
       if (!chunk.add_strings(row, key, strings_)) {
         if (!record) record = parse(chunk.json(row));
-        add_strings(value_of(*record, key), key);
+        add_strings(value_of(*record, key, chunk.form()), key);
       }
       for (const std::string_view text : strings_) add_sequence(text, results_[k].documents);
       end_document(results_[k]);
@@ -117,7 +121,7 @@ class ChunkEncoder {
     ends.push_back(std::ssize(lengths));
   }
 
-  const PreprocessConfig& config_;
+  const CorpusConfig& config_;
   const Tokenizer& tokenizer_;
   Framing framing_;
   dom::parser parser_;
@@ -125,9 +129,7 @@ class ChunkEncoder {
   std::vector<EncodedChunk> results_;
 };
 
-}  // namespace
-
-std::vector<EncodedChunk> encode_chunk(RowChunk& chunk, const PreprocessConfig& config,
+std::vector<EncodedChunk> encode_chunk(RowChunk& chunk, const CorpusConfig& config,
                                        const Tokenizer& tokenizer) {
   if (chunk.form() == RowForm::text && config.json_keys.size() > 1) {
     fail("{} is plain text, so it has no keys; give --json-keys one name at most",
@@ -136,6 +138,52 @@ std::vector<EncodedChunk> encode_chunk(RowChunk& chunk, const PreprocessConfig& 
   ChunkEncoder encoder(config, tokenizer);
   chunk.for_each([&](int64_t row) { encoder.add(chunk, row); });
   return encoder.take();
+}
+
+/// Describes a paragraph so long that its lines may be meant as documents; empty if there is none.
+std::string huge_paragraph_in(const RowChunk& chunk) {
+  std::vector<std::string_view> texts;
+  for (int64_t row = 0; row < chunk.size(); ++row) {
+    chunk.add_strings(row, "", texts);
+    const std::string_view text = texts.back();
+    const int64_t lines = std::ranges::count(text, '\n') + 1;
+    if (lines < 200 && (lines < 10 || text.size() < 32 << 10)) continue;
+    return fmt::format("{}: one document has {} lines and {}", chunk.place(row).text(),
+                       format_count(lines), format_bytes(static_cast<double>(text.size())));
+  }
+  return "";
+}
+
+}  // namespace
+
+void encode_corpus(const std::vector<Path>& files, const CorpusConfig& config,
+                   const Tokenizer& tokenizer, const Log& log,
+                   const std::function<void(const std::vector<EncodedChunk>&)>& take) {
+  int64_t documents = 0;
+  int64_t tokens = 0;
+  bool has_warned = false;
+  const RowOptions options{.threads = config.workers,
+                           .columns = config.json_keys,
+                           .text_unit = config.text_unit.value_or(TextUnit::paragraph),
+                           .progress = [&] {
+                             return fmt::format("{} documents, {} tokens", format_count(documents),
+                                                format_count(tokens));
+                           }};
+  read_rows(files, options, log, [&](RowChunk& chunk) -> InOrder {
+    const bool is_guess = chunk.form() == RowForm::text && !config.text_unit;
+    return [&, doubt = is_guess ? huge_paragraph_in(chunk) : "",
+            encoded = encode_chunk(chunk, config, tokenizer)] {
+      if (!doubt.empty() && !std::exchange(has_warned, true)) {
+        log.warn(
+            "{}, since no blank line divides it; if each line is a document, give --document-per "
+            "line",
+            doubt);
+      }
+      documents += std::ssize(encoded[0].documents.document_ends);
+      tokens += std::ssize(encoded[0].documents.ids);
+      take(encoded);
+    };
+  });
 }
 
 }  // namespace bevatron

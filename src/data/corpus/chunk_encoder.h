@@ -16,8 +16,10 @@ struct EncodedChunk {
   int64_t skipped_empty = 0;
 };
 
-/// Tokenizes the rows; one result per key. An error names the file and the row.
-std::vector<EncodedChunk> encode_chunk(RowChunk& chunk, const PreprocessConfig& config,
-                                       const Tokenizer& tokenizer);
+/// Tokenizes the rows of `files` on several threads, with progress on `log`. `take` is called on
+/// the caller's thread, in the order of the input, with one result per key.
+void encode_corpus(const std::vector<Path>& files, const CorpusConfig& config,
+                   const Tokenizer& tokenizer, const Log& log,
+                   const std::function<void(const std::vector<EncodedChunk>&)>& take);
 
 }  // namespace bevatron

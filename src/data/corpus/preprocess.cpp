@@ -51,20 +51,9 @@ class Preprocessor {
     }
   }
 
-  std::vector<PreprocessedDataset> run() {
-    const auto progress = [&] {
-      return fmt::format("{} documents, {} tokens", format_count(results_[0].documents),
-                         format_count(results_[0].tokens));
-    };
-    read_rows(expand_inputs(config_.inputs, Part::train, log_),
-              {.threads = config_.workers,
-               .columns = config_.json_keys,
-               .text_unit = config_.text_unit.value_or(TextUnit::paragraph),
-               .progress = progress},
-              log_, [&](RowChunk& chunk) -> InOrder {
-                return
-                    [this, encoded = encode_chunk(chunk, config_, tokenizer_)] { write(encoded); };
-              });
+  std::vector<PreprocessedDataset> run(const std::vector<Path>& files) {
+    encode_corpus(files, config_, tokenizer_, log_,
+                  [&](const std::vector<EncodedChunk>& encoded) { write(encoded); });
     for (const PreprocessedDataset& result : results_) {
       if (result.documents > 0) continue;
       fail("{} has no text for {} ({} empty documents); nothing was written",
@@ -104,7 +93,8 @@ class Preprocessor {
 std::vector<PreprocessedDataset> preprocess(const PreprocessConfig& config,
                                             const Tokenizer& tokenizer, const Log& log) {
   check(config);
-  return Preprocessor(config, tokenizer, log).run();
+  const std::vector<Path> files = expand_inputs(config.inputs, Part::train, log);
+  return Preprocessor(config, tokenizer, log).run(files);
 }
 
 }  // namespace bevatron

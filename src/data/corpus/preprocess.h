@@ -12,16 +12,19 @@
 
 namespace bevatron {
 
-struct PreprocessConfig {
-  /// As expand_inputs takes them. They are read in this order into one data set per key.
-  std::vector<std::string> inputs;
+/// How files become documents of tokens.
+struct CorpusConfig {
+  std::vector<std::string> inputs;  ///< As expand_inputs takes them.
+  std::vector<std::string> json_keys{"text"};
+  std::optional<TextUnit> text_unit;  ///< By default the paragraph, with a warning if one is huge.
+  bool append_eod = false;
+  bool frames_texts = true;  ///< Whether each text gets the ids of Tokenizer::framing.
+  int workers = 0;           ///< 0 uses every core. The output does not depend on it.
+};
+
+struct PreprocessConfig : CorpusConfig {
   /// Key K goes to `output_prefix`_K_document.bin and .idx.
   Path output_prefix;
-  std::vector<std::string> json_keys{"text"};
-  bool append_eod = false;
-  bool frames_texts = true;           ///< Whether each text gets the ids of Tokenizer::framing.
-  int workers = 0;                    ///< 0 uses every core. The output does not depend on it.
-  std::optional<TextUnit> text_unit;  ///< By default the paragraph.
   bool overwrite = false;  ///< Without it, an output that exists must be the one that is made.
 };
 

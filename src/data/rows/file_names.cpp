@@ -10,11 +10,6 @@
 namespace bevatron {
 namespace {
 
-std::string lowered(std::string name) {
-  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
-  return name;
-}
-
 /// `above` holds the folders on the way here, to which a link may lead back.
 void add_files_below(const Path& root, const Path& folder, std::vector<Path>& above,
                      std::vector<Path>& files) {
@@ -36,6 +31,11 @@ void add_files_below(const Path& root, const Path& folder, std::vector<Path>& ab
 }
 
 }  // namespace
+
+std::string lowered(std::string name) {
+  for (char& letter : name) letter = static_cast<char>(std::tolower(static_cast<uint8_t>(letter)));
+  return name;
+}
 
 std::string data_extension(const Path& file) {
   Path name = lowered(file.filename());

@@ -13,6 +13,9 @@
 
 namespace bevatron {
 
+/// With the letters of ASCII in lower case.
+std::string lowered(std::string name);
+
 /// ".jsonl" for "a.JSONL.gz"
 std::string data_extension(const Path& file);
 /// The form that the name promises, if any.

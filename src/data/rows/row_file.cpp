@@ -39,6 +39,15 @@ TextLayout layout_of(std::string_view text, bool has_json_name) {
   return has_json_name ? TextLayout::json_lines : TextLayout::plain;
 }
 
+std::optional<TableLayout> table_layout_of(std::string_view start) {
+  using namespace std::string_view_literals;
+  // Thrift's first byte tells Parquet from a text that begins alike.
+  if (start.starts_with("PAR1\x15")) return TableLayout::parquet;
+  if (start.starts_with("ARROW1\0\0"sv)) return TableLayout::ipc_file;
+  if (start.starts_with("\xFF\xFF\xFF\xFF")) return TableLayout::ipc_stream;
+  return std::nullopt;
+}
+
 void refuse_containers(const ByteStream& bytes) {
   const std::string_view start = bytes.block();
   if (start.starts_with("PK\x03\x04")) {
@@ -64,12 +73,23 @@ std::unique_ptr<RowFile> open_rows(const Path& file, const RowOptions& options) 
   auto bytes = std::make_unique<ByteStream>(file);
   refuse_containers(*bytes);
   const std::optional<RowForm> named = form_of_name(file);
-  if (bytes->block().starts_with("PAR1\x15")) {
-    fail("{} is a Parquet file; export it as JSON Lines first", bytes->name());
+  if (const std::optional<TableLayout> table = table_layout_of(bytes->block())) {
+    return open_table_rows(std::move(bytes), *table, options);
+  }
+  if (named == RowForm::parquet || named == RowForm::arrow) {
+    fail("{} is named as {} file, but {}; download it again, or rename it", bytes->name(),
+         named == RowForm::parquet ? "a Parquet" : "an Arrow",
+         bytes->block().empty() ? "is empty" : "begins with " + excerpt(bytes->block()));
   }
   std::string start;
-  TextDecoder(bytes->name()).decode(bytes->block(), bytes->is_last(), start);
+  TextDecoder(bytes->name(), Unmarked::utf8, LineEnds::kept)
+      .decode(bytes->block(), bytes->is_last(), start);
   const TextLayout layout = layout_of(start, named == RowForm::json);
+  const bool may_be_csv = layout == TextLayout::plain && options.text_unit == TextUnit::paragraph;
+  if ((layout == TextLayout::plain && named == RowForm::csv) ||
+      (may_be_csv && starts_with_csv_header(start, named == RowForm::text, options))) {
+    return open_csv_rows(std::move(bytes), start);
+  }
   return open_text_rows(std::move(bytes), layout, options.text_unit);
 }
 

@@ -10,6 +10,8 @@
 
 namespace bevatron {
 
+class ArrowLibrary;
+
 /// A row of more bytes is refused.
 inline constexpr size_t kMaxRowBytes = size_t{1} << 30;
 
@@ -37,6 +39,19 @@ enum class TextLayout {
 
 std::unique_ptr<RowFile> open_text_rows(std::unique_ptr<ByteStream> bytes, TextLayout layout,
                                         TextUnit unit);
+
+enum class TableLayout { parquet, ipc_file, ipc_stream };
+
+std::unique_ptr<RowFile> open_table_rows(std::unique_ptr<ByteStream> bytes, TableLayout layout,
+                                         const RowOptions& options);
+
+/// `start` is the text of the first block, with its own line ends.
+std::unique_ptr<RowFile> open_csv_rows(std::unique_ptr<ByteStream> bytes, std::string_view start);
+/// For a file whose name does not say that it is CSV.
+bool starts_with_csv_header(std::string_view text, bool has_text_name, const RowOptions& options);
+
+/// Opens the plug-in. Without it, the error says that `file`, which is of that form, needs it.
+const ArrowLibrary& arrow_library(std::string_view file, std::string_view form);
 
 /// Makes room for simdjson behind `json`, and gives it without that.
 std::string_view padded_json(std::string& json);

@@ -8,15 +8,21 @@ using enum Command;
 
 constexpr FlagSpec kPreprocess[] = {
     flag("--input", path("FILE...").list(),
-         "JSON Lines, or plain text with a document per paragraph; either may be compressed."),
+         "Files of JSON, JSON Lines, Parquet, Arrow, CSV, TSV or plain text, also compressed; "
+         "patterns; a data set's folder, whose train split is read; or - for standard input."),
     flag("--output-prefix", path("PREFIX"), "Key K is written to PREFIX_K_document.bin and .idx."),
-    flag("--json-keys", text("KEY...").list(), "The fields of each record that hold text.")
-        .by_default("text"),
     toggle("--append-eod", "End each document with the tokenizer's end-of-document id."),
-    toggle("--tokenizer-hf-no-include-special-tokens",
-           "Leave out the start token, and any other that the tokenizer puts around a text."),
     flag("--workers", integer(1, 4096),
          "Tokenizing threads; by default one per core. The output does not depend on it."),
+};
+
+constexpr FlagSpec kCorpus[] = {
+    flag("--json-keys", text("KEY...").list(), "The fields or columns that hold text.")
+        .by_default("text"),
+    flag("--document-per", choice("paragraph|line|file"),
+         "What a document of plain text is; by default the lines between blank lines."),
+    toggle("--tokenizer-hf-no-include-special-tokens",
+           "Leave out the start token, and any other that the tokenizer puts around a text."),
 };
 
 constexpr FlagSpec kBatches[] = {
@@ -34,7 +40,8 @@ constexpr FlagSpec kBatches[] = {
 constexpr FlagSpec kEval[] = {
     flag("--part", choice("train|valid|test"),
          "Which part of the data to measure. With --split the default is valid; with neither "
-         "flag, all of --data-path is measured."),
+         "flag, all of --data-path is measured. It may also name what `preprocess` takes as "
+         "--input; of a folder with splits, the default is valid, or else test."),
     toggle("--json", "Print the result as one JSON object."),
 };
 
@@ -123,6 +130,7 @@ constexpr FlagSpec kSource[] = {
 
 constexpr FlagGroup kToolGroups[] = {
     {"Preprocessing", {preprocess}, kPreprocess},
+    {"Files of text", {preprocess, eval}, kCorpus},
     {"Showing batches", {batches}, kBatches},
     {"Evaluation", {eval}, kEval},
     {"Generation", {generate}, kGenerate},
