@@ -22,7 +22,7 @@ TEST(CpuBackend, EveryOpMatchesItsReferenceOnEveryTarget) {
     backends.push_back(owned.emplace_back(std::make_unique<CpuBackend>(2, kernels)).get());
   }
   // oneDNN emulates the bf16 instructions on any AVX-512, so that path is checked there too.
-  if (supported_kernels().front().target == "AVX-512") {
+  if (supported_kernels().front().target.starts_with("AVX-512")) {
     auto with_units = std::make_unique<CpuBackend>(2);
     with_units->use_bf16_units();
     backends.push_back(owned.emplace_back(std::move(with_units)).get());
@@ -39,14 +39,16 @@ TEST(CpuBackend, ResultsDoNotDependOnTheThreadCount) {
   CpuBackend one(1);
   CpuBackend five(5);
   for (const Check& check : all_checks()) {
-    Trial first(one, DType::f32);
-    Trial second(five, DType::f32);
-    check.run(first);
-    check.run(second);
-    for (size_t i = 0; i < first.frames().size(); ++i) {
-      const auto bytes = first.frames()[i].bytes();
-      EXPECT_EQ(std::memcmp(bytes.data(), second.frames()[i].address(), bytes.size()), 0)
-          << check.op << ", operand " << i;
+    for (const DType dtype : {DType::f32, DType::bf16}) {
+      Trial first(one, dtype);
+      Trial second(five, dtype);
+      check.run(first);
+      check.run(second);
+      for (size_t i = 0; i < first.frames().size(); ++i) {
+        const auto bytes = first.frames()[i].bytes();
+        EXPECT_EQ(std::memcmp(bytes.data(), second.frames()[i].address(), bytes.size()), 0)
+            << check.op << ", operand " << i;
+      }
     }
   }
 }

@@ -17,10 +17,10 @@ void attend(AttentionHead& head, int64_t begin, int64_t end) {
   const int64_t keys = head.seen(end - 1, 0, head.keys);
   const int64_t block_keys = std::min(head.block_keys(kBlockKeys), keys);
   const int64_t stride = AttentionHead::tile_stride(block_keys);
-  PanelBuffer key_buffer(worker, {size, block_keys});
+  PanelBuffer key_buffer(worker, {size, block_keys}, head.form);
   PanelBuffer value_buffer(worker, {block_keys, size});
   float* tile = worker.scratch(kStripeRows * stride);
-  const float* queries = head.gather(op.query, begin, end - begin);
+  const Block queries = head.left_operand(op.query, begin, end - begin);
   float* sums = worker.scratch((end - begin) * size);
   auto* states = reinterpret_cast<SoftmaxState*>(worker.scratch(2 * (end - begin)));
   std::fill_n(sums, (end - begin) * size, 0.0F);
@@ -38,7 +38,7 @@ void attend(AttentionHead& head, int64_t begin, int64_t end) {
       const WindowStripe stripe =
           head.stripe(query, std::min(kStripeRows, last - query), key, block.rows, tile, stride);
       const int64_t at = (query - begin) * size;
-      head.score(stripe, {queries + at, size}, k);
+      head.score(stripe, {queries.row(query - begin), queries.stride}, k);
       for (int64_t r = 0; op.window > 0 && r < stripe.rows; ++r) {
         std::fill(stripe.scores + r * stride, tile + r * stride + head.behind(query + r, key),
                   kNoScore);
@@ -70,7 +70,8 @@ void CpuBackend::compute(const Attention& op) {
                                   ceil_div(team_.size(), std::max<int64_t>(segments * heads, 1)));
   const int64_t range = round_up(ceil_div(longest, ranges), kStripeRows);
   team_.for_tasks(segments * heads * ranges, [&](Worker& worker, int64_t task) {
-    AttentionHead head(worker, op, task / ranges / heads, task / ranges % heads);
+    AttentionHead head(worker, op, task / ranges / heads, task / ranges % heads,
+                       OperandForm(worker.kernels, op.query, op.key));
     const int64_t begin = (ranges - 1 - task % ranges) * range;  // The costliest first.
     if (begin < head.queries) attend(head, begin, std::min(begin + range, head.queries));
   });

@@ -20,6 +20,10 @@ class HeadBackward {
         stride_(AttentionHead::tile_stride(block_keys_)),
         query_(head.gather(head.op.query, 0, head.queries)),
         out_grad_(head.gather(out_grad, 0, head.queries)),
+        query_rows_(head.form.paired() ? head.left_operand(head.op.query, 0, head.queries)
+                                       : Block{query_, size_}),
+        out_grad_rows_(head.form.paired() ? head.left_operand(out_grad, 0, head.queries)
+                                          : Block{out_grad_, size_}),
         query_panels_(as_panels(query_)),
         out_grad_panels_(as_panels(out_grad_)),
         out_dots_(worker_.scratch(head.queries)),
@@ -45,8 +49,8 @@ class HeadBackward {
   /// Writes this head's columns of the three gradients, which all have a column block per head.
   void run(const AttentionGrads& grads) {
     const Attention& op = head_.op;
-    PanelBuffer key_columns(worker_, {size_, block_keys_});
-    PanelBuffer value_columns(worker_, {size_, block_keys_});
+    PanelBuffer key_columns(worker_, {size_, block_keys_}, head_.form);
+    PanelBuffer value_columns(worker_, {size_, block_keys_}, head_.form);
     PanelBuffer key_rows(worker_, {block_keys_, size_});
     KeyBlock block{.key_grad = worker_.scratch(block_keys_ * size_),
                    .value_grad = worker_.scratch(block_keys_ * size_)};
@@ -97,8 +101,9 @@ class HeadBackward {
                                          block.count, weights_ + row * stride_, stride_);
       float* grads = score_grads_ + row * stride_ + stripe.skipped;
       const int64_t seen = stripe.width;
-      head_.score(stripe, {query_ + query * size_, size_}, block.key_columns);
-      head_.multiply(stripe, {out_grad_ + query * size_, size_}, block.value_columns, 1, grads);
+      head_.score(stripe, {query_rows_.row(query), query_rows_.stride}, block.key_columns);
+      head_.multiply(stripe, {out_grad_rows_.row(query), out_grad_rows_.stride},
+                     block.value_columns, 1, grads);
       // Zeros go as far to either side as the bands below read.
       stripe.width = std::min(seen + kKeyBand, width - stripe.skipped);
       worker_.kernels.softmax.attention_gradient(stripe, grads, head_.log_sums() + query,
@@ -138,6 +143,8 @@ class HeadBackward {
   int64_t stride_;
   float* query_;
   float* out_grad_;
+  Block query_rows_;  ///< These two are in the form of the head.
+  Block out_grad_rows_;
   Panels query_panels_;
   Panels out_grad_panels_;
   float* out_dots_;
@@ -176,7 +183,8 @@ void CpuBackend::compute(const AttentionBackward& backward) {
   const int64_t segments = op.query_offsets.rows() - 1;
   const Tensor sink_grads = grads.sinks.sum ? empty(DType::f32, {segments, heads}) : Tensor();
   team_.for_tasks(segments * heads, [&](Worker& worker, int64_t task) {
-    AttentionHead head(worker, op, task / heads, task % heads);
+    AttentionHead head(worker, op, task / heads, task % heads,
+                       OperandForm(worker.kernels, op.query, op.key, op.value, grads.out));
     HeadBackward pass(head, grads.out);
     pass.run(per_head);
     if (sink_grads) sink_grads.data<float>()[task] = pass.sink_gradient();

@@ -8,6 +8,7 @@
 #include <cmath>
 
 #include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/packing.h"
 #include "tensor/host.h"
 
 namespace bevatron::cpu {
@@ -19,7 +20,8 @@ struct WindowStripe : ScoreStripe {
 
 /// One head of one segment. Queries and keys are numbered within the segment.
 struct AttentionHead {
-  AttentionHead(Worker& thread, const Attention& attention, int64_t segment, int64_t head)
+  AttentionHead(Worker& thread, const Attention& attention, int64_t segment, int64_t head,
+                OperandForm score_form)
       : worker(thread),
         op(attention),
         index(head),
@@ -30,7 +32,8 @@ struct AttentionHead {
         queries(*op.query_offsets.data<int32_t>(segment + 1) - first_query),
         first_key(*op.key_offsets.data<int32_t>(segment)),
         keys(*op.key_offsets.data<int32_t>(segment + 1) - first_key),
-        scale(static_cast<float>(op.score_scale())) {}
+        scale(static_cast<float>(op.score_scale())),
+        form(score_form) {}
 
   /// The keys of a block, if narrow heads take `most`: its packed operands must stay in the
   /// second-level cache. It is a whole number of any target's panels.
@@ -85,12 +88,13 @@ struct AttentionHead {
       columns.data += part.skipped / kernels.panel_width * columns.panel_stride;
     kernels.multiply({.rows = part.rows,
                       .cols = round_up(early + part.width, kernels.lanes),
-                      .depth = size,
+                      .depth = form.words(size),
                       .a = Stripes::of(rows),
                       .b = columns,
                       .out = out - early,
                       .out_stride = part.stride,
-                      .scale = factor});
+                      .scale = factor,
+                      .paired = form.paired()});
   }
 
   /// Writes the stripe's scaled and capped scores.
@@ -124,10 +128,19 @@ struct AttentionHead {
     return values;
   }
 
+  /// The same rows as the left operand of multiply().
+  Block left_operand(const Tensor& source, int64_t query, int64_t rows) const {
+    if (!form.paired()) return {gather(source, query, rows), size};
+    return form.read_along(worker, source, first_query + query, col, {rows, size},
+                           worker.scratch(rows * form.words(size)));
+  }
+
   Worker& worker;
   const Attention& op;
   int64_t index, size, col, kv_col, first_query, queries, first_key, keys;
   float scale;
+  /// That of the products of two inputs. Weights and their gradients stay fp32 in any form.
+  OperandForm form;
   std::array<RowDropout, kStripeRows> dropouts;
 };
 

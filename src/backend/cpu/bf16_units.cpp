@@ -18,7 +18,8 @@ constexpr int64_t kShortestSide = 16;
 
 bool Bf16Units::on_this_cpu() {
 #if defined(__x86_64__)
-  return __builtin_cpu_supports("avx512bf16") != 0;
+  return __builtin_cpu_supports("avx512bf16") != 0 &&
+         !supported_kernels().front().product.takes_pairs;
 #else
   return false;
 #endif

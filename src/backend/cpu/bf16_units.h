@@ -9,6 +9,7 @@ namespace bevatron::cpu {
 /// library is large and starts an OpenMP runtime, so it is loaded only for a run that uses them.
 class Bf16Units {
  public:
+  /// Whether it has such instructions that our own kernels do not use.
   static bool on_this_cpu();
 
   /// Throws if oneDNN is not installed, or declines bf16 products here.

@@ -36,7 +36,7 @@ namespace {
 constexpr Kernels kKernels{
     .product = {kLanes, kPanelWidth, multiply, pack, pack_transposed, pack_stripes, dot_rows,
                 dot_pairs, multiply_in_registers},
-    .convert = {widen, narrow, quantize},
+    .convert = {widen, narrow, quantize, pair_rows},
     .row = {dropout_add, activation, activation_backward, norm, norm_backward, dot, scale,
             scale_backward, rotate, normal, sum_squares, adamw},
     .softmax = {softmax_stats, adjust_logits, exp_slope, attention_weights, attention_finish,
@@ -60,6 +60,15 @@ std::vector<Kernels> supported_kernels() {
     found.back().target = name;
   };
   offer("AVX-512", HWY_AVX3, HWY_CHOOSE_AVX3(kKernels));
+#if defined(__x86_64__)
+  // AMD's cores multiply pairs of bf16 at twice the rate of floats. Intel's are left to oneDNN.
+  if (!found.empty() && __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16")) {
+    Kernels with_pairs = found.front();
+    with_pairs.target = "AVX-512 BF16";
+    with_pairs.product.takes_pairs = true;
+    found.insert(found.begin(), with_pairs);
+  }
+#endif
   offer("AVX2", HWY_AVX2, HWY_CHOOSE_AVX2(kKernels));
   offer("SSE4", HWY_SSE4, HWY_CHOOSE_SSE4(kKernels));
   offer("NEON", HWY_NEON, HWY_CHOOSE_NEON(kKernels));

@@ -74,6 +74,9 @@ struct Product {
   const float* bias = nullptr;  ///< Optional.
   float scale = 1;
   float addend_scale = 1;
+  /// Each float of a and b is really two bf16 values that are neighbours along the depth, which
+  /// counts such pairs. The routines that pack only move bits, so they serve pairs as they are.
+  bool paired = false;
 };
 
 /// The dropout of one row, from element `first` of its stream on. Threshold 0 keeps everything.
@@ -150,6 +153,7 @@ struct ProductKernels {
   void (*dot_pairs)(Block a, Block b, Shape shape, float* out);
   /// Multiplies and adds as fast as the core can, touching no memory. Returns the FLOPs done.
   double (*multiply_in_registers)(int64_t steps);
+  bool takes_pairs = false;  ///< Whether a Product may be `paired`.
 };
 
 struct ConvertKernels {
@@ -158,6 +162,8 @@ struct ConvertKernels {
   void (*narrow)(const float* from, Shape shape, DType dtype, void* to, int64_t stride);
   /// Scales and narrows to 8 bits; returns max |from|, or infinity if there is a NaN.
   float (*quantize)(const float* from, float scale, DType dtype, void* to, int64_t n);
+  /// Pairs each two rows of a block of 16-bit values, element by element; an odd one with zeros.
+  void (*pair_rows)(const void* from, int64_t stride, Shape shape, float* to);
 };
 
 struct RowKernels {

@@ -10,7 +10,7 @@
 namespace bevatron::cpu {
 namespace {
 
-constexpr int64_t kMaxSliceDepth = 384;
+constexpr int64_t kMaxSliceDepth = 384;  // In words, as the next is.
 // Transposing a is repeated for each block of columns, and shallower slices allow wider blocks.
 constexpr int64_t kMaxTransposedSliceDepth = 256;
 constexpr int64_t kMaxBlockRows = 256 * kStripeRows;
@@ -50,10 +50,12 @@ struct Blocking {
 };
 
 Blocking choose_blocking(const Matmul& op, const Team& team) {
+  const OperandForm form(team.kernels(), op.a, op.b);
   const auto depth = Division::into_at_most(
-      op.depth(), 16, op.transpose_a ? kMaxTransposedSliceDepth : kMaxSliceDepth);
+      op.depth(), 16 * form.per_word(),
+      (op.transpose_a ? kMaxTransposedSliceDepth : kMaxSliceDepth) * form.per_word());
   const int64_t cached_cols =
-      second_level_cache_bytes() * 5 / 8 / (depth.largest() * sizeof(float));
+      second_level_cache_bytes() * 5 / 8 / (form.words(depth.largest()) * sizeof(float));
   const Blocking coarsest{
       Division::into_at_most(op.out.rows(), kStripeRows, kMaxBlockRows),
       Division::into_at_most(op.out.cols(), team.kernels().product.panel_width, cached_cols),
@@ -85,20 +87,24 @@ Blocking choose_blocking(const Matmul& op, const Team& team) {
 /// Prepares bands of the left operand, [kBandRows, depth] at most.
 class LeftOperand {
  public:
-  LeftOperand(Worker& worker, const Matmul& op, int64_t max_depth)
+  LeftOperand(Worker& worker, const Matmul& op, OperandForm form, int64_t max_depth)
       : worker_(worker),
         op_(op),
-        band_(worker.scratch(kBandRows * (max_depth + kStripePadding))),
+        form_(form),
+        band_(worker.scratch(kBandRows * (form.words(max_depth) + kStripePadding))),
         widened_(worker.scratch_for(op.a, kWidenedRows * kBandRows)) {}
 
   Stripes band(int64_t row, int64_t rows, int64_t first_k, int64_t depth) {
-    if (!op_.transpose_a)
-      return Stripes::of(worker_.read(op_.a, row, first_k, {rows, depth}, band_));
-    const int64_t stripe_stride = kStripeRows * depth + kStripePadding;
-    for (int64_t k = 0; k < depth; k += kWidenedRows) {
-      const Shape part{std::min(kWidenedRows, depth - k), rows};
-      worker_.kernels.product.pack_stripes(worker_.read(op_.a, first_k + k, row, part, widened_),
-                                           part.rows, rows, band_ + k * kStripeRows, stripe_stride);
+    if (!op_.transpose_a) {
+      return Stripes::of(form_.read_along(worker_, op_.a, row, first_k, {rows, depth}, band_));
+    }
+    const int64_t stripe_stride = kStripeRows * form_.words(depth) + kStripePadding;
+    const int64_t step = kWidenedRows * form_.per_word();
+    for (int64_t k = 0; k < depth; k += step) {
+      const Shape part{std::min(step, depth - k), rows};
+      worker_.kernels.product.pack_stripes(
+          form_.read_down(worker_, op_.a, first_k + k, row, part, widened_), form_.words(part.rows),
+          rows, band_ + form_.words(k) * kStripeRows, stripe_stride);
     }
     return {band_, stripe_stride, 1, kStripeRows};
   }
@@ -106,6 +112,7 @@ class LeftOperand {
  private:
   Worker& worker_;
   const Matmul& op_;
+  OperandForm form_;
   float* band_;
   float* widened_;
 };
@@ -116,8 +123,9 @@ float scale_of(const Matmul& op) {
 
 void multiply_block(Worker& worker, const Matmul& op, const Division& slices, int64_t first_row,
                     int64_t col, Shape block) {
-  PanelBuffer right(worker, {slices.largest(), block.cols});
-  LeftOperand left(worker, op, slices.largest());
+  const OperandForm form(worker.kernels, op.a, op.b);
+  PanelBuffer right(worker, {slices.largest(), block.cols}, form);
+  LeftOperand left(worker, op, form, slices.largest());
   const float* bias = worker.read_vector(op.bias ? op.bias.slice_rows(col, block.cols) : op.bias);
   // A narrow output is summed in fp32 scratch, and rounded after the last slice.
   const bool narrow = op.out.dtype() != DType::f32;
@@ -126,15 +134,19 @@ void multiply_block(Worker& worker, const Matmul& op, const Division& slices, in
 
   for (int64_t slice = 0; slice < slices.count; ++slice) {
     const int64_t k = slices.start(slice);
-    Product product{.cols = block.cols, .depth = slices.size(slice), .scale = scale_of(op)};
-    product.b = op.transpose_b ? right.pack_transposed(op.b, col, k, {block.cols, product.depth})
-                               : right.pack(op.b, k, col, {product.depth, block.cols});
+    const int64_t depth = slices.size(slice);
+    Product product{.cols = block.cols,
+                    .depth = form.words(depth),
+                    .scale = scale_of(op),
+                    .paired = form.paired()};
+    product.b = op.transpose_b ? right.pack_transposed(op.b, col, k, {block.cols, depth})
+                               : right.pack(op.b, k, col, {depth, block.cols});
     product.bias = slice == 0 ? bias : nullptr;
     product.out_stride = narrow ? block.cols : op.out.row_stride();
     for (int64_t band = 0; band < block.rows; band += kBandRows) {
       const int64_t row = first_row + band;
       product.rows = std::min(kBandRows, block.rows - band);
-      product.a = left.band(row, product.rows, k, product.depth);
+      product.a = left.band(row, product.rows, k, depth);
       product.out = narrow ? sums + (slices.count > 1 ? band * block.cols : 0)
                            : op.out.data<float>(row) + col;
       if (slice > 0) {

@@ -8,11 +8,36 @@ namespace bevatron::cpu {
 /// they become columns.
 inline constexpr int64_t kWidenedRows = 16;
 
+/// How the operands of a product reach its kernel: as floats, or as they are, in pairs of bf16.
+/// Either takes a float's room, which is called a word here.
+class OperandForm {
+ public:
+  OperandForm() = default;
+  /// Pairs, if the kernels take them and all `operands` are bf16.
+  template <class... Tensors>
+  explicit OperandForm(const Kernels& kernels, const Tensors&... operands)
+      : paired_(kernels.product.takes_pairs && (... && (operands.dtype() == DType::bf16))) {}
+
+  bool paired() const { return paired_; }
+  int64_t per_word() const { return paired_ ? 2 : 1; }
+  int64_t words(int64_t depth) const { return paired_ ? (depth + 1) / 2 : depth; }
+
+  /// A rectangle [rows, depth] as [rows, words]: in place where it can be, else in `buffer`.
+  Block read_along(Worker& worker, const Tensor& source, int64_t row, int64_t col, Shape shape,
+                   float* buffer) const;
+  /// The same for [depth, cols] as [words, cols].
+  Block read_down(Worker& worker, const Tensor& source, int64_t row, int64_t col, Shape shape,
+                  float* buffer) const;
+
+ private:
+  bool paired_ = false;
+};
+
 /// Scratch that holds the right operand of a product, up to `capacity` [depth, cols]. Narrow
-/// elements are widened on the way in.
+/// elements take their form on the way in.
 class PanelBuffer {
  public:
-  PanelBuffer(Worker& worker, Shape capacity);
+  PanelBuffer(Worker& worker, Shape capacity, OperandForm form = {});
 
   /// Packs the `shape` rectangle at (row, col) of `source`.
   Panels pack(const Tensor& source, int64_t row, int64_t col, Shape shape);
@@ -21,6 +46,7 @@ class PanelBuffer {
 
  private:
   Worker& worker_;
+  OperandForm form_;
   int64_t width_;
   float* panels_;
   float* widened_;

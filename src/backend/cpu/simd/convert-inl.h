@@ -156,6 +156,20 @@ void narrow(const float* from, Shape shape, DType dtype, void* to, int64_t strid
   });
 }
 
+void pair_rows(const void* from, int64_t stride, Shape shape, float* to) {
+  const auto* row = static_cast<const uint16_t*>(from);
+  for (int64_t r = 0; r < shape.rows; r += 2, row += 2 * stride, to += shape.cols) {
+    const bool has_second = r + 1 < shape.rows;
+    for_each_vector(shape.cols, [=](auto lanes) BEVATRON_LANES {
+      __builtin_prefetch(row + kRowsAhead * stride + lanes.at);
+      __builtin_prefetch(row + (kRowsAhead + 1) * stride + lanes.at);
+      const WordVec first = hn::ShiftRight<16>(bits_of(load_as(Bf16Format(), lanes, row)));
+      const Vec second = has_second ? load_as(Bf16Format(), lanes, row + stride) : splat(0);
+      lanes.store(from_bits(hn::Or(first, bits_of(second))), to);
+    });
+  }
+}
+
 float quantize(const float* from, float scale, DType dtype, void* to, int64_t n) {
   Vec largest = splat(0);
   with_format(dtype, [&](auto format) BEVATRON_LANES {

@@ -6,7 +6,20 @@ constexpr int kPanelVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2
 constexpr int64_t kPanelWidth = kPanelVectors * kLanes;
 constexpr int64_t kLineFloats = 16;
 
-template <int Rows, int Vectors>
+struct FloatTerms {
+  static HWY_INLINE void add(Vec a, Vec b, Vec& sum) { sum = hn::MulAdd(a, b, sum); }
+};
+
+#if HWY_TARGET == HWY_AVX3
+/// In assembly, since the target is compiled for CPUs that lack the instruction too.
+struct PairedTerms {
+  static HWY_INLINE void add(Vec a, Vec b, Vec& sum) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  }
+};
+#endif
+
+template <class Terms, int Rows, int Vectors>
 HWY_INLINE void accumulate(const float* a, int64_t row_stride, const float* b,
                            Vec (&sums)[Rows][Vectors]) {
   Vec panel_row[Vectors];
@@ -16,7 +29,7 @@ HWY_INLINE void accumulate(const float* a, int64_t row_stride, const float* b,
   for (int r = 0; r < Rows; ++r) {
     const Vec factor = splat(a[r * row_stride]);
 #pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) sums[r][v] = hn::MulAdd(factor, panel_row[v], sums[r][v]);
+    for (int v = 0; v < Vectors; ++v) Terms::add(factor, panel_row[v], sums[r][v]);
   }
 }
 
@@ -53,7 +66,7 @@ HWY_INLINE void store_tile(const Product& p, int64_t row, int64_t col, Lanes las
 }
 
 /// One tile. While it computes, it draws in what lies `lookahead` floats past its first row of a.
-template <int Rows, int Vectors>
+template <class Terms, int Rows, int Vectors>
 HWY_NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t col, int64_t lookahead) {
   Vec sums[Rows][Vectors];
 #pragma GCC unroll 6
@@ -73,13 +86,13 @@ HWY_NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t col, int6
   for (int r = 0; r < Rows && b < b_end; ++r, out += p.out_stride) {
 #pragma GCC unroll 4
     for (int64_t at = 0; at < Vectors * kLanes; at += kLineFloats) prefetch_to_l1(out + at);
-    accumulate(a, row_stride, b, sums);
+    accumulate<Terms>(a, row_stride, b, sums);
     a += depth_stride;
     b += b_step;
   }
   for (; b < b_end; a += depth_stride, b += b_step) {
     prefetch_to_l1(a + lookahead);
-    accumulate(a, row_stride, b, sums);
+    accumulate<Terms>(a, row_stride, b, sums);
   }
 
   constexpr int64_t kLast = (Vectors - 1) * kLanes;
@@ -91,30 +104,38 @@ HWY_NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t col, int6
 }
 
 /// Picks the largest tile that fits what is left of the output.
-template <int Rows = kStripeRows, int Vectors = kPanelVectors>
+template <class Terms, int Rows = kStripeRows, int Vectors = kPanelVectors>
 HWY_INLINE void multiply_fitting_tile(const Product& p, int64_t row, int64_t col,
                                       int64_t lookahead) {
   if constexpr (Rows > 1 && Vectors == kPanelVectors) {
     if (p.rows - row < Rows)
-      return multiply_fitting_tile<Rows - 1, Vectors>(p, row, col, lookahead);
+      return multiply_fitting_tile<Terms, Rows - 1, Vectors>(p, row, col, lookahead);
   }
   if constexpr (Vectors > 1) {
     if (p.cols - col <= (Vectors - 1) * kLanes) {
-      return multiply_fitting_tile<Rows, Vectors - 1>(p, row, col, lookahead);
+      return multiply_fitting_tile<Terms, Rows, Vectors - 1>(p, row, col, lookahead);
     }
   }
-  multiply_tile<Rows, Vectors>(p, row, col, lookahead);
+  multiply_tile<Terms, Rows, Vectors>(p, row, col, lookahead);
 }
 
-void multiply(const Product& p) {
+template <class Terms>
+void multiply_tiles(const Product& p) {
   for (int64_t row = 0; row < p.rows; row += kStripeRows) {
     // Each of a stripe's first tiles fetches one row of the next stripe.
     int64_t next_row = 0;
     for (int64_t col = 0; col < p.cols; col += kPanelWidth) {
-      multiply_fitting_tile(p, row, col, p.a.stripe_stride + next_row * p.a.row_stride);
+      multiply_fitting_tile<Terms>(p, row, col, p.a.stripe_stride + next_row * p.a.row_stride);
       next_row = std::min(next_row + 1, kStripeRows - 1);
     }
   }
+}
+
+void multiply(const Product& p) {
+#if HWY_TARGET == HWY_AVX3
+  if (p.paired) return multiply_tiles<PairedTerms>(p);
+#endif
+  multiply_tiles<FloatTerms>(p);
 }
 
 // Packing reads short runs from many pages, which the hardware does not foresee.
