@@ -61,8 +61,10 @@ need_arrow() {
 
 need_build_packages() {
   need_packages "${BUILD_PACKAGES[@]}"
-  # Loaded at run time, and only by a CPU that has bf16 units.
-  if grep -qsw avx512_bf16 /proc/cpuinfo; then need_packages libdnnl-dev; fi
+  # Loaded at run time, and only for the bf16 units of an Intel CPU.
+  if grep -qsw avx512_bf16 /proc/cpuinfo && ! grep -qsw AuthenticAMD /proc/cpuinfo; then
+    need_packages libdnnl-dev
+  fi
   need_cudnn_frontend
   need_arrow
 }
