@@ -111,6 +111,7 @@ def compare(folder: Path, precision: str, arguments: argparse.Namespace) -> str:
     flags = ["--load", str(folder), "--finetune", "--mock-data", "--eval-iters", "0"]
     flags += f"--seq-length {arguments.length} --micro-batch-size {arguments.batch}".split()
     flags += f"--train-iters {arguments.steps} --threads {arguments.threads}".split()
+    flags += ["--vocab-size", str(COMMON["vocab_size"])]
     flags += ["--bf16"] * (precision == "bf16")
     batches = [padded(line) for line in bevatron("batches", "--json", *flags).splitlines()]
 
