@@ -1,5 +1,5 @@
-# Looks for Apache Arrow, which reads Parquet, Arrow and CSV files: the system's, or else that of the
-# pyarrow wheel, which needs no Python. Sets BEVATRON_ARROW_LIBRARIES if there is one, and
+# Looks for Apache Arrow, which reads Parquet, Arrow and CSV files: the system's, or else that of
+# the pyarrow wheel, which needs no Python. Sets BEVATRON_ARROW_LIBRARIES if there is one, and
 # BEVATRON_ARROW_FILES and BEVATRON_ARROW_LICENCES to what must be installed beside the plug-in.
 
 option(BEVATRON_ARROW "Build the plug-in that reads Parquet, Arrow and CSV files" ON)
@@ -7,9 +7,11 @@ if(NOT BEVATRON_ARROW)
   return()
 endif()
 
-# A version in find_package would have to be of the same major release.
+# A version in find_package would have to be of the same major release. An Arrow with ORC loads
+# protobuf, which aborts beside the copy that Debian's SentencePiece exports.
 find_package(Parquet CONFIG QUIET)
-if(TARGET Parquet::parquet_shared AND Parquet_VERSION VERSION_GREATER_EQUAL 21 AND ARROW_CSV)
+if(TARGET Parquet::parquet_shared AND Parquet_VERSION VERSION_GREATER_EQUAL 21 AND ARROW_CSV
+   AND NOT ARROW_ORC)
   set(BEVATRON_ARROW_LIBRARIES Parquet::parquet_shared Arrow::arrow_shared)
   return()
 endif()
@@ -21,12 +23,13 @@ find_path(BEVATRON_PYARROW include/parquet/arrow/reader.h
   HINTS $ENV{XDG_CACHE_HOME} $ENV{HOME}/.cache PATH_SUFFIXES bevatron/${wheel_folder}/pyarrow
   NO_DEFAULT_PATH DOC "The pyarrow folder of Apache's wheel")
 if(NOT BEVATRON_PYARROW)
-  message(WARNING "Parquet, Arrow and CSV files will be refused, since Apache Arrow 21 or later "
-                  "was not found. Run scripts/build, or set BEVATRON_PYARROW.")
+  message(WARNING "Parquet, Arrow and CSV files will be refused, since no Apache Arrow 21 or "
+                  "later without ORC was found. Run scripts/build, or set BEVATRON_PYARROW.")
   return()
 endif()
 
-file(GLOB BEVATRON_ARROW_FILES ${BEVATRON_PYARROW}/libparquet.so.* ${BEVATRON_PYARROW}/libarrow.so.*)
+file(GLOB BEVATRON_ARROW_FILES
+  ${BEVATRON_PYARROW}/libparquet.so.* ${BEVATRON_PYARROW}/libarrow.so.*)
 file(GLOB BEVATRON_ARROW_LICENCES ${BEVATRON_PYARROW}-*.dist-info/licenses/*)
 add_library(pyarrow INTERFACE IMPORTED)
 target_include_directories(pyarrow INTERFACE ${BEVATRON_PYARROW}/include)

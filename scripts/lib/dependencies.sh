@@ -48,9 +48,9 @@ need_cudnn_frontend() {
     echo "Could not install $pin; building without cuDNN." >&2
 }
 
-# Unless the system has Apache Arrow: the libraries in Apache's wheel, where CMake looks for them.
+# Unless the system has an Arrow that cmake/arrow.cmake takes: Apache's wheel, where that looks.
 need_arrow() {
-  pkg-config --atleast-version=21 parquet arrow-csv 2>/dev/null && return
+  if pkg-config --atleast-version=21 parquet arrow-csv && ! pkg-config arrow-orc; then return; fi
   local pin folder
   pin=$(<scripts/lib/arrow-requirements.txt)
   folder=$CACHE_FOLDER/${pin/==/-}

@@ -34,10 +34,7 @@ std::shared_ptr<const DataSource> read_raw_text_source(const DataRequest& reques
   const Flags& flags = request.flags;
   Findings& findings = request.findings;
   if (flags.command() != Command::eval) return nullptr;
-  const bool is_shared = !data.text.blend.prefixes.empty();
-  const std::vector<Path>& words =
-      (is_shared ? data.text.blend : data.text.part_blends[static_cast<size_t>(*data.part)])
-          .prefixes;
+  const std::vector<Path>& words = data.text.blend.prefixes;
   const auto raw = std::ranges::find_if(words, names_raw_text);
   if (data.source || raw == words.end()) {
     findings.idle_without("files of text to measure", {"--json-keys", "--document-per",
@@ -64,10 +61,10 @@ std::shared_ptr<const DataSource> read_raw_text_source(const DataRequest& reques
                        .folder_parts = {*data.part}};
   if (config.corpus.json_keys.size() > 1) findings.problem("--json-keys: `eval` measures one key");
   config.corpus.append_eod = true;
-  if (is_shared && flags.has("--split")) {
+  if (flags.has("--split")) {
     config.split = data.text.split;
     config.folder_parts = {Part::train};
-  } else if (is_shared && !flags.has("--part")) {
+  } else if (!flags.has("--part")) {
     config.folder_parts = {Part::valid, Part::test, Part::train};
   }
   return raw_text_source(std::move(config));

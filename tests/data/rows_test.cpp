@@ -251,6 +251,8 @@ configs:
   EXPECT_TRUE(mentions(refusal("d"), {"README.md", "main", "other", "no default"}));
   add({"d/README.md"}, card + "  default: true\n---\n");
   EXPECT_EQ(expand("d"), "d/other/e.json");
+  add({"d/README.md"}, "---\nconfigs:\n- {config_name: m, data_dir: more/x}\n---\n");
+  EXPECT_EQ(expand("d"), "d/more/x/y/d.json");
 }
 
 TEST_F(Inputs, PatternsMatchInAStableOrder) {

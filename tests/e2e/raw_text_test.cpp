@@ -26,7 +26,7 @@ TEST(RawText, EvalMeasuresWhatPreprocessWouldMake) {
   };
   const std::string expected = eval("--data-path a_text_document");
   for (const char* words : {"--data-path a.txt", "--data-path a.csv --json-keys body",
-                            "--data-path set", "--data-path - < a.txt", "--test-data-path a.txt"}) {
+                            "--data-path set", "--data-path - < a.txt"}) {
     EXPECT_EQ(eval(words), expected) << words;
   }
   EXPECT_NE(eval("--data-path set --part train"), expected);

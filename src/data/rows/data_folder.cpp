@@ -92,6 +92,18 @@ FolderSplit split_by_name(const Path& file) {
   return {};
 }
 
+std::string title_of(const FolderSplit& split) {
+  if (split.name.empty()) return "files of no split such as " + excerpt(split.files[0].string());
+  if (split.config.empty() || split.config == "default") return excerpt(split.name);
+  return fmt::format("{} of {}", excerpt(split.name), excerpt(split.config));
+}
+
+std::string count_of_files(size_t count) {
+  return count == 1 ? "1 file" : format_count(static_cast<int64_t>(count)) + " files";
+}
+
+}  // namespace
+
 std::vector<FolderSplit> splits_by_names(const Path& folder, const std::vector<Path>& files) {
   std::map<std::pair<std::string, std::string>, std::vector<Path>> groups;
   for (const Path& file : files) {
@@ -107,18 +119,6 @@ std::vector<FolderSplit> splits_by_names(const Path& folder, const std::vector<P
   for (auto& [key, members] : groups) splits.push_back({key.first, key.second, std::move(members)});
   return splits;
 }
-
-std::string title_of(const FolderSplit& split) {
-  if (split.name.empty()) return "files of no split such as " + excerpt(split.files[0].string());
-  if (split.config.empty() || split.config == "default") return excerpt(split.name);
-  return fmt::format("{} of {}", excerpt(split.name), excerpt(split.config));
-}
-
-std::string count_of_files(size_t count) {
-  return count == 1 ? "1 file" : format_count(static_cast<int64_t>(count)) + " files";
-}
-
-}  // namespace
 
 std::string some_names(const std::vector<std::string>& names) {
   constexpr size_t kShown = 6;

@@ -21,6 +21,9 @@ struct FolderSplit {
 std::vector<FolderSplit> splits_of_card(std::string_view readme, const Path& origin,
                                         const std::vector<Path>& files);
 
+/// The splits that the names of `files`, which are below `folder`, speak of.
+std::vector<FolderSplit> splits_by_names(const Path& folder, const std::vector<Path>& files);
+
 /// "a, b, c and 4 more"
 std::string some_names(const std::vector<std::string>& names);
 

@@ -16,7 +16,8 @@ std::vector<YamlField> one_or_several(const YamlField& field) {
 }
 
 /// Only the splits of which some file is there.
-std::vector<FolderSplit> splits_of_config(const YamlField& config, const std::vector<Path>& files) {
+std::vector<FolderSplit> splits_of_config(const YamlField& config, const Path& root,
+                                          const std::vector<Path>& files) {
   const auto text_at = [&](std::string_view key, const char* otherwise) {
     const std::optional<YamlField> value = config.find(key);
     return value ? value->text() : otherwise;
@@ -45,6 +46,12 @@ std::vector<FolderSplit> splits_of_config(const YamlField& config, const std::ve
         add(entry["split"].text(), entry["path"]);
       }
     }
+  } else if (!folder.empty()) {
+    std::vector<Path> inside;
+    std::ranges::copy_if(files, std::back_inserter(inside),
+                         [&](const Path& file) { return matches_pattern(folder / "**", file); });
+    splits = splits_by_names(root, inside);
+    for (FolderSplit& split : splits) split.config = text_at("config_name", "default");
   }
   std::erase_if(splits, [](const FolderSplit& split) { return split.files.empty(); });
   return splits;
@@ -64,7 +71,7 @@ std::vector<FolderSplit> splits_of_card(std::string_view readme, const Path& ori
   std::vector<std::string> names;
   for (const YamlField& config : one_or_several(*configs)) {
     if (config.is_text()) continue;  // Older cards list only names.
-    std::vector<FolderSplit> splits = splits_of_config(config, files);
+    std::vector<FolderSplit> splits = splits_of_config(config, origin.parent_path(), files);
     if (splits.empty()) continue;
     const std::optional<YamlField> is_default = config.find("default");
     if (splits[0].config == "default" || (is_default && is_default->is_true())) return splits;

@@ -142,8 +142,8 @@ const ArrowLibrary& arrow_library(std::string_view file, std::string_view form) 
     return *BEVATRON_SYMBOL(SharedLibrary({kArrowPlugin}), bevatron_arrow_library)();
   } catch (const Error& error) {
     fail(
-        "{} is {}, which needs {}. It is built where Apache Arrow is found, as by scripts/build, "
-        "and installed in lib/bevatron; JSON Lines can be read without it: {}",
+        "{} is {}, which needs {}. That is built where Apache Arrow is found, as by scripts/build, "
+        "and installed in lib/bevatron; JSON Lines needs none. The loader says: {}",
         file, form, kArrowPlugin, error.what());
   }
 }
