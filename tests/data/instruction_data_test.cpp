@@ -84,7 +84,7 @@ TEST(Records, AMalformedOneIsNamedByFileAndPosition) {
   }
   EXPECT_TRUE(mentions(error_of([] { read("\n{\"prompt\": \"\xE9\"}"); }),
                        {"records.json, line 2", "not UTF-8"}));
-  EXPECT_TRUE(mentions(error_of([] { read("a,b\n1,2\n", "t.csv"); }), {"t.csv", "JSON Lines"}));
+  EXPECT_TRUE(mentions(error_of([] { read("Some prose.\n", "t.txt"); }), {"t.txt", "JSON Lines"}));
   EXPECT_TRUE(mentions(error_of([] { read(R"([{"prompt": "p")"); }), {"line 1", "cut short"}));
 }
 
