@@ -51,9 +51,12 @@ void generate(Model& model, Backend& backend, std::vector<int32_t> prompt,
       require(generation.tiles.empty(), "a text with images has outgrown the context");
       cache.clear();
       unread = (cache.capacity() + 1) / 2;
+    } else if (model.whole().outdates_cache(cache.length(), cache.length() + unread)) {
+      unread += cache.length();
+      cache.clear();
     }
     Attachments attachments{.reading = generation.reading};
-    if (count == 0) attachments.tiles = generation.tiles;
+    if (cache.length() == 0) attachments.tiles = generation.tiles;
     const Tensor logits = backend.to_host(
         model.whole().next_logits(std::span(text).last(unread), cache, attachments));
     if (generation.on_logits) generation.on_logits(logits.values<float>());

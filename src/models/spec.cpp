@@ -49,21 +49,7 @@ std::vector<LogicalTensor> logical_tensors(const ModelSpec& config) {
   return tensors;
 }
 
-std::vector<SetOption> set_options(const ModelSpec& model) {
-  std::vector<SetOption> options;
-  visit_model_options([&]<class Field>(const ModelOption& option, Field ModelSpec::* member) {
-    if (!(model.*member)) return;
-    options.push_back({option});
-    if constexpr (!std::is_same_v<Field, bool>)
-      options.back().value = fmt::format("{}", *(model.*member));
-  });
-  return options;
-}
-
-int64_t longest_sequence(const ModelSpec& model) {
-  return model.attention_window > 0 ? std::min(model.attention_window, model.max_positions)
-                                    : model.max_positions;
-}
+int64_t longest_sequence(const ModelSpec& model) { return model.max_positions; }
 
 int64_t parameter_count(const ModelSpec& config) {
   int64_t count = 0;

@@ -5,8 +5,10 @@
 #include <string>
 #include <vector>
 
+#include "models/layer_set.h"
 #include "models/retro/config.h"
 #include "models/vision/config.h"
+#include "nn/mixer_options.h"
 #include "nn/rotary.h"
 #include "ops/options.h"
 #include "tensor/tensor.h"
@@ -14,6 +16,10 @@
 namespace bevatron {
 
 enum class PositionKind { learned, rotary, none };
+/// Of a layer's norms, around each of its branches.
+enum class NormPlacement { before, after, both };
+/// Of attention's output matrix.
+enum class OutputBias { as_mlp, present, absent };
 
 /// A decoder-only transformer. Every family of models is a set of values of this struct.
 struct ModelSpec {
@@ -26,16 +32,38 @@ struct ModelSpec {
   int64_t vocab_size = 0;        ///< Real ids; padding rows are no part of the model.
   int64_t vocab_multiple = 128;  ///< Each tensor-parallel shard is padded to a multiple of this.
   int64_t max_positions = 0;
-  int64_t attention_window = 0;  ///< Mistral's; longer sequences are refused. 0 is none.
+  int64_t attention_window = 0;  ///< The keys that a query sees, its own included. 0 is all.
 
   PositionKind positions = PositionKind::learned;
   RotaryConfig rotary;
   NormOptions norm;
   Activation activation = Activation::gelu_tanh;
-  bool linear_bias = true;  ///< On the attention output and both MLP matrices.
+  bool linear_bias = true;  ///< On both MLP matrices, and as a rule on the attention output.
   bool qkv_bias = true;
   bool tied_output = true;
-  bool qk_norm = false;  ///< Each head's query and key pass through a norm of the model's kind.
+
+  // visit_model_options in options.h says what these are.
+  bool qk_norm = false;
+  bool wide_qk_norm = false;
+  std::optional<double> attention_scale;
+  std::optional<double> attention_soft_cap;
+  SoftmaxKind softmax = SoftmaxKind::vanilla;
+  bool attention_gate = false;
+  OutputBias output_bias = OutputBias::as_mlp;
+  NormPlacement norm_placement = NormPlacement::before;
+  bool parallel_branches = false;
+  std::optional<double> embedding_multiplier;
+  std::optional<double> residual_multiplier;
+  std::optional<double> logit_multiplier;
+  std::optional<double> logit_soft_cap;
+  std::optional<int64_t> untrained_id;
+
+  LayerSet layers_without_window;
+  LayerSet layers_without_rotary;
+  /// For the layers with a window, where it is not `rotary`. It pairs the same channels.
+  std::optional<RotaryConfig> window_rotary;
+  LayerSet delta_net_layers;  ///< They have a gated DeltaNet in place of attention.
+  DeltaNetShape delta_net;
 
   double hidden_dropout = 0.1;
   double attention_dropout = 0.1;
@@ -45,40 +73,15 @@ struct ModelSpec {
   std::optional<RetroConfig> retro;
   std::optional<VisionConfig> vision;
 
+  bool has_window(int64_t layer) const {
+    return attention_window > 0 && !layers_without_window.contains(layer);
+  }
+  bool has_output_bias() const {
+    return output_bias == OutputBias::as_mlp ? linear_bias : output_bias == OutputBias::present;
+  }
+
   bool operator==(const ModelSpec&) const = default;
 };
-
-struct ModelOption {
-  const char* key;   ///< In checkpoint.json, where it is null at its default.
-  const char* flag;  ///< A toggle for a bool; otherwise it takes a number.
-  const char* help;
-  const char* megatron_arg = nullptr;  ///< Null if Megatron has no such option.
-  double below = 0x1p62;               ///< A number is at least 0, and less than this.
-  bool only_in_training = false;  ///< The logits do not depend on it, so weights may go without.
-};
-
-/// Calls visit(option, member pointer) for each option that stands alone: a bool, or an optional
-/// number. A line here gives it its flag, its place in checkpoints, in `inspect` and in Megatron's
-/// `args`, and a refusal from every export that would lose it.
-void visit_model_options(const auto& visit) {
-  visit(ModelOption{"qk_norm", "--qk-layernorm", "Norm each head's query and key.", "qk_layernorm"},
-        &ModelSpec::qk_norm);
-  visit(ModelOption{"embedding_dropout", "--embedding-dropout",
-                    "Dropout after the embedding; by default --hidden-dropout.", nullptr, 1, true},
-        &ModelSpec::embedding_dropout);
-}
-
-/// One of those options as a model has it.
-struct SetOption {
-  ModelOption option;
-  std::string value;  ///< Empty for a toggle.
-
-  /// As on a command line.
-  std::string text() const { return option.flag + (value.empty() ? "" : " " + value); }
-};
-
-/// Those that are not at their default.
-std::vector<SetOption> set_options(const ModelSpec& model);
 
 struct LogicalTensor {
   std::string name;
@@ -88,10 +91,10 @@ struct LogicalTensor {
 /// The model's weights under the names that checkpoints use:
 ///
 ///     embedding.words.weight   embedding.positions.weight
-///     layers.N.attention_norm.{weight,bias}
-///     layers.N.attention.{query,key,value,output}.{weight,bias}
-///     layers.N.attention.{query_norm,key_norm}.{weight,bias}
-///     layers.N.mlp_norm.{weight,bias}
+///     layers.N.{attention_norm,attention_output_norm}.{weight,bias}
+///     layers.N.attention.{query,key,value,gate,output}.{weight,bias}
+///     layers.N.attention.{query_norm,key_norm}.{weight,bias}   layers.N.attention.sinks.weight
+///     layers.N.{mlp_norm,mlp_output_norm}.{weight,bias}
 ///     layers.N.mlp.{gate,up,down}.{weight,bias}
 ///     final_norm.{weight,bias}   output.weight
 ///

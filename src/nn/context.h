@@ -4,6 +4,7 @@
 
 #include "autograd/tape.h"
 #include "nn/fp8_scaling.h"
+#include "nn/rotary.h"
 #include "nn/tensor_parallel.h"
 #include "params/param_store.h"
 
@@ -42,16 +43,17 @@ struct Pass {
   Tensor positions;        ///< int32
   Tensor token_keys;       ///< int64
   Tensor segment_offsets;  ///< int32
-  Tensor rotary_table;     ///< Absent unless positions are rotary.
+  RotaryAngles rotary;     ///< Absent unless positions are rotary.
+  RotaryAngles window_rotary;  ///< Absent unless the layers with a window have their own.
   Fp8Pass fp8;
-  KvCache* cache = nullptr;  ///< In generation: the keys and values of the tokens before these.
+  KvCache* cache = nullptr;  ///< In generation: what is kept of the tokens before these.
 };
 
-/// The backward pass of dropout, which leaves `grad` as it is.
-inline Tensor dropout_gradient(Backend& backend, const Dropout& dropout, const Tensor& grad) {
-  if (!dropout) return grad;
+/// The backward pass of scale * dropout(x), which leaves `grad` as it is.
+inline Tensor dropout_gradient(Backend& backend, const Dropout& dropout, const Tensor& grad, float scale = 1) {
+  if (!dropout && scale == 1) return grad;
   Tensor dropped = backend.empty_like(grad);
-  backend.run(DropoutAdd{.x = grad, .dropout = dropout, .out = dropped});
+  backend.run(DropoutAdd{.x = grad, .dropout = dropout, .out = dropped, .scale = scale});
   return dropped;
 }
 

@@ -23,9 +23,24 @@ Norm::Norm(const LayerContext& context, const std::string& name, int64_t width,
       bias_(options.kind == NormKind::layer ? &declare(context, name + ".bias", width, 0, place)
                                             : nullptr) {}
 
+void Norm::forward(const Tensor& x, const Tensor& out) const {
+  backend_.run(Normalize{options_, x, gain_.value(), value_or_absent(bias_), out});
+}
+
+void Norm::backward(const Tensor& x, const Tensor& out_grad, const Tensor& addend, const Tensor& x_grad) const {
+  backend_.run(NormBackward{.options = options_,
+                            .x = x,
+                            .gain = gain_.value(),
+                            .out_grad = out_grad,
+                            .addend = addend,
+                            .x_grad = x_grad,
+                            .gain_grad = gain_.gradient(),
+                            .bias_grad = bias_ != nullptr ? bias_->gradient() : GradientSink()});
+}
+
 Tensor Norm::apply(const Tensor& x) const {
   Tensor out = backend_.empty_like(x);
-  backend_.run(Normalize{options_, x, gain_.value(), value_or_absent(bias_), out});
+  forward(x, out);
   return out;
 }
 
@@ -34,14 +49,7 @@ Var Norm::operator()(const Pass& pass, const Var& x) const {
   if (replays_) y.replay = [this, input = x.value] { return apply(input); };
   pass.tape->record([this, input = x.value, x_grad = x.grad, y_grad = y.grad] {
     const Tensor grad = backend_.empty_like(input);
-    backend_.run(NormBackward{.options = options_,
-                              .x = input,
-                              .gain = gain_.value(),
-                              .out_grad = y_grad.take(),
-                              .addend = x_grad.take(),
-                              .x_grad = grad,
-                              .gain_grad = gain_.gradient(),
-                              .bias_grad = bias_ != nullptr ? bias_->gradient() : GradientSink()});
+    backward(input, y_grad.take(), x_grad.take(), grad);
     x_grad.add(backend_, grad);
   });
   return y;

@@ -1,34 +1,37 @@
 #pragma once
 
-#include <array>
+#include <functional>
+#include <memory>
 #include <string>
 
 #include "nn/context.h"
 
 namespace bevatron {
 
-/// RMS-norms the queries, and the keys, over the channels of all heads together, as InternViT does.
-/// Under tensor parallelism the ranks exchange two sums for each token.
+struct QueryKeyNormConfig {
+  NormOptions norm;
+  /// Over the channels of all heads together, with a gain for each; this needs a plain RMSNorm.
+  /// Otherwise each head is normed by itself, and all share their gains.
+  bool across_heads = false;
+};
+
+/// Norms an attention layer's queries, and its keys. It runs within that layer's backward node, so
+/// that the gradient of the fused projection is never copied.
 class QueryKeyNorm {
  public:
-  QueryKeyNorm(const LayerContext& context, const std::string& prefix, int64_t heads,
-               int64_t head_size, double epsilon);
+  /// Turns the gradient of the output into that of the input, in place.
+  using Backward = std::function<void(const Tensor& grad)>;
 
-  /// [tokens, queries | keys | values] of this rank's heads, to the same.
-  Var operator()(const Pass& pass, const Var& qkv) const;
+  virtual ~QueryKeyNorm() = default;
 
- private:
-  /// Queries are part 0 and keys part 1.
-  Tensor part_of(const Tensor& qkv, int part) const;
-  RowNorm norm_of(const Tensor& squares, int part) const;
-  /// fp32 [tokens, 2]: the sums of a * b, or of a * b * gain, over all ranks' channels of each
-  /// part.
-  Tensor sum_products(const Tensor& a, const Tensor& b, bool with_gain) const;
-
-  const LayerContext& context_;
-  int64_t width_;  ///< Of all ranks.
-  double epsilon_;
-  std::array<Param*, 2> gains_;
+  /// Both are [tokens, queries | keys] of this rank's heads, the first `query_width` being queries.
+  virtual Backward apply(const Tensor& x, const Tensor& out, int64_t query_width) const = 0;
 };
+
+std::unique_ptr<const QueryKeyNorm> make_query_key_norm(const LayerContext& context,
+                                                        const std::string& prefix,
+                                                        const QueryKeyNormConfig& config,
+                                                        int64_t heads, int64_t kv_groups,
+                                                        int64_t head_size);
 
 }  // namespace bevatron

@@ -16,17 +16,21 @@ int64_t split_unit(const AttentionConfig& config, int ranks) {
   return config.head_size;
 }
 
-std::optional<HeadNorm> make_head_norm(const LayerContext& context, const std::string& prefix,
-                                       const AttentionConfig& config) {
-  if (!config.head_norm) return std::nullopt;
-  return HeadNorm(context, prefix, config.head_size, *config.head_norm);
+std::vector<Segment> projected_segments(const AttentionConfig& config) {
+  std::vector<Segment> segments{{"query", config.heads * config.head_size},
+                                {"key", config.kv_groups * config.head_size},
+                                {"value", config.kv_groups * config.head_size}};
+  if (config.gated) segments.push_back({"gate", config.heads * config.head_size});
+  return segments;
 }
 
-std::optional<QueryKeyNorm> make_qk_norm(const LayerContext& context, const std::string& prefix,
-                                         const AttentionConfig& config) {
-  if (!config.qk_norm_epsilon) return std::nullopt;
-  require(config.kv_groups == config.heads, "a query-key norm needs a key for each head");
-  return QueryKeyNorm(context, prefix, config.heads, config.head_size, *config.qk_norm_epsilon);
+Param* declare_sinks(const LayerContext& context, const std::string& prefix,
+                     const AttentionConfig& config) {
+  if (config.softmax != SoftmaxKind::learnable) return nullptr;
+  return &context.params.declare({.segments = {{prefix + "sinks.weight", config.heads}},
+                                  .init = {config.init_std},
+                                  .split = Split::rows,
+                                  .unit = 1});
 }
 
 }  // namespace
@@ -38,16 +42,12 @@ SelfAttention::SelfAttention(const LayerContext& context, const std::string& pre
       heads_(deal_units(config.heads, 1, context.tp.rank(), context.tp.size())),
       query_width_(heads_.count * config.head_size),
       kv_width_(query_width_ * config.kv_groups / config.heads),
-      qkv_(context, {prefix,
-                     {{"query", config.heads * config.head_size},
-                      {"key", config.kv_groups * config.head_size},
-                      {"value", config.kv_groups * config.head_size}},
-                     config.hidden,
-                     config.qkv_bias,
-                     config.init_std,
-                     split_unit(config, context.tp.size())}),
-      qk_norm_(make_qk_norm(context, prefix, config)),
-      head_norm_(make_head_norm(context, prefix, config)),
+      projections_(context, {prefix, projected_segments(config), config.hidden, config.qkv_bias,
+                             config.init_std, split_unit(config, context.tp.size())}),
+      qk_norm_(config.qk_norm ? make_query_key_norm(context, prefix, *config.qk_norm, config.heads,
+                                                    config.kv_groups, config.head_size)
+                              : nullptr),
+      sinks_(declare_sinks(context, prefix, config)),
       dropout_(prefix + "weights", config.weight_dropout),
       output_(context,
               {prefix,
@@ -58,65 +58,104 @@ SelfAttention::SelfAttention(const LayerContext& context, const std::string& pre
                split_unit(config, context.tp.size())},
               config.output_dropout) {}
 
-Var SelfAttention::normalize(const Pass& pass, const Var& qkv) const {
-  if (head_norm_) return (*head_norm_)(pass, qkv, query_width_, kv_width_);
-  return qk_norm_ ? (*qk_norm_)(pass, qkv) : qkv;
+SelfAttention::Columns SelfAttention::columns_of(const Tensor& fused) const {
+  const int64_t turned = query_width_ + kv_width_;
+  return {fused.slice_cols(0, turned), fused.slice_cols(turned, kv_width_),
+          config_.gated ? fused.slice_cols(turned + kv_width_, query_width_) : Tensor()};
 }
 
-Attention SelfAttention::describe(const Pass& pass, const Tensor& qkv) const {
-  Tensor keys_and_values = qkv.slice_cols(query_width_, 2 * kv_width_);
-  Tensor key_offsets = pass.segment_offsets;
-  if (pass.cache != nullptr) {
-    keys_and_values = pass.cache->extend(this, keys_and_values);
-    const std::array offsets{0, static_cast<int32_t>(keys_and_values.rows())};
-    key_offsets = upload(context_.backend, offsets);
+Var SelfAttention::attend(const Pass& pass, const Var& fused) const {
+  Backend& backend = context_.backend;
+  const Columns input = columns_of(fused.value);
+  Tensor turned = input.queries_and_keys;
+  QueryKeyNorm::Backward norm_backward;
+  if (qk_norm_) {
+    turned = backend.empty_like(turned);
+    norm_backward = qk_norm_->apply(input.queries_and_keys, turned, query_width_);
   }
-  return {.query = qkv.slice_cols(0, query_width_),
-          .key = keys_and_values.slice_cols(0, kv_width_),
-          .value = keys_and_values.slice_cols(kv_width_, kv_width_),
-          .query_offsets = pass.segment_offsets,
-          .key_offsets = key_offsets,
-          .head_size = config_.head_size,
-          .causal = config_.causal,
-          .dropout = dropout_.over(context_, pass.token_keys, pass.training),
-          .first_head = heads_.first};
+  const RotaryAngles angles = config_.rotary != nullptr ? pass.*config_.rotary : RotaryAngles();
+  rotate(angles, turned, false);
+  const auto op = std::make_shared<Attention>(describe(pass, turned, input.values));
+
+  const Saved result = [this, op, gates = input.gates] {
+    return apply_gates(gates, heads_of(*op));
+  };
+  Var y = pass.tape->track(result());
+  y.replay = result;
+  if (config_.recompute_core) op->out = op->log_sum = {};
+  pass.tape->record([=, this, &backend, shape = fused.value.shape(), gates = input.gates,
+                     fused_grad = fused.grad, y_grad = y.grad] {
+    const Tensor grad = backend.empty(op->query.dtype(), shape);
+    const Columns grads = columns_of(grad);
+    attend_backward(*op, gates, y_grad.take(), grads);
+    rotate(angles, grads.queries_and_keys, true);
+    if (norm_backward) norm_backward(grads.queries_and_keys);
+    fused_grad.add(backend, grad);
+  });
+  return y;
 }
 
-void SelfAttention::run(Attention& op) const {
+void SelfAttention::rotate(const RotaryAngles& angles, const Tensor& queries_and_keys,
+                           bool inverse) const {
+  if (!angles.table) return;
+  context_.backend.run(Rotation{queries_and_keys, angles.rows, angles.table, config_.head_size,
+                                config_.rotary_interleaved, inverse});
+}
+
+Attention SelfAttention::describe(const Pass& pass, const Tensor& queries_and_keys,
+                                  const Tensor& values) const {
+  Attention op{.query = queries_and_keys.slice_cols(0, query_width_),
+               .key = queries_and_keys.slice_cols(query_width_, kv_width_),
+               .value = values,
+               .query_offsets = pass.segment_offsets,
+               .key_offsets = pass.segment_offsets,
+               .head_size = config_.head_size,
+               .causal = config_.causal,
+               .dropout = dropout_.over(context_, pass.token_keys, pass.training),
+               .first_head = heads_.first,
+               .window = config_.window,
+               .scale = config_.scale,
+               .soft_cap = config_.soft_cap,
+               .sinks = config_.softmax == SoftmaxKind::off_by_one
+                            ? context_.backend.zeros(DType::f32, {heads_.count})
+                            : value_or_absent(sinks_)};
+  if (pass.cache == nullptr) return op;
+  op.key = pass.cache->extend(&projections_, op.key);
+  op.value = pass.cache->extend(&output_, op.value);
+  op.key_offsets = upload(context_.backend, std::array{0, static_cast<int32_t>(op.key.rows())});
+  return op;
+}
+
+Tensor SelfAttention::heads_of(Attention& op) const {
+  if (op.out) return op.out;
   op.out = context_.backend.empty_like(op.query);
   op.log_sum = context_.backend.empty(DType::f32, {op.heads(), op.query.rows()});
   context_.backend.run(op);
+  return op.out;
 }
 
-Var SelfAttention::attend(const Pass& pass, const Var& qkv) const {
-  const auto rotate = [this, positions = pass.positions, table = pass.rotary_table](
-                          const Tensor& fused, bool inverse) {
-    if (!table) return;
-    context_.backend.run(Rotation{fused.slice_cols(0, query_width_ + kv_width_), positions, table,
-                                  config_.head_size, config_.rotary_interleaved, inverse});
-  };
-  rotate(qkv.value, false);
-  const auto op = std::make_shared<Attention>(describe(pass, qkv.value));
-  run(*op);
+Tensor SelfAttention::apply_gates(const Tensor& gates, const Tensor& heads) const {
+  if (!gates) return heads;
+  Tensor out = context_.backend.empty_like(heads);
+  context_.backend.run(Activate{Activation::sigmoid, gates, out, heads});
+  return out;
+}
 
-  Var y = pass.tape->track(op->out);
-  y.replay = [this, op] {
-    if (!op->out) run(*op);
-    return op->out;
-  };
-  if (config_.recompute_core) op->out = op->log_sum = {};
-  pass.tape->record([this, op, rotate, restore = y.replay, qkv_grad = qkv.grad, y_grad = y.grad] {
-    const Tensor out = restore();
-    const Tensor grad =
-        context_.backend.empty(out.dtype(), {out.rows(), query_width_ + 2 * kv_width_});
-    context_.backend.run(AttentionBackward{
-        *op,
-        {y_grad.take(), grad.slice_cols(0, query_width_), grad.slice_cols(query_width_, kv_width_),
-         grad.slice_cols(query_width_ + kv_width_, kv_width_)}});
-    rotate(grad, true);
-    qkv_grad.add(context_.backend, grad);
-  });
-  return y;
+void SelfAttention::attend_backward(Attention& op, const Tensor& gates, Tensor out_grad,
+                                    const Columns& grads) const {
+  Backend& backend = context_.backend;
+  const Tensor heads = heads_of(op);
+  if (gates) {
+    const Tensor heads_grad = backend.empty_like(heads);
+    backend.run(
+        ActivateBackward{Activation::sigmoid, gates, out_grad, grads.gates, heads, heads_grad});
+    out_grad = heads_grad;
+  }
+  backend.run(AttentionBackward{op,
+                                {out_grad, grads.queries_and_keys.slice_cols(0, query_width_),
+                                 grads.queries_and_keys.slice_cols(query_width_, kv_width_),
+                                 grads.values,
+                                 sinks_ != nullptr ? sinks_->gradient() : GradientSink()}});
 }
 
 }  // namespace bevatron

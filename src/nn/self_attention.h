@@ -1,10 +1,11 @@
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <string>
 
-#include "nn/head_norm.h"
 #include "nn/linear.h"
+#include "nn/mixer_options.h"
 #include "nn/query_key_norm.h"
 
 namespace bevatron {
@@ -16,19 +17,26 @@ struct AttentionConfig {
   int64_t head_size = 0;
   bool qkv_bias = true;
   bool output_bias = true;
-  bool rotary_interleaved = false;
   double weight_dropout = 0;
   double output_dropout = 0;
   double init_std = 0;
   double output_init_std = 0;
   bool recompute_core = false;  ///< Compute the heads' outputs again rather than save them.
   bool causal = true;
-  std::optional<double> qk_norm_epsilon;  ///< Gives it a QueryKeyNorm.
-  std::optional<NormOptions> head_norm;   ///< Gives it a HeadNorm.
+  std::optional<QueryKeyNormConfig> qk_norm;
+  RotaryAngles Pass::* rotary = nullptr;  ///< Which of a pass's angles it turns by, if any.
+  bool rotary_interleaved = false;
+  int64_t window = 0;  ///< These three are as in the Attention op.
+  std::optional<double> scale;
+  double soft_cap = 0;
+  SoftmaxKind softmax = SoftmaxKind::vanilla;
+  bool gated = false;  ///< The heads' outputs are multiplied by sigmoid(gate(x)).
 
-  /// For each token of a forward pass that attends to `keys` tokens.
+  /// For each token of a forward pass over `keys` tokens.
   int64_t multiplications(int64_t keys) const {
-    return 2 * head_size * (hidden * (heads + kv_groups) + keys * heads);
+    const int64_t projected = (gated ? 3 : 2) * heads + 2 * kv_groups;
+    const int64_t seen = window > 0 ? std::min(window, keys) : keys;
+    return head_size * (hidden * projected + 2 * seen * heads);
   }
 };
 
@@ -40,24 +48,37 @@ class SelfAttention {
                 const AttentionConfig& config);
 
   Branch operator()(const Pass& pass, const Var& x) const {
-    return {output_, pass, attend(pass, normalize(pass, qkv_(pass, x)))};
+    return {output_, pass, attend(pass, projections_(pass, x))};
   }
 
  private:
-  Var normalize(const Pass& pass, const Var& qkv) const;
-  /// From [tokens, queries | keys | values] of this rank's heads, which it turns in place.
-  Var attend(const Pass& pass, const Var& qkv) const;
-  Attention describe(const Pass& pass, const Tensor& qkv) const;
-  void run(Attention& op) const;
+  /// The columns of [tokens, queries | keys | values | gates] of this rank's heads.
+  struct Columns {
+    Tensor queries_and_keys;
+    Tensor values;
+    Tensor gates;  ///< Absent unless it is gated.
+  };
+
+  Columns columns_of(const Tensor& fused) const;
+  /// From those columns, of which it may change the queries and keys.
+  Var attend(const Pass& pass, const Var& fused) const;
+  void rotate(const RotaryAngles& angles, const Tensor& queries_and_keys, bool inverse) const;
+  Attention describe(const Pass& pass, const Tensor& queries_and_keys, const Tensor& values) const;
+  /// Runs `op` unless it still has its results.
+  Tensor heads_of(Attention& op) const;
+  Tensor apply_gates(const Tensor& gates, const Tensor& heads) const;
+  /// Writes the gradients of the queries, keys, values and gates from that of the output.
+  void attend_backward(Attention& op, const Tensor& gates, Tensor out_grad,
+                       const Columns& grads) const;
 
   const LayerContext& context_;
   AttentionConfig config_;
   IndexRange heads_;  ///< These three are this rank's.
   int64_t query_width_;
   int64_t kv_width_;
-  ColumnParallelLinear qkv_;
-  std::optional<QueryKeyNorm> qk_norm_;
-  std::optional<HeadNorm> head_norm_;
+  ColumnParallelLinear projections_;
+  std::unique_ptr<const QueryKeyNorm> qk_norm_;
+  Param* sinks_;  ///< Null unless they are learned.
   DropoutSite dropout_;
   RowParallelLinear output_;
 };

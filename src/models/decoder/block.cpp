@@ -1,41 +1,86 @@
 #include "models/decoder/block.h"
 
 #include <cmath>
+#include <memory>
 
 namespace bevatron {
+namespace {
+
+/// Two branches per layer add to the residual stream, whose variance should not grow with depth.
+double branch_init_std(const ModelSpec& model) {
+  return model.init_std / std::sqrt(2.0 * static_cast<double>(model.layers));
+}
+
+/// Dropout comes last, so it moves behind a norm that follows the branch.
+double branch_dropout(const ModelSpec& model) {
+  return model.norm_placement == NormPlacement::before ? model.hidden_dropout : 0;
+}
+
+ResidualConfig residual_of(const ModelSpec& model) {
+  ResidualConfig residual{.width = model.hidden,
+                          .multiplier = model.residual_multiplier.value_or(1),
+                          .dropout = model.hidden_dropout - branch_dropout(model)};
+  if (model.norm_placement != NormPlacement::after) residual.input_norm = model.norm;
+  if (model.norm_placement != NormPlacement::before) residual.output_norm = model.norm;
+  return residual;
+}
+
+AttentionConfig attention_of(const ModelSpec& model, int64_t layer) {
+  AttentionConfig attention{.hidden = model.hidden,
+                            .heads = model.heads,
+                            .kv_groups = model.kv_groups,
+                            .head_size = model.head_size,
+                            .qkv_bias = model.qkv_bias,
+                            .output_bias = model.has_output_bias(),
+                            .weight_dropout = model.attention_dropout,
+                            .output_dropout = branch_dropout(model),
+                            .init_std = model.init_std,
+                            .output_init_std = branch_init_std(model),
+                            .rotary_interleaved = model.rotary.interleaved,
+                            .window = model.has_window(layer) ? model.attention_window : 0,
+                            .scale = model.attention_scale,
+                            .soft_cap = model.attention_soft_cap.value_or(0),
+                            .softmax = model.softmax,
+                            .gated = model.attention_gate};
+  if (model.qk_norm || model.wide_qk_norm) attention.qk_norm = {model.norm, model.wide_qk_norm};
+  if (!model.layers_without_rotary.contains(layer)) {
+    const bool own = model.window_rotary && model.has_window(layer);
+    attention.rotary = own ? &Pass::window_rotary : &Pass::rotary;
+  }
+  return attention;
+}
+
+template <class Layer>
+DecoderBlock::Mixer as_mixer(const LayerContext& context, const std::string& prefix, const auto& config) {
+  return [layer = std::make_shared<const Layer>(context, prefix, config)](const Pass& pass, const Var& x) { return (*layer)(pass, x); };
+}
+
+DecoderBlock::Mixer make_mixer(const LayerContext& context, const std::string& prefix, const LayerSpec& spec) {
+  return as_mixer<SelfAttention>(context, prefix + "attention.", spec.attention);
+}
+
+}  // namespace
 
 LayerSpec layer_spec(const ModelSpec& model, int64_t index) {
-  // Two branches per layer add to the residual stream, whose variance should not grow with depth.
-  const double output_init_std =
-      model.init_std / std::sqrt(2.0 * static_cast<double>(model.layers));
-  return {.norm = model.norm,
-          .attention = {.hidden = model.hidden,
-                        .heads = model.heads,
-                        .kv_groups = model.kv_groups,
-                        .head_size = model.head_size,
-                        .qkv_bias = model.qkv_bias,
-                        .output_bias = model.linear_bias,
-                        .rotary_interleaved = model.rotary.interleaved,
-                        .weight_dropout = model.attention_dropout,
-                        .output_dropout = model.hidden_dropout,
-                        .init_std = model.init_std,
-                        .output_init_std = output_init_std,
-                        .head_norm = model.qk_norm ? std::optional(model.norm) : std::nullopt},
+  return {.residual = residual_of(model),
+          .attention = attention_of(model, index),
           .mlp = {.hidden = model.hidden,
                   .width = model.ffn_hidden,
                   .activation = model.activation,
                   .bias = model.linear_bias,
-                  .dropout = model.hidden_dropout,
+                  .dropout = branch_dropout(model),
                   .init_std = model.init_std,
-                  .output_init_std = output_init_std},
+                  .output_init_std = branch_init_std(model)},
+          .parallel = model.parallel_branches,
           .reads_neighbours = model.retro && has_cross_attention(index, model.layers)};
 }
 
 DecoderBlock::DecoderBlock(const LayerContext& context, const std::string& prefix,
                            const LayerSpec& spec)
-    : attention_norm_(context, prefix + "attention_norm", spec.attention.hidden, spec.norm),
-      attention_(context, prefix + "attention.", spec.attention),
-      mlp_norm_(context, prefix + "mlp_norm", spec.mlp.hidden, spec.norm),
+    : parallel_(spec.parallel),
+      around_mixer_(context, prefix + "attention", spec.residual),
+      mixer_(make_mixer(context, prefix, spec)),
+      around_mlp_(context, prefix + "mlp", spec.residual),
       mlp_(context, prefix + "mlp.", spec.mlp) {}
 
 }  // namespace bevatron

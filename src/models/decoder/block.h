@@ -2,16 +2,17 @@
 
 #include "models/spec.h"
 #include "nn/mlp.h"
-#include "nn/norm.h"
+#include "nn/residual.h"
 #include "nn/self_attention.h"
 
 namespace bevatron {
 
 /// All that one layer of a decoder is.
 struct LayerSpec {
-  NormOptions norm;
+  ResidualConfig residual;  ///< Around each of the two branches.
   AttentionConfig attention;
   MlpConfig mlp;
+  bool parallel = false;          ///< The MLP reads the layer's input, as attention does.
   bool reads_neighbours = false;  ///< Retro's cross-attention comes between the two.
 
   int64_t multiplications(int64_t keys) const {
@@ -22,24 +23,27 @@ struct LayerSpec {
 /// The one place where a model's options become those of its layers.
 LayerSpec layer_spec(const ModelSpec& model, int64_t index);
 
-/// One pre-norm transformer layer.
+/// One transformer layer: a branch that mixes tokens, and an MLP.
 class DecoderBlock {
  public:
+  using Mixer = std::function<Branch(const Pass&, const Var&)>;
   using Insert = std::function<Var(const Var&)>;
 
   DecoderBlock(const LayerContext& context, const std::string& prefix, const LayerSpec& spec);
 
   /// [tokens, hidden] to [tokens, hidden]
   Var operator()(const Pass& pass, Var x, const Insert& cross_attention = {}) const {
-    x = x + attention_(pass, attention_norm_(pass, x));
-    if (cross_attention) x = cross_attention(x);
-    return x + mlp_(pass, mlp_norm_(pass, x));
+    Var h = around_mixer_.add(x, mixer_(pass, around_mixer_.input(pass, x)));
+    if (cross_attention) h = cross_attention(h);
+    if (!parallel_) x = h;
+    return around_mlp_.add(h, mlp_(pass, around_mlp_.input(pass, x)));
   }
 
  private:
-  Norm attention_norm_;
-  SelfAttention attention_;
-  Norm mlp_norm_;
+  bool parallel_;
+  Residual around_mixer_;
+  Mixer mixer_;
+  Residual around_mlp_;
   Mlp mlp_;
 };
 

@@ -28,6 +28,7 @@ DecoderStage::DecoderStage(const LayerContext& context, const ModelSpec& config,
   const auto mark_params = [&] { param_bounds_.push_back(params.params().size()); };
   if (config.positions == PositionKind::rotary) {
     rotary_.emplace(context.backend, config.rotary, config.head_size);
+    if (config.window_rotary) window_rotary_.emplace(context.backend, *config.window_rotary, config.head_size);
   }
 
   mark_params();
@@ -44,7 +45,7 @@ DecoderStage::DecoderStage(const LayerContext& context, const ModelSpec& config,
                            .partial_gradient = context.tp.sequence_parallel()});
     }
     embedding_.emplace(context, *words, positions,
-                       config.embedding_dropout.value_or(config.hidden_dropout));
+                       EmbeddingConfig{config.embedding_dropout.value_or(config.hidden_dropout), config.embedding_multiplier.value_or(1), config.untrained_id});
     if (config.vision) images_.emplace(context, config, execution);
   }
 
@@ -64,13 +65,9 @@ DecoderStage::DecoderStage(const LayerContext& context, const ModelSpec& config,
   mark_params();
   if (place.is_last()) {
     final_norm_.emplace(context, "final_norm", config.hidden, config.norm);
-    if (!config.tied_output) {
-      output_.emplace(context, declare_vocabulary("output.weight", Tie::none));
-    } else {
-      output_.emplace(context, words != nullptr
-                                   ? *words
-                                   : declare_vocabulary("embedding.words.weight", Tie::copy));
-    }
+    if (!config.tied_output) words = &declare_vocabulary("output.weight", Tie::none);
+    if (words == nullptr) words = &declare_vocabulary("embedding.words.weight", Tie::copy);
+    output_.emplace(context, *words, LogitOptions{config.logit_multiplier.value_or(1), config.logit_soft_cap.value_or(0)});
   }
   mark_params();
   params.end_bucket();
@@ -90,12 +87,17 @@ Pass DecoderStage::begin_pass(Tape& tape, const Microbatch& batch) {
   const int64_t positions = *std::max_element(batch.positions.begin(), batch.positions.end()) + 1;
   require(config_.positions != PositionKind::learned || positions <= config_.max_positions,
           "a position lies past the learned ones");
-  return {.tape = &tape,
+  Pass pass{.tape = &tape,
           .training = tape.recording(),
           .positions = upload(backend, batch.positions),
           .token_keys = upload(backend, batch.token_keys),
-          .segment_offsets = upload(backend, batch.segment_offsets),
-          .rotary_table = rotary_ ? rotary_->covering(positions) : Tensor()};
+          .segment_offsets = upload(backend, batch.segment_offsets)};
+  const auto angles = [&](std::optional<RotaryTable>& table) {
+    return table ? table->angles(batch.positions, batch.sample_offsets, pass.positions) : RotaryAngles();
+  };
+  pass.rotary = angles(rotary_);
+  pass.window_rotary = angles(window_rotary_);
+  return pass;
 }
 
 size_t DecoderStage::recomputed_from(size_t block) const {
@@ -108,7 +110,7 @@ size_t DecoderStage::recomputed_from(size_t block) const {
 }
 
 Var DecoderStage::embed(const Pass& pass, const Microbatch& batch) const {
-  const Var text = embedding_.value()(pass, upload(context_.backend, batch.tokens));
+  const Var text = embedding_.value()(pass, batch.tokens);
   return images_ ? (*images_)(pass, text, batch.tiles) : text;
 }
 
@@ -184,12 +186,22 @@ Tensor DecoderStage::logits(const Microbatch& batch) {
   return logits_of(infer(batch, nullptr, nullptr));
 }
 
+// Dynamic scaling changes the frequencies at every token. There the keys stay as they were turned,
+// as they do in transformers.
+bool DecoderStage::outdates_cache(int64_t known, int64_t length) const {
+  const auto switches = [&](const RotaryConfig& rotary) {
+    return rotary.long_rope && known <= rotary.long_rope->original_positions && length > rotary.long_rope->original_positions;
+  };
+  return switches(config_.rotary) || (config_.window_rotary && switches(*config_.window_rotary));
+}
+
 Tensor DecoderStage::next_logits(std::span<const int32_t> tokens, KvCache& cache,
                                  const Attachments& attachments) {
   Microbatch batch{.tokens = {tokens.begin(), tokens.end()},
                    .positions = std::vector<int32_t>(tokens.size()),
                    .token_keys = std::vector<int64_t>(tokens.size()),
                    .segment_offsets = {0, static_cast<int32_t>(tokens.size())},
+                   .sample_offsets = {0, static_cast<int32_t>(tokens.size())},
                    .tiles = {attachments.tiles.begin(), attachments.tiles.end()}};
   std::iota(batch.positions.begin(), batch.positions.end(), cache.length());
   const Tensor states = infer(batch, &cache, attachments.reading);

@@ -35,7 +35,9 @@ class DecoderStage final : public Stage {
   /// in `cache` and then `tokens`, which join the cache.
   Tensor next_logits(std::span<const int32_t> tokens, KvCache& cache,
                      const Attachments& attachments = {});
-  /// Likewise the logits [tokens, vocabulary] that follow each token of `batch`, without dropout.
+  /// Whether all that a cache holds of `known` tokens must be computed again for a text of `length`.
+  bool outdates_cache(int64_t known, int64_t length) const;
+  /// For such a model, the logits [tokens, vocabulary] that follow each token of `batch`, without dropout.
   Tensor logits(const Microbatch& batch);
 
  private:
@@ -56,6 +58,7 @@ class DecoderStage final : public Stage {
   ModelSpec config_;
   ExecutionConfig execution_;
   std::optional<RotaryTable> rotary_;
+  std::optional<RotaryTable> window_rotary_;
   std::optional<Embedding> embedding_;
   std::optional<ImageEncoder> images_;
   std::deque<DecoderBlock> blocks_;

@@ -46,6 +46,7 @@ NeighbourEncoder::NeighbourEncoder(const LayerContext& context, const ModelSpec&
   LayerSpec spec = layer_spec(encoder, 0);
   spec.attention.recompute_core = recompute_attention;
   spec.attention.causal = false;
+  spec.attention.window = 0;
   for (int64_t layer = 0; layer < retro_.encoder_layers; ++layer) {
     blocks_.emplace_back(context, layer_prefix(layer), spec);
   }
@@ -72,7 +73,7 @@ Var NeighbourEncoder::operator()(const Pass& decoder, const ChunkPlan& plan,
     return h + cross_attention_(by_chunk, cross_attention_norm_(pass, h), key_value,
                                 even_offsets(backend_, chunks, plan.chunk_length));
   };
-  Var x = embedding_(pass, upload(backend_, plan.neighbour_tokens));
+  Var x = embedding_(pass, plan.neighbour_tokens);
   x = blocks_.front()(pass, std::move(x), read_chunk);
   for (size_t layer = 1; layer < blocks_.size(); ++layer) x = blocks_[layer](pass, x);
   return x;

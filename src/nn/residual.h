@@ -1,0 +1,39 @@
+#pragma once
+
+#include <optional>
+#include <string>
+
+#include "nn/linear.h"
+#include "nn/norm.h"
+
+namespace bevatron {
+
+struct ResidualConfig {
+  int64_t width = 0;
+  std::optional<NormOptions> input_norm;
+  std::optional<NormOptions> output_norm;
+  double multiplier = 1;
+  double dropout = 0;  ///< Only where there is an output norm; otherwise the branch has its own.
+};
+
+/// What lies between the residual stream and one of its branches, on both sides:
+/// stream + multiplier * output_norm(branch(input_norm(stream))), where each part is optional.
+class Residual {
+ public:
+  /// `name` is the branch's: "layers.3.mlp".
+  Residual(const LayerContext& context, const std::string& name, const ResidualConfig& config);
+
+  Var input(const Pass& pass, const Var& stream) const {
+    return input_norm_ ? (*input_norm_)(pass, stream) : stream;
+  }
+  Var add(const Var& stream, const Branch& branch) const;
+
+ private:
+  const LayerContext& context_;
+  std::optional<Norm> input_norm_;
+  std::optional<Norm> output_norm_;
+  float multiplier_;
+  DropoutSite dropout_;
+};
+
+}  // namespace bevatron
