@@ -7,6 +7,7 @@
 #include <cmath>
 #include <type_traits>
 
+#include "models/options.h"
 #include "models/vision/presets.h"
 
 namespace bevatron {
@@ -21,6 +22,9 @@ constexpr auto names(Activation) {
                     "silu",          "relu",        "sigmoid",      "geglu_tanh", "geglu_erf",
                     "squared_reglu", "quick_geglu", "reglu",        "glu"};
 }
+constexpr auto names(SoftmaxKind) { return std::array{"vanilla", "off_by_one", "learnable"}; }
+constexpr auto names(OutputBias) { return std::array{"as_mlp", "present", "absent"}; }
+constexpr auto names(NormPlacement) { return std::array{"before", "after", "both"}; }
 constexpr auto names(TowerKind) { return std::array{"internvit", "clip", "siglip"}; }
 constexpr auto names(ResizeFilter) {
   return std::array{"nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"};
@@ -38,6 +42,18 @@ constexpr auto names(TokenizerKind) {
                     "llama2",       "marked_sentencepiece"};
 }
 
+template <class T>
+struct IfSet {
+  T& field;
+};
+
+/// Visits a field that is stored only where it is not at its default.
+template <class T>
+void visit_if_set(auto& visit, const char* key, T& field) {
+  IfSet<T> marked{field};
+  visit(key, marked);
+}
+
 // Each struct's fields, listed once for both reading and writing.
 void fields(auto& visit, Llama3Scaling& scaling) {
   visit("factor", scaling.factor);
@@ -46,12 +62,44 @@ void fields(auto& visit, Llama3Scaling& scaling) {
   visit("original_positions", scaling.original_positions);
 }
 
+void fields(auto& visit, YarnScaling& scaling) {
+  visit("factor", scaling.factor);
+  visit("original_positions", scaling.original_positions);
+  visit("beta_fast", scaling.beta_fast);
+  visit("beta_slow", scaling.beta_slow);
+  visit("whole_pairs", scaling.whole_pairs);
+  visit("amplitude", scaling.amplitude);
+}
+
+void fields(auto& visit, LongRopeScaling& scaling) {
+  visit("short_factors", scaling.short_factors);
+  visit("long_factors", scaling.long_factors);
+  visit("original_positions", scaling.original_positions);
+  visit("amplitude", scaling.amplitude);
+}
+
+void fields(auto& visit, DynamicScaling& scaling) {
+  visit("factor", scaling.factor);
+  visit("original_positions", scaling.original_positions);
+}
+
+void fields(auto& visit, DeltaNetShape& shape) {
+  visit("key_heads", shape.key_heads);
+  visit("value_heads", shape.value_heads);
+  visit("key_size", shape.key_size);
+  visit("value_size", shape.value_size);
+  visit("conv_width", shape.conv_width);
+}
+
 void fields(auto& visit, RotaryConfig& rotary) {
   visit("base", rotary.base);
   visit("percent", rotary.percent);
   visit("interleaved", rotary.interleaved);
   visit("interpolation", rotary.interpolation);
   visit("llama3", rotary.llama3);
+  visit_if_set(visit, "yarn", rotary.yarn);
+  visit_if_set(visit, "long_rope", rotary.long_rope);
+  visit_if_set(visit, "dynamic", rotary.dynamic);
 }
 
 void fields(auto& visit, NormOptions& norm) {
@@ -129,15 +177,12 @@ void fields(auto& visit, ModelSpec& model) {
   visit("init_std", model.init_std);
   visit("vision", model.vision);
   visit("retro", model.retro);
-  visit_model_options([&]<class Field>(const ModelOption& option, Field ModelSpec::* member) {
-    if constexpr (std::is_same_v<Field, bool>) {
-      std::optional<bool> if_set = model.*member ? std::optional(true) : std::nullopt;
-      visit(option.key, if_set);
-      model.*member = if_set.value_or(false);
-    } else {
-      visit(option.key, model.*member);
-    }
+  visit_model_options([&](const ModelOption& option, auto member) {
+    visit_if_set(visit, option.key, model.*member);
   });
+  visit_if_set(visit, "window_rotary", model.window_rotary);
+  visit_if_set(visit, "delta_net_layers", model.delta_net_layers);
+  visit_if_set(visit, "delta_net", model.delta_net);
 }
 
 void fields(auto& visit, Progress& progress) {
@@ -264,6 +309,9 @@ template <class T>
 concept List = std::is_same_v<T, std::vector<typename T::value_type>>;
 
 template <class T>
+concept Marked = requires(T marked) { marked.field; };
+
+template <class T>
 OrderedJson encode(T value) {
   if constexpr (std::is_floating_point_v<T>) {
     return stored_number(value);
@@ -275,11 +323,19 @@ OrderedJson encode(T value) {
     OrderedJson items = OrderedJson::array();
     for (auto& item : value) items.push_back(encode(std::move(item)));
     return items;
+  } else if constexpr (std::is_same_v<T, LayerSet>) {
+    return value.numbers;
   } else if constexpr (Optional<T>) {
     return value ? encode(*value) : OrderedJson();
   } else {
     OrderedJson members = OrderedJson::object();
-    auto write = [&](const char* key, auto& field) { members[key] = encode(field); };
+    auto write = [&](const char* key, auto& field) {
+      if constexpr (!Marked<std::remove_cvref_t<decltype(field)>>) {
+        members[key] = encode(field);
+      } else if (field.field != std::remove_cvref_t<decltype(field.field)>{}) {
+        members[key] = encode(field.field);
+      }
+    };
     fields(write, value);
     return members;
   }
@@ -300,12 +356,19 @@ T decode(const JsonField& json) {
       value.push_back(decode<typename T::value_type>(item));
   } else if constexpr (std::is_same_v<T, PerChannel>) {
     value = parse_per_channel(json);
+  } else if constexpr (std::is_same_v<T, LayerSet>) {
+    value.numbers = decode<std::vector<int64_t>>(json);
+  } else if constexpr (Optional<T>) {
+    value = decode<typename T::value_type>(json);
   } else {
     std::vector<std::string_view> known;
     auto read = [&]<class Field>(const char* key, Field& field) {
       known.emplace_back(key);
-      if constexpr (Optional<Field>) {
-        if (const auto member = json.find(key)) field = decode<typename Field::value_type>(*member);
+      if constexpr (Marked<Field>) {
+        if (const auto member = json.find(key))
+          field.field = decode<std::remove_cvref_t<decltype(field.field)>>(*member);
+      } else if constexpr (Optional<Field>) {
+        if (const auto member = json.find(key)) field = decode<Field>(*member);
       } else {
         field = decode<Field>(json[key]);
       }
@@ -389,7 +452,7 @@ TokenizerKind parse_tokenizer_kind(const JsonField& field) { return decode<Token
 
 void check_model_sizes(const ModelSpec& model, const Path& origin) {
   const auto check = size_check(origin);
-  check("number of layers", model.layers, 1 << 12);
+  check("number of layers", model.layers, kMaxStoredLayers);
   check("hidden size", model.hidden, 1 << 20);
   check("MLP width", model.ffn_hidden, 1 << 24);
   check("number of heads", model.heads, 1 << 12);
@@ -404,14 +467,15 @@ void check_model_sizes(const ModelSpec& model, const Path& origin) {
     check("number of chunks in a neighbour", retro->retrieved_chunks, 1 << 6);
     check("number of encoder layers", retro->encoder_layers, 1 << 10);
   }
-  visit_model_options([&]<class Field>(const ModelOption& option, Field ModelSpec::* member) {
-    if constexpr (!std::is_same_v<Field, bool>) {
-      const double value = (model.*member).value_or(0);
-      if (value >= 0 && value < option.below) return;
-      fail("{}: {} is {}, but it must be from 0 to below {}", origin.string(), option.key, value,
-           option.below);
-    }
-  });
+  if (model.attention_window != 0) check("window", model.attention_window, 1 << 28);
+  if (!model.delta_net_layers.empty()) {
+    check("number of DeltaNet's key heads", model.delta_net.key_heads, 1 << 12);
+    check("number of DeltaNet's value heads", model.delta_net.value_heads, 1 << 12);
+    check("size of DeltaNet's keys", model.delta_net.key_size, 1 << 14);
+    check("size of DeltaNet's values", model.delta_net.value_size, 1 << 14);
+    check("width of DeltaNet's convolution", model.delta_net.conv_width, 1 << 8);
+  }
+  for (const std::string& fault : option_faults(model)) fail("{}: {}", origin.string(), fault);
   if (model.heads % model.kv_groups != 0) {
     fail("{}: {} heads cannot share {} key-value heads evenly", origin.string(), model.heads,
          model.kv_groups);

@@ -1,226 +1,137 @@
 #include "config/model_settings.h"
 
 #include <algorithm>
-#include <array>
 
+#include "config/model_changes.h"
 #include "config/retro_settings.h"
 #include "config/vision_settings.h"
+#include "models/options.h"
 
 namespace bevatron {
 namespace {
 
 constexpr int64_t kMaxParameters = 1'000'000'000'000'000;
 
-std::string show(int64_t value) { return std::to_string(value); }
-std::string show(double value) { return fmt::format("{}", value); }
-std::string show(std::optional<double> value) { return value ? show(*value) : "none of its own"; }
-std::string show(NormKind kind) { return kind == NormKind::rms ? "RMSNorm" : "LayerNorm"; }
-std::string show(PositionKind kind) {
-  return std::array{"learned_absolute", "rope", "none"}[static_cast<int>(kind)];
-}
-std::string show(Activation kind) {
-  return std::array{"tanh GELU", "exact GELU", "squared ReLU", "SwiGLU"}[static_cast<int>(kind)];
-}
-std::string show(const std::optional<Llama3Scaling>& scaling) {
-  return scaling ? fmt::format("a factor of {}", scaling->factor) : "no scaling";
-}
-
-template <class T>
-std::string describe_conflict(std::string_view flag, const T& wanted, const Path& folder,
-                              const T& saved) {
-  if constexpr (std::is_same_v<T, bool>) {
-    return fmt::format("{} is given, but {} was made without it", flag, folder.string());
-  } else {
-    return fmt::format("{} asks for {}, but {} has {}", flag, show(wanted), folder.string(),
-                       show(saved));
-  }
-}
-
-bool same_tensors(const ModelSpec& left, const ModelSpec& right) {
-  return std::ranges::equal(
-      logical_tensors(left), logical_tensors(right),
-      [](auto& one, auto& other) { return one.name == other.name && one.shape == other.shape; });
-}
-
-/// Applies flags to a model that starts as the checkpoint's, or as the defaults.
-class ModelReader {
+class ModelReader : ModelChanges {
  public:
-  ModelReader(const Flags& flags, const CheckpointInfo* saved, Findings& findings)
-      : flags_(flags), saved_(saved), findings_(findings) {
-    if (saved != nullptr) model_ = saved->model;
-  }
+  using ModelChanges::ModelChanges;
 
-  ModelSpec read() {
+  ModelSpec read(int64_t seq_length) {
     read_sizes();
     read_dropout();
     // As in Megatron, --use-checkpoint-args outranks the flags read from here on.
-    saved_wins_ = flags_.has("--use-checkpoint-args");
+    saved_wins = flags.has("--use-checkpoint-args");
     read_groups();
     read_positions();
-    read_rotary();
+    read_rotary(*this, seq_length);
     read_blocks();
-    visit_model_options(
-        [&](const ModelOption& option, auto member) { take(option, model_.*member); });
-    if (model_.embedding_dropout == model_.hidden_dropout) model_.embedding_dropout.reset();
-    return model_;
+    read_activation();
+    read_layer_options(*this);
+    return model;
   }
 
  private:
-  /// Sets a field of model_ as `flag` asks. Against a checkpoint, a change to the shape of any
-  /// tensor is a problem, and any other change gets a warning.
-  template <class T>
-  void set(std::string_view flag, T& field, const T& wanted) {
-    const T before = std::exchange(field, wanted);
-    if (saved_ == nullptr || before == wanted) return;
-    const std::string conflict = describe_conflict(flag, wanted, saved_->folder, before);
-    if (saved_wins_ && !flags_.overrides(flag)) {
-      field = before;
-      findings_.warn("{}; the checkpoint wins, because of --use-checkpoint-args", conflict);
-    } else if (same_tensors(model_, saved_->model)) {
-      findings_.warn("{}; the flag wins", conflict);
-    } else {
-      field = before;
-      findings_.problem("{}, so its weights do not fit; remove the flag", conflict);
-    }
-  }
-
-  void take(std::string_view flag, int64_t& field) {
-    if (flags_.has(flag)) set(flag, field, *flags_.integer(flag));
-  }
-  void take(std::string_view flag, double& field) {
-    if (flags_.has(flag)) set(flag, field, *flags_.real(flag));
-  }
-  template <class T>
-  void take(std::string_view toggle, T& field, T value) {
-    if (flags_.has(toggle)) set(toggle, field, value);
-  }
-  void take(const ModelOption& option, bool& field) { take(option.flag, field, true); }
-  void take(const ModelOption& option, std::optional<double>& field) {
-    if (flags_.has(option.flag)) set(option.flag, field, flags_.real(option.flag));
-  }
-  template <class Enum>
-  void choose(std::string_view flag, Enum& field) {
-    take(flag, field, flags_.choice<Enum>(flag));
-  }
-
   void read_sizes() {
-    take("--num-layers", model_.layers);
-    take("--hidden-size", model_.hidden);
-    if (!type_sets_ffn(flags_)) take("--ffn-hidden-size", model_.ffn_hidden);
-    take("--num-attention-heads", model_.heads);
-    take("--kv-channels", model_.head_size);
-    take("--max-position-embeddings", model_.max_positions);
-    take("--norm-epsilon", model_.norm.epsilon);
+    take("--num-layers", model.layers);
+    take("--hidden-size", model.hidden);
+    if (!type_sets_ffn(flags)) take("--ffn-hidden-size", model.ffn_hidden);
+    take("--num-attention-heads", model.heads);
+    take("--kv-channels", model.head_size);
+    take("--max-position-embeddings", model.max_positions);
+    take("--norm-epsilon", model.norm.epsilon);
     // These two shape no trained weight, so they cannot conflict.
-    if (saved_ == nullptr || flags_.has("--make-vocab-size-divisible-by")) {
-      model_.vocab_multiple = *flags_.integer("--make-vocab-size-divisible-by");
+    if (saved == nullptr || flags.has("--make-vocab-size-divisible-by")) {
+      model.vocab_multiple = *flags.integer("--make-vocab-size-divisible-by");
     }
-    if (saved_ == nullptr) model_.init_std = *flags_.real("--init-method-std");
+    if (saved == nullptr) model.init_std = *flags.real("--init-method-std");
   }
 
   void read_dropout() {
-    if (flags_.command() != Command::train && flags_.command() != Command::plan) return;
-    saved_wins_ = flags_.has("--use-checkpoint-args");
+    if (flags.command() != Command::train && flags.command() != Command::plan) return;
+    saved_wins = flags.has("--use-checkpoint-args");
     // A flag contradicts the rates of a run, but it is free to choose others than a model came
     // with.
     const bool rates_of_run =
-        saved_ != nullptr && (saved_->format == CheckpointFormat::native
-                                  ? saved_->training.has_value()
-                                  : saved_->format == CheckpointFormat::megatron && saved_wins_);
-    if (!rates_of_run && flags_.has("--hidden-dropout")) model_.embedding_dropout.reset();
-    for (const auto& [flag, rate] : {std::pair{"--hidden-dropout", &model_.hidden_dropout},
-                                     std::pair{"--attention-dropout", &model_.attention_dropout}}) {
+        saved != nullptr && (saved->format == CheckpointFormat::native
+                                 ? saved->training.has_value()
+                                 : saved->format == CheckpointFormat::megatron && saved_wins);
+    if (!rates_of_run && flags.has("--hidden-dropout")) model.embedding_dropout.reset();
+    for (const auto& [flag, rate] : {std::pair{"--hidden-dropout", &model.hidden_dropout},
+                                     std::pair{"--attention-dropout", &model.attention_dropout}}) {
       if (rates_of_run) {
         take(flag, *rate);
-      } else if (saved_ == nullptr || flags_.has(flag)) {
-        *rate = *flags_.real(flag);
+      } else if (saved == nullptr || flags.has(flag)) {
+        *rate = *flags.real(flag);
       } else if (*rate > 0) {
-        findings_.note("{} is {}, as in {}", flag, *rate, saved_->folder.string());
+        findings.note("{} is {}, as in {}", flag, *rate, saved->folder.string());
       }
     }
   }
 
   void read_groups() {
-    const int64_t groups = *flags_.integer("--num-query-groups");
-    if (flags_.has("--num-key-value-heads")) {
-      findings_.at_most_one_of({"--num-key-value-heads", "--num-query-groups"});
-      take("--num-key-value-heads", model_.kv_groups);
-    } else if (flags_.has("--group-query-attention")) {
-      if (saved_ == nullptr || saved_->model.kv_groups == saved_->model.heads ||
-          flags_.has("--num-query-groups")) {
-        set("--num-query-groups", model_.kv_groups, groups);
+    const int64_t groups = *flags.integer("--num-query-groups");
+    if (flags.has("--num-key-value-heads")) {
+      findings.at_most_one_of({"--num-key-value-heads", "--num-query-groups"});
+      take("--num-key-value-heads", model.kv_groups);
+    } else if (flags.has("--group-query-attention")) {
+      if (saved == nullptr || saved->model.kv_groups == saved->model.heads ||
+          flags.has("--num-query-groups")) {
+        set("--num-query-groups", model.kv_groups, groups);
       }
-    } else if (groups != model_.kv_groups) {
-      findings_.idle_without("--group-query-attention", {"--num-query-groups"});
+    } else if (groups != model.kv_groups) {
+      findings.idle_without("--group-query-attention", {"--num-query-groups"});
     }
   }
 
   void read_positions() {
-    const std::string type = flags_.text("--position-embedding-type");
-    if (flags_.has("--position-embedding-type")) {
-      choose("--position-embedding-type", model_.positions);
-      if (type != "rope" && flags_.has("--use-rotary-position-embeddings")) {
-        findings_.problem(
+    const std::string type = flags.text("--position-embedding-type");
+    if (flags.has("--position-embedding-type")) {
+      const auto kind = type == "yarn" ? PositionKind::rotary
+                                       : flags.choice<PositionKind>("--position-embedding-type");
+      set("--position-embedding-type", model.positions, kind);
+      if (kind != PositionKind::rotary && flags.has("--use-rotary-position-embeddings")) {
+        findings.problem(
             "--use-rotary-position-embeddings contradicts --position-embedding-type {}; keep one",
             type);
       }
     } else {
-      take("--use-rotary-position-embeddings", model_.positions, PositionKind::rotary);
+      take("--use-rotary-position-embeddings", model.positions, PositionKind::rotary);
     }
-    if (flags_.has("--no-position-embedding") && model_.positions == PositionKind::learned) {
-      findings_.problem("--no-position-embedding needs --position-embedding-type rope or none");
+    if (flags.has("--no-position-embedding") && model.positions == PositionKind::learned) {
+      findings.problem("--no-position-embedding needs --position-embedding-type rope or none");
     }
-  }
-
-  void read_rotary() {
-    if (model_.positions != PositionKind::rotary) {
-      findings_.idle_without("--position-embedding-type rope",
-                             {"--rotary-base", "--rotary-percent", "--rotary-interleaved",
-                              "--rotary-seq-len-interpolation-factor", "--use-rope-scaling"});
-      return;
-    }
-    RotaryConfig& rotary = model_.rotary;
-    take("--rotary-base", rotary.base);
-    take("--rotary-percent", rotary.percent);
-    take("--rotary-interleaved", rotary.interleaved, true);
-    take("--rotary-seq-len-interpolation-factor", rotary.interpolation);
-    if (!flags_.has("--use-rope-scaling") && !rotary.llama3) {
-      findings_.idle_without("--use-rope-scaling", {"--rope-scaling-factor"});
-      return;
-    }
-    Llama3Scaling scaling = rotary.llama3.value_or(Llama3Scaling{});
-    const bool has_factor = flags_.has("--rope-scaling-factor");
-    if (has_factor) scaling.factor = *flags_.real("--rope-scaling-factor");
-    set(has_factor ? "--rope-scaling-factor" : "--use-rope-scaling", rotary.llama3,
-        std::optional(scaling));
   }
 
   void read_blocks() {
-    choose("--normalization", model_.norm.kind);
-    take("--apply-layernorm-1p", model_.norm.zero_centered, true);
-    take("--untie-embeddings-and-output-weights", model_.tied_output, false);
+    choose("--normalization", model.norm.kind);
+    take("--apply-layernorm-1p", model.norm.zero_centered, true);
+    take("--untie-embeddings-and-output-weights", model.tied_output, false);
 
-    const bool had_biases = model_.linear_bias;
-    take("--disable-bias-linear", model_.linear_bias, false);
-    if (had_biases && !model_.linear_bias) model_.qkv_bias = false;
-    take("--add-qkv-bias", model_.qkv_bias, true);
-
-    findings_.at_most_one_of({"--swiglu", "--squared-relu", "--openai-gelu"});
-    // Megatron's tanh form lives in the kernel that adds the bias; without it GELU is exact.
-    if (model_.activation == Activation::gelu_tanh && !flags_.has("--openai-gelu")) {
-      take("--no-bias-gelu-fusion", model_.activation, Activation::gelu_erf);
-      if (saved_ == nullptr && !model_.linear_bias) model_.activation = Activation::gelu_erf;
-    }
-    take("--openai-gelu", model_.activation, Activation::gelu_tanh);
-    take("--squared-relu", model_.activation, Activation::squared_relu);
-    take("--swiglu", model_.activation, Activation::swiglu);
+    const bool had_biases = model.linear_bias;
+    take("--disable-bias-linear", model.linear_bias, false);
+    if (had_biases && !model.linear_bias) model.qkv_bias = false;
+    take("--add-qkv-bias", model.qkv_bias, true);
   }
 
-  const Flags& flags_;
-  const CheckpointInfo* saved_;
-  Findings& findings_;
-  ModelSpec model_;
-  bool saved_wins_ = false;
+  void read_activation() {
+    if (flags.has("--geglu")) {
+      findings.at_most_one_of({"--swiglu", "--squared-relu", "--geglu", "--quick-geglu"});
+      const bool tanh = flags.has("--openai-gelu") || (model.activation == Activation::geglu_tanh &&
+                                                       !flags.has("--no-bias-gelu-fusion"));
+      return set("--geglu", model.activation,
+                 tanh ? Activation::geglu_tanh : Activation::geglu_erf);
+    }
+    findings.at_most_one_of({"--swiglu", "--squared-relu", "--openai-gelu", "--quick-geglu"});
+    // Megatron's tanh form lives in the kernel that adds the bias; without it GELU is exact.
+    if (model.activation == Activation::gelu_tanh && !flags.has("--openai-gelu")) {
+      take("--no-bias-gelu-fusion", model.activation, Activation::gelu_erf);
+      if (saved == nullptr && !model.linear_bias) model.activation = Activation::gelu_erf;
+    }
+    take("--openai-gelu", model.activation, Activation::gelu_tanh);
+    take("--squared-relu", model.activation, Activation::squared_relu);
+    take("--swiglu", model.activation, Activation::swiglu);
+    take("--quick-geglu", model.activation, Activation::quick_geglu);
+  }
 };
 
 /// Fills in the sizes of a fresh model that follow from the others.
@@ -238,7 +149,7 @@ void derive_sizes(ModelSpec& model, int64_t seq_length, Findings& findings) {
     if (model.ffn_hidden == 0) {
       findings.missing(
           "--ffn-hidden-size",
-          fmt::format("under --swiglu its default rounds down to 0 at --hidden-size {}",
+          fmt::format("for a gated MLP its default rounds down to 0 at --hidden-size {}",
                       model.hidden));
     }
   }
@@ -268,15 +179,17 @@ void fit_records(ModelSpec& model, int64_t record_length, Findings& findings) {
   }
 }
 
-void check_model(const ModelSpec& model, int64_t seq_length, Findings& findings) {
+void check_model(const ModelSpec& model, const CheckpointInfo* saved, int64_t seq_length,
+                 Findings& findings) {
   if (model.heads > 0 && model.heads % model.kv_groups != 0) {
     findings.problem("--num-attention-heads {} is not a multiple of --num-query-groups {}",
                      model.heads, model.kv_groups);
   }
-  const auto turning =
-      static_cast<int64_t>(static_cast<double>(model.head_size) * model.rotary.percent);
+  const int64_t turning = model.rotary.channels(model.head_size);
+  const bool trained_so = saved != nullptr && saved->model.rotary.percent == model.rotary.percent &&
+                          turning < model.head_size;
   if (model.positions == PositionKind::rotary && model.head_size > 0 &&
-      (turning == 0 || turning % 2 != 0)) {
+      (turning == 0 || (turning % 2 != 0 && !trained_so))) {
     findings.problem(
         "rotary positions turn pairs of channels, but --rotary-percent {} of a head's {} channels "
         "is {}; make that even and above 0",
@@ -287,15 +200,9 @@ void check_model(const ModelSpec& model, int64_t seq_length, Findings& findings)
         "--seq-length {} is above --max-position-embeddings {}; lower the one, or "
         "raise the other",
         seq_length, model.max_positions);
-  } else if (model.attention_window > 0 && seq_length > model.attention_window) {
-    findings.problem(
-        "--seq-length {} is above the model's sliding window of {}, and windows are "
-        "not supported; lower it",
-        seq_length, model.attention_window);
   }
-  if (model.retro && model.qk_norm)
-    findings.problem("a Retro model cannot have --qk-layernorm; remove it");
   if (model.heads == 0) return;  // That has been reported, and no layer can be built.
+  for (const std::string& fault : option_faults(model)) findings.problem("{}", fault);
   if (const int64_t count = parameter_count(model); count > kMaxParameters) {
     findings.problem(
         "the model would have {:.1e} parameters; check --num-layers, --hidden-size and "
@@ -320,7 +227,7 @@ int64_t read_seq_length(const Flags& flags, const CheckpointInfo* saved, Finding
 
 ModelSpec read_model(const Flags& flags, const CheckpointInfo* saved, int64_t vocab_size,
                      int64_t seq_length, Findings& findings) {
-  ModelSpec model = ModelReader(flags, saved, findings).read();
+  ModelSpec model = ModelReader(flags, saved, findings).read(seq_length);
   apply_language_model_type(model, flags, saved, findings);
   if (saved == nullptr) {
     model.vocab_size = vocab_size;
@@ -337,7 +244,8 @@ ModelSpec read_model(const Flags& flags, const CheckpointInfo* saved, int64_t vo
     fit_records(model, seq_length, findings);
     seq_length = 0;
   }
-  check_model(model, seq_length, findings);
+  simplify_options(model);
+  check_model(model, saved, seq_length, findings);
   return model;
 }
 

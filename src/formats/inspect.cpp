@@ -7,6 +7,7 @@
 #include "base/numbers.h"
 #include "checkpoint/rectangles.h"
 #include "checkpoint/settings.h"
+#include "models/options.h"
 #include "models/vision/presets.h"
 
 namespace bevatron {
@@ -48,6 +49,13 @@ std::string describe_positions(const ModelSpec& model) {
     if (rotary.interleaved) text += ", interleaved";
     if (rotary.interpolation != 1) text += fmt::format(", scaled by {}", rotary.interpolation);
     if (rotary.llama3) text += fmt::format(", LLaMA 3 scaling by {}", rotary.llama3->factor);
+    if (rotary.yarn)
+      text +=
+          fmt::format(", YaRN by {} from {}", rotary.yarn->factor, rotary.yarn->original_positions);
+    if (rotary.long_rope)
+      text += fmt::format(", LongRoPE past {}", rotary.long_rope->original_positions);
+    if (rotary.dynamic)
+      text += fmt::format(", dynamic past {}", rotary.dynamic->original_positions);
   }
   if (model.attention_window > 0) text += fmt::format(", window {}", model.attention_window);
   return text;

@@ -28,17 +28,21 @@ void add_rotary_options(const ModelSpec& model, std::vector<SetOption>& options)
                        fmt::format("{} ... {}", factors.front(), factors.back())});
   }
   if (rotary.dynamic) {
-    options.push_back({{"dynamic", "--dynamic-rope-factor"}, fmt::format("{}", rotary.dynamic->factor)});
+    options.push_back(
+        {{"dynamic", "--dynamic-rope-factor"}, fmt::format("{}", rotary.dynamic->factor)});
   }
   if (model.window_rotary) {
-    options.push_back({{"window_rotary", "--window-rotary-base"}, fmt::format("{}", model.window_rotary->base)});
+    options.push_back(
+        {{"window_rotary", "--window-rotary-base"}, fmt::format("{}", model.window_rotary->base)});
   }
 }
 
 bool is_positive(double value) { return std::isfinite(value) && value > 0; }
 
 bool fits(const LayerSet& set, int64_t layers) {
-  return set == LayerSet::where(layers, [&](int64_t layer) { return std::ranges::count(set.numbers, layer) > 0; });
+  return set == LayerSet::where(layers, [&](int64_t layer) {
+           return std::ranges::count(set.numbers, layer) > 0;
+         });
 }
 
 class FaultFinder {
@@ -46,12 +50,14 @@ class FaultFinder {
   explicit FaultFinder(const ModelSpec& model) : model_(model) {}
 
   std::vector<std::string> find() && {
-    visit_model_options([&](const ModelOption& option, auto member) { check(option, model_.*member); });
+    visit_model_options(
+        [&](const ModelOption& option, auto member) { check(option, model_.*member); });
     check({.flag = "--linear-attention-freq"}, model_.delta_net_layers);
     if (model_.positions == PositionKind::rotary) check(model_.rotary);
     if (const auto& other = model_.window_rotary) {
       check(*other);
-      expect(other->interleaved == model_.rotary.interleaved, "all layers must pair their rotary channels alike");
+      expect(other->interleaved == model_.rotary.interleaved,
+             "all layers must pair their rotary channels alike");
     }
     if (faults_.empty()) check_combinations();
     return std::move(faults_);
@@ -66,46 +72,62 @@ class FaultFinder {
   void check(const ModelOption& /*option*/, const auto& /*toggle_or_choice*/) {}
   void check(const ModelOption& option, const std::optional<double>& value) {
     if (!value) return;
-    expect(option.is_rate ? *value >= 0 && *value < 1 : is_positive(*value), "{} is {}, but it must be {}",
-           option.flag, *value, option.is_rate ? "from 0 to below 1" : "above 0");
+    expect(option.is_rate ? *value >= 0 && *value < 1 : is_positive(*value),
+           "{} is {}, but it must be {}", option.flag, *value,
+           option.is_rate ? "from 0 to below 1" : "above 0");
   }
   void check(const ModelOption& option, const std::optional<int64_t>& id) {
     if (!id || model_.vocab_size == 0) return;
-    expect(*id >= 0 && *id < model_.vocab_size, "{} is {}, but the model has only {} ids", option.flag, *id, model_.vocab_size);
+    expect(*id >= 0 && *id < model_.vocab_size, "{} is {}, but the model has only {} ids",
+           option.flag, *id, model_.vocab_size);
   }
   void check(const ModelOption& option, const LayerSet& set) {
-    expect(set.empty() || fits(set, model_.layers), "{} does not fit the model's {} layers", option.flag, model_.layers);
+    expect(set.empty() || fits(set, model_.layers), "{} does not fit the model's {} layers",
+           option.flag, model_.layers);
   }
 
   void check(const RotaryConfig& rotary) {
     const int64_t pairs = rotary.pairs(model_.head_size);
     const bool newer = rotary.yarn || rotary.long_rope || rotary.dynamic;
     expect(!newer || rotary.scalings() == 1,
-           "YaRN, LongRoPE and --dynamic-rope-factor each exclude every other rotary scaling; keep one");
+           "YaRN, LongRoPE and --dynamic-rope-factor each exclude every other rotary scaling; keep "
+           "one");
     if (const auto& yarn = rotary.yarn) {
       expect(rotary.base > 1, "YaRN needs a --rotary-base above 1, not {}", rotary.base);
-      expect(yarn->original_positions > 0 && std::ranges::all_of(std::array{yarn->factor, yarn->beta_fast, yarn->beta_slow, yarn->amplitude}, is_positive),
+      expect(yarn->original_positions > 0 &&
+                 std::ranges::all_of(
+                     std::array{yarn->factor, yarn->beta_fast, yarn->beta_slow, yarn->amplitude},
+                     is_positive),
              "YaRN's settings must be above 0");
     }
     if (const auto& scaling = rotary.long_rope) {
-      for (const auto& [name, factors] : {std::pair{"short", scaling->short_factors}, std::pair{"long", scaling->long_factors}}) {
-        expect(pairs > 0 && std::ssize(factors) == pairs && std::ranges::all_of(factors, is_positive),
-               "--longrope-{}-factors has {} numbers, but it needs one above 0 for each of a head's {} rotary pairs", name, factors.size(), pairs);
+      for (const auto& [name, factors] :
+           {std::pair{"short", scaling->short_factors}, std::pair{"long", scaling->long_factors}}) {
+        expect(
+            pairs > 0 && std::ssize(factors) == pairs && std::ranges::all_of(factors, is_positive),
+            "--longrope-{}-factors has {} numbers, but it needs one above 0 for each of a head's "
+            "{} rotary pairs",
+            name, factors.size(), pairs);
       }
-      expect(scaling->original_positions > 0 && is_positive(scaling->amplitude), "LongRoPE's original positions must be above 1");
+      expect(scaling->original_positions > 0 && is_positive(scaling->amplitude),
+             "LongRoPE's original positions must be above 1");
     }
     if (const auto& dynamic = rotary.dynamic) {
-      expect(dynamic->original_positions > 0 && is_positive(dynamic->factor), "dynamic scaling's settings must be above 0");
+      expect(dynamic->original_positions > 0 && is_positive(dynamic->factor),
+             "dynamic scaling's settings must be above 0");
       expect(pairs > 1, "--dynamic-rope-factor needs heads with more than one rotary pair");
     }
   }
 
   void check_combinations() {
-    expect(!model_.qk_norm || !model_.wide_qk_norm, "--qk-layernorm and --qk-norm-across-heads exclude each other; keep one");
-    expect(!model_.wide_qk_norm || (model_.norm.kind == NormKind::rms && !model_.norm.zero_centered),
-           "--qk-norm-across-heads needs --normalization RMSNorm, without --apply-layernorm-1p");
+    expect(!model_.qk_norm || !model_.wide_qk_norm,
+           "--qk-layernorm and --qk-norm-across-heads exclude each other; keep one");
+    expect(
+        !model_.wide_qk_norm || (model_.norm.kind == NormKind::rms && !model_.norm.zero_centered),
+        "--qk-norm-across-heads needs --normalization RMSNorm, without --apply-layernorm-1p");
     // transformers' classes disagree on whether it multiplies an image's embeddings too.
-    expect(!model_.vision || !model_.embedding_multiplier, "a model that reads images cannot have --embedding-multiplier");
+    expect(!model_.vision || !model_.embedding_multiplier,
+           "a model that reads images cannot have --embedding-multiplier");
     for (const SetOption& set : model_.retro ? set_options(model_) : std::vector<SetOption>()) {
       expect(set.option.only_in_training, "a Retro model cannot have {}; remove it", set.text());
     }
@@ -117,7 +139,9 @@ class FaultFinder {
 
 }  // namespace
 
-std::string_view choice_name(const ModelOption& option, int value) { return choices_of(option).at(value); }
+std::string_view choice_name(const ModelOption& option, int value) {
+  return choices_of(option).at(value);
+}
 
 std::optional<int> find_choice(const ModelOption& option, std::string_view name) {
   const std::vector<std::string_view> names = choices_of(option);
@@ -128,7 +152,8 @@ std::optional<int> find_choice(const ModelOption& option, std::string_view name)
 
 std::string layers_text(const LayerSet& set, int64_t layers, const LayerSpelling& spelling) {
   for (int64_t period = 1; period <= layers; ++period) {
-    if (layers % period == 0 && spelling.of_period(layers, period) == set) return std::to_string(period);
+    if (layers % period == 0 && spelling.of_period(layers, period) == set)
+      return std::to_string(period);
   }
   return fmt::format("[{}]", fmt::join(spelling.digits(set, layers), ","));
 }
@@ -172,7 +197,8 @@ void simplify_options(ModelSpec& model) {
     model.layers_without_window = {};
     model.window_rotary.reset();
   }
-  if (model.window_rotary && model.layers_without_window.empty()) model.rotary = *model.window_rotary;
+  if (model.window_rotary && model.layers_without_window.empty())
+    model.rotary = *model.window_rotary;
   reset_if(model.window_rotary, model.rotary);
   if (model.positions != PositionKind::rotary) {
     model.layers_without_rotary = {};

@@ -25,12 +25,14 @@ struct ModelOption {
 /// optional number or a LayerSet. A line here gives it its flag, its place in checkpoints, in
 /// `inspect` and in Megatron's `args`, and a refusal from every export that would lose it.
 void visit_model_options(const auto& visit) {
-  visit({.key = "layers_without_window",
-         .flag = "--window-attn-skip-freq",
-         .help = "Every Nth layer has no window. In a list such as ([1]*5+[0])*4, 1 is a layer with one.",
-         .megatron_arg = "window_attn_skip_freq",
-         .layers = {.one_names_members = false}},
-        &ModelSpec::layers_without_window);
+  visit(
+      {.key = "layers_without_window",
+       .flag = "--window-attn-skip-freq",
+       .help =
+           "Every Nth layer has no window. In a list such as ([1]*5+[0])*4, 1 is a layer with one.",
+       .megatron_arg = "window_attn_skip_freq",
+       .layers = {.one_names_members = false}},
+      &ModelSpec::layers_without_window);
   visit({"layers_without_rotary", "--no-rope-freq",
          "Every Nth layer has no rotary positions. In a list, 1 is such a layer.", "no_rope_freq"},
         &ModelSpec::layers_without_rotary);

@@ -15,6 +15,8 @@
 
 namespace bevatron {
 
+inline constexpr int64_t kMaxStoredLayers = 1 << 12;
+
 enum class PositionKind { learned, rotary, none };
 /// Of a layer's norms, around each of its branches.
 enum class NormPlacement { before, after, both };

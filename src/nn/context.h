@@ -39,18 +39,19 @@ class KvCache;
 /// One forward pass of one microbatch. The per-token tensors cover all of its tokens.
 struct Pass {
   Tape* tape = nullptr;
-  bool training = false;   ///< Turns dropout on.
-  Tensor positions;        ///< int32
-  Tensor token_keys;       ///< int64
-  Tensor segment_offsets;  ///< int32
-  RotaryAngles rotary;     ///< Absent unless positions are rotary.
+  bool training = false;       ///< Turns dropout on.
+  Tensor positions;            ///< int32
+  Tensor token_keys;           ///< int64
+  Tensor segment_offsets;      ///< int32
+  RotaryAngles rotary;         ///< Absent unless positions are rotary.
   RotaryAngles window_rotary;  ///< Absent unless the layers with a window have their own.
   Fp8Pass fp8;
   KvCache* cache = nullptr;  ///< In generation: what is kept of the tokens before these.
 };
 
 /// The backward pass of scale * dropout(x), which leaves `grad` as it is.
-inline Tensor dropout_gradient(Backend& backend, const Dropout& dropout, const Tensor& grad, float scale = 1) {
+inline Tensor dropout_gradient(Backend& backend, const Dropout& dropout, const Tensor& grad,
+                               float scale = 1) {
   if (!dropout && scale == 1) return grad;
   Tensor dropped = backend.empty_like(grad);
   backend.run(DropoutAdd{.x = grad, .dropout = dropout, .out = dropped, .scale = scale});

@@ -38,14 +38,17 @@ Var Embedding::operator()(const Pass& pass, std::span<const int32_t> tokens) con
   backend.run(DropoutAdd{
       .x = words,
       .residual = positions_ != nullptr ? look_up(backend, *positions_, places) : Tensor(),
-      .out = y.value, .scale = multiplier});
+      .out = y.value,
+      .scale = multiplier});
   if (dropout) backend.run(DropoutAdd{.x = y.value, .dropout = dropout, .out = y.value});
 
   if (!pass.tape->recording() || words_.frozen()) return y;  // The positions then are frozen too.
   y = pass.tape->track(y.value);
-  pass.tape->record([this, &backend, trained = trained_ids(tokens, ids), multiplier, places, dropout, y_grad = y.grad] {
+  pass.tape->record([this, &backend, trained = trained_ids(tokens, ids), multiplier, places,
+                     dropout, y_grad = y.grad] {
     const Tensor own_grad = dropout_gradient(backend, dropout, y_grad.take());
-    Arriving all_grads = context_.tp.gather_tokens(dropout_gradient(backend, {}, own_grad, multiplier));
+    Arriving all_grads =
+        context_.tp.gather_tokens(dropout_gradient(backend, {}, own_grad, multiplier));
     if (positions_ != nullptr) add_gradient(backend, *positions_, places, own_grad);
     add_gradient(backend, words_, trained, all_grads.wait());
   });

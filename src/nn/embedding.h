@@ -18,8 +18,13 @@ struct EmbeddingConfig {
 class Embedding {
  public:
   /// `positions` is null unless they are learned.
-  Embedding(const LayerContext& context, Param& words, Param* positions, const EmbeddingConfig& config)
-      : context_(context), words_(words), positions_(positions), config_(config), dropout_("embedding", config.dropout) {}
+  Embedding(const LayerContext& context, Param& words, Param* positions,
+            const EmbeddingConfig& config)
+      : context_(context),
+        words_(words),
+        positions_(positions),
+        config_(config),
+        dropout_("embedding", config.dropout) {}
 
   Var operator()(const Pass& pass, std::span<const int32_t> tokens) const;
 

@@ -27,7 +27,8 @@ void Norm::forward(const Tensor& x, const Tensor& out) const {
   backend_.run(Normalize{options_, x, gain_.value(), value_or_absent(bias_), out});
 }
 
-void Norm::backward(const Tensor& x, const Tensor& out_grad, const Tensor& addend, const Tensor& x_grad) const {
+void Norm::backward(const Tensor& x, const Tensor& out_grad, const Tensor& addend,
+                    const Tensor& x_grad) const {
   backend_.run(NormBackward{.options = options_,
                             .x = x,
                             .gain = gain_.value(),

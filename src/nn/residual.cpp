@@ -26,12 +26,12 @@ Var Residual::add(const Var& stream, const Branch& branch) const {
   // No backward node reads the term, so the sum takes its place.
   Var y = pass.tape->track(term.value);
   backend.run(DropoutAdd{term.value, {}, stream.value, dropout, y.value, multiplier_});
-  pass.tape->record([this, &backend, dropout, term_grad = term.grad, stream_grad = stream.grad,
-                     y_grad = y.grad] {
-    const Tensor grad = y_grad.take();
-    stream_grad.add(backend, grad);
-    term_grad.add(backend, dropout_gradient(backend, dropout, grad, multiplier_));
-  });
+  pass.tape->record(
+      [this, &backend, dropout, term_grad = term.grad, stream_grad = stream.grad, y_grad = y.grad] {
+        const Tensor grad = y_grad.take();
+        stream_grad.add(backend, grad);
+        term_grad.add(backend, dropout_gradient(backend, dropout, grad, multiplier_));
+      });
   return y;
 }
 

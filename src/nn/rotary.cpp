@@ -45,7 +45,8 @@ std::optional<int64_t> longest_usual_sample(const RotaryConfig& config) {
 }
 
 /// `length` is that of such a sample, or 0.
-std::vector<double> pair_frequencies(const RotaryConfig& config, int64_t head_size, int64_t length) {
+std::vector<double> pair_frequencies(const RotaryConfig& config, int64_t head_size,
+                                     int64_t length) {
   const auto channels = static_cast<double>(config.channels(head_size));
   double base = config.base;
   if (const auto& dynamic = config.dynamic; dynamic && length > 0) {

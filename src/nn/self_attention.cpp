@@ -151,11 +151,11 @@ void SelfAttention::attend_backward(Attention& op, const Tensor& gates, Tensor o
         ActivateBackward{Activation::sigmoid, gates, out_grad, grads.gates, heads, heads_grad});
     out_grad = heads_grad;
   }
-  backend.run(AttentionBackward{op,
-                                {out_grad, grads.queries_and_keys.slice_cols(0, query_width_),
-                                 grads.queries_and_keys.slice_cols(query_width_, kv_width_),
-                                 grads.values,
-                                 sinks_ != nullptr ? sinks_->gradient() : GradientSink()}});
+  backend.run(
+      AttentionBackward{op,
+                        {out_grad, grads.queries_and_keys.slice_cols(0, query_width_),
+                         grads.queries_and_keys.slice_cols(query_width_, kv_width_), grads.values,
+                         sinks_ != nullptr ? sinks_->gradient() : GradientSink()}});
 }
 
 }  // namespace bevatron

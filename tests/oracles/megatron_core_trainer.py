@@ -7,6 +7,7 @@ The package has no parser, so `parse` stands in for that of pretrain_gpt.py, wit
 import argparse
 import contextlib
 import os
+from ast import literal_eval
 from pathlib import Path
 
 import torch
@@ -15,6 +16,7 @@ import torch.nn.functional as F
 from megatron.core import parallel_state, tensor_parallel
 from megatron.core.activations import squared_relu
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
+from megatron.core.fusions.fused_bias_geglu import quick_gelu
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.optimizer import AdamOptimizerConfig, get_megatron_optimizer
@@ -40,8 +42,12 @@ DEFAULTS = dict(
     norm_epsilon=1e-5,
     hidden_dropout=0.1,
     attention_dropout=0.1,
+    softmax_type="vanilla",
+    window_size="None",
+    window_attn_skip_freq="None",
+    no_rope_freq="None",
 )
-TOGGLES = """bf16 qk-layernorm
+TOGGLES = """bf16 qk-layernorm attention-output-gate quick-geglu
 group-query-attention rotary-interleaved use-rope-scaling swiglu squared-relu
 no-bias-gelu-fusion disable-bias-linear add-qkv-bias untie-embeddings-and-output-weights"""
 
@@ -65,7 +71,9 @@ def parse(flags):
 
 def make_model(args, rows):
     activation = F.silu if args.swiglu else squared_relu if args.squared_relu else F.gelu
-    fused = not (args.swiglu or args.no_bias_gelu_fusion or args.disable_bias_linear)
+    activation = quick_gelu if args.quick_geglu else activation
+    gated = args.swiglu or args.quick_geglu
+    fused = not (gated or args.no_bias_gelu_fusion or args.disable_bias_linear)
     config = TransformerConfig(
         num_layers=args.num_layers,
         hidden_size=args.hidden_size,
@@ -77,10 +85,15 @@ def make_model(args, rows):
         layernorm_epsilon=args.norm_epsilon,
         rotary_interleaved=args.rotary_interleaved,
         activation_func=activation,
-        gated_linear_unit=args.swiglu,
+        gated_linear_unit=gated,
         bias_activation_fusion=fused,
         add_bias_linear=not args.disable_bias_linear,
         qk_layernorm=args.qk_layernorm,
+        softmax_type=args.softmax_type,
+        attention_output_gate=args.attention_output_gate,
+        window_size=literal_eval(args.window_size),
+        window_attn_skip_freq=literal_eval(args.window_attn_skip_freq),
+        no_rope_freq=literal_eval(args.no_rope_freq),
         add_qkv_bias=args.add_qkv_bias,
         hidden_dropout=args.hidden_dropout,
         attention_dropout=args.attention_dropout,

@@ -228,7 +228,7 @@ def test_the_spellings_of_transformers_4(bevatron, tmp_path, scaling):
     "name, change, named",
     [
         ("llama2", dict(model_type="gemma"), "gemma"),
-        ("llama2", dict(hidden_act="gelu"), "hidden_act"),
+        ("llama2", dict(hidden_act="mish"), "hidden_act"),
         ("llama2", dict(attention_bias=True), "attention_bias"),
         ("llama2", dict(partial_rotary_factor=0.5), "partial_rotary_factor"),
         ("llama2", dict(quantization_config=dict(quant_method="gptq")), "quantization_config"),
@@ -238,8 +238,7 @@ def test_the_spellings_of_transformers_4(bevatron, tmp_path, scaling):
         ("llama2", dict(intermediate_size=41), "gate_proj.weight has shape [40, 32]"),
         ("llama2", dict(tie_word_embeddings=True), "tie_word_embeddings"),
         ("llama-tied", dict(tie_word_embeddings=False), "lm_head.weight"),
-        ("qwen2", dict(rope_scaling=dict(type="yarn", factor=4.0)), "yarn"),
-        ("qwen2-window", dict(layer_types=None, max_window_layers=1), "use_sliding_window"),
+        ("qwen2", dict(rope_scaling=dict(type="axial", factor=4.0)), "axial"),
         ("gpt2", dict(scale_attn_by_inverse_layer_idx=True), "scale_attn_by_inverse_layer_idx"),
         ("gpt2", dict(activation_function="relu"), "activation_function"),
     ],

@@ -100,8 +100,11 @@ def test_a_published_model_keeps_its_loss_with_padding(bevatron, megatron, tmp_p
         f"{LLAMA} --add-qkv-bias --rotary-interleaved --use-rope-scaling --kv-channels 16",
         f"{LLAMA} --qk-layernorm",
         f"{GPT} --qk-layernorm",
+        f"{LLAMA} --window-size 4,0 --window-attn-skip-freq 2 --no-rope-freq [1,0]",
+        f"{LLAMA} --attention-output-gate --add-qkv-bias --softmax-type learnable",
+        f"{GPT} --quick-geglu --softmax-type off-by-one --window-size 2,0",
     ],
-    ids=["gpt", "erf", "relu", "llama", "scaled", "qk-rms", "qk-layer"],
+    ids=["gpt", "erf", "relu", "llama", "scaled", "qk-rms", "qk-layer", "layers", "gate", "sinks"],
 )
 def test_a_run_goes_on_as_it_would_have(bevatron, megatron, tmp_path, data, model):
     saved, batches, ours = train(bevatron, tmp_path / "run", model, *data)

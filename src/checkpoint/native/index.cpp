@@ -10,6 +10,7 @@
 #include "checkpoint/folders.h"
 #include "checkpoint/native/checksum.h"
 #include "checkpoint/settings.h"
+#include "models/options.h"
 
 namespace bevatron {
 namespace {
@@ -143,7 +144,8 @@ DeclaredIds parse_declared(const JsonField& fields) {
 int64_t version_for(const CheckpointInfo& info) {
   if (info.training && info.training->data) return kFormatVersion;
   if (info.image_format && info.image_format->resizing) return kFormatVersion;
-  if (!set_options(info.model).empty()) return kFormatVersion;
+  if (!set_options(info.model).empty() || info.model.activation > Activation::quick_gelu)
+    return kFormatVersion;
   if (info.declared_ids != DeclaredIds() || !info.family.empty()) return kFormatVersion;
   if (info.tokenizer && info.tokenizer->kind >= TokenizerKind::transformers) return kFormatVersion;
   return info.model.vision || info.model.retro ? 2 : 1;

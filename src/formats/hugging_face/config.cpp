@@ -1,11 +1,12 @@
 #include "formats/hugging_face/config.h"
 
 #include <fmt/ranges.h>
-#include <algorithm>
+#include <exception>
 #include <nlohmann/json.hpp>
 #include <ranges>
 
 #include "checkpoint/settings.h"
+#include "formats/hugging_face/fitting.h"
 #include "formats/hugging_face/vision.h"
 
 namespace bevatron::hugging_face {
@@ -19,28 +20,22 @@ const Family& family_named_in(const JsonField& config) {
                   fmt::join(kVisionModelTypes, ", ")));
 }
 
-/// An option that the family does not know would be lost on the way back from its config.json.
-ModelConfig fitted_to(const Family& family, ModelSpec model) {
-  family.fit(model);
-  OrderedJson written = OrderedJson::object();
-  family.write(model, written);
-  const auto kept = set_options(family.read(JsonField::parse(written.dump(), "the export"), false));
-  for (const SetOption& option : set_options(model)) {
-    if (option.option.only_in_training) continue;
-    need(std::ranges::count(kept, option.text(), &SetOption::text) > 0, option.text());
-  }
-  return {&family, model};
-}
-
+/// If no family fits, the error is that of the one that suits best.
 ModelConfig fitted_to_best(const ModelSpec& model, const Family* origin) {
-  try {
-    if (origin != nullptr) return fitted_to(*origin, model);
-  } catch (const UsageError&) {  // NOLINT(bugprone-empty-catch): flags have changed the model.
+  std::vector<const Family*> candidates;
+  if (origin != nullptr) candidates.push_back(origin);  // Flags may have changed the model since.
+  for (const Family& family : families() | std::views::reverse) {
+    if (family.suits(model)) candidates.push_back(&family);
   }
-  const auto latest_first = families() | std::views::reverse;
-  return fitted_to(*std::ranges::find_if(latest_first,
-                                         [&](const Family& family) { return family.suits(model); }),
-                   model);
+  std::exception_ptr first_refusal;
+  for (const Family* family : candidates) {
+    try {
+      return {family, fitted_to(*family, model)};
+    } catch (const UsageError&) {
+      if (!first_refusal) first_refusal = std::current_exception();
+    }
+  }
+  std::rethrow_exception(first_refusal);
 }
 
 }  // namespace
@@ -56,20 +51,18 @@ ModelConfig read_config(const Path& file) {
         "MODEL --vision-tower TOWER`");
   }
   const std::optional<ModelConfig> with_images = read_vision_config(config, file);
-  return with_images ? *with_images : read_decoder_config(config, file, /*nested=*/false);
+  return with_images ? *with_images : read_decoder_config(config, file);
 }
 
-ModelConfig read_decoder_config(const JsonField& config, const Path& file, bool nested) {
+ModelConfig read_decoder_config(const JsonField& config, const Path& file) {
   const Family& family = family_named_in(config);
-  ModelSpec model = family.read(config, nested);
-  model.init_std = config.get("initializer_range", 0.02);
+  const ModelSpec model = read_family(family, config);
   check_model_sizes(model, file);
   return {&family, model};
 }
 
 ModelConfig nearest_config(const ModelSpec& model, std::string_view origin) {
   ModelConfig config = fitted_to_best(model, find_family(origin));
-  config.model.norm.zero_centered = false;
   if (model.vision) choose_vision_layout(config);
   return config;
 }

@@ -33,12 +33,13 @@ struct ModelConfig {
 
 /// Understands the spellings of transformers 4 and 5. What we cannot compute is refused by name.
 ModelConfig read_config(const Path& file);
-/// A language model's part of `file`. `nested` is for one inside an image model's.
-ModelConfig read_decoder_config(const JsonField& config, const Path& file, bool nested);
+/// A language model's part of `file`.
+ModelConfig read_decoder_config(const JsonField& config, const Path& file);
 
 /// The model of transformers that can compute exactly what `model` does, given rearranged weights:
-/// it may have more biases, positions or key-value heads, and has plain gains and half-split
-/// rotary pairs. Where there is none, a UsageError says why. The family `origin` is tried first.
+/// it may have more biases, positions or key-value heads, plain gains for zero-centred ones, and
+/// half-split rotary pairs. Where there is none, a UsageError says why. The family `origin` is
+/// tried first.
 ModelConfig nearest_config(const ModelSpec& model, std::string_view origin);
 
 std::string_view model_type(const ModelConfig& config);

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cmath>
+#include <nlohmann/json.hpp>
 
 #include "checkpoint/json_fields.h"
 
@@ -33,6 +34,18 @@ inline double positive(const JsonField& field) {
 inline double positive(const JsonField& config, std::string_view key, double fallback) {
   const auto field = config.find(key);
   return field ? positive(*field) : fallback;
+}
+
+/// Null, unlike an absent key, means that there is none.
+inline std::optional<double> positive_or_null(const JsonField& config, std::string_view key,
+                                              std::optional<double> fallback) {
+  if (!config.has(key)) return fallback;
+  const auto field = config.find(key);
+  return field ? std::optional(positive(*field)) : std::nullopt;
+}
+
+inline OrderedJson number_or_null(std::optional<double> value) {
+  return value ? OrderedJson(*value) : OrderedJson();
 }
 
 }  // namespace bevatron::hugging_face

@@ -4,14 +4,24 @@
 
 namespace bevatron::hugging_face {
 
+Family gemma2();
+Family gemma3_text();
 Family gpt2();
+Family gpt_neox();
+Family granite();
 Family llama();
 Family mistral();
+Family olmo2();
+Family olmo3();
+Family phi3();
 Family qwen2();
 Family qwen3();
+Family smollm3();
 
 std::span<const Family> families() {
-  static const std::vector<Family> all{gpt2(), llama(), mistral(), qwen2(), qwen3()};
+  static const std::vector<Family> all{gpt2(),    gpt_neox(), llama(),      granite(), mistral(),
+                                       smollm3(), qwen2(),    phi3(),       qwen3(),   olmo2(),
+                                       olmo3(),   gemma2(),   gemma3_text()};
   return all;
 }
 

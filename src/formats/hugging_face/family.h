@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -9,12 +10,23 @@
 
 namespace bevatron::hugging_face {
 
+inline constexpr std::string_view kOutputName = "lm_head.weight";
+
 /// One `model_type` of transformers, in both directions. Each file of families/ defines one, and
 /// family.cpp lists them.
 struct Family {
+  /// How the tensors of ours that share a name of theirs make one.
+  enum class Form {
+    stacked,      ///< One after the other.
+    by_head,      ///< The first head of each, then the second of each, and so on.
+    convolution,  ///< Stacked, and stored as [channels, 1, width].
+  };
+
+  /// Of a module, to which ".weight" or ".bias" is added, or of one tensor in full.
   struct Name {
     std::string_view ours;
-    std::string_view theirs;  ///< Modules that share this are stacked into one tensor.
+    std::string_view theirs;
+    Form form = Form::stacked;
   };
 
   std::string_view model_type;
@@ -22,19 +34,27 @@ struct Family {
   /// What precedes every name but the output's, unless the model was saved without its head.
   std::string_view body_prefix;
   std::string_view layer_prefix;
-  bool transposes_layers = false;  ///< Their matrices are stored as [in, out].
+  std::string_view output_name = kOutputName;
+  bool transposes_layers = false;    ///< Their matrices are stored as [in, out].
+  bool heads_divide_hidden = false;  ///< Its configuration class insists on that.
   std::vector<Name> names;
 
   /// Absent keys have the defaults of transformers' class, and what we cannot compute is refused.
-  /// `nested` is for the language model inside an image model's config.json.
-  ModelSpec (*read)(const JsonField& config, bool nested) = nullptr;
-  /// Whether it is the family to try for a model that came from none.
+  std::function<ModelSpec(const JsonField& config)> read;
+  /// Whether it is a family to try for a model that came from none.
   bool (*suits)(const ModelSpec& model) = nullptr;
-  /// Changes `model` to one of this family that computes the same, given rearranged weights or
-  /// zeros. If there is none, it says why through need().
-  void (*fit)(ModelSpec& model) = nullptr;
+  /// Changes `model` to one that `write` can take and that computes the same, given rearranged
+  /// weights or zeros. If there is none, it says why through need(). It may leave the rest alone:
+  /// an export is refused unless `read` gives the model back from what `write` wrote.
+  std::function<void(ModelSpec& model)> fit;
   /// Adds the family's own keys for such a model.
-  void (*write)(const ModelSpec& model, OrderedJson& config) = nullptr;
+  std::function<void(const ModelSpec& model, OrderedJson& config)> write;
+
+  /// Adds a name, in place of any that the module has.
+  void name(const Name& name) {
+    std::erase_if(names, [&](const Name& old) { return old.ours == name.ours; });
+    names.push_back(name);
+  }
 };
 
 /// A later one that suits a model is preferred to an earlier one.

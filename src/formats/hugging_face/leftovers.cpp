@@ -24,9 +24,9 @@ std::string unwrapped_name(std::string_view key) {
 
 bool is_buffer(std::string_view name) {
   constexpr auto kEndings = std::to_array<std::string_view>(
-      {".attn.bias", ".attn.masked_bias", "rotary_emb.inv_freq", "rotary_emb.original_inv_freq",
-       "rotary_emb.cos_cached", "rotary_emb.sin_cached", "._extra_state", "model.causal_mask",
-       ".position_ids"});
+      {".attn.bias", ".attn.masked_bias", ".attention.bias", ".attention.masked_bias",
+       "rotary_emb.inv_freq", "rotary_emb.original_inv_freq", "rotary_emb.cos_cached",
+       "rotary_emb.sin_cached", "._extra_state", "model.causal_mask", ".position_ids"});
   return std::ranges::any_of(kEndings, [&](auto ending) { return name.ends_with(ending); });
 }
 

@@ -8,46 +8,12 @@
 namespace bevatron::hugging_face {
 namespace {
 
-RotaryConfig read_rotary(const JsonField& config, int64_t max_positions, bool nested) {
-  const auto expect_whole_heads = [](const JsonField& fields) {
-    if (fields.get("partial_rotary_factor", 1.0) == 1) return;
-    fields["partial_rotary_factor"].refuse("only 1 is supported for this architecture");
-  };
-  expect_flag(config, "rope_interleaved", false);
-  expect_whole_heads(config);
-  RotaryConfig rotary{.base = positive(config, "rope_theta", 10000)};
-  auto rope = config.find("rope_scaling");
-  if (!rope || rope->members().empty()) rope = config.find("rope_parameters");
-  if (!rope) return rotary;
-
-  expect_whole_heads(*rope);
-  rotary.base = positive(*rope, "rope_theta", rotary.base);
-  const char* type_key = rope->find("rope_type") ? "rope_type" : "type";
-  const auto type = rope->get<std::string>(type_key, "default");
-  if (type == "linear") {
-    rotary.interpolation = positive((*rope)["factor"]);
-  } else if (type == "llama3") {
-    constexpr const char* kOriginal = "original_max_position_embeddings";
-    rotary.llama3 = {positive((*rope)["factor"]), positive((*rope)["low_freq_factor"]),
-                     positive((*rope)["high_freq_factor"]),
-                     size(config, kOriginal, size(*rope, kOriginal, max_positions))};
-  } else if (type != "default" && !(nested && type == "dynamic")) {
-    // InternVL's dynamic scaling begins only past max_position_embeddings.
-    (*rope)[type_key].refuse("only the default, linear and llama3 rotary scalings are supported");
-  }
-  return rotary;
-}
-
-/// Absent means 4096, but null means that there is none.
-int64_t sliding_window(const JsonField& config) {
-  return size(config, "sliding_window", config.has("sliding_window") ? 0 : 4096);
-}
-
-void read_sizes(const JsonField& config, const DefaultSizes& defaults, ModelSpec& model) {
-  model.layers = size(config, "num_hidden_layers", 32);
-  model.hidden = size(config, "hidden_size", 4096);
+void read_sizes(const JsonField& config, const LlamaDefaults& defaults, ModelSpec& model) {
+  const auto layers = config.find("num_hidden_layers");
+  model.layers = layers ? layers->integer_in(1, kMaxStoredLayers) : defaults.layers;
+  model.hidden = size(config, "hidden_size", defaults.hidden);
   model.ffn_hidden = size(config, "intermediate_size", defaults.ffn_hidden);
-  model.heads = size(config, "num_attention_heads", 32);
+  model.heads = size(config, "num_attention_heads", defaults.heads);
   // Null, unlike an absent key, means as many as there are heads in every family.
   const bool as_heads = defaults.kv_groups == 0 || config.has("num_key_value_heads");
   model.kv_groups =
@@ -58,116 +24,93 @@ void read_sizes(const JsonField& config, const DefaultSizes& defaults, ModelSpec
   model.max_positions = size(config, "max_position_embeddings", defaults.max_positions);
 }
 
-OrderedJson rope_members(const RotaryConfig& rotary) {
-  if (rotary.llama3) {
-    return {{"rope_theta", rotary.base},
-            {"rope_type", "llama3"},
-            {"factor", rotary.llama3->factor},
-            {"low_freq_factor", rotary.llama3->low_freq_factor},
-            {"high_freq_factor", rotary.llama3->high_freq_factor},
-            {"original_max_position_embeddings", rotary.llama3->original_positions}};
+/// The embedding's padding_idx, which counts from the end if it is negative.
+std::optional<int64_t> read_padding_id(const JsonField& config, std::optional<int64_t> id,
+                                       int64_t vocab_size) {
+  if (config.has("pad_token_id")) {
+    const auto field = config.find("pad_token_id");
+    id = field && !field->is_list() ? std::optional(field->as<int64_t>()) : std::nullopt;
   }
-  if (rotary.interpolation == 1) return {{"rope_theta", rotary.base}, {"rope_type", "default"}};
-  return {{"rope_theta", rotary.base}, {"rope_type", "linear"}, {"factor", rotary.interpolation}};
+  if (!id || *id < -vocab_size || *id >= vocab_size) return std::nullopt;
+  return *id < 0 ? *id + vocab_size : *id;
 }
 
-}  // namespace
-
-Family llama_like(std::string_view model_type, std::string_view class_name) {
-  return {.model_type = model_type,
-          .class_name = class_name,
-          .body_prefix = "model.",
-          .layer_prefix = "layers.",
-          .names = {{"embedding.words", "embed_tokens"},
-                    {"attention_norm", "input_layernorm"},
-                    {"attention.query", "self_attn.q_proj"},
-                    {"attention.key", "self_attn.k_proj"},
-                    {"attention.value", "self_attn.v_proj"},
-                    {"attention.output", "self_attn.o_proj"},
-                    {"mlp_norm", "post_attention_layernorm"},
-                    {"mlp.gate", "mlp.gate_proj"},
-                    {"mlp.up", "mlp.up_proj"},
-                    {"mlp.down", "mlp.down_proj"},
-                    {"final_norm", "norm"}}};
-}
-
-ModelSpec read_llama_like(const JsonField& config, const DefaultSizes& defaults, bool nested) {
+ModelSpec read_llama_keys(const JsonField& config, const LlamaDefaults& defaults) {
   ModelSpec model{.positions = PositionKind::rotary,
-                  .norm = {NormKind::rms, positive(config, "rms_norm_eps", 1e-6)},
-                  .activation = Activation::swiglu,
+                  .norm = {NormKind::rms, positive(config, "rms_norm_eps", defaults.norm_epsilon)},
+                  .activation = gated(
+                      read_activation_key(config, defaults.activation_key, defaults.activation)),
                   .linear_bias = false,
                   .qkv_bias = false,
-                  .tied_output = config.get("tie_word_embeddings", false),
+                  .tied_output = config.get("tie_word_embeddings", defaults.tied_output),
                   .hidden_dropout = 0,
                   .attention_dropout = dropout(config, "attention_dropout", 0)};
-  const auto activation = config.get<std::string>("hidden_act", "silu");
-  if (activation != "silu" && activation != "swish") {
-    config["hidden_act"].refuse("only silu is supported");
-  }
   read_sizes(config, defaults, model);
-  model.rotary = read_rotary(config, model.max_positions, nested);
+  read_rotary_keys(config, defaults.rotary, model);
+  model.untrained_id = read_padding_id(config, defaults.padding_id, model.vocab_size);
   return model;
 }
 
-void fit_llama_like(ModelSpec& model) {
-  need(model.norm.kind == NormKind::rms, "LayerNorm");
-  need(model.positions == PositionKind::rotary, "RMSNorm without rotary positions");
-  need(model.activation == Activation::swiglu,
-       fmt::format("RMSNorm with {}", setting_name(model.activation)));
-  need(model.rotary.percent == 1, "rotary positions on only a part of each head");
-  need(!model.rotary.llama3 || model.rotary.interpolation == 1, "two kinds of rotary scaling");
-  model.rotary.interleaved = false;
-}
-
-void write_llama_like(const ModelSpec& model, OrderedJson& config) {
-  const OrderedJson rope = rope_members(model.rotary);
-  const bool scaled = model.rotary.llama3 || model.rotary.interpolation != 1;
+void write_llama_keys(const ModelSpec& model, const LlamaDefaults& defaults, OrderedJson& config) {
   config.update({{"num_hidden_layers", model.layers},
                  {"hidden_size", model.hidden},
                  {"intermediate_size", model.ffn_hidden},
                  {"num_attention_heads", model.heads},
                  {"num_key_value_heads", model.kv_groups},
                  {"head_dim", model.head_size},
-                 {"max_position_embeddings", model.max_positions},
-                 {"hidden_act", "silu"},
+                 {defaults.activation_key, activation_key_value(model.activation)},
                  {"rms_norm_eps", model.norm.epsilon},
-                 {"attention_dropout", model.attention_dropout},
-                 {"rope_theta", model.rotary.base}});
-  if (scaled) (config["rope_scaling"] = rope).erase("rope_theta");
-  config["rope_parameters"] = rope;
+                 {"attention_dropout", model.attention_dropout}});
+  write_rotary_keys(model, defaults.rotary, config);
 }
 
-int64_t read_window(const JsonField& config, int64_t layers, int64_t full_layers) {
-  const auto types = config.find("layer_types");
-  if (types) {
-    full_layers = 0;
-    for (const JsonField& type : types->items()) {
-      full_layers += type.as<std::string>() == "full_attention" ? 1 : 0;
-    }
-  }
-  const int64_t window = sliding_window(config);
-  if (full_layers >= layers) return 0;
-  if (full_layers > 0 && window > 0) {
-    config[config.find("use_sliding_window") ? "use_sliding_window" : "layer_types"].refuse(
-        "a window on only some of the layers is not supported");
-  }
-  return window;
+}  // namespace
+
+Family llama_like(std::string_view model_type, std::string_view class_name,
+                  const LlamaDefaults& defaults, const OwnKeys& own) {
+  Family family{.model_type = model_type,
+                .class_name = class_name,
+                .body_prefix = "model.",
+                .layer_prefix = "layers.",
+                .names = {{"embedding.words", "embed_tokens"},
+                          {"attention_norm", "input_layernorm"},
+                          {"attention.query", "self_attn.q_proj"},
+                          {"attention.key", "self_attn.k_proj"},
+                          {"attention.value", "self_attn.v_proj"},
+                          {"attention.output", "self_attn.o_proj"},
+                          {"mlp_norm", "post_attention_layernorm"},
+                          {"mlp.gate", "mlp.gate_proj"},
+                          {"mlp.up", "mlp.up_proj"},
+                          {"mlp.down", "mlp.down_proj"},
+                          {"final_norm", "norm"}}};
+  family.read = [defaults, own](const JsonField& config) {
+    ModelSpec model = read_llama_keys(config, defaults);
+    own.read(config, model);
+    return model;
+  };
+  family.fit = [defaults](ModelSpec& model) {
+    need(model.norm.kind == NormKind::rms, "LayerNorm");
+    need(model.positions == PositionKind::rotary, "RMSNorm without rotary positions");
+    need(is_gated(model.activation),
+         fmt::format("RMSNorm with {}", setting_name(model.activation)));
+    fit_rotary(defaults.rotary, model);
+  };
+  family.write = [defaults, own](const ModelSpec& model, OrderedJson& config) {
+    write_llama_keys(model, defaults, config);
+    own.write(model, config);
+  };
+  return family;
 }
 
-void write_window(const ModelSpec& model, OrderedJson& config) {
-  config["sliding_window"] =
-      model.attention_window > 0 ? OrderedJson(model.attention_window) : OrderedJson();
+void name_query_key_norms(Family& family) {
+  family.name({"attention.query_norm", "self_attn.q_norm"});
+  family.name({"attention.key_norm", "self_attn.k_norm"});
 }
 
-int64_t read_optional_window(const JsonField& config, int64_t layers) {
-  if (!config.get("use_sliding_window", false)) return 0;
-  return read_window(config, layers, config.get<int64_t>("max_window_layers", 28));
-}
-
-void write_optional_window(const ModelSpec& model, OrderedJson& config) {
-  write_window(model, config);
-  config["use_sliding_window"] = model.attention_window > 0;
-  config["max_window_layers"] = model.attention_window > 0 ? 0 : model.layers;
+void name_output_norms(Family& family) {
+  family.name({"attention_output_norm", "post_attention_layernorm"});
+  family.name({"mlp_norm", "pre_feedforward_layernorm"});
+  family.name({"mlp_output_norm", "post_feedforward_layernorm"});
 }
 
 }  // namespace bevatron::hugging_face

@@ -1,34 +1,44 @@
 #pragma once
 
 #include "formats/hugging_face/family.h"
+#include "formats/hugging_face/layer_keys.h"
+#include "formats/hugging_face/rotary_keys.h"
 
-// The parts of families that have RMSNorm, SwiGLU and rotary positions under LLaMA's keys.
+// The parts of families that have RMSNorm, a gated MLP and rotary positions under LLaMA's keys.
 
 namespace bevatron::hugging_face {
 
 /// What a family's configuration class has where config.json lacks a key.
-struct DefaultSizes {
-  int64_t ffn_hidden = 0;
+struct LlamaDefaults {
+  int64_t layers = 32;
+  int64_t hidden = 4096;
+  int64_t ffn_hidden = 11008;
+  int64_t heads = 32;
   int64_t kv_groups = 0;  ///< 0 for as many as there are heads.
-  int64_t vocab_size = 0;
-  int64_t max_positions = 0;
   int64_t head_size = 0;  ///< 0 divides the hidden size among the heads.
+  int64_t vocab_size = 32000;
+  int64_t max_positions = 2048;
+  double norm_epsilon = 1e-6;
+  bool tied_output = false;
+  std::optional<int64_t> padding_id;
+  const char* activation_key = "hidden_act";
+  Activation activation = Activation::silu;
+  RotaryKeys rotary;
 };
 
-/// With LLaMA's names for the tensors, and none of the functions.
-Family llama_like(std::string_view model_type, std::string_view class_name);
+/// What a family adds to LLaMA's keys. Biases and windows are left to these.
+struct OwnKeys {
+  std::function<void(const JsonField& config, ModelSpec& model)> read;
+  std::function<void(const ModelSpec& model, OrderedJson& config)> write;
+};
 
-// What those functions have in common. Biases and windows are left to each family.
-ModelSpec read_llama_like(const JsonField& config, const DefaultSizes& defaults, bool nested);
-void fit_llama_like(ModelSpec& model);
-void write_llama_like(const ModelSpec& model, OrderedJson& config);
+/// With LLaMA's names for the tensors, and every function but `suits`.
+Family llama_like(std::string_view model_type, std::string_view class_name,
+                  const LlamaDefaults& defaults, const OwnKeys& own);
 
-/// The window of all layers, or 0. The first `full_layers` have none, unless layer_types says
-/// which.
-int64_t read_window(const JsonField& config, int64_t layers, int64_t full_layers);
-void write_window(const ModelSpec& model, OrderedJson& config);
-/// The same for families whose window is off without use_sliding_window.
-int64_t read_optional_window(const JsonField& config, int64_t layers);
-void write_optional_window(const ModelSpec& model, OrderedJson& config);
+/// Adds the names of the norms on queries and keys.
+void name_query_key_norms(Family& family);
+/// Gives the names of Gemma and OLMo to the norms, where some follow a branch.
+void name_output_norms(Family& family);
 
 }  // namespace bevatron::hugging_face

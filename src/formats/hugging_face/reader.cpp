@@ -112,14 +112,17 @@ class Weights {
     const std::string key = unwrapped_name(stored);
     if (is_buffer(key)) return {};
     if (is_other_head(key) ||
-        (!config.model.vision && has_body_prefix_ && is_apart_from_decoder(key))) {
+        (!config.model.vision && has_body_prefix_ && !key.starts_with(config.family->body_prefix) &&
+         is_apart_from_decoder(key))) {
       leftovers_.insert(stored);
       return {};
     }
     std::string name = config.model.vision ? canonical_name(key, config) : key;
     const bool in_decoder = !config.model.vision || key.find(kDecoderPrefix) != key.npos;
     const std::string_view prefix = config.family->body_prefix;
-    if (in_decoder && !name.starts_with(prefix) && name != kOutputName) name.insert(0, prefix);
+    if (name == kOutputName || name == config.family->output_name)
+      return std::string(config.family->output_name);
+    if (in_decoder && !name.starts_with(prefix)) name.insert(0, prefix);
     return name;
   }
 
@@ -164,14 +167,14 @@ class Weights {
 };
 
 /// A tied matrix may be stored under either of its names, or under both.
-void merge_tied_output(FoundTensors& found, const std::string& embedding) {
-  const auto output = found.matrices.find(kOutputName);
+void merge_tied_output(FoundTensors& found, std::string_view name, const std::string& embedding) {
+  const auto output = found.matrices.find(name);
   if (output == found.matrices.end()) return;
   if (!found.matrices.contains(embedding)) {
     found.add(embedding, output->second);
   } else if (!found.at(embedding).same_values(output->second)) {
     fail("{}: config.json ties {} to {}, but they differ; set tie_word_embeddings to false",
-         found.origin, kOutputName, embedding);
+         found.origin, name, embedding);
   }
   found.matrices.erase(output);
 }
@@ -222,7 +225,9 @@ std::unique_ptr<Checkpoint> open(const Path& folder, const Log& log) {
     config.model.tied_output = !weights.tensors.matrices.contains(kOutputName);
   }
   const std::vector<ForeignTensor> tensors = model_tensors(config);
-  if (config.model.tied_output) merge_tied_output(weights.tensors, tensors.front().name);
+  if (config.model.tied_output) {
+    merge_tied_output(weights.tensors, config.family->output_name, tensors.front().name);
+  }
   const CheckpointInfo info = describe_with_tokenizer(folder, config);
   std::unique_ptr<Checkpoint> checkpoint = import_all(Importer(info), weights, tensors);
   weights.report_leftovers(log);

@@ -7,8 +7,6 @@
 
 namespace bevatron::hugging_face {
 
-inline constexpr std::string_view kOutputName = "lm_head.weight";
-
 /// The tensors that transformers holds for the language model alone; the word embeddings come
 /// first.
 std::vector<ForeignTensor> model_tensors(const ModelConfig& config);

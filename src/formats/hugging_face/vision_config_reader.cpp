@@ -170,7 +170,7 @@ std::optional<ModelConfig> read_vision_config(const JsonField& config, const Pat
   const auto layout = static_cast<VisionLayout>(known - kVisionModelTypes.begin());
 
   const JsonField text = config[config.has("llm_config") ? "llm_config" : "text_config"];
-  ModelConfig result = read_decoder_config(text, file, /*nested=*/true);
+  ModelConfig result = read_decoder_config(text, file);
   ModelSpec& model = result.model;
   result.layout = layout;
   model.tied_output |= config.get("tie_word_embeddings", false);

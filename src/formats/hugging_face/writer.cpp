@@ -55,8 +55,12 @@ void split_rotary_pairs(const Tensor& values, int64_t head_size) {
 /// Turns the tensors of one model into those of its nearest_config.
 class Exporter {
  public:
-  Exporter(const Checkpoint& source, const ModelSpec& model, std::optional<DType> dtype)
-      : source_(source), model_(model), dtype_(dtype) {}
+  Exporter(const Checkpoint& source, const ModelSpec& model, const ModelSpec& target,
+           std::optional<DType> dtype)
+      : source_(source),
+        model_(model),
+        adds_one_(model.norm.zero_centered && !target.norm.zero_centered),
+        dtype_(dtype) {}
 
   SafetensorsEntry entry_of(const ForeignTensor& tensor) const {
     // A 16-bit type would round away most of what a zero-centred gain holds.
@@ -87,7 +91,7 @@ class Exporter {
  private:
   bool needs_one_added(const ForeignTensor& tensor) const {
     const std::string& name = tensor.segments.front().name;
-    return model_.norm.zero_centered && name.ends_with("norm.weight") && !is_vision_tensor(name);
+    return adds_one_ && name.ends_with("norm.weight") && !is_vision_tensor(name);
   }
 
   /// That includes the gains of query_norm and key_norm, which have a row for each channel of a
@@ -121,6 +125,7 @@ class Exporter {
 
   const Checkpoint& source_;
   ModelSpec model_;
+  bool adds_one_;  ///< To the gains of the norms.
   std::optional<DType> dtype_;
   RunBuffer whole_;
   RunBuffer run_;
@@ -226,7 +231,7 @@ void write(const Checkpoint& source, const CheckpointInfo& info, const Path& fol
       (config.layout == VisionLayout::internvl_chat || config.layout == VisionLayout::nvlm)) {
     log.info("transformers has no class for this layout; it needs the model's published code.");
   }
-  Exporter exporter(source, info.model, options.dtype);
+  Exporter exporter(source, info.model, config.model, options.dtype);
   write_weights(exporter, tensors, folder, options.max_shard_bytes);
   OrderedJson json = config_json(config, exporter.entry_of(tensors.front()).dtype, ids);
   if (images) json = vision_config_json(config, json, image_id);

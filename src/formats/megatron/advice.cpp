@@ -6,6 +6,7 @@
 
 #include "base/numbers.h"
 #include "checkpoint/tokenizer_copy.h"
+#include "models/options.h"
 #include "models/vision/presets.h"
 
 namespace bevatron::megatron {
@@ -70,7 +71,8 @@ void add_layer_flags(CommandLine& line, const ModelSpec& model) {
   line.add("--normalization", model.norm.kind == NormKind::rms ? "RMSNorm" : "LayerNorm");
   line.add("--norm-epsilon", model.norm.epsilon);
   line.toggle("--apply-layernorm-1p", model.norm.zero_centered);
-  line.toggle("--swiglu", gated);
+  line.toggle("--swiglu", model.activation == Activation::swiglu);
+  line.toggle("--quick-geglu", model.activation == Activation::quick_geglu);
   line.toggle("--squared-relu", model.activation == Activation::squared_relu);
   line.toggle("--openai-gelu", tanh && !model.linear_bias);
   line.toggle("--no-bias-gelu-fusion", !tanh && !gated);

@@ -12,6 +12,7 @@
 #include "formats/megatron/vision.h"
 #include "formats/megatron/vocabulary_reader.h"
 #include "formats/template_copy.h"
+#include "models/options.h"
 
 namespace bevatron::megatron {
 namespace {
@@ -20,9 +21,8 @@ namespace {
 void refuse_unsupported(const PickleFields& args) {
   for (const char* key :
        {"apply_residual_connection_post_layernorm", "use_alibi_mask", "alibi", "qk_l2_norm",
-        "multi_latent_attention", "use_mup", "quick_geglu", "glu_activation",
-        "attention_output_gate", "no_rope_freq", "softmax_scale", "activation_func_clamp_value",
-        "mtp_num_layers", "num_experts", "hybrid_override_pattern", "window_attn_skip_freq",
+        "multi_latent_attention", "use_mup", "glu_activation", "softmax_scale",
+        "activation_func_clamp_value", "mtp_num_layers", "num_experts", "hybrid_override_pattern",
         "encoder_pipeline_model_parallel_size"}) {
     const PickleValue* value = args.value().find(key);
     // Megatron-DeepSpeed spells "no experts" as [1].
@@ -32,9 +32,12 @@ void refuse_unsupported(const PickleFields& args) {
     if (whole && value->integer == 0) continue;
     fail("{} was trained with `{}`, which is not supported", args.origin(), key);
   }
-  const auto softmax = args.get<std::string>("softmax_type", "vanilla");
-  if (softmax != "vanilla") {
-    fail("{} has softmax_type {}, which is not supported", args.origin(), softmax);
+  if (args.get("glu_linear_offset", 0.0) != 0) {
+    fail("{} was trained with `glu_linear_offset`, which is not supported", args.origin());
+  }
+  if (args.has("experimental_attention_variant")) {
+    fail("{} was trained with `experimental_attention_variant`, which is not supported",
+         args.origin());
   }
 }
 
@@ -68,6 +71,7 @@ bool ignores_openai_gelu(const PickleFields& args) {
 }
 
 Activation read_activation(const PickleFields& args, bool gated, bool linear_bias) {
+  if (args.get("quick_geglu", false)) return Activation::quick_geglu;
   if (args.get("swiglu", gated)) return Activation::swiglu;
   if (args.get("squared_relu", false)) return Activation::squared_relu;
   // The fused bias-and-GELU kernel is the tanh form, and so is Transformer Engine's.
@@ -132,6 +136,33 @@ void add_idle_settings(const PickleFields& args, bool trained, CheckpointInfo& i
   }
 }
 
+LayerSet read_layers(const PickleFields& args, const ModelOption& option, int64_t layers) {
+  const auto digits = args.value().find(option.megatron_arg)->integers();
+  if (!digits) return option.layers.of_period(layers, read_size(args, option.megatron_arg));
+  if (std::ssize(*digits) == layers) return option.layers.of_digits(*digits);
+  fail("{}: `{}` lists {} layers, but the model has {}", args.origin(), option.megatron_arg,
+       digits->size(), layers);
+}
+
+void read_options(const PickleFields& args, ModelSpec& model) {
+  visit_model_options([&]<class Field>(const ModelOption& option, Field ModelSpec::* member) {
+    if (option.megatron_arg == nullptr || !args.has(option.megatron_arg)) return;
+    if constexpr (std::is_same_v<Field, bool>) {
+      model.*member = args.get<bool>(option.megatron_arg);
+    } else if constexpr (std::is_enum_v<Field>) {
+      const auto name = args.get<std::string>(option.megatron_arg);
+      const auto choice = find_choice(option, name);
+      if (!choice)
+        fail("{} has {} {}, which is not supported", args.origin(), option.megatron_arg, name);
+      model.*member = static_cast<Field>(*choice);
+    } else if constexpr (std::is_same_v<Field, LayerSet>) {
+      model.*member = read_layers(args, option, model.layers);
+    } else {
+      model.*member = args.get<typename Field::value_type>(option.megatron_arg);
+    }
+  });
+}
+
 ModelSpec read_model(const PickleFields& args, const TensorEvidence& tensors, ModelSpec model) {
   const auto in_layer = [](const char* name) { return fmt::format("{}0.{}", kLayerPrefix, name); };
   const auto has = [&](const char* name) {
@@ -140,11 +171,15 @@ ModelSpec read_model(const PickleFields& args, const TensorEvidence& tensors, Mo
   const auto shape = [&](const char* name) { return tensors.first.at(in_layer(name)).shape(); };
 
   model.layers = read_size(args, args.has("num_layers") ? "num_layers" : "encoder_num_layers");
+  if (model.layers > kMaxStoredLayers)
+    fail("{}: `num_layers` cannot be {}", args.origin(), model.layers);
   model.hidden = read_size(args, "hidden_size");
   model.heads = read_size(args, "num_attention_heads");
   model.ffn_hidden = shape("mlp.linear_fc2.weight").cols * tensors.tp;
   const int64_t query_rows = shape("self_attention.linear_proj.weight").cols * tensors.tp;
-  const int64_t kv_rows = shape("self_attention.linear_qkv.weight").rows * tensors.tp - query_rows;
+  const int64_t gate_rows = args.get("attention_output_gate", false) ? query_rows : 0;
+  const int64_t kv_rows =
+      shape("self_attention.linear_qkv.weight").rows * tensors.tp - query_rows - gate_rows;
   model.head_size = query_rows / model.heads;
   model.kv_groups = kv_rows / std::max<int64_t>(1, 2 * model.head_size);
   model.vocab_size = tensors.first.at(kEmbeddingName).shape().rows * tensors.tp;
@@ -157,7 +192,7 @@ ModelSpec read_model(const PickleFields& args, const TensorEvidence& tensors, Mo
                                   : read_size(args, "max_position_embeddings", model.max_positions);
   if (model.positions == PositionKind::rotary) read_rotary(args, model.rotary);
   const auto window = args.get("window_size", std::vector<int64_t>());
-  if (!window.empty() && window[0] >= 0 && window[0] < model.max_positions) {
+  if (!window.empty() && window[0] >= 0 && window[0] < 1 << 28) {
     model.attention_window = window[0] + 1;  // Megatron counts the earlier tokens only.
   }
 
@@ -186,13 +221,10 @@ ModelSpec read_model(const PickleFields& args, const TensorEvidence& tensors, Mo
   model.hidden_dropout = args.get("hidden_dropout", model.hidden_dropout);
   model.attention_dropout = args.get("attention_dropout", model.attention_dropout);
   model.init_std = args.get("init_method_std", model.init_std);
-  visit_model_options([&]<class Field>(const ModelOption& option, Field ModelSpec::* member) {
-    if (option.megatron_arg == nullptr || !args.has(option.megatron_arg)) return;
-    using Stored = std::conditional_t<std::is_same_v<Field, bool>, bool, double>;
-    model.*member = args.get<Stored>(option.megatron_arg);
-  });
+  read_options(args, model);
   model.vision = read_vision(args, tensors.first, tensors.tp, model);
   model.retro = read_retro(args, tensors.first, model.layers);
+  simplify_options(model);
   return model;
 }
 

@@ -6,6 +6,7 @@
 #include "formats/megatron/optimizer_writer.h"
 #include "formats/megatron/retro.h"
 #include "formats/megatron/vision.h"
+#include "models/options.h"
 
 namespace bevatron::megatron {
 namespace {
@@ -75,6 +76,7 @@ Entries layer_arguments(const ModelSpec& model) {
                   {"norm_epsilon", model.norm.epsilon},
                   {"apply_layernorm_1p", model.norm.zero_centered},
                   {"swiglu", model.activation == Activation::swiglu},
+                  {"quick_geglu", model.activation == Activation::quick_geglu},
                   {"squared_relu", model.activation == Activation::squared_relu},
                   {"bias_gelu_fusion", tanh && model.linear_bias},
                   {"openai_gelu", tanh && !model.linear_bias},
@@ -86,10 +88,18 @@ Entries layer_arguments(const ModelSpec& model) {
                   {"init_method_std", model.init_std}};
   visit_model_options([&]<class Field>(const ModelOption& option, Field ModelSpec::* member) {
     if (option.megatron_arg == nullptr) return;
+    const Field& field = model.*member;
     if constexpr (std::is_same_v<Field, bool>) {
-      entries.push_back({option.megatron_arg, model.*member});
-    } else if (model.*member) {
-      entries.push_back({option.megatron_arg, *(model.*member)});
+      entries.push_back({option.megatron_arg, field});
+    } else if constexpr (std::is_enum_v<Field>) {
+      entries.push_back({option.megatron_arg, choice_name(option, static_cast<int>(field))});
+    } else if constexpr (std::is_same_v<Field, LayerSet>) {
+      const std::vector<int64_t> digits = option.layers.digits(field, model.layers);
+      entries.push_back({option.megatron_arg, field.empty()
+                                                  ? Pickled()
+                                                  : Pickled::list({digits.begin(), digits.end()})});
+    } else if (field) {
+      entries.push_back({option.megatron_arg, *field});
     }
   });
   return entries;

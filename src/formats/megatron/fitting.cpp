@@ -1,8 +1,12 @@
 #include "formats/megatron/fitting.h"
 
+#include <fmt/ranges.h>
+
 #include "base/numbers.h"
+#include "checkpoint/settings.h"
 #include "formats/foreign/differences.h"
 #include "formats/megatron/vision.h"
+#include "models/options.h"
 #include "models/vision/presets.h"
 
 namespace bevatron::megatron {
@@ -63,6 +67,43 @@ void fit_biases(ModelSpec& model, const Log& log) {
     model.linear_bias = true;
   }
   model.qkv_bias |= model.linear_bias;  // Megatron cannot leave only this one out.
+}
+
+/// Refuses the options that Megatron lacks, unless the model computes the same without them.
+void fit_options(CheckpointInfo& info, Differences& differences, const Log& log) {
+  ModelSpec& model = info.model;
+  if (const auto dynamic = std::exchange(model.rotary.dynamic, {})) {
+    model.max_positions = std::min(model.max_positions, dynamic->original_positions);
+    log.warn(
+        "Megatron has no dynamic rotary scaling, so the export takes only the {} positions that "
+        "need none",
+        model.max_positions);
+  }
+  if (std::exchange(model.untrained_id, {}))
+    log.info("Megatron will also train the embedding of the padding id.");
+  if (model.output_bias != OutputBias::as_mlp) {
+    log.info("Adding biases of zero, since Megatron has one choice for attention and the MLP.");
+    model.linear_bias = true;
+    model.output_bias = OutputBias::as_mlp;
+  }
+
+  std::vector<std::string> lacking;
+  if (model.activation > Activation::swiglu && model.activation != Activation::quick_geglu) {
+    lacking.push_back(fmt::format("the activation {}", setting_name(model.activation)));
+  }
+  for (const SetOption& set : set_options(model)) {
+    if (set.option.megatron_arg != nullptr) continue;
+    if (!set.option.only_in_training) {
+      lacking.push_back(set.text());
+    } else if (info.training && info.training->optimizer) {
+      differences.push_back(fmt::format("the model has {}, which Megatron lacks", set.text()));
+    }
+  }
+  if (lacking.empty()) return;
+  fail<UsageError>(
+      "--to megatron: the model has {}, which cannot be written for Megatron; use --to hf or --to "
+      "native",
+      fmt::join(lacking, ", "));
 }
 
 /// Settings for which Megatron has flags that its scripts do not pass on to the model.
@@ -144,11 +185,7 @@ ExportLayout fit_export(CheckpointInfo& info, DType stored, const ConvertOptions
   if (model.rotary.llama3 && model.rotary.llama3->factor == 1) model.rotary.llama3.reset();
   Differences differences;
   find_rotary_differences(model, differences);
-  for (const SetOption& set : set_options(model)) {
-    const bool goes_on = info.training && info.training->optimizer;
-    if (set.option.megatron_arg != nullptr || (set.option.only_in_training && !goes_on)) continue;
-    differences.push_back(fmt::format("the model has {}, which Megatron lacks", set.text()));
-  }
+  fit_options(info, differences, log);
   if (model.vision) {
     fit_vision(*model.vision, options.tp);
     fit_standard_tower(info, differences, log);

@@ -72,14 +72,21 @@ class SliceBuilder {
     const bool local = slice_.layer_kind == LayerKind::local;
 
     if (local) add_norm(theirs + "input_layernorm.", ours + "attention_norm.");
+    if (model_.softmax == SoftmaxKind::learnable) {
+      const int64_t heads = model_.heads / slice_.tp;
+      add(theirs + "self_attention.core_attention.softmax_offset", true)
+          .stack(ours + "attention.sinks.weight", {slice_.tp_rank * heads, 0, {heads}});
+    }
     add_split_by_columns(theirs + "self_attention.linear_proj.", ours + "attention.output.",
                          model_.heads * head);
     if (!local)
       add_norm(theirs + "self_attention.linear_qkv.layer_norm_", ours + "attention_norm.");
-    add_split_by_rows(theirs + "self_attention.linear_qkv.", model_.kv_groups / slice_.tp,
-                      {{ours + "attention.query.", model_.heads / model_.kv_groups * head},
-                       {ours + "attention.key.", head},
-                       {ours + "attention.value.", head}},
+    const int64_t queries = model_.heads / model_.kv_groups * head;
+    std::vector<Part> group{{ours + "attention.query.", queries},
+                            {ours + "attention.key.", head},
+                            {ours + "attention.value.", head}};
+    if (model_.attention_gate) group.insert(group.begin() + 1, {ours + "attention.gate.", queries});
+    add_split_by_rows(theirs + "self_attention.linear_qkv.", model_.kv_groups / slice_.tp, group,
                       model_.qkv_bias);
     if (model_.qk_norm) {
       add_norm(theirs + "self_attention.q_layernorm.", ours + "attention.query_norm.", head);

@@ -13,9 +13,8 @@ class LayerStack {
  public:
   LayerStack(const FoundTensors& found, const std::string& name, std::span<const int64_t> dims)
       : name_(name), layers_at_(name.find(kLayerPrefix)) {  // An image model has two stacks.
-    constexpr int64_t kMaxLayers = 1 << 12;
     stacked_ = layers_at_ != name.npos && !split_layer_name(name.substr(layers_at_), kLayerPrefix);
-    if (stacked_ && (dims.empty() || dims[0] > kMaxLayers)) {
+    if (stacked_ && (dims.empty() || dims[0] > kMaxStoredLayers)) {
       fail("{}: {} is not a stack of layers", found.origin, name);
     }
     const auto inner = within_layer(dims);

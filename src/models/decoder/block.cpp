@@ -51,11 +51,14 @@ AttentionConfig attention_of(const ModelSpec& model, int64_t layer) {
 }
 
 template <class Layer>
-DecoderBlock::Mixer as_mixer(const LayerContext& context, const std::string& prefix, const auto& config) {
-  return [layer = std::make_shared<const Layer>(context, prefix, config)](const Pass& pass, const Var& x) { return (*layer)(pass, x); };
+DecoderBlock::Mixer as_mixer(const LayerContext& context, const std::string& prefix,
+                             const auto& config) {
+  return [layer = std::make_shared<const Layer>(context, prefix, config)](
+             const Pass& pass, const Var& x) { return (*layer)(pass, x); };
 }
 
-DecoderBlock::Mixer make_mixer(const LayerContext& context, const std::string& prefix, const LayerSpec& spec) {
+DecoderBlock::Mixer make_mixer(const LayerContext& context, const std::string& prefix,
+                               const LayerSpec& spec) {
   return as_mixer<SelfAttention>(context, prefix + "attention.", spec.attention);
 }
 

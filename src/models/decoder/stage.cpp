@@ -28,7 +28,8 @@ DecoderStage::DecoderStage(const LayerContext& context, const ModelSpec& config,
   const auto mark_params = [&] { param_bounds_.push_back(params.params().size()); };
   if (config.positions == PositionKind::rotary) {
     rotary_.emplace(context.backend, config.rotary, config.head_size);
-    if (config.window_rotary) window_rotary_.emplace(context.backend, *config.window_rotary, config.head_size);
+    if (config.window_rotary)
+      window_rotary_.emplace(context.backend, *config.window_rotary, config.head_size);
   }
 
   mark_params();
@@ -44,8 +45,10 @@ DecoderStage::DecoderStage(const LayerContext& context, const ModelSpec& config,
                            .init = {config.init_std},
                            .partial_gradient = context.tp.sequence_parallel()});
     }
-    embedding_.emplace(context, *words, positions,
-                       EmbeddingConfig{config.embedding_dropout.value_or(config.hidden_dropout), config.embedding_multiplier.value_or(1), config.untrained_id});
+    embedding_.emplace(
+        context, *words, positions,
+        EmbeddingConfig{config.embedding_dropout.value_or(config.hidden_dropout),
+                        config.embedding_multiplier.value_or(1), config.untrained_id});
     if (config.vision) images_.emplace(context, config, execution);
   }
 
@@ -67,7 +70,9 @@ DecoderStage::DecoderStage(const LayerContext& context, const ModelSpec& config,
     final_norm_.emplace(context, "final_norm", config.hidden, config.norm);
     if (!config.tied_output) words = &declare_vocabulary("output.weight", Tie::none);
     if (words == nullptr) words = &declare_vocabulary("embedding.words.weight", Tie::copy);
-    output_.emplace(context, *words, LogitOptions{config.logit_multiplier.value_or(1), config.logit_soft_cap.value_or(0)});
+    output_.emplace(
+        context, *words,
+        LogitOptions{config.logit_multiplier.value_or(1), config.logit_soft_cap.value_or(0)});
   }
   mark_params();
   params.end_bucket();
@@ -88,12 +93,13 @@ Pass DecoderStage::begin_pass(Tape& tape, const Microbatch& batch) {
   require(config_.positions != PositionKind::learned || positions <= config_.max_positions,
           "a position lies past the learned ones");
   Pass pass{.tape = &tape,
-          .training = tape.recording(),
-          .positions = upload(backend, batch.positions),
-          .token_keys = upload(backend, batch.token_keys),
-          .segment_offsets = upload(backend, batch.segment_offsets)};
+            .training = tape.recording(),
+            .positions = upload(backend, batch.positions),
+            .token_keys = upload(backend, batch.token_keys),
+            .segment_offsets = upload(backend, batch.segment_offsets)};
   const auto angles = [&](std::optional<RotaryTable>& table) {
-    return table ? table->angles(batch.positions, batch.sample_offsets, pass.positions) : RotaryAngles();
+    return table ? table->angles(batch.positions, batch.sample_offsets, pass.positions)
+                 : RotaryAngles();
   };
   pass.rotary = angles(rotary_);
   pass.window_rotary = angles(window_rotary_);
@@ -190,7 +196,8 @@ Tensor DecoderStage::logits(const Microbatch& batch) {
 // as they do in transformers.
 bool DecoderStage::outdates_cache(int64_t known, int64_t length) const {
   const auto switches = [&](const RotaryConfig& rotary) {
-    return rotary.long_rope && known <= rotary.long_rope->original_positions && length > rotary.long_rope->original_positions;
+    return rotary.long_rope && known <= rotary.long_rope->original_positions &&
+           length > rotary.long_rope->original_positions;
   };
   return switches(config_.rotary) || (config_.window_rotary && switches(*config_.window_rotary));
 }

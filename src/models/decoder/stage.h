@@ -35,9 +35,11 @@ class DecoderStage final : public Stage {
   /// in `cache` and then `tokens`, which join the cache.
   Tensor next_logits(std::span<const int32_t> tokens, KvCache& cache,
                      const Attachments& attachments = {});
-  /// Whether all that a cache holds of `known` tokens must be computed again for a text of `length`.
+  /// Whether all that a cache holds of `known` tokens must be computed again for a text of
+  /// `length`.
   bool outdates_cache(int64_t known, int64_t length) const;
-  /// For such a model, the logits [tokens, vocabulary] that follow each token of `batch`, without dropout.
+  /// For such a model, the logits [tokens, vocabulary] that follow each token of `batch`, without
+  /// dropout.
   Tensor logits(const Microbatch& batch);
 
  private:

@@ -1,5 +1,5 @@
 #include "config/flags/flag_table.h"
-#include "models/spec.h"
+#include "models/options.h"
 
 namespace bevatron {
 namespace {
@@ -10,9 +10,10 @@ using enum Command;
 constexpr FlagSpec kSizes[] = {
     flag("--num-layers", integer(1, 10'000), "Transformer layers.").also("--encoder-num-layers"),
     flag("--hidden-size", integer(1, 1 << 18), "Width of the residual stream."),
-    flag("--ffn-hidden-size", integer(1, 1 << 20),
-         "Width inside the MLP; by default 4 x hidden, or with --swiglu 8/3 x hidden rounded down "
-         "to a multiple of 64."),
+    flag(
+        "--ffn-hidden-size", integer(1, 1 << 20),
+        "Width inside the MLP; by default 4 x hidden, or for a gated MLP 8/3 x hidden rounded down "
+        "to a multiple of 64."),
     flag("--num-attention-heads", integer(1, 4096), "Query heads."),
     flag("--kv-channels", integer(1, 1 << 14), "Width of one head; by default hidden / heads."),
     toggle("--group-query-attention", "Let several query heads share one key and value head."),
@@ -29,8 +30,8 @@ constexpr FlagSpec kSizes[] = {
 };
 
 constexpr FlagSpec kArchitecture[] = {
-    flag("--position-embedding-type", choice("learned_absolute|rope|none"),
-         "How the model sees positions.")
+    flag("--position-embedding-type", choice("learned_absolute|rope|none|yarn"),
+         "How the model sees positions; yarn is rope with YaRN's scaling.")
         .by_default("learned_absolute"),
     toggle("--use-rotary-position-embeddings", "The same as --position-embedding-type rope.")
         .also("--use-llama2-rotary-position-embeddings"),
@@ -57,6 +58,8 @@ constexpr FlagSpec kArchitecture[] = {
         .also("--layernorm-epsilon"),
     toggle("--apply-layernorm-1p", "Store each norm's gain minus one."),
     toggle("--swiglu", "A gated MLP with SiLU, in place of GELU."),
+    toggle("--geglu", "A gated MLP with exact GELU, or beside --openai-gelu with its tanh form."),
+    toggle("--quick-geglu", "A gated MLP with x sigmoid(1.702 x)."),
     toggle("--squared-relu", "Squared ReLU in place of GELU."),
     toggle("--openai-gelu", "GELU's tanh form, which is the default where the MLP has biases."),
     toggle("--no-bias-gelu-fusion", "GELU's exact form, which is the default without biases."),
@@ -66,6 +69,35 @@ constexpr FlagSpec kArchitecture[] = {
     toggle("--use-checkpoint-args",
            "Where flags and the loaded checkpoint disagree on architecture or dropout, take the "
            "checkpoint's. Settings without a flag always come from it."),
+};
+
+constexpr FlagSpec kLongContexts[] = {
+    flag("--window-size", text("N,0"), "A query sees only itself and the N tokens before it."),
+    flag("--window-rotary-base", kPositive,
+         "Give the layers with a window this rotary base, and none of the others' scaling."),
+    flag("--original-max-position-embeddings", integer(2, kMaxLength),
+         "The context that a rotary scaling extends; by default 4096, or for LLaMA 3's 8192.")
+        .also("--yarn-original-max-position-embeddings"),
+    flag("--rotary-scaling-factor", kPositive, "How much YaRN slows the long wavelengths.")
+        .by_default("1"),
+    flag("--yarn-beta-fast", kPositive,
+         "YaRN keeps the waves that fit the original context X times.")
+        .by_default("32"),
+    flag("--yarn-beta-slow", kPositive, "It fully slows those that fit it only X times.")
+        .by_default("1"),
+    toggle("--yarn-correction-range-round-to-int",
+           "Widen the range that YaRN blends to whole pairs, as by default."),
+    toggle("--no-yarn-correction-range-round-to-int", "Leave that range as it is."),
+    flag("--mscale", kNotNegative,
+         "YaRN multiplies the rotated channels by 1 + 0.1 X ln(--rotary-scaling-factor).")
+        .by_default("1"),
+    flag("--mscale-all-dim", kNotNegative, "It divides them by the same term for this X.")
+        .by_default("0"),
+    flag("--longrope-long-factors", kPositive.list(),
+         "LongRoPE: how much each rotary pair slows in a sample longer than the original context."),
+    flag("--longrope-short-factors", kPositive.list(), "The same in other samples; by default 1."),
+    flag("--dynamic-rope-factor", kPositive,
+         "Raise the rotary base with the length of a sample longer than the original context."),
 };
 
 constexpr FlagSpec kRandomness[] = {
@@ -98,13 +130,24 @@ constexpr FlagSpec kUnrecorded[] = {
     toggle("--no-load-optim", "Leave out optimizer state that cannot be read."),
 };
 
+template <class Field>
+FlagSpec option_flag(const ModelOption& option) {
+  if (std::is_same_v<Field, bool>) return toggle(option.flag, option.help);
+  if (std::is_same_v<Field, LayerSet>) return flag(option.flag, text("N|LIST"), option.help);
+  if (std::is_enum_v<Field>) {
+    return flag(option.flag, choice(option.choices), option.help)
+        .by_default(choice_name(option, 0));
+  }
+  const ValueType real = option.is_rate ? kBelowOne : kPositive;
+  return flag(option.flag,
+              std::is_same_v<Field, std::optional<double>> ? real : integer(0, 1 << 26),
+              option.help);
+}
+
 std::vector<FlagSpec> option_flags() {
   std::vector<FlagSpec> flags;
   visit_model_options([&]<class Field>(const ModelOption& option, Field ModelSpec::*) {
-    flags.push_back(
-        std::is_same_v<Field, bool>
-            ? toggle(option.flag, option.help)
-            : flag(option.flag, option.below == 1 ? kBelowOne : kNotNegative, option.help));
+    flags.push_back(option_flag<Field>(option));
   });
   return flags;
 }
@@ -117,6 +160,7 @@ std::span<const FlagGroup> model_flags() {
       {"Model size", {train, eval, generate}, kSizes},
       {"Architecture", {train, eval, generate}, kArchitecture},
       {"Options of the layers", {train, eval, generate}, options},
+      {"Windows and long contexts", {train, eval, generate}, kLongContexts},
       {"What a Megatron checkpoint leaves open", {convert}, kUnrecorded},
       {"Randomness", {train}, kRandomness},
   };

@@ -38,11 +38,12 @@ constexpr ForeignFlags kRefused[] = {
      "lay out the pipeline with --decoder-first-pipeline-num-layers and "
      "--decoder-last-pipeline-num-layers"},
     {"--recompute-modules=core_attn", "selective recomputation covers attention and nothing else"},
-    {"--use-alibi --use-alibi-mask --alibi --rope-type=rope --no-rope-freq --mrope-section",
+    {"--use-alibi --use-alibi-mask --alibi --rope-type=rope --mrope-section",
      "positions are learned, rotary or absent; see --position-embedding-type"},
     {"--multi-latent-attention --q-lora-rank --kv-lora-rank --qk-l2-norm "
-     "--window-size --apply-residual-connection-post-layernorm --fp32-residual-connection "
-     "--embed-layernorm --glu-activation --geglu --quick-geglu --onnx-safe --mtp-num-layers=0 "
+     "--apply-residual-connection-post-layernorm --fp32-residual-connection "
+     "--embed-layernorm --glu-activation --glu-linear-offset=0 --activation-func-clamp-value "
+     "--onnx-safe --mtp-num-layers=0 "
      "--init-method-xavier-uniform --embedding-init-method-std --spec --hybrid-override-pattern "
      "--hybrid-attention-ratio=0 --hybrid-mlp-ratio=0",
      "the decoder has no such variant"},

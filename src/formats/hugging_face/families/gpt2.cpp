@@ -2,21 +2,12 @@
 
 #include "formats/hugging_face/config_fields.h"
 #include "formats/hugging_face/family.h"
+#include "formats/hugging_face/layer_keys.h"
 
 namespace bevatron::hugging_face {
 namespace {
 
-Activation gpt2_activation(const JsonField& config) {
-  const auto name = config.get<std::string>("activation_function", "gelu_new");
-  if (name == "gelu" || name == "gelu_python") return Activation::gelu_erf;
-  if (name == "relu2") return Activation::squared_relu;
-  if (name != "gelu_new" && name != "gelu_pytorch_tanh" && name != "gelu_fast") {
-    config["activation_function"].refuse("only gelu_new, gelu and relu2 are supported");
-  }
-  return Activation::gelu_tanh;
-}
-
-ModelSpec read_gpt2(const JsonField& config, bool /*nested*/) {
+ModelSpec read_gpt2(const JsonField& config) {
   expect_flag(config, "scale_attn_weights", true);
   expect_flag(config, "scale_attn_by_inverse_layer_idx", false);
   expect_flag(config, "add_cross_attention", false);
@@ -29,31 +20,30 @@ ModelSpec read_gpt2(const JsonField& config, bool /*nested*/) {
   model.vocab_size = size(config, "vocab_size", 50257);
   model.max_positions = size(config, "max_position_embeddings", size(config, "n_positions", 1024));
   model.norm.epsilon = positive(config, "layer_norm_epsilon", 1e-5);
-  model.activation = gpt2_activation(config);
+  model.activation = read_activation_key(config, "activation_function", Activation::gelu_tanh);
   model.tied_output = config.get("tie_word_embeddings", true);
   model.hidden_dropout = dropout(config, "resid_pdrop", 0.1);
   model.attention_dropout = dropout(config, "attn_pdrop", 0.1);
-  if (const double rate = dropout(config, "embd_pdrop", 0.1); rate != model.hidden_dropout) {
-    model.embedding_dropout = rate;
-  }
+  model.embedding_dropout = dropout(config, "embd_pdrop", 0.1);
   return model;
 }
 
 void fit_gpt2(ModelSpec& model) {
   need(model.norm.kind == NormKind::layer, "RMSNorm");
   need(model.positions != PositionKind::rotary, "LayerNorm with rotary positions");
-  need(!is_gated(model.activation), "LayerNorm with SwiGLU");
+  need(!is_gated(model.activation), "LayerNorm with a gated MLP");
   need(model.heads * model.head_size == model.hidden,
        "LayerNorm with heads that do not add up to the hidden size");
   need(model.attention_window == 0, "LayerNorm with a sliding window");
   model.positions = PositionKind::learned;
   model.kv_groups = model.heads;
-  model.linear_bias = model.qkv_bias = true;
+  model.rotary = {};
 }
 
 void write_gpt2(const ModelSpec& model, OrderedJson& config) {
-  const char* activation = model.activation == Activation::gelu_tanh ? "gelu_new" : "gelu";
-  if (model.activation == Activation::squared_relu) activation = "relu2";
+  const char* activation = model.activation == Activation::gelu_tanh
+                               ? "gelu_new"
+                               : activation_key_value(model.activation);
   config.update({{"n_layer", model.layers},
                  {"n_embd", model.hidden},
                  {"n_inner", model.ffn_hidden},

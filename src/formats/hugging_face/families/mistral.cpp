@@ -5,23 +5,18 @@
 namespace bevatron::hugging_face {
 
 Family mistral() {
-  Family family = llama_like("mistral", "MistralForCausalLM");
-  family.read = [](const JsonField& config, bool nested) {
-    ModelSpec model = read_llama_like(config, {14336, 8, 32000, 131072}, nested);
-    model.attention_window = read_window(config, model.layers, 0);
-    return model;
+  const LlamaDefaults defaults{.ffn_hidden = 14336, .kv_groups = 8, .max_positions = 131072};
+  const auto read = [](const JsonField& config, ModelSpec& model) {
+    read_layer_types(config, window_size(config, 4096), {}, model);
   };
+  // With layer_types, transformers' AutoModel takes the folder for Ministral's.
+  const auto write = [](const ModelSpec& model, OrderedJson& config) {
+    (model.layers_without_window.empty() ? write_window_size : write_layer_types)(model, config);
+  };
+  Family family = llama_like("mistral", "MistralForCausalLM", defaults, {read, write});
   family.suits = [](const ModelSpec& model) {
-    return model.norm.kind == NormKind::rms && !model.linear_bias &&
+    return model.norm.kind == NormKind::rms && model.layers_without_window.empty() &&
            (model.attention_window > 0 || model.hidden % model.heads != 0);
-  };
-  family.fit = [](ModelSpec& model) {
-    fit_llama_like(model);
-    need(!model.linear_bias && !model.qkv_bias, "biases");
-  };
-  family.write = [](const ModelSpec& model, OrderedJson& config) {
-    write_llama_like(model, config);
-    write_window(model, config);
   };
   return family;
 }

@@ -1,29 +1,28 @@
-#include "formats/hugging_face/config_fields.h"
+#include <nlohmann/json.hpp>
+
 #include "formats/hugging_face/llama_like.h"
 
 namespace bevatron::hugging_face {
 
 Family qwen3() {
-  Family family = llama_like("qwen3", "Qwen3ForCausalLM");
-  family.names.push_back({"attention.query_norm", "self_attn.q_norm"});
-  family.names.push_back({"attention.key_norm", "self_attn.k_norm"});
-  family.read = [](const JsonField& config, bool nested) {
-    expect_flag(config, "attention_bias", false);
-    ModelSpec model = read_llama_like(config, {22016, 32, 151936, 32768, 128}, nested);
+  const LlamaDefaults defaults{.ffn_hidden = 22016,
+                               .kv_groups = 32,
+                               .head_size = 128,
+                               .vocab_size = 151936,
+                               .max_positions = 32768};
+  const auto read = [](const JsonField& config, ModelSpec& model) {
     model.qk_norm = true;
-    model.attention_window = read_optional_window(config, model.layers);
-    return model;
+    read_attention_bias(config, model);
+    read_optional_window(config, model);
   };
+  const auto write = [](const ModelSpec& model, OrderedJson& config) {
+    write_attention_bias(model, config);
+    write_optional_window(model, config);
+  };
+  Family family = llama_like("qwen3", "Qwen3ForCausalLM", defaults, {read, write});
+  name_query_key_norms(family);
   family.suits = [](const ModelSpec& model) {
     return model.norm.kind == NormKind::rms && model.qk_norm;
-  };
-  family.fit = [](ModelSpec& model) {
-    fit_llama_like(model);
-    need(!model.linear_bias && !model.qkv_bias, "biases with --qk-layernorm");
-  };
-  family.write = [](const ModelSpec& model, OrderedJson& config) {
-    write_llama_like(model, config);
-    write_optional_window(model, config);
   };
   return family;
 }

@@ -1,0 +1,114 @@
+"""The config.json files of tiny models, for test_families.py.
+
+A variant's name begins with its family's. Each family has one under its bare name, which also runs
+on the split layout. Sequences have 16 tokens, so windows and original contexts are shorter.
+"""
+
+SIZES = dict(
+    vocab_size=400,
+    hidden_size=32,
+    intermediate_size=40,
+    num_hidden_layers=2,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    max_position_embeddings=64,
+    bos_token_id=None,
+    eos_token_id=None,
+    pad_token_id=None,
+)
+FULL, SLIDING = "full_attention", "sliding_attention"
+YARN = dict(rope_type="yarn", factor=8.0, original_max_position_embeddings=8)
+FACTORS = dict(short_factor=[1.0, 1.1, 1.3, 1.7], long_factor=[1.5, 2.0, 5.0, 9.0])
+GEMMA = dict(head_dim=12, query_pre_attn_scalar=7, sliding_window=5)
+# Stands for the first token that is trained on.
+TRAINED_ID = "trained id"
+
+VARIANTS = {
+    "gpt2": {},
+    "gpt2-relu": dict(activation_function="relu"),
+    "gpt_neox": dict(rotary_pct=0.5, rotary_emb_base=300),
+    "gpt_neox-serial": dict(
+        use_parallel_residual=False,
+        attention_bias=False,
+        hidden_act="gelu_fast",
+        tie_word_embeddings=True,
+        rope_scaling=dict(type="linear", factor=2.0),
+    ),
+    "gpt_neox-odd-channels": dict(
+        hidden_size=48, rope_parameters=dict(rope_theta=50.0, partial_rotary_factor=0.25)
+    ),
+    "llama": dict(pad_token_id=TRAINED_ID),
+    "llama-attention-bias": dict(attention_bias=True, hidden_act="gelu"),
+    "llama-mlp-bias": dict(mlp_bias=True, hidden_act="relu2"),
+    "llama-dynamic": dict(max_position_embeddings=6, rope_scaling=dict(type="dynamic", factor=4.0)),
+    "mistral": dict(sliding_window=5),
+    "mistral-layer-types": dict(sliding_window=3, layer_types=[SLIDING, FULL], head_dim=8),
+    "qwen2": dict(use_sliding_window=True, sliding_window=4, max_window_layers=1),
+    "qwen2-yarn": dict(
+        sliding_window=4,
+        rope_theta=100.0,
+        rope_scaling=dict(type="yarn", factor=4.0, original_max_position_embeddings=16),
+    ),
+    "qwen3": dict(
+        head_dim=12,
+        use_sliding_window=True,
+        sliding_window=4,
+        layer_types=[SLIDING, FULL],
+        attention_bias=True,
+    ),
+    "qwen3-yarn": dict(
+        head_dim=16,
+        tie_word_embeddings=True,
+        rope_parameters=YARN
+        | dict(rope_theta=20.0, original_max_position_embeddings=32, truncate=False)
+        | dict(beta_fast=3.0, beta_slow=0.5, mscale=2.0, mscale_all_dim=0.5),
+    ),
+    "gemma2": GEMMA | dict(attn_logit_softcapping=1.5, final_logit_softcapping=2.0),
+    "gemma2-defaults": dict(head_dim=8, num_hidden_layers=3, pad_token_id=TRAINED_ID),
+    "gemma2-no-caps": GEMMA
+    | dict(attn_logit_softcapping=None, final_logit_softcapping=None, attention_bias=True)
+    | dict(layer_types=[FULL, SLIDING], tie_word_embeddings=False, hidden_act="silu"),
+    "gemma3_text": GEMMA
+    | dict(sliding_window_pattern=2, rope_theta=900.0, rope_local_base_freq=30.0)
+    | dict(rope_scaling=dict(rope_type="linear", factor=8.0)),
+    "gemma3_text-defaults": GEMMA | dict(num_hidden_layers=7, num_key_value_heads=1),
+    "gemma3_text-nested": GEMMA
+    | dict(layer_types=[FULL, SLIDING], final_logit_softcapping=3.0, attn_logit_softcapping=0.5)
+    | dict(rope_parameters={FULL: YARN, SLIDING: dict(rope_type="linear", factor=2.0)}),
+    "gemma3_text-all-sliding": GEMMA | dict(hidden_activation="gelu"),
+    "phi3": dict(
+        sliding_window=9,
+        original_max_position_embeddings=6,
+        rope_scaling=dict(type="longrope", **FACTORS),
+    ),
+    "phi3-short": dict(original_max_position_embeddings=16, rope_scaling=dict(type="su", **FACTORS)),
+    "phi3-partial": dict(
+        hidden_size=64,
+        partial_rotary_factor=0.5,
+        tie_word_embeddings=True,
+        original_max_position_embeddings=5,
+        rope_parameters=dict(rope_type="longrope", attention_factor=1.4, **FACTORS),
+    ),
+    "phi3-plain": dict(rope_theta=250.0, num_key_value_heads=None),
+    "olmo2": dict(rope_theta=500.0),
+    "olmo2-biases": dict(attention_bias=True, num_key_value_heads=4, head_dim=6),
+    "olmo3": dict(
+        num_hidden_layers=4, sliding_window=5, rope_scaling=YARN | dict(attention_factor=1.3)
+    ),
+    "olmo3-nested": dict(
+        sliding_window=3,
+        layer_types=[FULL, SLIDING],
+        rope_parameters={FULL: dict(rope_theta=70.0), SLIDING: dict(rope_theta=9.0)},
+    ),
+    "olmo3-all-full": dict(layer_types=[FULL, FULL], rope_theta=100.0),
+    "smollm3": dict(no_rope_layer_interval=2, use_sliding_window=True, sliding_window=5),
+    "smollm3-listed": dict(no_rope_layers=[0, 1], sliding_window=3, mlp_bias=True),
+    "granite": dict(
+        embedding_multiplier=3.0,
+        residual_multiplier=0.22,
+        attention_multiplier=0.6,
+        logits_scaling=3.0,
+        tie_word_embeddings=True,
+    ),
+    "granite-biases": dict(attention_bias=True, mlp_bias=True, residual_multiplier=1.7),
+}
