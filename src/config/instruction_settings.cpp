@@ -7,6 +7,7 @@
 #include "config/template_settings.h"
 #include "config/vision_settings.h"
 #include "data/sources/record_source.h"
+#include "models/options.h"
 
 namespace bevatron {
 namespace {
@@ -200,7 +201,7 @@ int64_t read_record_length(const Flags& flags, const CheckpointInfo* saved, Find
     if (flags.has(flag)) return *flags.integer(flag);
   }
   if (const auto positions = flags.integer("--max-position-embeddings")) return *positions;
-  if (saved != nullptr) return longest_sequence(saved->model);
+  if (saved != nullptr) return default_sequence_length(saved->model);
   findings.missing("--max-padding-length", "give the most tokens that a record may have");
   return 0;
 }

@@ -220,7 +220,7 @@ int64_t read_seq_length(const Flags& flags, const CheckpointInfo* saved, Finding
     return 0;
   }
   if (saved->training && saved->training->seq_length > 0) return saved->training->seq_length;
-  const int64_t longest = longest_sequence(saved->model);
+  const int64_t longest = default_sequence_length(saved->model);
   findings.note("--seq-length is not given, so samples have the model's full {} tokens", longest);
   return longest;
 }

@@ -209,6 +209,11 @@ void simplify_options(ModelSpec& model) {
   }
 }
 
+int64_t default_sequence_length(const ModelSpec& model) {
+  const bool all_windowed = model.attention_window > 0 && model.layers_without_window.empty();
+  return all_windowed ? std::min(model.attention_window, model.max_positions) : model.max_positions;
+}
+
 std::vector<std::string> option_faults(const ModelSpec& model) { return FaultFinder(model).find(); }
 
 }  // namespace bevatron

@@ -114,6 +114,10 @@ std::vector<SetOption> set_options(const ModelSpec& model);
 /// Resets the options that change nothing, so that models which compute the same are equal.
 void simplify_options(ModelSpec& model);
 
+/// The length of samples where no flag gives one: the most that the model takes, or the window if
+/// all layers have one.
+int64_t default_sequence_length(const ModelSpec& model);
+
 /// Why no model can have these options, each as a clause that names flags. The sizes must be valid.
 std::vector<std::string> option_faults(const ModelSpec& model);
 

@@ -167,14 +167,14 @@ TEST_F(Loading, AnImportedModelKeepsItsDropoutUnlessAFlagGivesAnother) {
   EXPECT_EQ(recorded.warnings, "");
 }
 
-TEST_F(Loading, ASlidingWindowLimitsTheLength) {
+TEST_F(Loading, ASlidingWindowIsTheDefaultLengthButNoLimit) {
   CheckpointInfo imported{.format = CheckpointFormat::hugging_face, .model = saved.model};
   imported.model.attention_window = 8;
   const Flags flags = flags_of("");
   Findings findings(flags);
   EXPECT_EQ(read_seq_length(flags, &imported, findings), 8);
-  read_model(flags, &imported, 257, 9, findings);
-  EXPECT_TRUE(mentions(test::usage_error_of([&] { findings.finish({}); }), {"window of 8"}));
+  EXPECT_EQ(read_model(flags, &imported, 257, 9, findings).attention_window, 8);
+  EXPECT_TRUE(findings.clean());
 }
 
 }  // namespace

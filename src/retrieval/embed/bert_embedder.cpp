@@ -66,7 +66,7 @@ class BertEmbedder final : public Embedder {
         params_(backend, {.freezes = [](std::string_view) { return true; }}),
         context_{backend, params_, TensorParallel(backend, *alone_, false)},
         embedding_(context_, table("words", config_.vocab_size),
-                   &table("positions", config_.max_positions), 0),
+                   &table("positions", config_.max_positions), {}),
         types_(config_.token_types > 0 ? &table("types", config_.token_types) : nullptr),
         embedding_norm_(context_, "embedding_norm", config_.hidden,
                         {.epsilon = config_.norm_epsilon}) {
@@ -117,7 +117,7 @@ class BertEmbedder final : public Embedder {
     const Pass pass{.tape = &tape,
                     .positions = upload(backend, packed.positions),
                     .segment_offsets = upload(backend, packed.offsets)};
-    Var x = embedding_(pass, upload(backend, packed.tokens));
+    Var x = embedding_(pass, packed.tokens);
     if (types_ != nullptr) {  // Every token is of the first type.
       backend.run(DropoutAdd{
           .x = x.value, .bias = types_->value().slice_rows(0, 1).flatten(), .out = x.value});
