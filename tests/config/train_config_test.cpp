@@ -2,6 +2,7 @@
 
 #include "config/command_lines.h"
 #include "config/flags/flag_table.h"
+#include "config/list_expression.h"
 
 namespace bevatron {
 namespace {
@@ -196,6 +197,17 @@ TEST(TrainConfig, RefusesContradictions) {
       {"--use-rotary-position-embeddings --rotary-percent 0.3", "is 7; make that even"},
       {"--group-query-attention --num-query-groups 3", "not a multiple of --num-query-groups 3"},
       {"--swiglu --squared-relu", "exclude each other"},
+      {"--swiglu --geglu", "exclude each other"},
+      {"--window-size 4,4", "--window-size 4,4 must be N,0"},
+      {"--window-size 4", "--window-size 4 must be N,0"},
+      {"--window-attn-skip-freq [1,0]", "lists 2 layers, but the model has 4"},
+      {"--no-rope-freq 0", "must be a number above 0"},
+      {"--no-rope-freq [0,1,2,0]", "a list of 0 and 1"},
+      {"--qk-norm-across-heads", "needs --normalization RMSNorm"},
+      {"--qk-norm-across-heads --qk-layernorm", "exclude each other"},
+      {"--embedding-padding-id 100000", "--embedding-padding-id is 100000"},
+      {"--position-embedding-type yarn --use-rope-scaling", "every other rotary scaling"},
+      {"--position-embedding-type rope --longrope-long-factors 1 2", "has 2 numbers"},
       {"--swiglu --hidden-size 16", "--ffn-hidden-size is missing"},
       {"--train-samples 100", "--train-iters and --train-samples exclude"},
       {"--lr-warmup-samples 4", "--lr-warmup-samples does not go with --train-iters"},
@@ -220,6 +232,22 @@ TEST(TrainConfig, RefusesContradictions) {
       {"--num-layers 10000 --hidden-size 262144", "parameters"},
   };
   for (const auto& [more, expected] : cases) EXPECT_TRUE(mentions(refusal_of(more), {expected}));
+}
+
+TEST(TrainConfig, ChoosesLayersAsMegatronDoes) {
+  const auto model = [](const std::string& flags) {
+    return small_run("--position-embedding-type rope --window-size (7,0) " + flags).model;
+  };
+  EXPECT_EQ(model("").attention_window, 8);
+  EXPECT_EQ(model("--window-attn-skip-freq 3").layers_without_window, LayerSet{{2}});
+  EXPECT_EQ(model("--window-attn-skip-freq ([0]+[1])*2").layers_without_window, (LayerSet{{0, 2}}));
+  EXPECT_EQ(model("--window-attn-skip-freq 1").attention_window, 0);
+  EXPECT_EQ(model("--no-rope-freq 2").layers_without_rotary, (LayerSet{{1, 3}}));
+  EXPECT_EQ(model("--no-rope-freq [1]+3*[0,]").layers_without_rotary, LayerSet{{0}});
+  for (const char* text : {"", "[1", "[1]*", "[1]*[1]", "([1]", "[1]]", "[-1]", "[1]*999*999"}) {
+    EXPECT_FALSE(parse_list_expression(text)) << text;
+  }
+  EXPECT_FALSE(parse_list_expression(std::string(100000, '(')));
 }
 
 TEST(TrainConfig, RefusesLayoutsThatDoNotDivide) {

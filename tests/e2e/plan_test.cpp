@@ -52,7 +52,8 @@ TEST_F(Plan, ForecastsThePeakOfPretraining) {
   const std::string two_ranks = "--nproc 2 --global-batch-size 24 ";
   for (const std::string& flags : std::initializer_list<std::string>{
            "--train-iters 3 --eval-iters 1", "--fp16 --recompute-activations --micro-batch-size 8",
-           llama + "--bf16 --fp8-format hybrid",
+           llama + "--bf16 --fp8-format hybrid", llama + std::string(kOptions),
+           llama + std::string(kOtherOptions),
            llama + "--recompute-granularity full --recompute-num-layers 2",
            "--tokenizer-type NullTokenizer --vocab-size 20000 --global-batch-size 4",
            "--deepspeed --deepspeed_config curriculum.json --train-iters 2 --eval-iters 1",

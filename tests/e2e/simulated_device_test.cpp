@@ -36,6 +36,8 @@ std::vector<DeviceLayout> device_layouts() {
   return {{1, "--recompute-granularity full --recompute-method uniform --recompute-num-layers 1"},
           {1, kOverflowing},
           {2, "--bf16 --fp8-format hybrid --sequence-parallel"s + kTp},
+          {4, fmt::format("{} {} --bf16 --sequence-parallel{}{}", kLlama, kOptions, kTp, kPp)},
+          {2, fmt::format("{} {}{}", kLlama, kOtherOptions, kTp)},
           {3, "--global-batch-size 6"},
           {4, "--pipeline-model-parallel-size 4"},
           {4, std::string(kPp) + kInterleaved + kSharded + kOverflowing},

@@ -15,6 +15,16 @@ inline constexpr std::string_view kGpt = "";
 inline constexpr std::string_view kLlama =
     "--swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear "
     "--untie-embeddings-and-output-weights --group-query-attention --num-query-groups 4";
+/// Each adds to kLlama; together they have nearly every option of the layers.
+inline constexpr std::string_view kOptions =
+    "--norm-placement both --apply-layernorm-1p --qk-layernorm --attention-output-gate "
+    "--softmax-type learnable --window-size 3,0 --window-attn-skip-freq 2 --window-rotary-base 30 "
+    "--attn-logit-softcapping 2 --final-logit-softcapping 3 --embedding-multiplier 4 "
+    "--embedding-padding-id 5";
+inline constexpr std::string_view kOtherOptions =
+    "--norm-placement after --qk-norm-across-heads --parallel-residual --softmax-type off-by-one "
+    "--no-rope-freq 2 --residual-multiplier 0.4 --logit-multiplier 0.5 --softmax-scale 0.7 "
+    "--dynamic-rope-factor 3 --original-max-position-embeddings 5";
 
 /// The numbers of one line of a metrics file. Booleans are 0 or 1, and null is NaN.
 using MetricsLine = std::map<std::string, double>;

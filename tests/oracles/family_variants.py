@@ -81,7 +81,9 @@ VARIANTS = {
         original_max_position_embeddings=6,
         rope_scaling=dict(type="longrope", **FACTORS),
     ),
-    "phi3-short": dict(original_max_position_embeddings=16, rope_scaling=dict(type="su", **FACTORS)),
+    "phi3-short": dict(
+        original_max_position_embeddings=16, rope_scaling=dict(type="su", **FACTORS)
+    ),
     "phi3-partial": dict(
         hidden_size=64,
         partial_rotary_factor=0.5,

@@ -250,5 +250,7 @@ def test_a_model_made_from_flags_finds_its_family(bevatron, tmp_path, family, fl
 )
 def test_no_export_loses_an_option(bevatron, tmp_path, flags, to, named):
     bevatron("train", flags, FRESH, tmp_path / "run")
-    message = refusal(bevatron, tmp_path / "run", tmp_path / "out", to, "--allow-differences", status=2)
+    message = refusal(
+        bevatron, tmp_path / "run", tmp_path / "out", to, "--allow-differences", status=2
+    )
     assert named in message

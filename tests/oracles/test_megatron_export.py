@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from checkpoint_support import convert, json_lines, read_native, refusal
+from checkpoint_support import assert_same_tensors, convert, json_lines, read_native, refusal
 from downloads import download
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -110,6 +110,18 @@ def test_a_run_goes_on_as_it_would_have(bevatron, megatron, tmp_path, data, mode
     saved, batches, ours = train(bevatron, tmp_path / "run", model, *data)
     flags = export(bevatron, saved, tmp_path / "out", LOCAL, UNPADDED)
     torch.testing.assert_close(megatron("train", flags, batches), ours, rtol=2e-5, atol=0)
+
+
+def test_the_options_of_the_layers_come_back_from_any_layout(bevatron, tmp_path, data):
+    options = """--window-size 4,0 --window-attn-skip-freq 2 --no-rope-freq [1,0]
+    --attention-output-gate --add-qkv-bias --softmax-type learnable"""
+    saved, _, _ = train(bevatron, tmp_path / "run", LLAMA, options, *data)
+    layout = "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2"
+    export(bevatron, saved, tmp_path / "out", layout)
+    index, tensors = read_native(convert(bevatron, tmp_path / "out", tmp_path / "back", "native"))
+    first_index, first = read_native(convert(bevatron, saved, tmp_path / "first", "native"))
+    assert index["model"] == first_index["model"]
+    assert_same_tensors(tensors, first)
 
 
 @pytest.mark.parametrize("model", [GPT, LLAMA], ids=["tied", "untied"])

@@ -73,8 +73,7 @@ TEST(Learner, ADocumentDoesNotSeeTheOneBeforeIt) {
 }
 
 // The loss is smooth for fixed dropout masks, so its slope along the gradient is the squared norm.
-TEST(Learner, GradientsUnderDropoutMatchFiniteDifferences) {
-  TrainConfig config = small_gpt();
+void expect_gradients_of_finite_differences(TrainConfig config) {
   config.model.hidden_dropout = config.model.attention_dropout = 0.3;
   config.learning_rate.max_lr = 0;
   const TextSource source(config);
@@ -92,6 +91,49 @@ TEST(Learner, GradientsUnderDropoutMatchFiniteDifferences) {
   };
   const double ahead = loss_after_moving(0.01);
   EXPECT_NEAR((ahead - loss_after_moving(-0.02)) / 0.02 / norm, 1, 2e-3);
+}
+
+TEST(Learner, GradientsUnderDropoutMatchFiniteDifferences) {
+  TrainConfig with_options = small_with_options();
+  with_options.model.untrained_id.reset();
+  for (const TrainConfig& config : {small_gpt(), with_options, small_with_other_options()}) {
+    expect_gradients_of_finite_differences(config);
+  }
+}
+
+TEST(Learner, RotaryScalingFollowsEachSamplesOwnLength) {
+  TrainConfig dynamic = small_llama();
+  dynamic.schedule = {.micro_batch = 4, .global_batch = 4, .seq_length = 11};
+  dynamic.per_token_loss = true;
+  TextSource source(dynamic);
+  for (const size_t row : {0, 1, 2}) source.rows[row].resize(5 + 2 * row);
+  const char* name = "layers.0.attention.query.weight";
+  const NamedValues unscaled = first_gradients(dynamic, source);
+
+  TrainConfig long_rope = dynamic;
+  const int64_t pairs = dynamic.model.head_size / 2;
+  dynamic.model.rotary.dynamic = {.factor = 3, .original_positions = 6};
+  long_rope.model.rotary.long_rope = {std::vector(pairs, 1.0), std::vector(pairs, 4.0), 6};
+  for (TrainConfig config : {dynamic, long_rope}) {
+    const NamedValues together = first_gradients(config, source);
+    EXPECT_GT(relative_error(together.at(name), unscaled.at(name)), 0.01);
+    config.schedule.micro_batch = 1;
+    expect_close(first_gradients(config, source), together, 1e-5);
+  }
+}
+
+TEST(Learner, TheOptionsTrainInEveryPrecision) {
+  for (TrainConfig config : {small_with_options(), small_with_other_options()}) {
+    const TextSource source(config);
+    Mesh mesh;
+    const StepRecord exact = Rig(config, mesh).step(source);
+    for (const DType dtype : {DType::bf16, DType::f16}) {
+      config.execution.dtype = dtype;
+      const StepRecord narrow = Rig(config, mesh).step(source);
+      EXPECT_NEAR(narrow.loss / exact.loss, 1, 2e-3);
+      EXPECT_NEAR(narrow.grad_norm / exact.grad_norm, 1, 2e-2);
+    }
+  }
 }
 
 TEST(Learner, DropoutFollowsTheSampleAndIsOffInEvaluation) {
@@ -196,7 +238,7 @@ TEST(Learner, AnOverflowSkipsTheUpdateAndHopelessOnesNameTheTensor) {
 }
 
 TEST(Generation, TheCacheGivesTheLogitsOfTheWholeText) {
-  for (const TrainConfig& config : {small_gpt(), small_llama()}) {
+  for (const TrainConfig& config : {small_gpt(), small_llama(), small_with_options()}) {
     Mesh mesh;
     Rig rig(config, mesh);
     DecoderStage& stage = rig.model.whole();

@@ -60,12 +60,13 @@ std::vector<RankResult> expect_same_as_one_rank(const TrainConfig& config,
 }
 
 TEST(Parallel, RandomLayoutsAndShapesMatchOneRank) {
-  for (unsigned seed = 0; seed < 40; ++seed) {
+  for (unsigned seed = 0; seed < 60; ++seed) {
     std::mt19937 random(seed);
     const auto pick = [&](int low, int high) {
       return low + static_cast<int>(random() % (high - low + 1));
     };
     TrainConfig config = pick(0, 1) == 0 ? small_gpt() : small_llama();
+    if (seed >= 40) config = seed % 2 == 0 ? small_with_options() : small_with_other_options();
     MeshShape& mesh = config.mesh;
     do {
       mesh = {pick(1, 3), pick(1, 3), pick(1, 3)};

@@ -43,6 +43,39 @@ TrainConfig small_llama() {
   return config;
 }
 
+TrainConfig small_with_options() {
+  TrainConfig config = small_llama();
+  ModelSpec& model = config.model;
+  model.norm.zero_centered = model.qk_norm = model.attention_gate = true;
+  model.norm_placement = NormPlacement::both;
+  model.activation = Activation::geglu_tanh;
+  model.softmax = SoftmaxKind::learnable;
+  model.attention_window = 4;
+  model.layers_without_window = LayerSet::every(model.layers, 2);
+  model.rotary.yarn = {.factor = 4, .original_positions = 8, .amplitude = 1.2};
+  model.window_rotary = {.base = 30};
+  model.attention_scale = 0.7;
+  model.attention_soft_cap = 2;
+  model.logit_soft_cap = 3;
+  model.embedding_multiplier = 4;
+  model.untrained_id = 5;
+  return config;
+}
+
+TrainConfig small_with_other_options() {
+  TrainConfig config = small_llama();
+  ModelSpec& model = config.model;
+  model.wide_qk_norm = model.parallel_branches = true;
+  model.norm_placement = NormPlacement::after;
+  model.softmax = SoftmaxKind::off_by_one;
+  model.output_bias = OutputBias::present;
+  model.layers_without_rotary = LayerSet::every(model.layers, 2);
+  model.rotary.dynamic = {.factor = 3, .original_positions = 5};
+  model.residual_multiplier = 0.4;
+  model.logit_multiplier = 0.5;
+  return config;
+}
+
 TextSource::TextSource(const TrainConfig& config, int64_t count) {
   for (int64_t row = 0; row < count; ++row) {
     auto& text = rows.emplace_back();

@@ -12,6 +12,9 @@ namespace bevatron::test {
 /// A small GPT-2, or a LLaMA with grouped queries, without dropout and at a constant learning rate.
 TrainConfig small_gpt();
 TrainConfig small_llama();
+/// That LLaMA with most options of the layers, and with those that exclude them.
+TrainConfig small_with_options();
+TrainConfig small_with_other_options();
 
 /// Rows of tokens, each the inputs and one more. Row n is sample n, repeated as needed.
 class TextSource final : public BatchSource {

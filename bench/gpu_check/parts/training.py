@@ -26,6 +26,16 @@ class Case:
 NO_UPDATE = "--lr 1e-12"
 PACKED = "--reset-attention-mask --reset-position-ids --eod-mask-loss"
 UNMASKED = "--reset-position-ids --eod-mask-loss"
+GEMMA_PARTS = (
+    "--norm-placement both --apply-layernorm-1p --qk-layernorm --embedding-multiplier 11.3 "
+    "--softmax-scale 0.3 --final-logit-softcapping 5 --window-rotary-base 100"
+)
+WINDOW = "--window-size 7,0 --window-attn-skip-freq 2"
+OLMO_PARTS = (
+    "--norm-placement after --qk-norm-across-heads --parallel-residual --attention-output-gate "
+    "--softmax-type learnable --attn-logit-softcapping 3 --residual-multiplier 0.5 "
+    "--original-max-position-embeddings 32"
+)
 
 CASES = {
     "precision/bf16": Case(LLAMA.plus(BF16), "", wrong=NO_UPDATE),
@@ -34,6 +44,8 @@ CASES = {
     "precision/fp8": Case(LLAMA.plus(FP8), "", wrong=NO_UPDATE),
     "options/sgd": Case(GPT.plus("--optimizer sgd --lr 0.1"), "", wrong="--sgd-momentum 0"),
     "options/qk-norm": Case(LLAMA.plus(f"{BF16} --qk-layernorm"), "", wrong=NO_UPDATE),
+    "options/windows": Case(LLAMA.plus(f"{BF16} {GEMMA_PARTS}"), WINDOW, wrong=""),
+    "options/sinks": Case(LLAMA.plus(OLMO_PARTS), "--dynamic-rope-factor 4", wrong=""),
     "packed/bf16": Case(LLAMA.plus(f"{BF16} --seq-length 200"), PACKED, wrong=UNMASKED),
     "packed/fp32": Case(GPT.plus("--seq-length 200"), PACKED, wrong=UNMASKED),
     # Composed attention, which fp32 takes, draws the CPU's bits.

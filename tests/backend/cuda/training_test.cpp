@@ -62,6 +62,16 @@ TEST(CudaTraining, Bf16LlamaWithFusedAttentionIsTheCpus) {
   EXPECT_EQ(machine.log.warnings, "");
 }
 
+TEST(CudaTraining, TheOptionsOfTheLayersAreTheCpus) {
+  for (TrainConfig config : {test::small_with_options(), test::small_with_other_options()}) {
+    for (const auto& [dtype, tolerance] : {std::pair{DType::f32, 1e-5}, {DType::bf16, 2e-3}}) {
+      config.execution.dtype = dtype;
+      HostMachine machine;
+      expect_training_as_on_cpu(machine, config, tolerance);
+    }
+  }
+}
+
 TEST(CudaTraining, Fp8GptStaysOnTheFp8Units) {
   TrainConfig config = test::small_gpt();
   config.model.ffn_hidden = 32;
