@@ -117,6 +117,7 @@ def test_the_greedy_text_is_the_same(bevatron, tmp_path, batches, name):
         torch.tensor([[5, 77, 301]]),
         attention_mask=torch.ones(1, 3, dtype=torch.long),
         max_new_tokens=12,
+        eos_token_id=399,  # NullTokenizer's.
         do_sample=False,
         output_logits=True,
         return_dict_in_generate=True,
