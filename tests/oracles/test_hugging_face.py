@@ -229,7 +229,7 @@ def test_the_spellings_of_transformers_4(bevatron, tmp_path, scaling):
     [
         ("llama2", dict(model_type="gemma"), "gemma"),
         ("llama2", dict(hidden_act="mish"), "hidden_act"),
-        ("llama2", dict(attention_bias=True), "attention_bias"),
+        ("llama2", dict(attention_bias=True), "q_proj.bias"),
         ("llama2", dict(partial_rotary_factor=0.5), "partial_rotary_factor"),
         ("llama2", dict(quantization_config=dict(quant_method="gptq")), "quantization_config"),
         ("llama2", dict(num_hidden_layers=10**15), "num_hidden_layers"),
@@ -240,7 +240,7 @@ def test_the_spellings_of_transformers_4(bevatron, tmp_path, scaling):
         ("llama-tied", dict(tie_word_embeddings=False), "lm_head.weight"),
         ("qwen2", dict(rope_scaling=dict(type="axial", factor=4.0)), "axial"),
         ("gpt2", dict(scale_attn_by_inverse_layer_idx=True), "scale_attn_by_inverse_layer_idx"),
-        ("gpt2", dict(activation_function="relu"), "activation_function"),
+        ("gpt2", dict(activation_function="mish"), "activation_function"),
     ],
 )
 def test_what_does_not_fit_is_refused_by_name(bevatron, tmp_path, name, change, named):

@@ -263,8 +263,8 @@ def test_transformers_computes_what_megatron_would(bevatron, tmp_path, args):
 @pytest.mark.parametrize(
     "args, to, flags, reason",
     [
-        (GPT | dict(position_embedding_type="rope"), "hf", "", "LayerNorm with rotary"),
-        (LLAMA | dict(rotary_percent=0.5), "hf", "", "part of each head"),
+        (GPT | dict(window_size=(3, 0)), "hf", "", "LayerNorm with a sliding window"),
+        (LLAMA | dict(rotary_percent=0.5, rotary_interleaved=True), "hf", "", "part of each head"),
         (LLAMA, "megatron", "--tensor-model-parallel-size 3", "4 key-value heads"),
         (LLAMA, "megatron", "--pipeline-model-parallel-size 3", "4 layers"),
     ],

@@ -73,7 +73,7 @@ TEST(Learner, ADocumentDoesNotSeeTheOneBeforeIt) {
 }
 
 // The loss is smooth for fixed dropout masks, so its slope along the gradient is the squared norm.
-void expect_gradients_of_finite_differences(TrainConfig config) {
+void expect_gradients_of_finite_differences(TrainConfig config, double step) {
   config.model.hidden_dropout = config.model.attention_dropout = 0.3;
   config.learning_rate.max_lr = 0;
   const TextSource source(config);
@@ -89,16 +89,17 @@ void expect_gradients_of_finite_differences(TrainConfig config) {
     rig.progress = {};
     return rig.step(source).loss;
   };
-  const double ahead = loss_after_moving(0.01);
-  EXPECT_NEAR((ahead - loss_after_moving(-0.02)) / 0.02 / norm, 1, 2e-3);
+  const double ahead = loss_after_moving(step);
+  EXPECT_NEAR((ahead - loss_after_moving(-2 * step)) / (2 * step) / norm, 1, 2e-3);
 }
 
 TEST(Learner, GradientsUnderDropoutMatchFiniteDifferences) {
   TrainConfig with_options = small_with_options();
   with_options.model.untrained_id.reset();
-  for (const TrainConfig& config : {small_gpt(), with_options, small_with_other_options()}) {
-    expect_gradients_of_finite_differences(config);
-  }
+  expect_gradients_of_finite_differences(small_gpt(), 0.01);
+  // Norms after the branches curve the loss more.
+  expect_gradients_of_finite_differences(with_options, 0.001);
+  expect_gradients_of_finite_differences(small_with_other_options(), 0.001);
 }
 
 TEST(Learner, RotaryScalingFollowsEachSamplesOwnLength) {
