@@ -68,7 +68,8 @@ TEST(Parallel, RandomLayoutsAndShapesMatchOneRank) {
     TrainConfig config = pick(0, 1) == 0 ? small_gpt() : small_llama();
     if (seed >= 40) {
       config = seed % 2 == 0 ? small_with_options() : small_with_other_options();
-      config.learning_rate.max_lr = 1e-3;  // At the usual rate, rounding grows from step to step.
+      // Otherwise a deep stack of normed branches magnifies rounding from step to step.
+      config.model.residual_multiplier = 0.1;
     }
     MeshShape& mesh = config.mesh;
     do {
