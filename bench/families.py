@@ -117,7 +117,7 @@ def compare(folder: Path, precision: str, arguments: argparse.Namespace) -> str:
 
     torch.compiler.reset()
     baselines = {mode: Baseline(folder, mode, precision) for mode in arguments.modes}
-    tried = {mode: steady_seconds(each.run(batches[:3])) for mode, each in baselines.items()}
+    tried = {mode: steady_seconds(each.run(batches[:2])) for mode, each in baselines.items()}
     best = min(tried, key=lambda mode: tried[mode])
     losses: list[list[float]] = []
 
@@ -149,7 +149,7 @@ def main() -> None:
     parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
     parser.add_argument("--length", type=int, default=1024)
     parser.add_argument("--batch", type=int, default=1)
-    parser.add_argument("--steps", type=int, default=4)
+    parser.add_argument("--steps", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--threads", type=int, default=2)
     arguments = parser.parse_args()
