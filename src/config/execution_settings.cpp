@@ -24,6 +24,7 @@ void check_tensor_split(const ModelSpec& model, int tp, Findings& findings) {
   check("--num-attention-heads", model.heads);
   if (model.kv_groups != model.heads) check("--num-query-groups", model.kv_groups);
   check("--ffn-hidden-size", model.ffn_hidden);
+  if (!model.delta_net_layers.empty()) check("--linear-num-key-heads", model.delta_net.key_heads);
 }
 
 /// The layer counts that stages have, in any order. Empty if the layers cannot be dealt out.

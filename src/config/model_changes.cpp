@@ -35,6 +35,27 @@ void read_window_size(ModelChanges& changes) {
       kFlag, text);
 }
 
+void read_delta_net(ModelChanges& changes) {
+  constexpr std::string_view kVariant = "--experimental-attention-variant gated_delta_net";
+  constexpr std::string_view kLayers = "--linear-attention-freq";
+  ModelSpec& model = changes.model;
+  if (model.delta_net_layers.empty() && !changes.flags.has("--experimental-attention-variant")) {
+    if (changes.flags.has(kLayers)) changes.findings.problem("{} needs {}", kLayers, kVariant);
+    return changes.findings.idle_without(
+        kVariant, {"--linear-num-key-heads", "--linear-num-value-heads", "--linear-key-head-dim",
+                   "--linear-value-head-dim", "--linear-conv-kernel-dim"});
+  }
+  if (model.delta_net_layers.empty() && !changes.flags.has(kLayers)) {
+    changes.findings.problem("{} needs {}; Qwen3.5 has 4", kVariant, kLayers);
+  }
+  changes.take_layers(kLayers, {.period_names_members = false}, model.delta_net_layers);
+  changes.take("--linear-num-key-heads", model.delta_net.key_heads);
+  changes.take("--linear-num-value-heads", model.delta_net.value_heads);
+  changes.take("--linear-key-head-dim", model.delta_net.key_size);
+  changes.take("--linear-value-head-dim", model.delta_net.value_size);
+  changes.take("--linear-conv-kernel-dim", model.delta_net.conv_width);
+}
+
 }  // namespace
 
 std::string ModelChanges::show(std::optional<double> value) {
@@ -95,6 +116,7 @@ void ModelChanges::take_layers(std::string_view flag, const LayerSpelling& spell
 void read_layer_options(ModelChanges& changes) {
   const Flags& flags = changes.flags;
   read_window_size(changes);
+  read_delta_net(changes);
   visit_model_options([&]<class Field>(const ModelOption& option, Field ModelSpec::* member) {
     if (!flags.has(option.flag)) return;
     Field& field = changes.model.*member;

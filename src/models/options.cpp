@@ -6,6 +6,8 @@
 #include <cmath>
 #include <ranges>
 
+#include "ops/delta_net.h"
+
 namespace bevatron {
 namespace {
 
@@ -53,6 +55,7 @@ class FaultFinder {
     visit_model_options(
         [&](const ModelOption& option, auto member) { check(option, model_.*member); });
     check({.flag = "--linear-attention-freq"}, model_.delta_net_layers);
+    if (!model_.delta_net_layers.empty()) check(model_.delta_net);
     if (model_.positions == PositionKind::rotary) check(model_.rotary);
     if (const auto& other = model_.window_rotary) {
       check(*other);
@@ -117,6 +120,20 @@ class FaultFinder {
              "dynamic scaling's settings must be above 0");
       expect(pairs > 1, "--dynamic-rope-factor needs heads with more than one rotary pair");
     }
+  }
+
+  void check(const DeltaNetShape& shape) {
+    expect(shape.value_heads % shape.key_heads == 0,
+           "--linear-num-value-heads {} is not a multiple of --linear-num-key-heads {}",
+           shape.value_heads, shape.key_heads);
+    expect(shape.key_size <= DeltaRule::kLargestKey,
+           "--linear-key-head-dim is {}, but it must be at most {}", shape.key_size,
+           DeltaRule::kLargestKey);
+    expect(shape.conv_width > 1, "--linear-conv-kernel-dim is {}, but it must be at least 2",
+           shape.conv_width);
+    // Megatron gives the layer's convolution and gate the MLP's activation.
+    expect(model_.activation == Activation::swiglu,
+           "gated DeltaNet layers use SiLU, so they need --swiglu");
   }
 
   void check_combinations() {

@@ -16,12 +16,13 @@ Family olmo3();
 Family phi3();
 Family qwen2();
 Family qwen3();
+Family qwen3_5_text();
 Family smollm3();
 
 std::span<const Family> families() {
-  static const std::vector<Family> all{gpt2(),    gpt_neox(), llama(),      granite(), mistral(),
-                                       smollm3(), qwen2(),    phi3(),       qwen3(),   olmo2(),
-                                       olmo3(),   gemma2(),   gemma3_text()};
+  static const std::vector<Family> all{
+      gpt2(), gpt_neox(), llama(), granite(), mistral(), smollm3(),     qwen2(),
+      phi3(), qwen3(),    olmo2(), olmo3(),   gemma2(),  gemma3_text(), qwen3_5_text()};
   return all;
 }
 

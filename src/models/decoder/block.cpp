@@ -50,6 +50,17 @@ AttentionConfig attention_of(const ModelSpec& model, int64_t layer) {
   return attention;
 }
 
+std::optional<DeltaNetConfig> delta_net_of(const ModelSpec& model, int64_t layer) {
+  if (!model.delta_net_layers.contains(layer)) return std::nullopt;
+  // Its own norm holds plain gains even where the others are zero-centred, as in Qwen3.5.
+  return DeltaNetConfig{.hidden = model.hidden,
+                        .shape = model.delta_net,
+                        .norm = {model.norm.kind, model.norm.epsilon},
+                        .output_dropout = branch_dropout(model),
+                        .init_std = model.init_std,
+                        .output_init_std = branch_init_std(model)};
+}
+
 template <class Layer>
 DecoderBlock::Mixer as_mixer(const LayerContext& context, const std::string& prefix,
                              const auto& config) {
@@ -59,6 +70,7 @@ DecoderBlock::Mixer as_mixer(const LayerContext& context, const std::string& pre
 
 DecoderBlock::Mixer make_mixer(const LayerContext& context, const std::string& prefix,
                                const LayerSpec& spec) {
+  if (spec.delta_net) return as_mixer<DeltaNet>(context, prefix + "delta_net.", *spec.delta_net);
   return as_mixer<SelfAttention>(context, prefix + "attention.", spec.attention);
 }
 
@@ -67,6 +79,7 @@ DecoderBlock::Mixer make_mixer(const LayerContext& context, const std::string& p
 LayerSpec layer_spec(const ModelSpec& model, int64_t index) {
   return {.residual = residual_of(model),
           .attention = attention_of(model, index),
+          .delta_net = delta_net_of(model, index),
           .mlp = {.hidden = model.hidden,
                   .width = model.ffn_hidden,
                   .activation = model.activation,

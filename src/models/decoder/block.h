@@ -1,6 +1,7 @@
 #pragma once
 
 #include "models/spec.h"
+#include "nn/delta_net.h"
 #include "nn/mlp.h"
 #include "nn/residual.h"
 #include "nn/self_attention.h"
@@ -11,12 +12,14 @@ namespace bevatron {
 struct LayerSpec {
   ResidualConfig residual;  ///< Around each of the two branches.
   AttentionConfig attention;
+  std::optional<DeltaNetConfig> delta_net;  ///< It takes the place of attention.
   MlpConfig mlp;
   bool parallel = false;          ///< The MLP reads the layer's input, as attention does.
   bool reads_neighbours = false;  ///< Retro's cross-attention comes between the two.
 
   int64_t multiplications(int64_t keys) const {
-    return attention.multiplications(keys) + mlp.multiplications();
+    return (delta_net ? delta_net->multiplications() : attention.multiplications(keys)) +
+           mlp.multiplications();
   }
 };
 

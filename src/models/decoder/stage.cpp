@@ -58,6 +58,7 @@ DecoderStage::DecoderStage(const LayerContext& context, const ModelSpec& config,
     mark_params();
     LayerSpec spec = layer_spec(config, layer);
     spec.attention.recompute_core = selective;
+    if (spec.delta_net) spec.delta_net->recompute_core = selective;
     blocks_.emplace_back(context, fmt::format("layers.{}.", layer), spec);
     if (!spec.reads_neighbours) continue;
     require(place.is_first() && place.is_last() && !context.tp.sequence_parallel(),

@@ -100,6 +100,23 @@ constexpr FlagSpec kLongContexts[] = {
          "Raise the rotary base with the length of a sample longer than the original context."),
 };
 
+constexpr FlagSpec kDeltaNet[] = {
+    flag("--experimental-attention-variant", choice("gated_delta_net"),
+         "Give some layers a gated DeltaNet in place of attention."),
+    flag(
+        "--linear-attention-freq", text("N|LIST"),
+        "Every Nth layer keeps attention. In a list such as ([1]*3+[0])*6, 1 is a DeltaNet layer."),
+    flag("--linear-num-key-heads", integer(1, 4096), "Its query and key heads.").by_default("16"),
+    flag("--linear-num-value-heads", integer(1, 4096), "Its value heads, a multiple of those.")
+        .by_default("32"),
+    flag("--linear-key-head-dim", integer(1, 512), "Width of a query or key head.")
+        .by_default("128"),
+    flag("--linear-value-head-dim", integer(1, 1 << 14), "Width of a value head.")
+        .by_default("128"),
+    flag("--linear-conv-kernel-dim", integer(2, 256), "The tokens that its convolution spans.")
+        .by_default("4"),
+};
+
 constexpr FlagSpec kRandomness[] = {
     flag("--seed", integer(0, 4'294'967'295),
          "Fixes the initial weights, dropout, the order of the data, and sampling.")
@@ -161,6 +178,7 @@ std::span<const FlagGroup> model_flags() {
       {"Architecture", {train, eval, generate}, kArchitecture},
       {"Options of the layers", {train, eval, generate}, options},
       {"Windows and long contexts", {train, eval, generate}, kLongContexts},
+      {"Gated DeltaNet", {train, eval, generate}, kDeltaNet},
       {"What a Megatron checkpoint leaves open", {convert}, kUnrecorded},
       {"Randomness", {train}, kRandomness},
   };
