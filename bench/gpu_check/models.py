@@ -105,6 +105,11 @@ GPT = Model(f"{SMALL} {TEXT} --seq-length 128")
 LLAMA = GPT.plus(
     f"{LLAMA_PARTS} --num-attention-heads 4 --group-query-attention --num-query-groups 2"
 )
+DELTA_NET = LLAMA.plus(
+    "--experimental-attention-variant gated_delta_net --linear-attention-freq 2 "
+    "--linear-num-key-heads 1 --linear-num-value-heads 2 --linear-key-head-dim 64 "
+    "--linear-value-head-dim 16"
+)
 RETRO = Model(
     f"{SMALL} --retro-project-dir project --retro-add-retriever --retro-encoder-layers 1 "
     "--num-layers 6 --hidden-size 64 --ffn-hidden-size 64 --init-method-std 0.12 "

@@ -140,6 +140,11 @@ std::string describe_checkpoint(const Checkpoint& checkpoint) {
   line("blocks", describe_blocks(model));
   line("positions", describe_positions(model));
   for (const SetOption& option : set_options(model)) line("option", option.text());
+  if (const DeltaNetShape& shape = model.delta_net; !model.delta_net_layers.empty()) {
+    line("DeltaNet", fmt::format("{} key heads of {}, {} value heads of {}, convolution over {}",
+                                 shape.key_heads, shape.key_size, shape.value_heads,
+                                 shape.value_size, shape.conv_width));
+  }
   if (model.vision) {
     line("tower", describe_tower(model.vision->tower));
     line("projector", describe_projector(*model.vision));

@@ -72,6 +72,16 @@ TEST(CudaTraining, TheOptionsOfTheLayersAreTheCpus) {
   }
 }
 
+TEST(CudaTraining, DeltaNetIsTheCpus) {
+  TrainConfig config = test::small_llama();
+  config.model.delta_net_layers = {{0}};
+  config.model.delta_net = {.key_heads = 1, .value_heads = 2, .key_size = 6, .value_size = 10};
+  HostMachine machine;
+  expect_training_as_on_cpu(machine, config, 1e-5);
+  config.execution.dtype = DType::bf16;
+  expect_training_as_on_cpu(machine, config, 2e-3);
+}
+
 TEST(CudaTraining, Fp8GptStaysOnTheFp8Units) {
   TrainConfig config = test::small_gpt();
   config.model.ffn_hidden = 32;
