@@ -54,6 +54,9 @@ TEST_F(Plan, ForecastsThePeakOfPretraining) {
            "--train-iters 3 --eval-iters 1", "--fp16 --recompute-activations --micro-batch-size 8",
            llama + "--bf16 --fp8-format hybrid", llama + std::string(kOptions),
            llama + std::string(kOtherOptions),
+           llama + "--experimental-attention-variant gated_delta_net --linear-attention-freq 4 "
+                   "--linear-num-key-heads 2 --linear-num-value-heads 4 --linear-key-head-dim 32 "
+                   "--linear-value-head-dim 32",
            llama + "--recompute-granularity full --recompute-num-layers 2",
            "--tokenizer-type NullTokenizer --vocab-size 20000 --global-batch-size 4",
            "--deepspeed --deepspeed_config curriculum.json --train-iters 2 --eval-iters 1",

@@ -16,10 +16,17 @@ SIZES = dict(
     eos_token_id=None,
     pad_token_id=None,
 )
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 YARN = dict(rope_type="yarn", factor=8.0, original_max_position_embeddings=8)
 FACTORS = dict(short_factor=[1.0, 1.1, 1.3, 1.7], long_factor=[1.5, 2.0, 5.0, 9.0])
 GEMMA = dict(head_dim=12, query_pre_attn_scalar=7, sliding_window=5)
+DELTA_NET = dict(
+    head_dim=16,
+    linear_num_key_heads=2,
+    linear_num_value_heads=4,
+    linear_key_head_dim=10,
+    linear_value_head_dim=6,
+)
 # Stands for the first token that is trained on.
 TRAINED_ID = "trained id"
 
@@ -63,6 +70,15 @@ VARIANTS = {
         | dict(rope_theta=20.0, original_max_position_embeddings=32, truncate=False)
         | dict(beta_fast=3.0, beta_slow=0.5, mscale=2.0, mscale_all_dim=0.5),
     ),
+    "qwen3_5_text": DELTA_NET
+    | dict(full_attention_interval=2, attn_output_gate=True, output_gate_type="swish")
+    | dict(rope_parameters=dict(rope_theta=90.0, mrope_section=[1, 1, 0], mrope_interleaved=True)),
+    "qwen3_5_text-defaults": dict(num_hidden_layers=4, pad_token_id=TRAINED_ID),
+    "qwen3_5_text-listed": DELTA_NET
+    | dict(layer_types=[FULL, LINEAR], linear_num_value_heads=2, linear_conv_kernel_dim=2)
+    | dict(attention_bias=True, tie_word_embeddings=True, rms_norm_eps=0.01)
+    | dict(rope_parameters=YARN | dict(partial_rotary_factor=0.5)),
+    "qwen3_5_text-all-full": dict(layer_types=[FULL, FULL], head_dim=8, hidden_act="gelu"),
     "gemma2": GEMMA | dict(attn_logit_softcapping=1.5, final_logit_softcapping=2.0),
     "gemma2-defaults": dict(head_dim=8, num_hidden_layers=3, pad_token_id=TRAINED_ID),
     "gemma2-no-caps": GEMMA

@@ -12,7 +12,18 @@ from gpu_check.comparison import (
     tensor_distance,
 )
 from gpu_check.errors import CheckError
-from gpu_check.models import BF16, FP32, GPT, LLAMA, RETRO, TEXT, VISION, Model, write_text
+from gpu_check.models import (
+    BF16,
+    DELTA_NET,
+    FP32,
+    GPT,
+    LLAMA,
+    RETRO,
+    TEXT,
+    VISION,
+    Model,
+    write_text,
+)
 from gpu_check.tensors import read_safetensors
 from gpu_check.trial import Check, Trial
 
@@ -97,6 +108,7 @@ CHECKS = [
     Check("eval/while-training", validates_while_training),
     Check("generate/bf16", partial(generates, RECITER, f"{PROMPT} {BF16}")),
     Check("generate/fp32", partial(generates, GPT, PROMPT)),
+    Check("delta-net/generate", partial(generates, DELTA_NET, PROMPT)),
     Check("retro/generate", partial(generates, RETRO, f"{PROMPT} --retro-project-dir project")),
     Check("images/generate", partial(generates, VISION, f"{PROMPT} --image seen-files/1.png")),
 ]
