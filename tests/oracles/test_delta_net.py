@@ -29,7 +29,10 @@ PACKED = "--reset-attention-mask --reset-position-ids"
 def long_model(folder, **settings):
     """Its heads' memories range from a fraction of a token to hundreds."""
     layers = dict(layer_types=[LINEAR, FULL, LINEAR, LINEAR], num_hidden_layers=4)
-    settings = DELTA_NET | layers | dict(max_position_embeddings=1024) | settings
+    # Among thousands of tokens, some head's output is nearly zero. With a tiny epsilon its norm
+    # magnifies fp32's rounding past any tight bound, in PyTorch as much as here.
+    settings |= dict(rms_norm_eps=1e-3, max_position_embeddings=1024)
+    settings = DELTA_NET | layers | settings
     model = saved_model("qwen3_5_text", folder, **settings)
     for name, rates in model.named_parameters():
         if name.endswith("A_log"):

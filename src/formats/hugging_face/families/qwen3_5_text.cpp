@@ -93,7 +93,7 @@ Family qwen3_5_text() {
   };
   family.suits = [](const ModelSpec& model) {
     return model.norm.kind == NormKind::rms &&
-           (model.attention_gate || !model.delta_net_layers.empty());
+           ((model.attention_gate && model.qk_norm) || !model.delta_net_layers.empty());
   };
   return family;
 }
