@@ -74,6 +74,7 @@ TEST(CudaTraining, TheOptionsOfTheLayersAreTheCpus) {
 
 TEST(CudaTraining, DeltaNetIsTheCpus) {
   TrainConfig config = test::small_llama();
+  config.model.norm.epsilon = 1e-2;  // Or the norm of a small head magnifies every rounding.
   config.model.delta_net_layers = {{0}};
   config.model.delta_net = {.key_heads = 1, .value_heads = 2, .key_size = 6, .value_size = 10};
   HostMachine machine;
