@@ -105,10 +105,11 @@ GPT = Model(f"{SMALL} {TEXT} --seq-length 128")
 LLAMA = GPT.plus(
     f"{LLAMA_PARTS} --num-attention-heads 4 --group-query-attention --num-query-groups 2"
 )
+# With a tiny epsilon, the norm of a head whose output is nearly zero magnifies every rounding.
 DELTA_NET = LLAMA.plus(
     "--experimental-attention-variant gated_delta_net --linear-attention-freq 2 "
     "--linear-num-key-heads 1 --linear-num-value-heads 2 --linear-key-head-dim 64 "
-    "--linear-value-head-dim 16"
+    "--linear-value-head-dim 16 --norm-epsilon 1e-3"
 )
 RETRO = Model(
     f"{SMALL} --retro-project-dir project --retro-add-retriever --retro-encoder-layers 1 "

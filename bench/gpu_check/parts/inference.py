@@ -108,7 +108,7 @@ CHECKS = [
     Check("eval/while-training", validates_while_training),
     Check("generate/bf16", partial(generates, RECITER, f"{PROMPT} {BF16}")),
     Check("generate/fp32", partial(generates, GPT, PROMPT)),
-    Check("delta-net/generate", partial(generates, DELTA_NET, PROMPT)),
+    Check("generate/delta-net", partial(generates, DELTA_NET, PROMPT)),
     Check("retro/generate", partial(generates, RETRO, f"{PROMPT} --retro-project-dir project")),
     Check("images/generate", partial(generates, VISION, f"{PROMPT} --image seen-files/1.png")),
 ]

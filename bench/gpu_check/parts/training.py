@@ -59,9 +59,9 @@ CASES = {
     "options/sinks": Case(LLAMA.plus(OLMO_PARTS), "--dynamic-rope-factor 4", wrong=""),
     "packed/bf16": Case(LLAMA.plus(f"{BF16} --seq-length 200"), PACKED, wrong=UNMASKED),
     "packed/fp32": Case(GPT.plus("--seq-length 200"), PACKED, wrong=UNMASKED),
-    "delta-net/bf16": Case(DELTA_NET.plus(BF16), "", wrong=NO_UPDATE),
+    "options/delta-net": Case(DELTA_NET.plus(BF16), "", wrong=NO_UPDATE),
     # Every layer is a DeltaNet, so only those can tell whether documents are kept apart.
-    "delta-net/packed": Case(DELTA_NET.plus("--linear-attention-freq 3"), PACKED, wrong=UNMASKED),
+    "packed/delta-net": Case(DELTA_NET.plus("--linear-attention-freq 3"), PACKED, wrong=UNMASKED),
     # Composed attention, which fp32 takes, draws the CPU's bits.
     "dropout/fp32": Case(GPT, BOTH_DROPOUTS, wrong="--hidden-dropout 0.1"),
     "dropout/hidden": Case(GPT.plus(BF16), "--hidden-dropout 0.1", wrong=""),
