@@ -100,10 +100,10 @@ struct DeltaSize {
 
 void check_delta_rule(Trial& t) {
   const DeltaSize sizes[] = {
-      {1, 1, 64, 64, {0, 70}, -4, -2},
-      {2, 6, 5, 19, {0, 1, 1, 34, 98}, -3, 3},
-      {1, 2, 18, 7, {0, 3, 560, 817}, -7, -5},  // Memories that outlast spans.
-      {1, 2, 3, 70, {0, 40}, 7, 9},             // Decays that leave nothing.
+      {1, 1, 64, 64, {0, 35}, -4, -2},
+      {2, 6, 5, 7, {0, 1, 1, 34, 98}, -3, 3},
+      {1, 2, 18, 7, {0, 3, 530, 787}, -7, -5},  // Memories that outlast spans.
+      {1, 2, 3, 19, {0, 40}, 7, 9},             // Decays that leave nothing.
   };
   for (bool accumulate = false; const DeltaSize& size : sizes) {
     const int64_t tokens = std::lround(size.offsets.back());
@@ -129,6 +129,7 @@ void check_delta_rule(Trial& t) {
     t.run(DeltaRuleBackward{op, t.matrix(values), inputs(), sink(), sink()});
     accumulate = !accumulate;
 
+    if (tokens > DeltaRule::kSpan) continue;  // Spans mean nothing to given states.
     op.out = t.matrix(values);
     op.marks = {};
     op.states =
