@@ -42,9 +42,9 @@ void add_rotary_options(const ModelSpec& model, std::vector<SetOption>& options)
 bool is_positive(double value) { return std::isfinite(value) && value > 0; }
 
 bool fits(const LayerSet& set, int64_t layers) {
-  return set == LayerSet::where(layers, [&](int64_t layer) {
-           return std::ranges::count(set.numbers, layer) > 0;
-         });
+  return set.size() <= layers && set == LayerSet::where(layers, [&](int64_t layer) {
+                                   return std::ranges::count(set.numbers, layer) > 0;
+                                 });
 }
 
 class FaultFinder {

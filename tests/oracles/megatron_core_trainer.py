@@ -42,12 +42,18 @@ DEFAULTS = dict(
     norm_epsilon=1e-5,
     hidden_dropout=0.1,
     attention_dropout=0.1,
+    rotary_scaling_factor=1.0,
+    yarn_original_max_position_embeddings=4096,
+    yarn_beta_fast=32.0,
+    yarn_beta_slow=1.0,
+    mscale=1.0,
+    mscale_all_dim=0.0,
     softmax_type="vanilla",
     window_size="None",
     window_attn_skip_freq="None",
     no_rope_freq="None",
 )
-TOGGLES = """bf16 qk-layernorm attention-output-gate quick-geglu
+TOGGLES = """bf16 qk-layernorm attention-output-gate quick-geglu no-yarn-correction-range-round-to-int
 group-query-attention rotary-interleaved use-rope-scaling swiglu squared-relu
 no-bias-gelu-fusion disable-bias-linear add-qkv-bias untie-embeddings-and-output-weights"""
 
@@ -102,6 +108,12 @@ def make_model(args, rows):
         use_cpu_initialization=True,
         perform_initialization=False,
     )
+    if args.position_embedding_type == "yarn":
+        for name in "rotary_scaling_factor mscale mscale_all_dim".split():
+            setattr(config, "yarn_" + name, getattr(args, name))
+        for name in "original_max_position_embeddings beta_fast beta_slow".split():
+            setattr(config, "yarn_" + name, getattr(args, "yarn_" + name))
+        config.yarn_correction_range_round_to_int = not args.no_yarn_correction_range_round_to_int
     return GPTModel(
         config,
         get_gpt_layer_local_spec(normalization=args.normalization, qk_layernorm=args.qk_layernorm),

@@ -21,6 +21,8 @@ LLAMA = f"""{GPT} --swiglu --normalization RMSNorm --norm-epsilon 0.01 --disable
 --untie-embeddings-and-output-weights"""
 RUN = """--seq-length 16 --micro-batch-size 4 --split 100,0,0 --eval-iters 0 --lr 0.01
 --min-lr 0.001 --lr-decay-style cosine --lr-warmup-iters 1 --adam-beta2 0.95 --weight-decay 0.1"""
+YARN = """--position-embedding-type yarn --rotary-scaling-factor 4 --kv-channels 16
+--yarn-original-max-position-embeddings 64 --yarn-beta-fast 4"""
 LOCAL = "--transformer-impl local"
 UNPADDED = "--make-vocab-size-divisible-by 1"
 
@@ -103,8 +105,21 @@ def test_a_published_model_keeps_its_loss_with_padding(bevatron, megatron, tmp_p
         f"{LLAMA} --window-size 4,0 --window-attn-skip-freq 2 --no-rope-freq [1,0]",
         f"{LLAMA} --attention-output-gate --add-qkv-bias --softmax-type learnable",
         f"{GPT} --quick-geglu --softmax-type off-by-one --window-size 2,0",
+        f"{LLAMA} {YARN} --mscale 3 --mscale-all-dim 0.5 --no-yarn-correction-range-round-to-int",
     ],
-    ids=["gpt", "erf", "relu", "llama", "scaled", "qk-rms", "qk-layer", "layers", "gate", "sinks"],
+    ids=[
+        "gpt",
+        "erf",
+        "relu",
+        "llama",
+        "scaled",
+        "qk-rms",
+        "qk-layer",
+        "layers",
+        "gate",
+        "sinks",
+        "yarn",
+    ],
 )
 def test_a_run_goes_on_as_it_would_have(bevatron, megatron, tmp_path, data, model):
     saved, batches, ours = train(bevatron, tmp_path / "run", model, *data)
@@ -115,7 +130,7 @@ def test_a_run_goes_on_as_it_would_have(bevatron, megatron, tmp_path, data, mode
 def test_the_options_of_the_layers_come_back_from_any_layout(bevatron, tmp_path, data):
     options = """--window-size 4,0 --window-attn-skip-freq 2 --no-rope-freq [1,0]
     --attention-output-gate --add-qkv-bias --softmax-type learnable"""
-    saved, _, _ = train(bevatron, tmp_path / "run", LLAMA, options, *data)
+    saved, _, _ = train(bevatron, tmp_path / "run", LLAMA, YARN, options, *data)
     layout = "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2"
     export(bevatron, saved, tmp_path / "out", layout)
     index, tensors = read_native(convert(bevatron, tmp_path / "out", tmp_path / "back", "native"))

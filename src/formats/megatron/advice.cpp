@@ -44,7 +44,8 @@ bool has_whole_base(const ModelSpec& model) {
 
 void add_position_flags(CommandLine& line, const ModelSpec& model) {
   constexpr std::array kTypes{"learned_absolute", "rope", "none"};
-  line.add("--position-embedding-type", kTypes.at(static_cast<size_t>(model.positions)));
+  line.add("--position-embedding-type",
+           model.rotary.yarn ? "yarn" : kTypes.at(static_cast<size_t>(model.positions)));
   if (model.attention_window > 0) {
     line.add("--window-size", fmt::format("{},0", model.attention_window - 1));
   }
@@ -58,6 +59,14 @@ void add_position_flags(CommandLine& line, const ModelSpec& model) {
   }
   if (rotary.interpolation != 1) {
     line.add("--rotary-seq-len-interpolation-factor", rotary.interpolation);
+  }
+  if (const auto& yarn = rotary.yarn) {
+    line.add("--rotary-scaling-factor", yarn->factor);
+    line.add("--yarn-original-max-position-embeddings", yarn->original_positions);
+    line.add("--yarn-beta-fast", yarn->beta_fast);
+    line.add("--yarn-beta-slow", yarn->beta_slow);
+    line.toggle("--no-yarn-correction-range-round-to-int", !yarn->whole_pairs);
+    line.add("--mscale", yarn_mscale(*yarn));
   }
   if (rotary.llama3) {
     line.toggle("--use-rope-scaling");

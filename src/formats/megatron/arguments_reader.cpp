@@ -43,7 +43,7 @@ void refuse_unsupported(const PickleFields& args) {
 
 PositionKind read_positions(const PickleFields& args, bool has_table) {
   const auto type = args.get<std::string>("position_embedding_type", "");
-  if (type == "rope" || args.get("use_rotary_position_embeddings", false) ||
+  if (type == "rope" || type == "yarn" || args.get("use_rotary_position_embeddings", false) ||
       args.get("use_llama2_rotary_position_embeddings", false)) {
     return PositionKind::rotary;
   }
@@ -55,8 +55,23 @@ PositionKind read_positions(const PickleFields& args, bool has_table) {
   return PositionKind::learned;
 }
 
+YarnScaling read_yarn(const PickleFields& args) {
+  const double factor = args.get("rotary_scaling_factor", 1.0);
+  return {factor,
+          read_size(args, "yarn_original_max_position_embeddings", 4096),
+          args.get("yarn_beta_fast", 32.0),
+          args.get("yarn_beta_slow", 1.0),
+          args.get("yarn_correction_range_round_to_int", true),
+          yarn_amplitude(factor, args.get("mscale", 1.0)) /
+              yarn_amplitude(factor, args.get("mscale_all_dim", 0.0))};
+}
+
 void read_rotary(const PickleFields& args, RotaryConfig& rotary) {
   rotary.base = args.get("rotary_base", args.get("rope_theta", rotary.base));
+  if (args.get<std::string>("position_embedding_type", "") == "yarn") {
+    rotary = {.base = rotary.base, .yarn = read_yarn(args)};  // It ignores the settings below.
+    return;
+  }
   rotary.percent = args.get("rotary_percent", 1.0);
   rotary.interleaved = args.get("rotary_interleaved", false);
   rotary.interpolation = args.get("rotary_seq_len_interpolation_factor", rotary.interpolation);
@@ -130,7 +145,8 @@ void add_idle_rotary_settings(const PickleFields& args, CheckpointInfo& info) {
 /// The settings that `args` record, although they may have had no effect on the run.
 void add_idle_settings(const PickleFields& args, bool trained, CheckpointInfo& info) {
   const ModelSpec& model = info.model;
-  if (trained && model.positions == PositionKind::rotary) add_idle_rotary_settings(args, info);
+  if (trained && model.positions == PositionKind::rotary && !model.rotary.yarn)
+    add_idle_rotary_settings(args, info);
   if (model.activation == Activation::gelu_erf && ignores_openai_gelu(args)) {
     info.doubts.push_back(Doubt::idle_openai_gelu);
   }

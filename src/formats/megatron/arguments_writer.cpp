@@ -55,8 +55,9 @@ Entries position_arguments(const ModelSpec& model) {
         "8192 original positions, but this model has {}, {} and {}; use --to hf or --to native",
         scaling.low_freq_factor, scaling.high_freq_factor, scaling.original_positions);
   }
-  return {
-      {"position_embedding_type", kTypes[static_cast<size_t>(model.positions)]},
+  Entries entries{
+      {"position_embedding_type",
+       rotary.yarn ? "yarn" : kTypes[static_cast<size_t>(model.positions)]},
       {"add_position_embedding", true},
       {"use_rotary_position_embeddings", false},
       {"rotary_base", whole_if_possible(rotary.base)},
@@ -68,6 +69,17 @@ Entries position_arguments(const ModelSpec& model) {
       {"rope_scaling_factor", scaling.factor},
       {"window_size",
        model.attention_window > 0 ? Pickled::tuple({model.attention_window - 1, 0}) : Pickled()}};
+  if (const auto& yarn = rotary.yarn) {
+    entries.insert(entries.end(),
+                   {{"rotary_scaling_factor", yarn->factor},
+                    {"yarn_original_max_position_embeddings", yarn->original_positions},
+                    {"yarn_beta_fast", yarn->beta_fast},
+                    {"yarn_beta_slow", yarn->beta_slow},
+                    {"yarn_correction_range_round_to_int", yarn->whole_pairs},
+                    {"mscale", yarn_mscale(*yarn)},
+                    {"mscale_all_dim", 0.0}});
+  }
+  return entries;
 }
 
 Entries layer_arguments(const ModelSpec& model) {
@@ -177,6 +189,11 @@ Pickled pickle_arguments(const CheckpointInfo& info, const ExportLayout& layout)
     add({{"consumed_train_samples", 0}, {"consumed_valid_samples", 0}});
   }
   return Pickled::arguments(entries);
+}
+
+double yarn_mscale(const YarnScaling& yarn) {
+  const double usual = yarn_amplitude(yarn.factor);
+  return yarn.amplitude == usual ? 1 : (yarn.amplitude - 1) / (usual - 1);
 }
 
 }  // namespace bevatron::megatron

@@ -24,4 +24,7 @@ const char* transformer_impl(const ModelSpec& model, const ExportLayout& layout)
 /// The `args` of a checkpoint with `info`. What Megatron's flags cannot say is a UsageError.
 Pickled pickle_arguments(const CheckpointInfo& info, const ExportLayout& layout);
 
+/// The --mscale that gives the amplitude. It is not finite, or negative, if there is none.
+double yarn_mscale(const YarnScaling& yarn);
+
 }  // namespace bevatron::megatron

@@ -1,6 +1,7 @@
 #include "formats/megatron/fitting.h"
 
 #include <fmt/ranges.h>
+#include <cmath>
 
 #include "base/numbers.h"
 #include "checkpoint/settings.h"
@@ -69,6 +70,13 @@ void fit_biases(ModelSpec& model, const Log& log) {
   model.qkv_bias |= model.linear_bias;  // Megatron cannot leave only this one out.
 }
 
+/// Megatron's turns whole heads by halves, in a model of text, and never damps them.
+bool has_megatrons_yarn(const ModelSpec& model) {
+  const double mscale = yarn_mscale(model.rotary.yarn.value());
+  return model.rotary.percent == 1 && !model.rotary.interleaved && !model.vision &&
+         std::isfinite(mscale) && mscale >= 0;
+}
+
 /// Refuses the options that Megatron lacks, unless the model computes the same without them.
 void fit_options(CheckpointInfo& info, Differences& differences, const Log& log) {
   ModelSpec& model = info.model;
@@ -93,6 +101,7 @@ void fit_options(CheckpointInfo& info, Differences& differences, const Log& log)
   }
   for (const SetOption& set : set_options(model)) {
     if (set.option.megatron_arg != nullptr) continue;
+    if (set.value == "yarn" && has_megatrons_yarn(model)) continue;
     if (!set.option.only_in_training) {
       lacking.push_back(set.text());
     } else if (info.training && info.training->optimizer) {
