@@ -4,6 +4,7 @@
 
 #include "formats/hugging_face/reader.h"
 #include "formats/open.h"
+#include "models/options.h"
 #include "models/vision/presets.h"
 
 namespace bevatron {
@@ -80,7 +81,12 @@ std::unique_ptr<Checkpoint> join_tower(std::unique_ptr<Checkpoint> decoder,
         "model",
         tower_folder.string());
   }
-  return std::make_unique<JoinedCheckpoint>(std::move(decoder), std::move(tower));
+  auto joined = std::make_unique<JoinedCheckpoint>(std::move(decoder), std::move(tower));
+  for (const std::string& fault : option_faults(joined->info().model)) {
+    fail<UsageError>("--vision-tower: {}; choose another language model than {}", fault,
+                     joined->info().folder.string());
+  }
+  return joined;
 }
 
 }  // namespace bevatron

@@ -142,9 +142,11 @@ class FaultFinder {
     expect(
         !model_.wide_qk_norm || (model_.norm.kind == NormKind::rms && !model_.norm.zero_centered),
         "--qk-norm-across-heads needs --normalization RMSNorm, without --apply-layernorm-1p");
-    // transformers' classes disagree on whether it multiplies an image's embeddings too.
-    expect(!model_.vision || !model_.embedding_multiplier,
-           "a model that reads images cannot have --embedding-multiplier");
+    // transformers' image models apply these to an image's embeddings too, or to nothing.
+    expect(!model_.vision ||
+               !(model_.embedding_multiplier || model_.logit_multiplier || model_.logit_soft_cap),
+           "a model that reads images cannot have --embedding-multiplier, --logit-multiplier or "
+           "--final-logit-softcapping");
     for (const SetOption& set : model_.retro ? set_options(model_) : std::vector<SetOption>()) {
       expect(set.option.only_in_training, "a Retro model cannot have {}; remove it", set.text());
     }

@@ -381,3 +381,15 @@ def test_what_cannot_be_computed_is_refused_by_name(bevatron, tmp_path, change, 
     config = saved(vm.make_model("llava-clip"), tmp_path / "hf") / "config.json"
     config.write_text(json.dumps(json.loads(config.read_text()) | change))
     assert named in refusal(bevatron, config.parent, tmp_path / "out")
+
+
+def test_a_decoder_with_multipliers_gets_no_tower(bevatron, tmp_path):
+    llava = saved(vm.make_model("llava-clip"), tmp_path / "hf")
+    config = json.loads((llava / "config.json").read_text())
+    granite = config["text_config"] | dict(model_type="granite", logits_scaling=2.0)
+    decoder = AutoModelForCausalLM.from_config(AutoConfig.for_model(**granite))
+    decoder.save_pretrained(tmp_path / "granite")
+    joining = [tmp_path / "out", "native", "--vision-tower", llava]
+    assert "--logit-multiplier" in refusal(bevatron, tmp_path / "granite", *joining, status=2)
+    (llava / "config.json").write_text(json.dumps(config | dict(text_config=granite)))
+    assert "--logit-multiplier" in refusal(bevatron, llava, tmp_path / "out")

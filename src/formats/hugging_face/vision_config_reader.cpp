@@ -176,7 +176,7 @@ std::optional<ModelConfig> read_vision_config(const JsonField& config, const Pat
   model.tied_output |= config.get("tie_word_embeddings", false);
   model.vision = layout == VisionLayout::llava ? read_llava(config, model)
                                                : read_internvl(config, model, layout);
-  check_vision_sizes(*model.vision, file);
+  check_model_sizes(model, file);
   return result;
 }
 

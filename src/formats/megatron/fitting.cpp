@@ -96,7 +96,8 @@ void fit_options(CheckpointInfo& info, Differences& differences, const Log& log)
   }
 
   std::vector<std::string> lacking;
-  if (model.activation > Activation::swiglu && model.activation != Activation::quick_geglu) {
+  const bool quick_geglu = model.activation == Activation::quick_geglu && !model.retro;
+  if (model.activation > Activation::swiglu && !quick_geglu) {
     lacking.push_back(fmt::format("the activation {}", setting_name(model.activation)));
   }
   for (const SetOption& set : set_options(model)) {

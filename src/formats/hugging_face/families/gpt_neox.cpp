@@ -39,6 +39,7 @@ ModelSpec read_neox(const JsonField& config) {
 void fit_neox(ModelSpec& model) {
   need(model.norm.kind == NormKind::layer, "RMSNorm");
   need(model.positions == PositionKind::rotary, "--parallel-residual without rotary positions");
+  need(!model.vision, "LayerNorm with rotary positions and a vision tower");
   need(!is_gated(model.activation), "LayerNorm with a gated MLP");
   need(!model.rotary.interleaved, "LayerNorm with --rotary-interleaved");
   need(model.kv_groups == model.heads,
