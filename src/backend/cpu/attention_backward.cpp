@@ -18,22 +18,22 @@ class HeadBackward {
         size_(head.size),
         block_keys_(std::min(head.block_keys(kBackwardKeys), head.keys)),
         stride_(AttentionHead::tile_stride(block_keys_)),
-        query_(head.gather(head.op.query, 0, head.queries)),
-        out_grad_(head.gather(out_grad, 0, head.queries)),
-        query_rows_(head.form.paired() ? head.left_operand(head.op.query, 0, head.queries)
-                                       : Block{query_, size_}),
-        out_grad_rows_(head.form.paired() ? head.left_operand(out_grad, 0, head.queries)
-                                          : Block{out_grad_, size_}),
-        query_panels_(as_panels(query_)),
-        out_grad_panels_(as_panels(out_grad_)),
+        query_(prepare(head.op.query)),
+        out_grad_(prepare(out_grad)),
         out_dots_(worker_.scratch(head.queries)),
         query_grad_(worker_.scratch(head.queries * size_)),
         weights_(worker_.scratch(std::min(kTileQueries, head.queries) * stride_)),
         score_grads_(worker_.scratch(std::min(kTileQueries, head.queries) * stride_)) {
-    const Shape shape{head.queries, size_};
-    const Block out = worker_.read(head.op.out, head.first_query, head.col, shape, query_grad_);
-    worker_.kernels.product.dot_pairs({out_grad_, size_}, out, shape, out_dots_);
-    std::fill_n(query_grad_, shape.count(), 0.0F);
+    float* widened_out = worker_.scratch_for(head.op.out, kWidenedRows * size_);
+    float* widened_grad = worker_.scratch_for(out_grad, kWidenedRows * size_);
+    for (int64_t query = 0; query < head.queries; query += kWidenedRows) {
+      const Shape part{std::min(kWidenedRows, head.queries - query), size_};
+      const int64_t row = head.first_query + query;
+      worker_.kernels.product.dot_pairs(worker_.read(out_grad, row, head.col, part, widened_grad),
+                                        worker_.read(head.op.out, row, head.col, part, widened_out),
+                                        part, out_dots_ + query);
+    }
+    std::fill_n(query_grad_, head.queries * size_, 0.0F);
   }
 
   /// A sink is a score whose value is zero.
@@ -82,15 +82,22 @@ class HeadBackward {
     float* value_grad;
   };
 
-  /// Contiguous rows [queries, size] as a right operand. Rows of one panel's width are that
-  /// already.
-  Panels as_panels(float* rows) const {
-    const ProductKernels& kernels = worker_.kernels.product;
-    if (size_ == kernels.panel_width) return {rows, 0};
-    const Panels panels{worker_.scratch(head_.queries * round_up(size_, kernels.panel_width)),
-                        head_.queries * kernels.panel_width};
-    kernels.pack({rows, size_}, head_.queries, size_, panels, 0);
-    return panels;
+  /// The head's [queries, size] part of a tensor, as either operand of a product.
+  struct Operand {
+    Block left;
+    Panels right;
+
+    Block from_row(int64_t query) const { return {left.row(query), left.stride}; }
+  };
+
+  Operand prepare(const Tensor& source) const {
+    const Shape shape{head_.queries, size_};
+    if (!head_.form.paired() && size_ == worker_.kernels.product.panel_width) {
+      float* rows = head_.gather(source, 0, shape.rows);  // They are one panel already.
+      return {{rows, size_}, {rows, 0}};
+    }
+    return {head_.left_operand(source, 0, shape.rows),
+            PanelBuffer(worker_, shape).pack(source, head_.first_query, head_.col, shape)};
   }
 
   void run_tile(const KeyBlock& block, int64_t first, int64_t rows) {
@@ -101,9 +108,8 @@ class HeadBackward {
                                          block.count, weights_ + row * stride_, stride_);
       float* grads = score_grads_ + row * stride_ + stripe.skipped;
       const int64_t seen = stripe.width;
-      head_.score(stripe, {query_rows_.row(query), query_rows_.stride}, block.key_columns);
-      head_.multiply(stripe, {out_grad_rows_.row(query), out_grad_rows_.stride},
-                     block.value_columns, 1, grads);
+      head_.score(stripe, query_.from_row(query), block.key_columns);
+      head_.multiply(stripe, out_grad_.from_row(query), block.value_columns, 1, grads);
       // Zeros go as far to either side as the bands below read.
       stripe.width = std::min(seen + kKeyBand, width - stripe.skipped);
       worker_.kernels.softmax.attention_gradient(stripe, grads, head_.log_sums() + query,
@@ -132,8 +138,8 @@ class HeadBackward {
                       target + key * size_);
       }
     };
-    add_transposed(weights_, out_grad_panels_, 1, block.value_grad);
-    add_transposed(score_grads_, query_panels_, head_.scale, block.key_grad);
+    add_transposed(weights_, out_grad_.right, 1, block.value_grad);
+    add_transposed(score_grads_, query_.right, head_.scale, block.key_grad);
   }
 
   Worker& worker_;
@@ -141,12 +147,8 @@ class HeadBackward {
   int64_t size_;
   int64_t block_keys_;
   int64_t stride_;
-  float* query_;
-  float* out_grad_;
-  Block query_rows_;  ///< These two are in the form of the head.
-  Block out_grad_rows_;
-  Panels query_panels_;
-  Panels out_grad_panels_;
+  Operand query_;
+  Operand out_grad_;
   float* out_dots_;
   float* query_grad_;
   float* weights_;
