@@ -24,7 +24,7 @@ TokenizerCopy TokenizerCopy::of(const TokenizerSpec& spec) {
   } else if (is_sentencepiece(spec.kind)) {
     add(kSentencePieceName, spec.model);
   } else if (is_folder(spec.kind)) {
-    for (const Path& file : tokenizer_files(spec)) add(file.filename(), file);
+    for (const Path& file : tokenizer_files(spec)) add(file.lexically_relative(spec.model), file);
     if (copy.files.empty()) {
       fail("{} no longer holds the tokenizer's files; restore them", spec.model.string());
     }
@@ -33,7 +33,12 @@ TokenizerCopy TokenizerCopy::of(const TokenizerSpec& spec) {
 }
 
 void TokenizerCopy::write_to(const Path& folder) const {
-  for (const auto& [name, contents] : files) write_durably(folder / name, contents);
+  for (const auto& [name, contents] : files) {
+    const Path inner = Path(name).parent_path();
+    if (!inner.empty()) create_folder(folder / inner);
+    write_durably(folder / name, contents);
+    if (!inner.empty()) sync_folder(folder / inner);
+  }
   sync_folder(folder);
 }
 

@@ -127,7 +127,8 @@ EngineConfig read_engine(const Flags& flags, const Source& source, Findings& fin
   }
   for (const std::string_view flag : {"--system-prompt", "--prompt-input"}) {
     if (flags.has(flag) && !config.converses() && findings.clean()) {
-      findings.problem("{} needs a chat format; add --sft-template auto, or name one", flag);
+      findings.problem(
+          "{} needs a chat format, and the model has none; name one with --sft-template", flag);
     }
   }
   return config;
@@ -187,7 +188,9 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
                      &config.schedule,
                      config.mesh.dp,
                      config.skip_training ? std::nullopt : std::optional(Part::train),
-                     {!config.skip_training, validates, validates}});
+                     {!config.skip_training, validates, validates},
+                     world_size,
+                     log});
   config.data_source = data.source;
   config.data = data.text.settings();
   config.image_format = data.image_format;
@@ -241,7 +244,9 @@ BatchesConfig batches_config(const Flags& flags, const Log& log) {
                             &config.schedule,
                             dp,
                             config.part,
-                            only_for(config.part, true)};
+                            only_for(config.part, true),
+                            1,
+                            log};
   const RunData data = read_run_data(request);
   config.data_source = data.source;
   config.data = data.text.settings();
@@ -275,6 +280,7 @@ EvalConfig eval_config(const Flags& flags, int world_size, const Log& log) {
   config.tokenizer = vocabulary.spec;
   DataRequest request{
       flags, vocabulary, source, findings, config.model.vision, config.model.retro, seq_length};
+  request.log = log;
   if (flags.has("--part")) request.part = flags.choice<Part>("--part");
   request.world_size = world_size;
   const RunData data = read_run_data(request);

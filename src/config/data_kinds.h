@@ -24,7 +24,8 @@ struct DataRequest {
   /// The part that must exist. Without a schedule, it is by default the one to measure.
   std::optional<Part> part;
   PerPart<bool> wanted{};  ///< The parts that are read. Without a schedule, that one alone.
-  int world_size = 1;      ///< Given by `eval` alone.
+  int world_size = 1;      ///< The processes that read the data.
+  Log log;                 ///< For progress, which cannot wait for the findings.
 };
 
 struct RunData {

@@ -6,6 +6,8 @@
 #include "base/text.h"
 #include "config/flags/value_type.h"
 #include "config/flags/words.h"
+#include "config/instruction_settings.h"
+#include "config/record_settings.h"
 #include "data/sources/mock_source.h"
 
 namespace bevatron {
@@ -61,8 +63,16 @@ void read_sources(PretrainingDataConfig& data, const Flags& flags, Findings& fin
                    ? read_blend_file(flags.text("--data-args-path"), findings)
                    : parse_blend("--data-path", flags.list("--data-path"), findings);
   std::string_view part_flag = kPartFlags[0];
+  const bool has_records = reads_instructions(flags);
+  const auto records =
+      has_records ? record_words(flags, findings) : PerPart<std::vector<std::string>>();
   for (size_t part = 0; part < kPartFlags.size(); ++part) {
-    data.part_blends[part] = parse_blend(kPartFlags[part], flags.list(kPartFlags[part]), findings);
+    data.part_blends[part] = parse_blend(
+        kPartFlags[part], has_records ? records[part] : flags.list(kPartFlags[part]), findings);
+    if (has_records && !data.part_blends[part].weights.empty()) {
+      findings.problem("{}: records take no weights; name a file twice to see it twice as often",
+                       kPartFlags[part]);
+    }
     if (!flags.has(part_flag)) part_flag = kPartFlags[part];
   }
 
@@ -70,17 +80,17 @@ void read_sources(PretrainingDataConfig& data, const Flags& flags, Findings& fin
                         std::string_view("--mock-data"), part_flag};
   findings.at_most_one_of(sources);
   if (std::ranges::none_of(sources, [&](auto flag) { return flags.has(flag); })) {
-    if (flags.has("--dataset")) {
-      findings.missing("--train-data", "name a JSON or JSON Lines file of records");
+    if (has_records) {
+      findings.missing("--train-data", "name a file or folder of records");
     } else {
       findings.missing("--data-path",
                        "name the output of `bevatron preprocess`, or give --mock-data");
     }
   }
-  if (has_part_blends(data)) {
-    findings.idle_without("--data-path", {"--split"});
-  } else {
+  if (!has_part_blends(data)) {
     data.split = read_split(flags, findings);
+  } else if (!has_records) {
+    findings.idle_without("--data-path", {"--split"});
   }
 }
 

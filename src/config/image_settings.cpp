@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "config/instruction_settings.h"
 #include "config/template_settings.h"
 #include "data/energon/catalog.h"
 #include "data/io/indexed_dataset.h"
@@ -78,7 +79,7 @@ bool names_text_data(const Flags& flags, const TextFiles& data) {
   const auto has_tokens = [&](const Blend& blend) {
     return std::ranges::any_of(blend.prefixes, is_tokens);
   };
-  return flags.has("--mock-data") || flags.has("--dataset") || has_tokens(data.blend) ||
+  return flags.has("--mock-data") || reads_instructions(flags) || has_tokens(data.blend) ||
          std::ranges::any_of(data.part_blends, has_tokens);
 }
 

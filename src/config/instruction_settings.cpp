@@ -3,21 +3,39 @@
 #include "base/numbers.h"
 #include "config/data_kinds.h"
 #include "config/data_settings.h"
+#include "config/flags/value_type.h"
 #include "config/model_settings.h"
+#include "config/record_settings.h"
 #include "config/template_settings.h"
 #include "config/vision_settings.h"
+#include "data/io/indexed_dataset.h"
 #include "data/sources/record_source.h"
 #include "models/options.h"
 
 namespace bevatron {
 namespace {
 
+bool is_pattern(std::string_view word) { return word.find_first_of("*?[") != word.npos; }
+
+/// Whether a word of --train-data is no prefix of preprocessed data, no weight and no image data.
+bool names_records(const std::string& word) {
+  const Path path = word;
+  if (find_dataset(path) || path.extension() == ".yaml" || path.extension() == ".yml") return false;
+  std::error_code ignored;
+  if (exists(path, ignored)) return !exists(path / ".nv-meta", ignored) && !parse_real(word);
+  return word == "-" || is_pattern(word) || path.extension() == ".json" ||
+         path.extension() == ".jsonl" || path.extension() == ".parquet" ||
+         path.extension() == ".csv";
+}
+
 void refuse_instruction_flags(const Flags& flags, bool image_model, Findings& findings) {
   for (const std::string_view flag :
-       {"--epochs", "--keep-last", "--max-padding-length", "--sft-template"}) {
+       {"--epochs", "--keep-last", "--max-padding-length", "--columns", "--ignore-columns",
+        "--sft-template", "--chat-template-kwargs"}) {
     const bool has_template = image_model || flags.has("--data-folder");
-    if (flags.has(flag) && !(has_template && flag == "--sft-template")) {
-      findings.problem("{} is for instruction tuning; add --dataset LLama-SFT, or remove it", flag);
+    if (flags.has(flag) && !(has_template && flag.find("-template") != flag.npos)) {
+      findings.problem(
+          "{} is for instruction tuning; give --train-data a file of records, or remove it", flag);
     }
   }
 }
@@ -25,57 +43,16 @@ void refuse_instruction_flags(const Flags& flags, bool image_model, Findings& fi
 void refuse_pretraining_flags(const Flags& flags, Findings& findings) {
   const auto refuse = [&](std::initializer_list<std::string_view> names, std::string_view advice) {
     for (const std::string_view flag : names) {
-      if (flags.has(flag)) findings.problem("{} does not go with --dataset; {}", flag, advice);
+      if (flags.has(flag)) findings.problem("{} does not go with records; {}", flag, advice);
     }
   };
-  refuse({"--data-path", "--data-args-path", "--mock-data", "--split"},
+  refuse({"--data-path", "--data-args-path", "--mock-data"},
          "name the files of records with --train-data and --valid-data");
   refuse({"--eod-mask-loss", "--reset-position-ids", "--reset-attention-mask"},
          "each record stands alone, and its answers are the loss, so remove it");
   refuse({"--dataloader-type", "--no-data-sharding", "--rampup-batch-size", "--train-samples"},
          "a run is --epochs or --train-iters of equal batches, reshuffled each epoch");
   findings.idle_without("preprocessed data", {"--data-cache-path"});
-}
-
-/// A sentence for each reason why records were left out.
-std::vector<std::string> describe_dropped(const RecordFiles& files, int64_t max_tokens) {
-  std::vector<std::string> lines;
-  if (const FaultyRecords& dropped = files.too_long; dropped.count > 0) {
-    lines.push_back(fmt::format(
-        "dropped {} of more than {} tokens (the first is {}); --max-padding-length {} keeps all",
-        format_count(dropped.count), max_tokens, dropped.first, dropped.longest));
-  }
-  if (const FaultyRecords& dropped = files.unanswered; dropped.count > 0) {
-    lines.push_back(fmt::format("dropped {} with an empty answer (the first is {})",
-                                format_count(dropped.count), dropped.first));
-  }
-  return lines;
-}
-
-std::shared_ptr<const EncodedRecords> read_part(const Flags& flags, size_t part,
-                                                const ConversationEncoder& encoder,
-                                                int64_t max_tokens, Findings& findings) {
-  const std::vector<std::string> names = flags.list(kPartFlags[part]);
-  RecordFiles files = encode_record_files({names.begin(), names.end()}, encoder, max_tokens);
-  const EncodedRecords& kept = files.kept;
-  const std::vector<std::string> dropped = describe_dropped(files, max_tokens);
-  if (kept.size() == 0) {
-    std::string reasons;
-    for (const std::string& line : dropped) reasons += (reasons.empty() ? "" : ", and ") + line;
-    fail("no {} records are left of {}: {}", kPartNames[part], flags.text(kPartFlags[part]),
-         dropped.empty() ? "there are none in it; name a file of records" : reasons);
-  }
-  findings.note("{} records: {} of {} kept, with {} tokens, {} of them answers; the longest has {}",
-                kPartNames[part], format_count(kept.size()),
-                format_count(kept.size() + files.too_long.count + files.unanswered.count),
-                format_count(kept.token_count()), format_count(kept.trained_count()),
-                format_count(kept.longest()));
-  for (const std::string& line : dropped) findings.warn("{} records: {}", kPartNames[part], line);
-  if (files.unasked.count > 0) {
-    findings.warn("{} records: kept {} with an empty prompt (the first is {})", kPartNames[part],
-                  format_count(files.unasked.count), files.unasked.first);
-  }
-  return std::make_shared<const EncodedRecords>(std::move(files.kept));
 }
 
 /// What keeps a run with `layout` from going on where `saved` stopped; empty if nothing does.
@@ -115,38 +92,30 @@ void resume_epochs(EpochLayout& layout, LoaderOrder& order, const Flags& flags,
   }
 }
 
-/// Reads and tokenizes the files of the `wanted` parts, unless there is a problem already, and says
-/// what was kept and dropped. Nothing without --dataset.
-std::optional<InstructionData> read_instructions(const Flags& flags, const Vocabulary& vocabulary,
-                                                 const CheckpointInfo* saved, int64_t max_tokens,
-                                                 const PerPart<bool>& wanted, Findings& findings) {
+/// Reads and tokenizes the files of the `wanted` parts, unless there is a problem already. Nothing
+/// unless the flags name records.
+std::optional<InstructionData> read_instructions(const DataRequest& request,
+                                                 const PerPart<bool>& wanted) {
+  const Flags& flags = request.flags;
+  Findings& findings = request.findings;
+  const CheckpointInfo* saved = request.source.info();
   if (!reads_instructions(flags)) {
     refuse_instruction_flags(flags, is_image_model(flags, saved), findings);
     return std::nullopt;
   }
   refuse_pretraining_flags(flags, findings);
   const auto is_absent = [&](const std::string& file) {
-    return findings.does_without(file, "every record is taken to have the full length");
+    return !is_pattern(file) &&
+           findings.does_without(file, "every record is taken to have the full length");
   };
   for (const std::string_view flag : kPartFlags) {
     if (std::ranges::any_of(flags.list(flag), is_absent)) return InstructionData{};
   }
-  if (vocabulary.assumed) return InstructionData{};
-  const auto format = read_chat_template(flags, vocabulary, saved, true, findings);
-  InstructionData data;
-  if (!format || !findings.clean()) return data;
-
-  data.format = *format;
-  const ConversationEncoder encoder(data.format, *vocabulary.tokenizer);
-  for (size_t part = 0; part < wanted.size(); ++part) {
-    if (!wanted[part] || !flags.has(kPartFlags[part])) continue;
-    try {
-      data.parts[part] = read_part(flags, part, encoder, max_tokens, findings);
-    } catch (const Error& error) {
-      findings.failure(error.what());
-    }
-  }
-  return data;
+  if (request.vocabulary.assumed) return InstructionData{};
+  const auto format = read_chat_template(flags, request.vocabulary, saved, true, findings);
+  if (!format || !findings.clean()) return InstructionData{};
+  const ConversationEncoder encoder(*format, *request.vocabulary.tokenizer);
+  return InstructionData{*format, read_record_parts(request, encoder, wanted)};
 }
 
 /// Lays the training records out in epochs, and gives `schedule` its length. A resumed run takes
@@ -193,7 +162,11 @@ void plan_epochs(InstructionData& data, RunSchedule& schedule, LoaderOrder& orde
 }  // namespace
 
 bool reads_instructions(const Flags& flags) {
-  return flags.has("--dataset") || flags.is_faulty("--dataset");
+  return flags.has("--dataset") || flags.is_faulty("--dataset") ||
+         (flags.command() != Command::retro &&
+          std::ranges::any_of(kPartFlags, [&](std::string_view flag) {
+            return std::ranges::any_of(flags.list(flag), names_records);
+          }));
 }
 
 int64_t read_record_length(const Flags& flags, const CheckpointInfo* saved, Findings& findings) {
@@ -212,8 +185,7 @@ std::shared_ptr<const DataSource> read_record_source(const DataRequest& request,
   // A run's epochs come from its training records, whichever part is read.
   const PerPart<bool> wanted =
       schedule != nullptr ? PerPart<bool>{!flags.has("--skip-train"), true, true} : request.wanted;
-  auto records = read_instructions(flags, request.vocabulary, request.source.info(),
-                                   request.seq_length, wanted, request.findings);
+  auto records = read_instructions(request, wanted);
   if (!records) return nullptr;
   if (schedule != nullptr)
     plan_epochs(*records, *schedule, data.text.order, flags, request.source, request.findings);

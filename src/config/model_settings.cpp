@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "config/instruction_settings.h"
 #include "config/model_changes.h"
 #include "config/retro_settings.h"
 #include "config/vision_settings.h"
@@ -240,7 +241,7 @@ ModelSpec read_model(const Flags& flags, const CheckpointInfo* saved, int64_t vo
   add_vision(model, flags, saved, seq_length, findings);
   model.retro = read_retro(flags, saved, findings);
   check_retro_model(model, flags, saved, findings);
-  if (flags.has("--dataset")) {
+  if (reads_instructions(flags)) {
     fit_records(model, seq_length, findings);
     seq_length = 0;
   }

@@ -3,6 +3,7 @@
 #include "base/numbers.h"
 #include "config/data_kinds.h"
 #include "config/data_settings.h"
+#include "config/instruction_settings.h"
 #include "config/template_settings.h"
 #include "data/sources/question_source.h"
 
@@ -123,7 +124,7 @@ std::shared_ptr<const DataSource> read_question_source(const DataRequest& reques
   const std::optional<RetroConfig>& retro = request.retro;
   Findings& findings = request.findings;
   if (!flags.has("--data-folder")) {
-    if (flags.has("--answer-loss-only") && !flags.has("--dataset")) {
+    if (flags.has("--answer-loss-only") && !reads_instructions(flags)) {
       findings.problem("--answer-loss-only needs records with answers; add --data-folder");
     }
     findings.idle_without("--data-folder", {"--ft_neighbours"});

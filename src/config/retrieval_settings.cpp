@@ -2,6 +2,7 @@
 
 #include "base/numbers.h"
 #include "config/hub_names.h"
+#include "config/instruction_settings.h"
 #include "retrieval/retriever.h"
 
 namespace bevatron {
@@ -43,7 +44,7 @@ std::optional<NeighbourConfig> read_neighbours(const Flags& flags,
                                                Findings& findings) {
   check_project_exists(flags, findings);
   if (!retro || retro->attention_gate == 0 || flags.has("--data-folder") ||
-      flags.has("--dataset")) {
+      reads_instructions(flags)) {
     findings.idle_without("pretraining with --retro-add-retriever and a gate above 0",
                           {"--retro-shuffle-neighbors", "--retro-no-verify-neighbor-count"});
     return std::nullopt;

@@ -1,4 +1,5 @@
 #include "config/retro_settings.h"
+#include "config/instruction_settings.h"
 
 namespace bevatron {
 namespace {
@@ -87,9 +88,9 @@ void check_retro_model(const ModelSpec& model, const Flags& flags, const Checkpo
     findings.note(
         "--retro-attention-gate is 0, so no neighbours are read, and the encoder and the "
         "cross-attention are kept but not run");
-  } else if (flags.has("--dataset")) {
+  } else if (reads_instructions(flags)) {
     findings.problem(
-        "the records of --dataset have no neighbours; give --retro-attention-gate 0, or use "
+        "the records of --train-data have no neighbours; give --retro-attention-gate 0, or use "
         "--data-folder");
   } else if (model.positions == PositionKind::learned &&
              retro.neighbour_length() > model.max_positions) {

@@ -4,6 +4,7 @@
 #include <functional>
 
 #include "config/flags/value_type.h"
+#include "config/instruction_settings.h"
 
 namespace bevatron {
 namespace {
@@ -117,7 +118,7 @@ void read_length(RunSchedule& schedule, const Flags& flags, Findings& findings) 
   } else {
     schedule.train_iters = flags.integer("--train-iters").value_or(0);
     if (!flags.has("--train-iters") && !flags.has("--skip-train") &&
-        !flags.is_faulty("--train-samples") && !flags.has("--dataset")) {
+        !flags.is_faulty("--train-samples") && !reads_instructions(flags)) {
       findings.missing("--train-iters", "give it, or --train-samples");
     }
   }

@@ -1,7 +1,7 @@
 find_package(simdjson REQUIRED)
 find_package(ZLIB REQUIRED)
 pkg_check_modules(DATA_LIBRARIES REQUIRED IMPORTED_TARGET
-  libpcre2-8 libutf8proc libxxhash sentencepiece
+  icu-uc libpcre2-8 libutf8proc libxxhash sentencepiece
   libarchive libhwy libjpeg libpng libwebp libwebpdemux yaml-cpp)
 bevatron_layer(data USES tensor LINKS PkgConfig::DATA_LIBRARIES simdjson::simdjson ZLIB::ZLIB)
 # Highway includes these files once for each instruction set.

@@ -55,22 +55,24 @@ void expect_apart(const Path& source, const Path& target) {
 /// Whether a checkpoint of some format has an entry of this name, which would mislead the readers
 /// of a new one beside it.
 bool belongs_to_checkpoint(const std::string& name) {
-  constexpr std::array<std::string_view, 16> kNames{kTrackerName,
-                                                    kReleaseName,
-                                                    "config.json",
-                                                    "generation_config.json",
-                                                    "processor_config.json",
-                                                    "preprocessor_config.json",
-                                                    "tokenizer.json",
-                                                    "tokenizer.model",
-                                                    "tokenizer_config.json",
-                                                    "special_tokens_map.json",
-                                                    "added_tokens.json",
-                                                    "vocab.json",
-                                                    "merges.txt",
-                                                    "chat_template.jinja",
-                                                    "sft_template.json",
-                                                    "image_format.json"};
+  constexpr std::string_view kNames[] = {kTrackerName,
+                                         kReleaseName,
+                                         "config.json",
+                                         "generation_config.json",
+                                         "processor_config.json",
+                                         "preprocessor_config.json",
+                                         "tokenizer.json",
+                                         "tokenizer.model",
+                                         "tokenizer_config.json",
+                                         "special_tokens_map.json",
+                                         "added_tokens.json",
+                                         "vocab.json",
+                                         "merges.txt",
+                                         "chat_template.jinja",
+                                         "chat_template.json",
+                                         "additional_chat_templates",
+                                         "sft_template.json",
+                                         "image_format.json"};
   const bool is_weights = (name.starts_with("model") && name.find(".safetensors") != name.npos) ||
                           (name.starts_with("pytorch_model") && name.find(".bin") != name.npos);
   return is_weights || std::ranges::count(kNames, name) > 0;

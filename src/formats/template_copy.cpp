@@ -4,6 +4,7 @@
 
 #include "checkpoint/folders.h"
 #include "checkpoint/settings.h"
+#include "data/chat/jinja.h"
 
 namespace bevatron {
 namespace {
@@ -12,7 +13,15 @@ constexpr const char* kTemplateName = "sft_template.json";
 
 }  // namespace
 
-void write_template_copy(const ChatTemplate& format, const Path& folder) {
+void write_template_copy(ChatTemplate format, const Path& folder) {
+  if (format.jinja) {
+    const std::optional<ChatTemplate> there = find_jinja_template(folder);
+    if (there && there->jinja == format.jinja && !format.variables) return;
+    format = {.name = format.name,
+              .jinja = format.jinja,
+              .tool_jinja = format.tool_jinja,
+              .variables = format.variables};
+  }
   write_durably(folder / kTemplateName,
                 json_text(settings_json(format), JsonSpacing::lines) + '\n');
 }

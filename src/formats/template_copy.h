@@ -9,7 +9,8 @@
 
 namespace bevatron {
 
-void write_template_copy(const ChatTemplate& format, const Path& folder);
+/// Writes nothing if the tokenizer's files in `folder` say it all.
+void write_template_copy(ChatTemplate format, const Path& folder);
 std::optional<ChatTemplate> find_template_copy(const Path& folder);
 
 }  // namespace bevatron

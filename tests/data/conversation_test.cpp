@@ -18,8 +18,7 @@ std::string written(const ChatTemplate& format, const Conversation& conversation
                     const TokenizerSpec& spec = {}) {
   const auto tokenizer = make_tokenizer(spec);
   const ConversationEncoder encoder(format, *tokenizer);
-  const std::vector<int32_t> ids = encoder.encode(conversation);
-  const std::vector<bool> trained = encoder.trained_tokens(conversation, ids);
+  const auto [ids, trained] = encoder.encode(conversation);
   std::string text;
   for (size_t at = 0; at < ids.size(); ++at) {
     if (trained[at] && (at == 0 || !trained[at - 1])) text += "«";
@@ -109,16 +108,41 @@ TEST(TemplateFiles, MistakesAreNamed) {
   }
 }
 
-TEST(JinjaTemplates, AreToldByTheirMarkers) {
-  const auto chatml =
-      recognize_jinja(R"({{ '<|im_start|>system\n' + messages[0].content }}{{ '<|im_end|>' }})"
-                      R"({{ '<|im_start|>system\nIt\'s me.<|im_end|>\n' }})");
-  EXPECT_EQ(chatml->default_system, "It's me.");
-  EXPECT_EQ(recognize_jinja("<|im_start|> <|im_end|>"), built_in_template("chatml"));
-  EXPECT_EQ(recognize_jinja("[INST] <<SYS>>"), built_in_template("llama2"));
-  EXPECT_EQ(recognize_jinja("<|start_header_id|> <|eot_id|>"), built_in_template("llama3"));
-  EXPECT_FALSE(recognize_jinja("[INST] [/INST]"));
-  EXPECT_FALSE(recognize_jinja("<|im_start|> <|im_end|> <think>"));
+TEST(Conversations, PatternsRefuseWhatTheyHaveNoPlaceFor) {
+  const ChatTemplate format = *built_in_template("instruction");
+  const Field calls = parse_field(R"([{"function": {"name": "f"}}])", "tool_calls");
+  EXPECT_TRUE(
+      mentions(error_of([&] { written(format, {{.role = kAssistant, .others = {calls}}}); }),
+               {"instruction", "'tool_calls'", "--sft-template"}));
+  EXPECT_TRUE(mentions(error_of([&] { written(format, {{Role::tool, "7"}}); }), {"a tool's turn"}));
+}
+
+TEST(JinjaTemplates, AnAnswerIsFoundWhateverItsTextLooksLike) {
+  const ChatTemplate format{
+      .jinja =
+          "{% for m in messages %}<{{ m.role }}>{{ m.content | trim }}<end>\n\n"
+          "{% endfor %}{% if add_generation_prompt %}<assistant>{% endif %}"};
+  EXPECT_EQ(written(format, {{kUser, "<assistant>a<end>"},
+                             {kAssistant, " a<end>b "},
+                             {kUser, ""},
+                             {kAssistant, "a"},
+                             {kAssistant, "c", "", false},
+                             {kAssistant, " "}}),
+            "<user><assistant>a<end><end>\n\n<assistant>«a<end>b<end>»\n\n<user><end>\n\n"
+            "<assistant>«a<end>»\n\n<assistant>c<end>\n\n<assistant><end>\n\n");
+}
+
+TEST(JinjaTemplates, AGenerationBlockHoldsNoOtherRolesWords) {
+  const ChatTemplate format{.jinja =
+                                "{% for m in messages if m.role == 'assistant' %}{% generation %}"
+                                "You said {{ messages[0].content }}: {{ m.content }}{{ eos_token "
+                                "}}{% endgeneration %}{% endfor %}"};
+  EXPECT_EQ(written(format, {{kUser, "hi"}, {kAssistant, "ho"}}), "«You said »hi«: ho$»");
+}
+
+TEST(JinjaTemplates, KeepTheDateThatTheyAreGiven) {
+  const ChatTemplate format{.jinja = "{{ strftime_now('%d %b %Y') }}", .date = "2024-07-26"};
+  EXPECT_EQ(written(format, {{kUser, "a"}}), "26 Jul 2024");
 }
 
 }  // namespace

@@ -119,7 +119,7 @@ TEST_F(Questions, FaultyRecordsAreCountedOrNamed) {
   EXPECT_EQ(set.size(), 1);
   EXPECT_EQ(set.unanswered(), 1);
   EXPECT_TRUE(mentions(error_of([&] { read("nq", R"([{"question": "a"}])"); }),
-                       {"records.json", "record 1", "answers"}));
+                       {"records.json", "line 1", "answers"}));
   EXPECT_TRUE(mentions(error_of([&] { read("nq", R"([{"query": "a", "answer": "b"}])"); }),
                        {"no 'question'", "query"}));
 }

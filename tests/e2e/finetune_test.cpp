@@ -177,9 +177,9 @@ TEST_F(Finetune, DroppedRecordsAreReportedAndNoneLeftIsAnError) {
   work.write("odd.json", record("a", "") + record("", "C") + record("d", std::string(50, 'E')));
   const Outcome outcome = succeed("train " + flags("--train-data odd.json"));
   EXPECT_TRUE(mentions(outcome.out, {"training records: 1 of 3 kept"}));
-  EXPECT_TRUE(mentions(outcome.err, {"dropped 1 of more than 40 tokens", "--max-padding-length 52",
-                                     "empty answer (the first is odd.json, record 1",
-                                     "kept 1 with an empty prompt"}));
+  EXPECT_TRUE(mentions(
+      outcome.err, {"dropped 1 of more than 40 tokens", "--max-padding-length 52",
+                    "empty answer (the first is odd.json, line 1", "kept 1 with an empty prompt"}));
   EXPECT_TRUE(mentions(failure("--max-padding-length 2 --save never", 1),
                        {"no training records are left of train.json", "dropped 11"}));
   EXPECT_FALSE(std::filesystem::exists(work / "never"));
@@ -192,7 +192,7 @@ TEST_F(Finetune, FlagsThatCannotBeHonouredAreRefused) {
   EXPECT_TRUE(mentions(failure("--sft-template vicuna"), {"vicuna is no file", "llama3"}));
   EXPECT_TRUE(mentions(failure("--patch-tokenizer-type LLamaTokenizer --load none --finetune", 1),
                        {"--load none is no folder"}));
-  EXPECT_TRUE(mentions(work.failure("--epochs 2", 2), {"add --dataset LLama-SFT"}));
+  EXPECT_TRUE(mentions(work.failure("--epochs 2", 2), {"give --train-data a file of records"}));
   const std::string tiny =
       "bevatron train --dataset LLama-SFT --train-data valid.json --tokenizer-type ByteTokenizer "
       "--num-layers 1 --hidden-size 8 --num-attention-heads 1 --seq-length 99 --lr 1 --epochs 1 "

@@ -26,6 +26,7 @@ std::vector<FuzzTarget> fuzz_targets(const Path& scratch);
 std::vector<FuzzTarget> checkpoint_targets(const Path& scratch);
 std::vector<FuzzTarget> image_data_targets(const Path& scratch);
 std::vector<FuzzTarget> row_targets(const Path& scratch);
+std::vector<FuzzTarget> chat_targets();
 FuzzTarget index_target(const Path& scratch);
 FuzzTarget rendezvous_target();
 FuzzTarget flags_target(const Path& scratch);

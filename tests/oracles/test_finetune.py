@@ -178,15 +178,19 @@ def test_chatml_ids_and_masks_of_a_real_model(bevatron, smollm, tmp_path):
     ],
     ids=["llama2", "llama3", "llama3.1"],
 )
-def test_llama_formats_are_recognised_and_exported(bevatron, tmp_path, make, template, name):
+def test_llama_templates_and_formats_give_the_same_ids_and_are_exported(
+    bevatron, tmp_path, make, template, name
+):
     model = make(tmp_path / "model", template)
     flags = [ONE_BATCH, "--load", model, "--train-data", write_conversations(tmp_path)]
     (rows,) = batches(bevatron, *flags)
     original = AutoTokenizer.from_pretrained(model)
     assert_same_ids(rows, original)
 
-    exported, result = tune_and_export(bevatron, tmp_path, *flags)
-    assert f"chat format: {name} (recognised in" in result.stdout
+    if template != LLAMA3_DATED:
+        assert batches(bevatron, *flags, "--sft-template", name) == [rows]
+
+    exported, _ = tune_and_export(bevatron, tmp_path, *flags)
     tokenizer = AutoTokenizer.from_pretrained(exported)
     assert_same_ids(rows, tokenizer)
     prompts = [chat_ids(t, turns("Hi"), add_generation_prompt=True) for t in (tokenizer, original)]
@@ -215,13 +219,9 @@ def test_the_exported_template_gives_the_ids_of_training(bevatron, smollm, tmp_p
     flags += ["--train-data", write_conversations(tmp_path, conversations)]
     (rows,) = batches(bevatron, *flags)
     exported, _ = tune_and_export(bevatron, tmp_path, *flags)
+    if kind == "chatml":  # The publisher's template knows no input, which joins the content.
+        conversations[-1] = turns("Sort them.\n\nb a", "a b")
     assert_same_ids(rows, AutoTokenizer.from_pretrained(exported), conversations)
-
-
-def test_an_unknown_chat_template_is_not_guessed_at(bevatron, tmp_path):
-    model = with_llama3_tokens(tmp_path / "model", "<|user|>{{ messages[0].content }}")
-    flags = [ONE_BATCH, "--load", model, "--train-data", write_conversations(tmp_path)]
-    assert "--sft-template" in bevatron("batches", *flags, status=1).stderr
 
 
 def test_special_tokens_in_text_follow_the_named_tokenizer(bevatron, tmp_path):

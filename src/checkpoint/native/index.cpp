@@ -50,9 +50,12 @@ DType parse_dtype(const JsonField& field) {
   field.refuse("this version of bevatron has no such type");
 }
 
-std::string parse_file_name(const JsonField& field) {
+/// It may lie in `subfolder`, which ends with a slash.
+std::string parse_file_name(const JsonField& field, std::string_view subfolder = "") {
   auto name = field.as<std::string>();
-  if (name.empty() || name.find('/') != name.npos) field.refuse("it must be a plain file name");
+  const size_t start = name.starts_with(subfolder) ? subfolder.size() : 0;
+  if (name.size() == start || name.find('/', start) != name.npos)
+    field.refuse("it must be a plain file name");
   return name;
 }
 
@@ -109,7 +112,8 @@ OrderedJson write_tokenizer(const TokenizerCopy& tokenizer, const Path& folder) 
 
 TokenizerSpec read_tokenizer(const JsonField& fields, const Path& folder) {
   for (const JsonField& entry : fields["files"].items()) {
-    const Path file = folder / kTokenizerFolder / parse_file_name(entry["file"]);
+    const Path file =
+        folder / kTokenizerFolder / parse_file_name(entry["file"], "additional_chat_templates/");
     if (checksum_of(read_file(file, kMaxTokenizerFileBytes)) !=
         parse_checksums(entry["checksum"], 1)[0]) {
       fail("{} is damaged: it does not match its checksum", file.string());
@@ -146,6 +150,8 @@ int64_t version_for(const CheckpointInfo& info) {
   if (info.image_format && info.image_format->resizing) return kFormatVersion;
   if (!set_options(info.model).empty() || info.model.activation > Activation::quick_gelu)
     return kFormatVersion;
+  if (info.image_format && info.image_format->chat_template.jinja) return kFormatVersion;
+  if (info.chat_template && info.chat_template->jinja) return kFormatVersion;
   if (info.declared_ids != DeclaredIds() || !info.family.empty()) return kFormatVersion;
   if (info.tokenizer && info.tokenizer->kind >= TokenizerKind::transformers) return kFormatVersion;
   return info.model.vision || info.model.retro ? 2 : 1;

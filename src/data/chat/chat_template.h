@@ -9,7 +9,8 @@
 
 namespace bevatron {
 
-/// How a conversation is written as text. The patterns may hold {bos} and {eos}, the tokenizer's
+/// How a conversation is written as text: by a model's Jinja template, or else by patterns, from
+/// which a template is made. The patterns may hold {bos} and {eos}, the tokenizer's
 /// own tokens; those of the three roles hold {content}.
 ///
 /// An assistant's turn is generation_prompt + assistant + end + after_end, and the loss covers the
@@ -39,6 +40,17 @@ struct ChatTemplate {
   std::optional<std::string> true_or_false_hint;
   std::optional<std::string> long_answer_hint;
 
+  /// A template in Jinja, in place of the patterns, and the one for conversations with tools.
+  std::optional<std::string> jinja;
+  std::optional<std::string> tool_jinja;
+  /// JSON objects of its variables: the tokenizer's bos_token and the like, and the user's.
+  std::optional<std::string> special_tokens;
+  std::optional<std::string> variables;
+  /// YYYY-MM-DD, for strftime_now. A run keeps it, so that its records stay the same.
+  std::optional<std::string> date;
+  /// The template writes no end after the last answer, and the model stops with a token; add it.
+  std::optional<bool> adds_end;
+
   bool operator==(const ChatTemplate&) const = default;
 };
 
@@ -61,6 +73,12 @@ void visit_fields(ChatTemplate& format, auto& visit) {
   visit("short_answer_lead", format.short_answer_lead);
   visit("true_or_false_hint", format.true_or_false_hint);
   visit("long_answer_hint", format.long_answer_hint);
+  visit("jinja", format.jinja);
+  visit("tool_jinja", format.tool_jinja);
+  visit("special_tokens", format.special_tokens);
+  visit("variables", format.variables);
+  visit("date", format.date);
+  visit("adds_end", format.adds_end);
 }
 
 inline constexpr std::string_view kBuiltInTemplates =
@@ -69,7 +87,8 @@ inline constexpr std::string_view kInputSeparator = "\n\n";
 
 std::optional<ChatTemplate> built_in_template(std::string_view name);
 
-/// A JSON object with any of the fields, on top of the built-in template that its "base" names.
+/// A Jinja template, a folder or tokenizer_config.json that has one, or a JSON object with any of
+/// the fields, on top of the built-in template that its "base" names.
 ChatTemplate read_template_file(const Path& path);
 
 /// Refuses a pattern that lacks a placeholder which it needs, or has one which it cannot fill.

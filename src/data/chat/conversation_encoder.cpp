@@ -1,165 +1,237 @@
 #include "data/chat/conversation_encoder.h"
 
 #include <algorithm>
-#include <functional>
 
-#include "base/error.h"
 #include "base/text.h"
+#include "data/chat/answer_spans.h"
 #include "data/tokenizers/spelling.h"
 
 namespace bevatron {
 namespace {
 
-/// A text that is being written, and whose ids can be asked for at any point.
-class Draft {
- public:
-  explicit Draft(const Tokenizer& tokenizer) : tokenizer_(tokenizer) {}
+/// A tokenizer that finds the token in text gets it as text, because its rules for the space that
+/// follows may depend on it. For another, a mark holds the token's place.
+jinja::Text token_text(const Tokenizer& tokenizer, std::optional<int32_t> id, int32_t source) {
+  if (!id) return {};
+  std::string spelling = tokenizer.decode({&*id, 1});
+  if (tokenizer.finds_in_text(*id)) return {std::move(spelling)};
+  return jinja::Text::from_source(source == Script::kStartToken ? "<s>" : "</s>", source);
+}
 
-  void add(std::string_view pattern, std::string_view content = {}, std::string_view input = {}) {
-    for (const PatternPart& part : split_pattern(pattern)) {
-      switch (part.kind) {
-        case PatternPart::Kind::text: open_text_ += part.text; break;
-        case PatternPart::Kind::content: open_text_ += content; break;
-        case PatternPart::Kind::input: open_text_ += input; break;
-        case PatternPart::Kind::eos: add_token(tokenizer_.eod()); break;
-        case PatternPart::Kind::bos:
-          if (const auto bos = tokenizer_.bos()) add_token(*bos);
-          break;
+/// Where each token begins, and then where the last ends. Tokenizers add and drop spaces around
+/// special tokens; with any other change to the text, there is no result.
+std::optional<std::vector<std::pair<size_t, size_t>>> token_places(const Tokenizer& tokenizer,
+                                                                   std::span<const int32_t> ids,
+                                                                   std::string_view text) {
+  std::vector<std::pair<size_t, size_t>> places;
+  places.reserve(ids.size());
+  size_t at = 0;
+  for (const int32_t& id : ids) {
+    const std::string bytes = tokenizer.decode({&id, 1});
+    std::string_view token = bytes;
+    if (!text.substr(at).starts_with(token)) {
+      if (token.starts_with(' ') && text.substr(at).starts_with(token.substr(1))) {
+        token.remove_prefix(1);
+      } else {
+        at = std::min(text.find_first_not_of(" \t\n", at), text.size());
+        if (token.starts_with(' ')) token.remove_prefix(1);
+        if (!text.substr(at).starts_with(token)) return std::nullopt;
       }
     }
+    places.emplace_back(at, at + token.size());
+    at += token.size();
   }
+  if (!trimmed(text.substr(at)).empty()) return std::nullopt;
+  return places;
+}
 
-  std::vector<int32_t> ids() const {
-    std::vector<int32_t> all = settled_;
-    tokenizer_.encode(open_text_, all);
-    return all;
+/// By turn, whether the text holds any of its words; and the keys of which it holds none.
+std::vector<bool> find_written(const jinja::Text& text, const Script& script,
+                               std::set<std::string>* unwritten) {
+  std::vector<bool> is_written(script.sources.size());
+  for (const jinja::Mark& mark : text.marks) {
+    if (Script::is_input(mark) && mark.begin < mark.end) is_written[mark.source] = true;
   }
-
- private:
-  /// A tokenizer that finds the token in text gets it as text, because its rules for the space
-  /// that follows may depend on it.
-  void add_token(int32_t id) {
-    if (tokenizer_.finds_in_text(id)) {
-      open_text_ += tokenizer_.decode({&id, 1});
-      return;
+  std::vector<bool> turns(script.messages.size());
+  // The sources of one key of one turn are neighbours.
+  for (size_t at = Script::kEndToken + 1; at < script.sources.size();) {
+    const auto [turn, key, ignored] = script.sources[at];
+    bool has_words = false;
+    bool shows_words = false;
+    for (;
+         at < is_written.size() && script.sources[at].turn == turn && script.sources[at].key == key;
+         ++at) {
+      has_words = has_words || !script.sources[at].is_blank;
+      shows_words = shows_words || (!script.sources[at].is_blank && is_written[at]);
     }
-    settled_ = ids();
-    settled_.push_back(id);
-    open_text_.clear();
+    if (shows_words && turn != Script::kNoTurn) turns[turn] = true;
+    if (has_words && !shows_words && unwritten != nullptr) unwritten->emplace(key);
   }
+  return turns;
+}
 
-  const Tokenizer& tokenizer_;
-  std::vector<int32_t> settled_;
-  std::string open_text_;
-};
-
-/// Writes a conversation turn by turn.
-class Transcript {
- public:
-  /// Is given the ids up to the start of a trained answer, and those up to its end.
-  using OnAnswer = std::function<void(std::span<const int32_t>, std::span<const int32_t>)>;
-
-  Transcript(const ChatTemplate& format, const Tokenizer& tokenizer,
-             const Conversation& conversation, OnAnswer on_answer = {})
-      : format_(format), draft_(tokenizer), on_answer_(std::move(on_answer)) {
-    draft_.add(format.start);
-    if (format.default_system && (conversation.empty() || conversation[0].role != Role::system)) {
-      add({Role::system, *format.default_system});
-    }
-    for (const ChatTurn& turn : conversation) add(turn);
+void refuse_tools(const ChatTemplate& format, const Conversation& conversation,
+                  const ChatVariables& variables) {
+  const auto refuse = [&](std::string_view what) {
+    fail("the {} format has no place for {}; give --sft-template a Jinja template that has one",
+         format.name, what);
+  };
+  for (const Field& variable : variables) {
+    if (variable.key == "tools" || variable.key == "documents") refuse("'" + variable.key + "'");
   }
-
-  Draft& draft() { return draft_; }
-
- private:
-  void add(const ChatTurn& turn) {
-    const bool misplaced =
-        held_system_ ? turn.role != Role::user : turn.role == Role::system && !is_first_;
-    if (format_.system_inside_user && misplaced) {
-      fail("in the {} format, a system message must come first and a user's next", format_.name);
-    }
-    is_first_ = false;
-    switch (turn.role) {
-      case Role::system: return add_system(turn);
-      case Role::user: return add_user(turn);
-      case Role::assistant: return add_assistant(turn);
-    }
+  for (const ChatTurn& turn : conversation) {
+    if (std::ranges::count(turn.others, "tool_calls", &Field::key) > 0) refuse("'tool_calls'");
+    if (turn.role == Role::tool) refuse("a tool's turn");
   }
-
-  void add_system(const ChatTurn& turn) {
-    if (!format_.system_inside_user) return draft_.add(format_.system, shown(turn.content));
-    held_system_ = replace_all(format_.system, "{content}", turn.content);
-  }
-
-  void add_user(const ChatTurn& turn) {
-    std::string content = held_system_.value_or("") + turn.content;
-    held_system_.reset();
-    if (!turn.input.empty() && format_.user_with_input) {
-      return draft_.add(*format_.user_with_input, shown(content), turn.input);
-    }
-    if (!turn.input.empty()) content.append(kInputSeparator).append(turn.input);
-    draft_.add(format_.user, shown(content));
-  }
-
-  void add_assistant(const ChatTurn& turn) {
-    const bool reported = on_answer_ && turn.trained && !trimmed(turn.content).empty();
-    draft_.add(format_.generation_prompt);
-    const std::vector<int32_t> prompt = reported ? draft_.ids() : std::vector<int32_t>();
-    draft_.add(format_.assistant, shown(turn.content));
-    draft_.add(format_.end);
-    if (reported) on_answer_(prompt, draft_.ids());
-    draft_.add(format_.after_end);
-  }
-
-  std::string_view shown(std::string_view content) const {
-    return format_.trim ? trimmed(content) : content;
-  }
-
-  const ChatTemplate& format_;
-  Draft draft_;
-  OnAnswer on_answer_;
-  std::optional<std::string> held_system_;  ///< Waits for the user turn that it goes into.
-  bool is_first_ = true;
-};
-
-int32_t end_token_of(const ChatTemplate& format, const Tokenizer& tokenizer) {
-  check_placeholders(format);
-  Draft draft(tokenizer);
-  draft.add(format.end);
-  const std::vector<int32_t> ids = draft.ids();
-  if (ids.size() == 1) return ids[0];
-  fail(
-      "the {} format ends an answer with {}, which is {} tokens of this tokenizer and not one. "
-      R"(Give --sft-template another format, or a file with "end": "{{eos}}")",
-      format.name, excerpt(format.end), ids.size());
 }
 
 }  // namespace
 
-ConversationEncoder::ConversationEncoder(ChatTemplate format, const Tokenizer& tokenizer)
-    : format_(std::move(format)),
-      tokenizer_(tokenizer),
-      end_of_turn_(end_token_of(format_, tokenizer)) {}
+struct ConversationEncoder::Parts {
+  Parts(ChatTemplate given, const Tokenizer& words)
+      : format(std::move(given)),
+        tokenizer(words),
+        bos(token_text(words, words.bos(), Script::kStartToken)),
+        eos(token_text(words, words.eod(), Script::kEndToken)),
+        renderer(format, bos, eos),
+        markers(renderer, eos.bytes) {
+    for (const auto& [kind, text] :
+         split_pattern(format.jinja ? "" : std::string_view(format.end))) {
+      end.append(kind == PatternPart::Kind::eos   ? eos
+                 : kind == PatternPart::Kind::bos ? bos
+                                                  : jinja::Text{std::string(text)});
+    }
+    if (format.jinja) end = markers.end() == eos.bytes ? eos : jinja::Text{markers.end()};
+    const std::vector<int32_t> ids = ids_before(end, end.bytes.size());
+    end_of_turn = ids.size() == 1 ? ids[0] : tokenizer.eod();
+    if (ids.size() == 1 || format.jinja) return;
+    fail(
+        "the {} format ends an answer with {}, which is {} tokens of this tokenizer and not one. "
+        R"(Give --sft-template another format, or a file with "end": "{{eos}}")",
+        format.name, excerpt(format.end), ids.size());
+  }
 
-std::vector<int32_t> ConversationEncoder::encode(const Conversation& conversation) const {
-  return Transcript(format_, tokenizer_, conversation).draft().ids();
+  /// The ids of the text's first `size` bytes.
+  std::vector<int32_t> ids_before(const jinja::Text& text, size_t size) const {
+    const std::string_view bytes = text.bytes;
+    std::vector<int32_t> ids;
+    size_t begin = 0;
+    for (const auto& [first, last, source] : text.marks) {
+      if (source != Script::kStartToken && source != Script::kEndToken) continue;
+      if (first < begin || first == last || last > size) continue;
+      tokenizer.encode(bytes.substr(begin, first - begin), ids);
+      ids.push_back(source == Script::kEndToken ? tokenizer.eod() : tokenizer.bos().value());
+      begin = last;
+    }
+    tokenizer.encode(bytes.substr(begin, size - begin), ids);
+    return ids;
+  }
+
+  /// Under a model's template, the tokens that overlap a span, as in transformers. Under a pattern,
+  /// all from the first by which the whole text's tokens part from the prompt's.
+  std::vector<bool> tokens_in(std::span<const AnswerSpan> spans, const jinja::Text& text,
+                              std::span<const int32_t> ids) const {
+    std::vector<bool> trained(ids.size());
+    const auto places = format.jinja ? token_places(tokenizer, ids, text.bytes) : std::nullopt;
+    for (const AnswerSpan& span : spans) {
+      size_t first = 0;
+      size_t last = 0;
+      if (places) {
+        const auto count = [&](const auto& holds) {
+          return std::ranges::partition_point(*places, holds) - places->begin();
+        };
+        first = count(
+            [&](auto place) { return place.second <= span.begin && place.first < span.begin; });
+        last = count([&](auto place) { return place.first < span.end; });
+      } else {
+        first = std::ranges::mismatch(ids, ids_before(text, span.begin)).in1 - ids.begin();
+        last = span.end == text.bytes.size() ? ids.size() : ids_before(text, span.end).size();
+      }
+      for (size_t at = first; at < std::min(last, ids.size()); ++at) trained[at] = true;
+    }
+    return trained;
+  }
+
+  ChatTemplate format;
+  const Tokenizer& tokenizer;
+  jinja::Text bos;
+  jinja::Text eos;
+  ChatRenderer renderer;
+  TurnMarkers markers;
+  jinja::Text end;
+  int32_t end_of_turn = 0;
+};
+
+ConversationEncoder::ConversationEncoder(ChatTemplate format, const Tokenizer& tokenizer) {
+  if (!format.jinja) check_placeholders(format);
+  parts_ = std::make_unique<const Parts>(std::move(format), tokenizer);
+}
+
+ConversationEncoder::~ConversationEncoder() = default;
+
+MarkedText ConversationEncoder::encode(const Conversation& conversation,
+                                       const ChatVariables& variables,
+                                       std::set<std::string>* unwritten) const {
+  const ChatTemplate& format = parts_->format;
+  const ChatRenderer& renderer = parts_->renderer;
+  if (!format.jinja) refuse_tools(format, conversation, variables);
+  const Script script = renderer.script_of(conversation, variables);
+  const jinja::Template& used = renderer.template_for(script);
+  for (const Field& variable : variables) {
+    if (unwritten != nullptr && !used.mentions(variable.key)) unwritten->insert(variable.key);
+  }
+  jinja::Text text = renderer.render(script, script.messages, false);
+  const std::vector<bool> is_written = find_written(text, script, unwritten);
+
+  std::vector<AnswerSpan> spans = find_answer_spans(text, script, renderer, parts_->markers);
+  const auto is_blank = [&](const AnswerSpan& span) { return !is_written[span.turn]; };
+  std::erase_if(spans, [&](const AnswerSpan& span) { return !conversation[span.turn].trained; });
+  const bool is_publishers_choice = format.jinja && used.marks_generation();
+  if (!is_publishers_choice || std::ranges::all_of(spans, is_blank)) std::erase_if(spans, is_blank);
+  if (format.adds_end.value_or(false) && !spans.empty() &&
+      spans.back().turn + 1 == std::ssize(conversation)) {
+    text.append(parts_->end);
+    spans.back().end = text.bytes.size();
+  }
+  MarkedText marked{ids_of(text)};
+  marked.trained = parts_->tokens_in(spans, text, marked.ids);
+  return marked;
 }
 
 std::vector<int32_t> ConversationEncoder::encode_prompt(const Conversation& conversation) const {
-  Transcript transcript(format_, tokenizer_, conversation);
-  transcript.draft().add(format_.generation_prompt);
-  return transcript.draft().ids();
+  return ids_of(text_of(conversation, true));
 }
 
-std::vector<bool> ConversationEncoder::trained_tokens(const Conversation& conversation,
-                                                      std::span<const int32_t> ids) const {
-  std::vector<bool> trained(ids.size());
-  const auto mark = [&](std::span<const int32_t> prompt, std::span<const int32_t> answered) {
-    const size_t begin = std::ranges::mismatch(ids, prompt).in1 - ids.begin();
-    for (size_t at = begin; at < std::min(answered.size(), ids.size()); ++at) trained[at] = true;
-  };
-  const Transcript transcript(format_, tokenizer_, conversation, mark);
-  return trained;
+jinja::Text ConversationEncoder::text_of(const Conversation& conversation, bool prompts) const {
+  const Script script = parts_->renderer.script_of(conversation);
+  return parts_->renderer.render(script, script.messages, prompts);
 }
+
+std::vector<int32_t> ConversationEncoder::ids_of(const jinja::Text& text) const {
+  return parts_->ids_before(text, text.bytes.size());
+}
+
+std::pair<jinja::Text, jinja::Text> ConversationEncoder::around_answer() const {
+  const Conversation sample{{Role::user, "Where?"}, {Role::assistant, "North."}};
+  const Script script = parts_->renderer.script_of(sample);
+  const jinja::Text text = parts_->renderer.render(script, script.messages, false);
+  const auto spans = find_answer_spans(text, script, parts_->renderer, parts_->markers);
+  const size_t own = text.bytes.rfind(sample[1].content);
+  if (spans.empty() || own == std::string::npos || own < spans.front().begin) {
+    fail("the chat template {} writes no answer; choose another with --sft-template",
+         parts_->format.name);
+  }
+  const size_t after = own + sample[1].content.size();
+  const size_t end = std::min(text.bytes.find(parts_->end.bytes, after), spans.back().end);
+  return {text.slice(spans.front().begin, own), text.slice(after, std::max(end, after))};
+}
+
+int32_t ConversationEncoder::end_of_turn() const { return parts_->end_of_turn; }
+
+bool ConversationEncoder::ends_last_answer() const {
+  return !parts_->format.jinja || parts_->markers.ends_last_answer();
+}
+
+const Tokenizer& ConversationEncoder::tokenizer() const { return parts_->tokenizer; }
 
 }  // namespace bevatron

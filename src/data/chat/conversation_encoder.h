@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
-#include <span>
+#include <memory>
+#include <set>
 #include <vector>
 
 #include "data/chat/chat_template.h"
 #include "data/chat/conversation.h"
+#include "data/jinja/text.h"
 #include "data/tokenizer.h"
 
 namespace bevatron {
@@ -14,24 +16,34 @@ namespace bevatron {
 /// All methods are thread-safe.
 class ConversationEncoder {
  public:
-  /// Refuses a template whose end is not one token of `tokenizer`, which must outlive this.
+  /// Refuses a template that cannot be run, and a pattern whose end is not one token of
+  /// `tokenizer`, which must outlive this.
   ConversationEncoder(ChatTemplate format, const Tokenizer& tokenizer);
+  ~ConversationEncoder();
 
-  std::vector<int32_t> encode(const Conversation& conversation) const;
-  /// The same, followed by the opening of an assistant's turn.
+  /// The loss covers the trained answers, each with its end token, unless all are blank. A token
+  /// that joins a prompt to its answer counts as answer. `unwritten` gets the keys of the messages
+  /// and variables that the template leaves out.
+  MarkedText encode(const Conversation& conversation, const ChatVariables& variables = {},
+                    std::set<std::string>* unwritten = nullptr) const;
+  /// The conversation, followed by the opening of an assistant's turn.
   std::vector<int32_t> encode_prompt(const Conversation& conversation) const;
 
-  /// Which of `ids`, the result of encode(conversation), the loss covers: each trained answer that
-  /// is not blank, and its end token. A token that joins a prompt to its answer counts as answer.
-  std::vector<bool> trained_tokens(const Conversation& conversation,
-                                   std::span<const int32_t> ids) const;
+  /// For a caller that puts a text together itself.
+  jinja::Text text_of(const Conversation& conversation, bool prompts) const;
+  std::vector<int32_t> ids_of(const jinja::Text& text) const;
+  /// What the model writes before and after an answer's own text, without the end token.
+  std::pair<jinja::Text, jinja::Text> around_answer() const;
 
-  int32_t end_of_turn() const { return end_of_turn_; }
+  /// The token that ends an answer; the end of a document if no single one does.
+  int32_t end_of_turn() const;
+  /// Whether the template writes an end token after a conversation's last answer.
+  bool ends_last_answer() const;
+  const Tokenizer& tokenizer() const;
 
  private:
-  ChatTemplate format_;
-  const Tokenizer& tokenizer_;
-  int32_t end_of_turn_;
+  struct Parts;
+  std::unique_ptr<const Parts> parts_;
 };
 
 }  // namespace bevatron

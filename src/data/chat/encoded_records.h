@@ -2,11 +2,10 @@
 
 #include <cstdint>
 #include <span>
-#include <string>
 #include <vector>
 
 #include "data/batch_source.h"
-#include "data/chat/conversation_encoder.h"
+#include "data/chat/conversation.h"
 
 namespace bevatron {
 
@@ -24,6 +23,7 @@ class EncodedRecords {
 
   /// The inputs are all of the record but its last token, and the labels all but its first.
   Sample sample(int64_t record) const;
+  MarkedText operator[](int64_t record) const;
 
  private:
   std::vector<int32_t> ids_;
@@ -33,23 +33,5 @@ class EncodedRecords {
   int64_t longest_ = 0;
   uint64_t digest_ = 0;
 };
-
-/// The records that have one fault.
-struct FaultyRecords {
-  int64_t count = 0;
-  std::string first;  ///< Its file and place.
-  int64_t longest = 0;
-};
-
-struct RecordFiles {
-  EncodedRecords kept;
-  FaultyRecords too_long;    ///< Dropped.
-  FaultyRecords unanswered;  ///< Dropped.
-  FaultyRecords unasked;     ///< Kept, although no user says anything.
-};
-
-/// Reads the files in order. A record of more than `max_tokens` is dropped, never cut.
-RecordFiles encode_record_files(const std::vector<Path>& files, const ConversationEncoder& encoder,
-                                int64_t max_tokens);
 
 }  // namespace bevatron

@@ -1,7 +1,6 @@
 #pragma once
 
-// Between ChatTemplate and the Jinja templates of transformers. Jinja is never run: the known
-// families are told by their markers.
+// Between ChatTemplate and the Jinja templates of transformers.
 
 #include <optional>
 #include <string>
@@ -13,19 +12,16 @@
 namespace bevatron {
 
 inline constexpr std::string_view kJinjaName = "chat_template.jinja";
+inline constexpr std::string_view kMoreTemplatesName = "additional_chat_templates";
 
-struct JinjaFile {
-  Path path;
-  std::string source;
-};
+/// The chat template that transformers finds in a folder, if any. It is named after its file.
+std::optional<ChatTemplate> find_jinja_template(const Path& folder);
+/// The same for the folder of a tokenizer's files.
+std::optional<ChatTemplate> find_jinja_template(const TokenizerSpec& spec);
 
-/// The chat template that lies beside a tokenizer's files, if any.
-std::optional<JinjaFile> find_jinja_template(const TokenizerSpec& spec);
-
-/// Nothing unless `source` is of the ChatML, LLaMA 2 or LLaMA 3 family.
-std::optional<ChatTemplate> recognize_jinja(std::string_view source);
-
-/// A template that writes the same text as `format`, given how {bos} and {eos} are spelled.
+/// A template that writes what the patterns of `format` say, and marks the answers.
+std::string to_jinja(const ChatTemplate& format);
+/// The same with {bos} and {eos} spelled out, for a tokenizer whose own may be others.
 std::string to_jinja(const ChatTemplate& format, std::string_view bos, std::string_view eos);
 
 }  // namespace bevatron

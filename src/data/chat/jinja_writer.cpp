@@ -13,12 +13,13 @@ std::string literal(std::string_view text) {
 
 class JinjaWriter {
  public:
-  JinjaWriter(const ChatTemplate& format, std::string_view bos, std::string_view eos)
-      : format_(format), bos_(bos), eos_(eos) {}
+  /// `bos` and `eos` are expressions.
+  JinjaWriter(const ChatTemplate& format, std::string bos, std::string eos)
+      : format_(format), bos_(std::move(bos)), eos_(std::move(eos)) {}
 
   std::string write() && {
     if (format_.default_system) {
-      open("if messages[0]['role'] != 'system'");
+      open("if not messages or messages[0]['role'] != 'system'");
       statement(fmt::format("set messages = [{{'role': 'system', 'content': {}}}] + messages",
                             literal(*format_.default_system)));
       close("endif");
@@ -37,13 +38,23 @@ class JinjaWriter {
   void write_turn() {
     statement("set content = message['content']");
     open("if message['role'] == 'system'");
-    if (!format_.system_inside_user) print(format_.system);
+    format_.system_inside_user ? check_system_place() : print(format_.system);
     branch("elif message['role'] == 'user'");
     write_user_turn();
     branch("elif message['role'] == 'assistant'");
-    print(format_.generation_prompt + format_.assistant + format_.end + format_.after_end);
+    print(format_.generation_prompt);
+    open("generation");
+    print(format_.assistant + format_.end);
+    close("endgeneration");
+    print(format_.after_end);
     branch("else");
     line("{{- raise_exception('The roles are system, user and assistant.') -}}");
+    close("endif");
+  }
+
+  void check_system_place() {
+    open("if not loop.first or (not loop.last and loop.nextitem['role'] != 'user')");
+    line(R"({{- raise_exception("a system message must come first and a user's next") -}})");
     close("endif");
   }
 
@@ -74,8 +85,8 @@ class JinjaWriter {
         case PatternPart::Kind::text: terms.push_back(literal(part.text)); break;
         case PatternPart::Kind::content: terms.emplace_back(content); break;
         case PatternPart::Kind::input: terms.emplace_back("message['input']"); break;
-        case PatternPart::Kind::bos: terms.push_back(literal(bos_)); break;
-        case PatternPart::Kind::eos: terms.push_back(literal(eos_)); break;
+        case PatternPart::Kind::bos: terms.push_back(bos_); break;
+        case PatternPart::Kind::eos: terms.push_back(eos_); break;
       }
     }
     return fmt::format("{}", fmt::join(terms, " + "));
@@ -102,8 +113,8 @@ class JinjaWriter {
   }
 
   const ChatTemplate& format_;
-  std::string_view bos_;
-  std::string_view eos_;
+  std::string bos_;
+  std::string eos_;
   std::string source_;
   size_t depth_ = 0;
 };
@@ -111,7 +122,11 @@ class JinjaWriter {
 }  // namespace
 
 std::string to_jinja(const ChatTemplate& format, std::string_view bos, std::string_view eos) {
-  return JinjaWriter(format, bos, eos).write();
+  return JinjaWriter(format, literal(bos), literal(eos)).write();
+}
+
+std::string to_jinja(const ChatTemplate& format) {
+  return JinjaWriter(format, "bos_token", "eos_token").write();
 }
 
 }  // namespace bevatron

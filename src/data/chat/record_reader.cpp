@@ -1,125 +1,250 @@
 #include "data/chat/record_reader.h"
 
+#include <algorithm>
 #include <array>
-#include <optional>
 
 #include "base/error.h"
 #include "base/text.h"
-#include "data/chat/json_records.h"
+#include "data/chat/message_reader.h"
 
 namespace bevatron {
 namespace {
 
-using namespace json_records;
+constexpr std::string_view kRecordForms =
+    "a record has messages, conversations, instruction and output, prompt and completion, or text";
 
-constexpr std::string_view kForms =
-    "a record has instruction and output, prompt and completion, messages, or conversations";
-
-Role role_of(std::string_view name) {
-  constexpr auto kRoles = std::to_array<std::pair<std::string_view, Role>>({
-      {"system", Role::system},
-      {"developer", Role::system},
-      {"user", Role::user},
-      {"human", Role::user},
-      {"assistant", Role::assistant},
-      {"gpt", Role::assistant},
-      {"chatgpt", Role::assistant},
-      {"model", Role::assistant},
-  });
-  for (const auto& [known, role] : kRoles) {
-    if (equal_ignoring_case(name, known)) return role;
+/// Gives the renamed columns that the row has. A mapping picks the form, so the keys of other forms
+/// that would win over it go to `unread`.
+std::vector<std::string> choose_columns(Field& row, const ColumnChoice& columns,
+                                        std::set<std::string>& unread) {
+  std::vector<std::string> found_columns;
+  for (const std::string& column : columns.ignored) row.take({column});
+  std::vector<Field> chosen;
+  for (const auto& [key, column] : columns.renamed) {
+    const Field* found = row.find({column});
+    if (found == nullptr) continue;
+    chosen.push_back(*found);
+    chosen.back().key = key;
+    found_columns.push_back(column);
   }
-  fail("the role is {}; use system, user (or human) or assistant (or gpt)", excerpt(name));
+  for (const auto& [key, column] : columns.renamed) row.take({column});
+  const auto set_aside = [&](std::initializer_list<std::string_view> keys) {
+    for (const std::string_view key : keys) {
+      if (const Field other = row.take({key}); other.has_value()) unread.insert(other.key);
+    }
+  };
+  for (const Field& member : chosen) {
+    const bool is_text = member.key == "text";
+    const bool is_completion = member.key == "prompt" || member.key == "completion";
+    if (is_text || is_completion || member.key == "instruction" || member.key == "output") {
+      set_aside({"messages", "conversations", "conversation"});
+    }
+    if (is_text) set_aside({"instruction", "prompt", "question", "query", "problem", "input"});
+    if (member.key == "prompt") set_aside({"instruction"});
+    if (member.key == "completion" || member.key == "output")
+      set_aside({"output", "content", "response", "completion", "answer"});
+    set_aside({member.key});
+  }
+  row.items.insert(row.items.end(), chosen.begin(), chosen.end());
+  return found_columns;
 }
 
-ChatTurn turn_of(dom::element element) {
-  if (!element.is_object()) fail(R"(it must be an object with "role" and "content")");
-  const dom::object message = element.get_object().value_unsafe();
-  if (const auto calls = find(message, {"tool_calls", "function_call"});
-      calls && !calls->value.is_null() && simdjson::minify(calls->value) != "[]") {
-    fail("'{}' is not supported; write the call into the content", calls->key);
+void refuse_other_objectives(const Field& row) {
+  for (const std::string_view key :
+       {"rejected", "rejected_response", "rejected_messages", "chosen"}) {
+    if (!row.has({key})) continue;
+    fail(
+        "it has '{}', so it is a preference record, and next-token training cannot learn a "
+        "preference. To learn only the better answers, give --columns completion=chosen "
+        "--ignore-columns rejected; to learn the rest of the record, --ignore-columns chosen "
+        "rejected",
+        key);
   }
-  const std::string weight = text_of(find(message, {"weight"}));
-  const bool trained = weight != "0" && weight != "0.0";
-  if (trained && !weight.empty() && weight != "1" && weight != "1.0") {
-    fail("'weight' is {}; it must be 0 or 1", excerpt(weight));
+  for (const std::string_view key : {"label", "kto_tag"}) {
+    const Field* label = row.find({key});
+    const bool has_answers = !row.has({"text"}) && label != nullptr;
+    if (!has_answers || (!label->as_truth() && label->text != "0" && label->text != "1")) continue;
+    fail(
+        "its '{0}' is {1}, so it is a preference record, and next-token training would learn the "
+        "bad answers too. Keep only the good records, and give --ignore-columns {0}",
+        key, label->text);
   }
-  return {.role = role_of(text_of(required(message, {"role", "from"}))),
-          .content = text_of(required(message, {"content", "value"})),
-          .input = text_of(find(message, {"input"})),
-          .trained = trained};
+  for (const std::string_view key : {"loss_mask", "completion_mask", "assistant_masks", "mask"}) {
+    if (!row.has({key})) continue;
+    fail(
+        "its '{0}' says what to learn, which is not supported; mark messages with \"train\": "
+        "false, or give --ignore-columns {0} to learn every answer",
+        key);
+  }
 }
 
-void add_messages(const Member& member, Conversation& conversation) {
-  int64_t number = 0;
-  for (const dom::element message : list_of(member, "messages")) {
-    ++number;
-    try {
-      conversation.push_back(turn_of(message));
-    } catch (const Error& error) {
-      fail("message {} of '{}': {}", number, member.key, error.what());
+/// Whether a side of a completion record is a list of messages, perhaps in a table's cell.
+bool holds_messages(const Field& side) {
+  if (side.is_list()) return side.items.empty() || side.items[0].has({"role", "from"});
+  return side.text.starts_with("[{\"") && side.text.find("\"role\"") != std::string::npos &&
+         side.text.find("\"content\"") != std::string::npos && side.text.ends_with("}]");
+}
+
+class RecordReader {
+ public:
+  explicit RecordReader(Field row) : row_(std::move(row)), keys_(row_.keys()) {}
+
+  ChatRecord read() && {
+    refuse_other_objectives(row_);
+    refuse_media(row_);
+    // Of a table that mixes forms, each row has the columns of all.
+    if (!read_form(true) && !read_form(false)) {
+      fail("it has {}, but {}; --columns prompt=COLUMN completion=COLUMN names others", keys_,
+           kRecordForms);
+    }
+    if (!record_.text) {
+      read_system();
+      read_variables();
+    }
+    for (const Field& other : row_.items) {
+      if (other.has_value()) record_.unread.insert(other.key);
+    }
+    return std::move(record_);
+  }
+
+ private:
+  bool read_form(bool needs_value) {
+    const auto has = [&](std::initializer_list<std::string_view> names) {
+      return needs_value ? row_.has(names) : row_.find(names) != nullptr;
+    };
+    if (has({"messages", "conversations", "conversation"})) {
+      Field messages = row_.take({"messages", "conversations", "conversation"});
+      if (messages.has_value())
+        read_messages(std::move(messages), record_.conversation, record_.unread);
+      return true;
+    }
+    const bool has_instruction = row_.find({"instruction"}) != nullptr;
+    if (has({"instruction"}) || (has_instruction && !row_.has({"prompt"}) && has({"output"}))) {
+      read_exchange("instruction", {"output", "content", "response", "completion", "answer"});
+      return true;
+    }
+    if (has({"prompt"}) && (!has({"text"}) || row_.find({"completion", "response"}) != nullptr)) {
+      read_exchange("prompt", {"completion", "response", "answer", "output"});
+      return true;
+    }
+    constexpr std::array<std::pair<std::string_view, std::string_view>, 5> kPairs{
+        {{"question", "answer"},
+         {"question", "response"},
+         {"query", "response"},
+         {"problem", "solution"},
+         {"input", "output"}}};
+    for (const auto& [question, answer] : kPairs) {
+      if (!has({question}) || row_.find({"completion", answer}) == nullptr) continue;
+      read_exchange(question, {"completion", answer});
+      return true;
+    }
+    if (has({"text"})) record_.text = row_.take({"text"}).as_text();
+    return record_.text.has_value();
+  }
+
+  void read_exchange(std::string_view question_key,
+                     std::initializer_list<std::string_view> answer_keys) {
+    Conversation& turns = record_.conversation;
+    if (row_.find(answer_keys) == nullptr) {
+      fail("there is no '{0}' beside {1}; add it, or name its column with --columns {0}=COLUMN",
+           *answer_keys.begin(), keys_);
+    }
+    Field question = row_.take({question_key});
+    Field answer = row_.take(answer_keys);
+    read_history();
+    if (holds_messages(question)) {
+      read_messages(std::move(question), turns, record_.unread);
+      for (ChatTurn& turn : turns) turn.trained = false;
+    } else {
+      turns.push_back({Role::user, question.as_text(), row_.take({"input", "context"}).as_text()});
+    }
+    if (holds_messages(answer)) return read_answers(std::move(answer));
+    if (answer.has({"role", "from"})) {
+      return read_answers({Field::Kind::list, answer.key, {}, {answer}});
+    }
+    turns.push_back({Role::assistant, answer.as_text()});
+    take_reasoning(row_, turns.back());
+  }
+
+  /// Some sets repeat the prompt at the start of the answer's messages.
+  void read_answers(Field messages) {
+    Conversation answers;
+    read_messages(std::move(messages), answers, record_.unread);
+    Conversation& turns = record_.conversation;
+    const auto same = [](const ChatTurn& a, const ChatTurn& b) {
+      return a.role == b.role && a.content == b.content;
+    };
+    const auto [asked, onward] = std::ranges::mismatch(turns, answers, same);
+    turns.insert(turns.end(), asked == turns.end() ? onward : answers.begin(), answers.end());
+  }
+
+  void read_history() {
+    constexpr std::string_view kPairs = "[question, answer] pairs";
+    Field history = row_.take({"history"}).unpacked();
+    if (!history.has_value()) return;
+    for (Field& pair : history.as_list(kPairs)) {
+      if (pair.as_list(kPairs).size() != 2) fail("'{}' must be a list of {}", history.key, kPairs);
+      record_.conversation.push_back({Role::user, pair.items[0].as_text()});
+      record_.conversation.push_back({Role::assistant, pair.items[1].as_text()});
     }
   }
-}
 
-/// Text as one turn of `role`, or else a list of messages.
-void add_side(const Member& member, Role role, Conversation& conversation) {
-  if (member.value.is_array()) return add_messages(member, conversation);
-  conversation.push_back({role, text_of(member)});
-}
-
-void add_history(const Member& history, Conversation& conversation) {
-  constexpr std::string_view kPairs = "[question, answer] pairs";
-  for (const dom::element entry : list_of(history, kPairs)) {
-    const dom::array pair = list_of({history.key, entry}, kPairs);
-    if (pair.size() != 2) fail("'{}' must be a list of {}", history.key, kPairs);
-    Role role = Role::user;
-    for (const dom::element side : pair) {
-      conversation.push_back({role, text_of(Member{history.key, side})});
-      role = Role::assistant;
+  void read_system() {
+    Conversation& turns = record_.conversation;
+    const Field system = row_.take({"system", "system_prompt"});
+    const std::string text = system.as_text();
+    if (text.empty()) return;
+    if (turns.empty() || turns[0].role != Role::system) {
+      turns.insert(turns.begin(), {Role::system, text});
+    } else if (turns[0].content != text) {
+      record_.unread.insert(system.key);
     }
   }
-}
 
-Conversation conversation_of(dom::object record) {
-  Conversation conversation;
-  const auto messages = find(record, {"messages", "conversations"});
-  const auto instruction = find(record, {"instruction"});
-  const auto prompt = find(record, {"prompt"});
-  if (has_value(messages)) {
-    add_messages(*messages, conversation);
-  } else if (instruction && (has_value(instruction) || !has_value(prompt))) {
-    if (const auto history = find(record, {"history"}); has_value(history)) {
-      add_history(*history, conversation);
+  void read_variables() {
+    Field tools = row_.take({"tools", "functions"});
+    // A list under `tools` is as transformers takes it. The other forms list bare functions.
+    const bool may_be_bare = !tools.is_list() || !is_same_key(tools.key, "tools");
+    tools = std::move(tools).unpacked();
+    if (tools.has_value()) {
+      for (Field& tool : tools.as_list("functions")) {
+        tool = std::move(tool).unpacked();
+        if (!tool.is_object())
+          fail("'{}' must be a list of objects that describe functions", tools.key);
+        if (!may_be_bare || tool.has({"function"})) continue;
+        tool.key = "function";
+        tool = Field::object("tools", {Field::string("type", "function"), std::move(tool)});
+      }
+      tools.key = "tools";
+      record_.variables.push_back(std::move(tools));
     }
-    conversation.push_back(
-        {Role::user, text_of(instruction), text_of(find(record, {"input", "context"}))});
-    conversation.push_back(
-        {Role::assistant, text_of(required(record, {"output", "content", "response"}))});
-  } else if (prompt) {
-    add_side(*prompt, Role::user, conversation);
-    for (ChatTurn& turn : conversation) turn.trained = false;
-    add_side(required(record, {"completion", "response"}), Role::assistant, conversation);
-  } else if (!messages) {
-    fail("it has {}, but {}", keys_of(record), kForms);
+    if (const Field* documents = row_.find({"documents"});
+        documents != nullptr && documents->is_list() && documents->has_value()) {
+      record_.variables.push_back(row_.take({"documents"}));
+    }
+    Field settings = row_.take({"chat_template_kwargs"}).unpacked();
+    if (settings.has_value() && !settings.is_object()) fail("'{}' must be an object", settings.key);
+    for (Field& setting : settings.items) {
+      if (setting.kind != Field::Kind::null) record_.variables.push_back(std::move(setting));
+    }
   }
 
-  const std::string system = text_of(find(record, {"system"}));
-  if (!system.empty() && (conversation.empty() || conversation[0].role != Role::system)) {
-    conversation.insert(conversation.begin(), {Role::system, system});
-  }
-  return conversation;
-}
+  Field row_;
+  std::string keys_;
+  ChatRecord record_;
+};
 
 }  // namespace
 
-std::string RecordPlace::text() const { return fmt::format("record {} (line {})", number, line); }
-
-void read_conversations(const Path& file,
-                        const std::function<void(const Conversation&, const RecordPlace&)>& take) {
-  json_records::read(file, kForms, [&](dom::object record, const RecordPlace& place) {
-    take(conversation_of(record), place);
-  });
+ChatRecord read_record(std::string_view json, const ColumnChoice& columns) {
+  Field row = parse_field(json);
+  if (!row.is_object()) fail("{} is not an object; {}", excerpt(json), kRecordForms);
+  std::set<std::string> unread;
+  std::vector<std::string> found_columns = choose_columns(row, columns, unread);
+  ChatRecord record = RecordReader(std::move(row)).read();
+  record.unread.merge(unread);
+  record.found_columns = std::move(found_columns);
+  return record;
 }
 
 }  // namespace bevatron

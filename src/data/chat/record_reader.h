@@ -1,26 +1,35 @@
 #pragma once
 
-#include <cstdint>
-#include <functional>
+#include <optional>
+#include <set>
 #include <string>
+#include <vector>
 
-#include "base/files.h"
+#include <array>
 #include "data/chat/conversation.h"
 
 namespace bevatron {
 
-/// Both count from 1.
-struct RecordPlace {
-  int64_t number = 0;
-  int64_t line = 0;
+/// Those to which a column can be renamed.
+inline constexpr auto kRecordKeys = std::to_array<std::string_view>(
+    {"messages", "prompt", "completion", "instruction", "input", "output", "history", "system",
+     "reasoning_content", "tools", "documents", "text"});
 
-  /// "record 3 (line 12)"
-  std::string text() const;
+/// How a file's columns become the keys of a record.
+struct ColumnChoice {
+  std::vector<std::pair<std::string, std::string>> renamed;  ///< The key, and its column.
+  std::vector<std::string> ignored;
 };
 
-/// Calls `take` with each record of a JSON array or JSON Lines file, in any of the forms that
-/// docs/fine-tuning.md lists. An error, also one that `take` throws, names the file and the place.
-void read_conversations(const Path& file,
-                        const std::function<void(const Conversation&, const RecordPlace&)>& take);
+struct ChatRecord {
+  Conversation conversation;
+  ChatVariables variables;
+  std::optional<std::string> text;  ///< In place of those: a document, all of which is learned.
+  std::set<std::string> unread;     ///< The keys that have a value, and were passed over.
+  std::vector<std::string> found_columns;  ///< Of those that were to be renamed.
+};
+
+/// Reads a row in any of the forms that docs/fine-tuning.md lists.
+ChatRecord read_record(std::string_view json, const ColumnChoice& columns = {});
 
 }  // namespace bevatron

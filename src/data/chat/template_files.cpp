@@ -7,11 +7,10 @@
 #include "base/text.h"
 #include "data/chat/chat_template.h"
 #include "data/chat/jinja.h"
+#include "data/jinja/template.h"
 
 namespace bevatron {
 namespace {
-
-constexpr int64_t kMaxTemplateBytes = 1 << 20;
 
 void read_value(std::string_view key, const Json& value, bool& field) {
   if (!value.is_boolean()) fail("\"{}\" must be true or false", key);
@@ -23,7 +22,8 @@ void read_value(std::string_view key, const Json& value, std::string& field) {
   field = value.get<std::string>();
 }
 
-void read_value(std::string_view key, const Json& value, std::optional<std::string>& field) {
+template <class T>
+void read_value(std::string_view key, const Json& value, std::optional<T>& field) {
   field.reset();
   if (!value.is_null()) read_value(key, value, field.emplace());
 }
@@ -49,10 +49,41 @@ ChatTemplate parse_template(Json fields, const std::string& name) {
   return *format;
 }
 
-}  // namespace
+ChatTemplate jinja_format(const Path& file, std::string source) {
+  return {.name = file.string(), .jinja = std::move(source)};
+}
 
-ChatTemplate read_template_file(const Path& path) {
-  Json fields = read_json_file(path, kMaxTemplateBytes);
+std::optional<std::string> template_text(const Path& file) {
+  if (!std::filesystem::exists(file)) return std::nullopt;
+  return read_text_file(file, jinja::kMaxSourceBytes);
+}
+
+/// Under "chat_template" is a template, or a list or an object of named ones.
+std::optional<ChatTemplate> template_in(const Json& settings, const Path& file) {
+  const auto entry = settings.find("chat_template");
+  if (entry == settings.end() || entry->is_null()) return std::nullopt;
+  if (entry->is_string()) return jinja_format(file, entry->get<std::string>());
+  const auto named = [&](const char* name) -> std::optional<std::string> {
+    Json found = entry->is_object() ? entry->value(name, Json()) : Json();
+    for (const Json& item : *entry) {
+      if (item.is_object() && item.value("name", Json()) == name)
+        found = item.value("template", Json());
+    }
+    return found.is_string() ? std::optional(found.get<std::string>()) : std::nullopt;
+  };
+  const std::optional<std::string> plain = named("default");
+  if (!plain) {
+    fail("{} has no chat template named \"default\"; give one to --sft-template as a file",
+         file.string());
+  }
+  ChatTemplate format = jinja_format(file, *plain);
+  format.tool_jinja = named("tool_use");
+  return format;
+}
+
+ChatTemplate read_json_template(const Path& path) {
+  Json fields = read_json_file(path, kMaxTokenizerSettingsBytes);
+  if (const auto format = template_in(fields, path)) return *format;
   try {
     return parse_template(std::move(fields), path.stem());
   } catch (const Error& error) {
@@ -60,26 +91,38 @@ ChatTemplate read_template_file(const Path& path) {
   }
 }
 
-std::optional<JinjaFile> find_jinja_template(const TokenizerSpec& spec) {
+}  // namespace
+
+ChatTemplate read_template_file(const Path& path) {
+  if (std::filesystem::is_directory(path)) {
+    if (const auto format = find_jinja_template(path)) return *format;
+    fail("{} has no {}, and no template in its tokenizer_config.json", path.string(), kJinjaName);
+  }
+  if (path.extension() == ".json") return read_json_template(path);
+  std::string text = read_text_file(path, jinja::kMaxSourceBytes);
+  // Patterns in JSON hold neither of Jinja's tags.
+  const bool is_jinja = text.find("{%") != text.npos || text.find("{{") != text.npos;
+  return is_jinja ? jinja_format(path, std::move(text)) : read_json_template(path);
+}
+
+std::optional<ChatTemplate> find_jinja_template(const Path& folder) {
+  if (const auto source = template_text(folder / kJinjaName)) {
+    ChatTemplate format = jinja_format(folder / kJinjaName, *source);
+    format.tool_jinja = template_text(folder / kMoreTemplatesName / "tool_use.jinja");
+    return format;
+  }
+  for (const Path& file : {folder / "tokenizer_config.json", folder / "chat_template.json"}) {
+    if (!std::filesystem::exists(file)) continue;
+    if (auto format = template_in(read_json_file(file, kMaxTokenizerSettingsBytes), file))
+      return format;
+  }
+  return std::nullopt;
+}
+
+std::optional<ChatTemplate> find_jinja_template(const TokenizerSpec& spec) {
   const std::vector<Path> files = tokenizer_files(spec);
   if (files.empty()) return std::nullopt;
-  const Path folder = files.front().parent_path();
-  if (const Path file = folder / kJinjaName; std::filesystem::exists(file)) {
-    return JinjaFile{file, read_text_file(file, kMaxTemplateBytes)};
-  }
-  const Path file = folder / "tokenizer_config.json";
-  if (!std::filesystem::exists(file)) return std::nullopt;
-  const Json settings = read_json_file(file, kMaxTokenizerSettingsBytes);
-  const auto entry = settings.find("chat_template");
-  if (entry == settings.end() || entry->is_null()) return std::nullopt;
-  if (entry->is_string()) return JinjaFile{file, entry->get<std::string>()};
-  for (const Json& named : *entry) {
-    if (named.contains("name") && named["name"] == "default" && named.contains("template") &&
-        named["template"].is_string()) {
-      return JinjaFile{file, named["template"].get<std::string>()};
-    }
-  }
-  return JinjaFile{file, ""};
+  return find_jinja_template(files.front().parent_path());
 }
 
 }  // namespace bevatron

@@ -139,8 +139,7 @@ class TemplateEncoder final : public TurnEncoder {
         encoder_(start_ ? ChatTemplate{.start = ""} : format, tokenizer) {}
 
   MarkedText encode(const Conversation& conversation, bool /*instructed*/) const override {
-    MarkedText text{encoder_.encode(conversation)};
-    text.trained = encoder_.trained_tokens(conversation, text.ids);
+    MarkedText text = encoder_.encode(conversation);
     if (start_) {
       text.ids.insert(text.ids.begin(), *start_);
       text.trained.insert(text.trained.begin(), false);

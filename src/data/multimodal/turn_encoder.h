@@ -9,11 +9,6 @@
 
 namespace bevatron {
 
-struct MarkedText {
-  std::vector<int32_t> ids;
-  std::vector<bool> trained;  ///< Whether the loss covers the prediction of that id.
-};
-
 /// Conversations to token ids, in one of Megatron's prompt formats or by a chat template.
 /// Thread-safe.
 class TurnEncoder {

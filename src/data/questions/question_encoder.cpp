@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "base/error.h"
-#include "data/chat/conversation_encoder.h"
 
 namespace bevatron {
 namespace {
@@ -14,6 +13,23 @@ constexpr const char* kShortHint = " Reply in a few words.";
 constexpr const char* kShortLead = " The answer is";
 constexpr const char* kTrueOrFalseHint = " Reply with True or False.";
 constexpr const char* kLongHint = " Reply in full sentences.";
+
+/// The question with its choices and its hint.
+std::string worded(const Question& question, QuestionStyle style, const ChatTemplate& format) {
+  std::string text = question.text;
+  if (!question.choices.empty()) text += format.choices_lead.value_or(kChoicesLead);
+  char letter = 'A';
+  for (const std::string& choice : question.choices) {
+    text += fmt::format(" ({}) {}", letter++, choice);
+  }
+  switch (style) {
+    case QuestionStyle::short_answer: return text + format.short_answer_hint.value_or(kShortHint);
+    case QuestionStyle::true_or_false:
+      return text + format.true_or_false_hint.value_or(kTrueOrFalseHint);
+    case QuestionStyle::long_answer: return text + format.long_answer_hint.value_or(kLongHint);
+    default: return text;
+  }
+}
 
 }  // namespace
 
@@ -32,75 +48,32 @@ QuestionStyle question_style(std::string_view set_name) {
   return set_name == "BoolQ" ? QuestionStyle::true_or_false : QuestionStyle::long_answer;
 }
 
-class QuestionEncoder::Draft {
- public:
-  explicit Draft(const Tokenizer& tokenizer) : tokenizer_(tokenizer) {}
-
-  void add_text(std::string_view text) { pending_ += text; }
-
-  void add_pattern(std::string_view pattern, std::string_view content = {}) {
-    for (const auto& [kind, text] : split_pattern(pattern)) {
-      switch (kind) {
-        case PatternPart::Kind::bos: add_id(tokenizer_.bos()); break;
-        case PatternPart::Kind::eos: add_id(tokenizer_.eod()); break;
-        default: add_text(kind == PatternPart::Kind::text ? text : content);
-      }
-    }
-  }
-
-  std::vector<int32_t> finish() {
-    flush();
-    return std::move(ids_);
-  }
-
- private:
-  void add_id(std::optional<int32_t> id) {
-    if (!id) return;
-    flush();
-    ids_.push_back(*id);
-  }
-
-  void flush() {
-    if (!pending_.empty()) tokenizer_.encode(pending_, ids_);
-    pending_.clear();
-  }
-
-  const Tokenizer& tokenizer_;
-  std::string pending_;
-  std::vector<int32_t> ids_;
-};
-
 QuestionEncoder::QuestionEncoder(ChatTemplate format, const Tokenizer& tokenizer)
-    : format_(std::move(format)),
-      tokenizer_(tokenizer),
-      end_of_turn_(ConversationEncoder(format_, tokenizer).end_of_turn()) {}
-
-void QuestionEncoder::add_opening(Draft& draft) const {
-  draft.add_pattern(format_.start);
-  if (format_.default_system) draft.add_pattern(format_.system, *format_.default_system);
+    : format_(std::move(format)), chat_(format_, tokenizer), around_answer_(chat_.around_answer()) {
+  if (!format_.jinja && !(format_.system_inside_user && format_.default_system)) {
+    opening_ = chat_.text_of({}, false);
+  }
 }
 
-void QuestionEncoder::add_turn(Draft& draft, const Question& question, QuestionStyle style) const {
-  std::string text = question.text;
-  if (!question.choices.empty()) text += format_.choices_lead.value_or(kChoicesLead);
-  char letter = 'A';
-  for (const std::string& choice : question.choices) {
-    text += fmt::format(" ({}) {}", letter++, choice);
+jinja::Text QuestionEncoder::text_of(const Question& question, QuestionStyle style,
+                                     const std::string& passages) const {
+  const std::string asked = worded(question, style, format_);
+  Conversation turns{{Role::user, opening_ ? asked : passages + asked}};
+  if (format_.jinja && format_.default_system) {
+    turns.insert(turns.begin(), {Role::system, *format_.default_system});
   }
-  switch (style) {
-    case QuestionStyle::whole_prompt:
-    case QuestionStyle::dialogue: draft.add_text(text); return;
-    case QuestionStyle::short_answer: text += format_.short_answer_hint.value_or(kShortHint); break;
-    case QuestionStyle::true_or_false:
-      text += format_.true_or_false_hint.value_or(kTrueOrFalseHint);
-      break;
-    case QuestionStyle::long_answer: text += format_.long_answer_hint.value_or(kLongHint); break;
+  jinja::Text text = opening_.value_or(jinja::Text());
+  if (opening_) text.bytes += passages;
+  if (opening_ && (style == QuestionStyle::whole_prompt || style == QuestionStyle::dialogue)) {
+    text.bytes += asked;
+    return text;
   }
-  draft.add_pattern(format_.user, text);
-  draft.add_pattern(format_.generation_prompt);
+  const jinja::Text whole = chat_.text_of(turns, true);
+  text.append(whole.slice(opening_ ? opening_->bytes.size() : 0, whole.bytes.size()));
   if (style == QuestionStyle::short_answer) {
-    draft.add_text(format_.short_answer_lead.value_or(kShortLead));
+    text.bytes += format_.short_answer_lead.value_or(format_.jinja ? "" : kShortLead);
   }
+  return text;
 }
 
 std::string QuestionEncoder::passages_within(const Question& question, int64_t room) const {
@@ -109,11 +82,12 @@ std::string QuestionEncoder::passages_within(const Question& question, int64_t r
     text += fmt::format("title: {}, source: {}\n\n", title, source);
   }
   std::vector<int32_t> ids;
-  if (!text.empty()) tokenizer_.encode(text, ids);
+  if (!text.empty()) chat_.tokenizer().encode(text, ids);
   if (std::ssize(ids) <= room) return text;
 
   // Decoding may add a leading space, and may end inside a character.
-  const std::string kept = tokenizer_.decode(std::span(ids).first(std::max<int64_t>(room, 0)));
+  const std::string kept =
+      chat_.tokenizer().decode(std::span(ids).first(std::max<int64_t>(room, 0)));
   size_t size = std::min(kept.size() - (kept.starts_with(' ') ? 1 : 0), text.size());
   while (size > 0 && (static_cast<unsigned char>(text[size]) & 0xC0) == 0x80) --size;
   return text.substr(0, size);
@@ -121,22 +95,20 @@ std::string QuestionEncoder::passages_within(const Question& question, int64_t r
 
 std::vector<int32_t> QuestionEncoder::prompt(const Question& question, QuestionStyle style,
                                              int64_t room) const {
-  Draft draft(tokenizer_);
-  add_opening(draft);
-  if (style != QuestionStyle::whole_prompt) {
-    Draft turn(tokenizer_);
-    add_turn(turn, question, style);
-    const int64_t taken = std::ssize(Draft(draft).finish()) + std::ssize(turn.finish());
-    draft.add_text(passages_within(question, room - taken));
-  }
-  add_turn(draft, question, style);
-  return draft.finish();
+  const jinja::Text bare = text_of(question, style, "");
+  if (style == QuestionStyle::whole_prompt) return chat_.ids_of(bare);
+  // The passages will part the opening from the turn, so those two are counted apart.
+  const size_t middle = opening_ ? opening_->bytes.size() : 0;
+  const int64_t taken = std::ssize(chat_.ids_of(bare.slice(0, middle))) +
+                        std::ssize(chat_.ids_of(bare.slice(middle, bare.bytes.size())));
+  return chat_.ids_of(text_of(question, style, passages_within(question, room - taken)));
 }
 
 std::vector<int32_t> QuestionEncoder::answer(std::string_view text) const {
-  Draft draft(tokenizer_);
-  draft.add_pattern(format_.assistant, text);
-  return draft.finish();
+  jinja::Text whole = around_answer_.first;
+  whole.bytes += text;
+  whole.append(around_answer_.second);
+  return chat_.ids_of(whole);
 }
 
 }  // namespace bevatron

@@ -2,7 +2,7 @@
 
 #include <string_view>
 
-#include "data/chat/chat_template.h"
+#include "data/chat/conversation_encoder.h"
 #include "data/questions/question_reader.h"
 #include "data/tokenizer.h"
 
@@ -28,19 +28,20 @@ class QuestionEncoder {
   /// The passages are cut so that the prompt has about `room` tokens at most; the rest never is.
   std::vector<int32_t> prompt(const Question& question, QuestionStyle style, int64_t room) const;
   std::vector<int32_t> answer(std::string_view text) const;
-  int32_t end_of_turn() const { return end_of_turn_; }
+  int32_t end_of_turn() const { return chat_.end_of_turn(); }
 
  private:
-  /// Text and, at {bos} and {eos}, ids.
-  class Draft;
-
-  void add_opening(Draft& draft) const;
-  void add_turn(Draft& draft, const Question& question, QuestionStyle style) const;
+  /// The whole prompt, with `passages` in their place.
+  jinja::Text text_of(const Question& question, QuestionStyle style,
+                      const std::string& passages) const;
   std::string passages_within(const Question& question, int64_t room) const;
 
   ChatTemplate format_;
-  const Tokenizer& tokenizer_;
-  int32_t end_of_turn_;
+  ConversationEncoder chat_;
+  /// The start and the system message, after which patterns put the passages. A model's own
+  /// template has no such place, so there they begin the user's turn.
+  std::optional<jinja::Text> opening_;
+  std::pair<jinja::Text, jinja::Text> around_answer_;
 };
 
 }  // namespace bevatron

@@ -304,6 +304,21 @@ AutoTokenizer read_folder_tokenizer(const TokenizerSpec& spec) {
   return {.description = read_hugging_face_files(spec.model)};
 }
 
+std::map<std::string, std::string> read_special_tokens(const Path& folder) {
+  FolderSettings settings(folder);
+  std::map<std::string, std::string> tokens;
+  reading(settings.file(), [&] {
+    const TokenizerClass type =
+        choose_class(settings.declared_class(), settings.model_type(), false);
+    for (const auto& [key, text] : default_tokens(type)) settings.set_default(key, text);
+    for (const std::string& key : settings.roles()) {
+      if (std::string text = settings.role(key.c_str()); !text.empty())
+        tokens[key] = std::move(text);
+    }
+  });
+  return tokens;
+}
+
 bool holds_vocabulary(const Path& folder) {
   const auto has = [&](const char* name) {
     std::error_code ignored;
@@ -315,10 +330,18 @@ bool holds_vocabulary(const Path& folder) {
 
 std::vector<Path> auto_tokenizer_files(const Path& folder) {
   std::vector<Path> files;
-  for (const char* name : {"tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt",
-                           "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json",
-                           "config.json", "generation_config.json", "chat_template.jinja"}) {
+  for (const char* name :
+       {"tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "tokenizer_config.json",
+        "special_tokens_map.json", "added_tokens.json", "config.json", "generation_config.json",
+        "chat_template.jinja", "chat_template.json"}) {
     files.push_back(folder / name);
+  }
+  const auto fixed = std::ssize(files);
+  if (const Path more = folder / "additional_chat_templates"; is_directory(more)) {
+    for (const auto& entry : std::filesystem::directory_iterator(more)) {
+      if (entry.path().extension() == ".jinja") files.push_back(entry.path());
+    }
+    std::ranges::sort(files.begin() + fixed, files.end());
   }
   return files;
 }

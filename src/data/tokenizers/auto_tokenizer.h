@@ -3,6 +3,7 @@
 #include <string>
 #include <variant>
 
+#include <map>
 #include "data/tokenizers/bpe_description.h"
 #include "data/tokenizers/sentencepiece.h"
 #include "data/tokenizers/tokenizer_class.h"
@@ -27,6 +28,9 @@ AutoTokenizer read_auto_tokenizer(const Path& folder, std::string* as_json = nul
 
 /// For either kind of folder.
 AutoTokenizer read_folder_tokenizer(const TokenizerSpec& spec);
+
+/// The text of each token that has a role, such as "bos_token", as a chat template is given them.
+std::map<std::string, std::string> read_special_tokens(const Path& folder);
 
 /// Whether the folder has the files of a vocabulary.
 bool holds_vocabulary(const Path& folder);

@@ -23,6 +23,7 @@ class FolderSettings {
   std::string declared_class() const;
   std::string model_type() const;
 
+  const std::vector<std::string>& roles() const { return roles_; }
   /// The text of the token that has a role such as "eos_token". Empty if none has.
   std::string role(const char* key) const;
   /// The same from special_tokens_map.json, which transformers does not always read.

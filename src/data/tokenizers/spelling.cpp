@@ -88,17 +88,17 @@ Character first_character(std::string_view text) {
 }
 
 std::string_view trimmed(std::string_view text) {
-  size_t begin = text.size();
-  size_t end = text.size();
-  for (size_t at = 0; at < text.size();) {
-    const Character character = first_character(text.substr(at));
-    if (!is_python_space(character.code_point)) {
-      begin = std::min(begin, at);
-      end = at + character.size;
-    }
-    at += character.size;
+  while (!text.empty() && is_python_space(first_character(text).code_point)) {
+    text.remove_prefix(first_character(text).size);
   }
-  return text.substr(begin, end - begin);
+  while (!text.empty()) {
+    size_t last = text.size() - 1;
+    while (last > 0 && text.size() - last < 3 && (text[last] & 0xC0) == 0x80) --last;
+    const Character character = first_character(text.substr(last));
+    if (last + character.size != text.size() || !is_python_space(character.code_point)) break;
+    text.remove_suffix(character.size);
+  }
+  return text;
 }
 
 }  // namespace bevatron

@@ -235,7 +235,7 @@ DeclaredIds write_tokenizer(const CheckpointInfo& info, const ModelConfig& confi
     copy = exported_files(*spec, *tokenizer, config, log);
     if (info.chat_template && spec->kind != TokenizerKind::null) {
       add_chat_template(
-          copy, *tokenizer, *info.chat_template,
+          copy, *spec, *tokenizer, *info.chat_template,
           spec->kind == TokenizerKind::byte ? kEndOfText : tokenizer->decode({&eod, 1}));
     }
   }

@@ -37,9 +37,13 @@ constexpr FlagSpec kData[] = {
          "Preprocessed data sets, named without .bin or .idx. Without weights they are blended by "
          "length. For an image model: an Energon metadataset or data set."),
     flag("--data-args-path", path("FILE"), "A text file that holds the words of --data-path."),
-    flag("--split", text("A,B,C"), "Shares of --data-path for training, validation and test.")
+    flag("--split", text("A,B,C"),
+         "Shares of --data-path, or of the records of --train-data, for training, validation and "
+         "test. Records are divided only if it is given.")
         .by_default("969,30,1"),
-    flag("--train-data-path", kBlend, "Training data, in place of --data-path and --split.")
+    flag("--train-data-path", kBlend,
+         "Training data, in place of --data-path: preprocessed sets, or files, patterns and "
+         "folders of records.")
         .also("--train-data"),
     flag("--valid-data-path", kBlend, "Validation data, likewise.").also("--valid-data"),
     flag("--test-data-path", kBlend, "Test data, likewise."),
@@ -62,8 +66,8 @@ constexpr FlagSpec kData[] = {
 
 constexpr FlagSpec kInstructions[] = {
     flag("--dataset", choice("LLama-SFT"),
-         "Read --train-data and --valid-data as JSON records of instructions or conversations, and "
-         "learn their answers."),
+         "Read --train-data and --valid-data as records of instructions or conversations, and "
+         "learn their answers. Files that are not preprocessed imply it."),
     flag("--epochs", integer(1, 1 << 20),
          "The run's length in passes over the records. Each ends with a validation and a "
          "checkpoint.")
@@ -73,11 +77,19 @@ constexpr FlagSpec kInstructions[] = {
     flag("--max-padding-length", integer(2, kMaxLength),
          "Drop records of more tokens than this; by default --seq-length, or else the model's "
          "limit. Nothing is padded."),
+    flag("--columns", text("KEY=COLUMN...").list(),
+         "Read a record's KEY, such as prompt, completion, messages or text, from another column."),
+    flag("--ignore-columns", text("COLUMN...").list(),
+         "Read records as if they lacked these columns."),
     flag("--sft-template", path("FORMAT"),
-         "How a conversation is written: instruction, chatml, llama2, llama3, retro, plain or a "
-         "JSON file. auto takes the checkpoint's, else the tokenizer's, else instruction. Without "
-         "the flag, generate uses only the checkpoint's, and with none it continues the prompt as "
-         "it is.")
+         "How a conversation is written: instruction, chatml, llama2, llama3, retro, plain, a "
+         "Jinja or JSON file, or a model's folder. "
+         "By default, and with auto, it is the checkpoint's, else the tokenizer's, else "
+         "instruction. With none, or if the model has "
+         "no format, generate continues the prompt as it is.")
+        .used_by({train, batches, eval, generate}),
+    flag("--chat-template-kwargs", text("JSON"),
+         R"(Settings of a Jinja template, such as '{"enable_thinking": false}'.)")
         .used_by({train, batches, eval, generate}),
 };
 
