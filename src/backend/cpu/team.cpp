@@ -55,8 +55,8 @@ Block Worker::read(const Tensor& tensor, int64_t row, int64_t col, Shape shape,
   if (tensor.dtype() == DType::f32) {
     return {reinterpret_cast<const float*>(tensor.address(row, col)), tensor.row_stride()};
   }
-  kernels.convert.widen(tensor.dtype(), tensor.address(row, col),
-                        shape.rows > 1 ? tensor.row_stride() : 0, shape, buffer);
+  kernels.convert.widen(tensor.dtype(), tensor.address(row, col), tensor.row_stride(), shape,
+                        buffer);
   return {buffer, shape.cols};
 }
 
@@ -69,8 +69,7 @@ void Worker::write(const float* values, const Tensor& tensor, int64_t row, int64
                    Shape shape) const {
   void* target = tensor.address(row, col);
   if (target == values) return;
-  kernels.convert.narrow(values, shape, tensor.dtype(), target,
-                         shape.rows > 1 ? tensor.row_stride() : 0);
+  kernels.convert.narrow(values, shape, tensor.dtype(), target, tensor.row_stride());
 }
 
 Team::Team(const Kernels& kernels, int threads) : kernels_(kernels), pool_(threads - 1) {

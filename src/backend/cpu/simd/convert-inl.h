@@ -132,12 +132,18 @@ HWY_INLINE void store_as(Format, Tail lanes, Vec value, typename Format::Code* r
 // A block is short runs from many pages, which the hardware does not foresee.
 constexpr int64_t kRowsAhead = 6;
 
+/// A lone row is one of many that are taken in turn, and the next arrives while it is worked on.
+HWY_INLINE int64_t elements_ahead(Shape shape, int64_t stride) {
+  return shape.rows > 1 ? kRowsAhead * stride : stride;
+}
+
 void widen(DType dtype, const void* from, int64_t stride, Shape shape, float* to) {
+  const int64_t ahead = elements_ahead(shape, stride);
   with_format(dtype, [&](auto format) BEVATRON_LANES {
     const auto* row = static_cast<const typename decltype(format)::Code*>(from);
     for (int64_t r = 0; r < shape.rows; ++r, row += stride, to += shape.cols) {
       for_each_vector(shape.cols, [=](auto lanes) BEVATRON_LANES {
-        __builtin_prefetch(row + kRowsAhead * stride + lanes.at);
+        __builtin_prefetch(row + ahead + lanes.at);
         lanes.store(load_as(format, lanes, row), to);
       });
     }
@@ -145,11 +151,12 @@ void widen(DType dtype, const void* from, int64_t stride, Shape shape, float* to
 }
 
 void narrow(const float* from, Shape shape, DType dtype, void* to, int64_t stride) {
+  const int64_t ahead = elements_ahead(shape, stride);
   with_format(dtype, [&](auto format) BEVATRON_LANES {
     auto* row = static_cast<typename decltype(format)::Code*>(to);
     for (int64_t r = 0; r < shape.rows; ++r, row += stride, from += shape.cols) {
       for_each_vector(shape.cols, [=](auto lanes) BEVATRON_LANES {
-        __builtin_prefetch(row + kRowsAhead * stride + lanes.at);
+        __builtin_prefetch(row + ahead + lanes.at);
         store_as(format, lanes, lanes.load(from), row);
       });
     }
