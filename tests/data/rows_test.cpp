@@ -75,6 +75,26 @@ TEST_F(RowReader, ATableThatIsCutShortOrDamagedIsRefused) {
                        {"git lfs pull"}));
 }
 
+TEST_F(RowReader, TablesThatWereJoinedInAStreamAreRefused) {
+  for (const char* name : {"rows.parquet", "file.arrow"}) {
+    folder.write("two", table(name) + table(name));
+    ASSERT_EQ(run("gzip -f two", folder.path()).status, 0);
+    EXPECT_TRUE(mentions(error_of([&] { read(folder / "two.gz"); }), {"cannot be joined"})) << name;
+  }
+}
+
+TEST_F(RowReader, NoMemberOfAGzipFileIsLost) {
+  const std::string row = R"({"text":")" + std::string(600000, 'x') + "\"}\n";
+  folder.write("one", row);
+  ASSERT_EQ(run("gzip one", folder.path()).status, 0);
+  const std::string member = contents_of(folder / "one.gz");
+  const std::string zeros(300000, '\0');
+  EXPECT_TRUE(rows_of("a.gz", member + zeros + member + zeros) == row + row);
+  EXPECT_TRUE(mentions(fault("a.gz", member + "X" + member.substr(1)), {"a.gz", "damaged"}));
+  EXPECT_TRUE(mentions(fault("a.gz", member + member[0]), {"a.gz", "cut short"}));
+  EXPECT_TRUE(mentions(fault("a.jsonl.zst", ""), {"a.jsonl.zst", "no bytes"}));
+}
+
 TEST_F(RowReader, CsvIsReadAsSpreadsheetsWriteIt) {
   const std::string expected = R"({"id":"1","text":"a, \"b\";\nc"}
 {"id":"02","text":""}
@@ -253,6 +273,46 @@ configs:
   EXPECT_EQ(expand("d"), "d/other/e.json");
   add({"d/README.md"}, "---\nconfigs:\n- {config_name: m, data_dir: more/x}\n---\n");
   EXPECT_EQ(expand("d"), "d/more/x/y/d.json");
+}
+
+TEST_F(Inputs, ACardMayFollowBlankLinesAndWhatItLeavesOutIsNamed) {
+  add({"d/data/0.parquet", "d/sample/0.parquet", "d/load.py"});
+  add({"d/README.md"}, "\n---\nconfigs:\n- {config_name: default, data_files: data/*}\n---\n");
+  EXPECT_EQ(expand("d"), "d/data/0.parquet");
+  EXPECT_TRUE(mentions(recorded.info, {"leaving out", "sample/0.parquet"}));
+}
+
+TEST_F(Inputs, HeldOutDataIsKnownByItsOtherNames) {
+  add({"a/trainset.json", "a/devSet.json", "a/testData.json"});
+  EXPECT_EQ(expand("a"), "a/trainset.json");
+  EXPECT_EQ(expand("a", Part::valid), "a/devSet.json");
+  add({"b/part-0.json", "b/holdout-0.json"});
+  EXPECT_TRUE(mentions(refusal("b"), {"no train split"}));
+}
+
+TEST_F(Inputs, TheFolderOfASplitIsReadWhole) {
+  add({"d/train/1/train_0.json", "d/train/2/train_0.json", "d/validation/1/holdout_0.json",
+       "d/validation/2/holdout_0.json", "test/train.json", "test/test.json"});
+  for (const char* word : {"d", "d/train", "d/train/"}) {
+    EXPECT_EQ(expand(word), "d/train/1/train_0.json d/train/2/train_0.json");
+  }
+  EXPECT_EQ(expand("d/validation", Part::valid), expand("d", Part::valid));
+  EXPECT_EQ(expand("test"), "test/train.json");
+}
+
+TEST_F(Inputs, ADocumentIsNotTakenForANoteByItsFirstWord) {
+  add({"d/license-plates.txt", "d/notice_12.txt", "d/NOTICE.txt", "d/LICENSE-MIT.txt",
+       "d/README_zh.txt"});
+  for (const char* word : {"d", "d/*.txt"}) {
+    EXPECT_EQ(expand(word), "d/license-plates.txt d/notice_12.txt");
+  }
+}
+
+TEST_F(Inputs, BracesLoseNoFileAndRepeatNone) {
+  add({"d/a.json", "d/x/b.json", "d/x/c.json"});
+  EXPECT_EQ(expand("d/**/{b,a}.json"), "d/a.json d/x/b.json");
+  EXPECT_EQ(expand("d/x/{c*,*}.{json,csv}"), "d/x/b.json d/x/c.json");
+  EXPECT_TRUE(mentions(refusal("d/{a,z}.json"), {"d/z.json does not exist"}));
 }
 
 TEST_F(Inputs, PatternsMatchInAStableOrder) {

@@ -6,10 +6,14 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdio>
+#include <exception>
+#include <new>
 #include <span>
 #include <utility>
 
 #include "base/error.h"
+#include "data/rows/file_names.h"
 #include "data/rows/inputs.h"
 
 namespace bevatron {
@@ -19,14 +23,79 @@ constexpr int kBlockBytes = 1 << 18;
 
 }  // namespace
 
-/// libarchive unpacks zstd, xz and bzip2. It never looks at gzip's checksum, and so it reads the
-/// file through zlib, which does. Each passes on unchanged what is not its own.
+/// The bytes of a file, unpacked if it is gzip. libarchive never looks at gzip's checksum, and both
+/// it and gzread stop in silence at a later member whose header is broken.
+class GzipSource {
+ public:
+  explicit GzipSource(const Path& path)
+      : name_(input_name(path)),
+        file_(path == "-" ? ::fdopen(::dup(STDIN_FILENO), "rb") : std::fopen(path.c_str(), "rbe"),
+              std::fclose) {
+    if (!file_) fail("cannot read {}: {}", name_, system_message(errno));
+    refill();
+    is_gzip_ = unread_.starts_with("\x1F\x8B");
+    if (is_gzip_ && inflateInit2(&zlib_, MAX_WBITS + 16) != Z_OK) throw std::bad_alloc();
+  }
+  GzipSource(const GzipSource&) = delete;
+  GzipSource& operator=(const GzipSource&) = delete;
+  ~GzipSource() { inflateEnd(&zlib_); }
+
+  bool is_gzip() const { return is_gzip_; }
+  int64_t position() const { return read_bytes_ - std::ssize(unread_); }
+
+  /// Empty at the end. It lasts until the next call.
+  std::string_view next() {
+    while (refill()) {
+      if (!is_gzip_) return std::exchange(unread_, {});
+      if (const std::string_view bytes = unpack(); !bytes.empty()) return bytes;
+    }
+    if (zlib_.total_in > 0) fail("{} is a gzip file that is cut short; copy it again", name_);
+    return {};
+  }
+
+ private:
+  /// False if nothing is left.
+  bool refill() {
+    if (!unread_.empty()) return true;
+    unread_ = {packed_.data(), std::fread(packed_.data(), 1, packed_.size(), file_.get())};
+    if (std::ferror(file_.get()) != 0) fail("cannot read {}: {}", name_, system_message(errno));
+    read_bytes_ += std::ssize(unread_);
+    return !unread_.empty();
+  }
+
+  std::string_view unpack() {
+    // Zeros may pad a member.
+    while (zlib_.total_in == 0 && unread_.starts_with('\0')) unread_.remove_prefix(1);
+    if (unread_.empty()) return {};
+    unpacked_.resize(kBlockBytes);
+    zlib_.next_in = reinterpret_cast<Bytef*>(packed_.data()) + (unread_.data() - packed_.data());
+    zlib_.avail_in = unread_.size();
+    zlib_.next_out = reinterpret_cast<Bytef*>(unpacked_.data());
+    zlib_.avail_out = kBlockBytes;
+    const int code = inflate(&zlib_, Z_NO_FLUSH);
+    if (code != Z_OK && code != Z_STREAM_END) {
+      fail("{} is a gzip file that is damaged; copy it again", name_);
+    }
+    unread_.remove_prefix(unread_.size() - zlib_.avail_in);
+    const std::string_view bytes(unpacked_.data(), kBlockBytes - zlib_.avail_out);
+    if (code == Z_STREAM_END) inflateReset(&zlib_);
+    return bytes;
+  }
+
+  std::string name_;
+  std::unique_ptr<FILE, int (*)(FILE*)> file_;
+  std::string packed_ = std::string(kBlockBytes, 0);
+  std::string_view unread_;  ///< Of packed_.
+  int64_t read_bytes_ = 0;
+  bool is_gzip_ = false;
+  z_stream zlib_{};  ///< Its total_in is 0 between members.
+  std::string unpacked_;
+};
+
+/// libarchive unpacks zstd, xz and bzip2, and passes on unchanged what is none of them.
 class ByteStream::Unpacker {
  public:
-  explicit Unpacker(const Path& path) : name_(input_name(path)) {
-    file_.reset(path == "-" ? gzdopen(::dup(STDIN_FILENO), "rb") : gzopen(path.c_str(), "rbe"));
-    if (!file_) fail("cannot read {}: {}", name_, system_message(errno));
-    gzbuffer(file_.get(), kBlockBytes / 2);
+  explicit Unpacker(const Path& path) : name_(input_name(path)), source_(path) {
     archive* const stream = stream_.get();
     archive_read_support_filter_zstd(stream);
     archive_read_support_filter_xz(stream);
@@ -36,6 +105,7 @@ class ByteStream::Unpacker {
     check(archive_read_open(stream, this, nullptr, feed, nullptr));
     archive_entry* entry = nullptr;
     is_empty_ = check(archive_read_next_header(stream, &entry)) == ARCHIVE_EOF;
+    if (source_.position() == 0 && has_compressed_name(path)) fail_damaged("it has no bytes");
   }
 
   /// Fills `block` unless the stream ends, and returns the count of bytes.
@@ -50,30 +120,28 @@ class ByteStream::Unpacker {
   }
 
   bool is_compressed() const {
-    return gzdirect(file_.get()) == 0 || archive_filter_count(stream_.get()) > 1;
+    return source_.is_gzip() || archive_filter_count(stream_.get()) > 1;
   }
 
-  int64_t file_position() const { return std::max<int64_t>(gzoffset(file_.get()), 0); }
+  int64_t file_position() const { return source_.position(); }
 
  private:
   /// libarchive's source of bytes, through which no exception may pass.
   static la_ssize_t feed(archive* /*stream*/, void* unpacker, const void** bytes) {
     auto& self = *static_cast<Unpacker*>(unpacker);
-    const int count = gzread(self.file_.get(), self.input_.data(), kBlockBytes);
-    self.system_code_ = errno;
-    gzerror(self.file_.get(), &self.zlib_code_);
-    if (self.zlib_code_ != Z_OK) return ARCHIVE_FATAL;
-    self.fed_bytes_ += count;
-    *bytes = self.input_.data();
-    return count;
+    try {
+      const std::string_view next = self.source_.next();
+      self.fed_bytes_ += std::ssize(next);
+      *bytes = next.data();
+      return std::ssize(next);
+    } catch (...) {
+      self.fault_ = std::current_exception();
+      return ARCHIVE_FATAL;
+    }
   }
 
   int64_t check(int64_t result) const {
-    if (zlib_code_ == Z_ERRNO) fail("cannot read {}: {}", name_, system_message(system_code_));
-    if (zlib_code_ != Z_OK) {
-      fail("{} is a gzip file that is {}; copy it again", name_,
-           zlib_code_ == Z_BUF_ERROR ? "cut short" : "damaged");
-    }
+    if (fault_) std::rethrow_exception(fault_);
     if (result < 0) fail_damaged(archive_error_string(stream_.get()));
     return result;
   }
@@ -84,12 +152,10 @@ class ByteStream::Unpacker {
   }
 
   std::string name_;
-  std::unique_ptr<gzFile_s, int (*)(gzFile_s*)> file_{nullptr, gzclose};
-  std::string input_ = std::string(kBlockBytes, 0);
+  GzipSource source_;
   std::unique_ptr<archive, int (*)(archive*)> stream_{archive_read_new(), archive_read_free};
   int64_t fed_bytes_ = 0;
-  int zlib_code_ = Z_OK;
-  int system_code_ = 0;
+  std::exception_ptr fault_;
   bool is_empty_ = false;
 };
 

@@ -114,6 +114,15 @@ std::vector<FolderSplit> splits_by_names(const Path& folder, const std::vector<P
     const FolderSplit split = split_by_name(file);
     groups[{split.config, split.name}].push_back(file);
   }
+  // In train/chunk1/train_0.jsonl, the folder is the split, and its subfolders are no
+  // configurations.
+  const std::string own_name = (folder / "").parent_path().filename();
+  if (std::ranges::count(kSplitNames, own_name) > 0 &&
+      std::ranges::all_of(groups, [&](const auto& group) {
+        return group.first.second == groups.begin()->first.second;
+      })) {
+    return {{.files = files}};
+  }
   std::vector<FolderSplit> splits;
   splits.reserve(groups.size());
   for (auto& [key, members] : groups) splits.push_back({key.first, key.second, std::move(members)});
@@ -150,6 +159,11 @@ DataFolder::DataFolder(const Path& folder) : folder_(main_snapshot(folder)) {
           splits_of_card(read_text_file(card, kMaxCardBytes, Unmarked::any_bytes), card, files);
     }
     if (splits_.empty()) splits_ = splits_by_names(folder_, files);
+    std::set<std::string> unlisted(files.begin(), files.end());
+    for (const FolderSplit& split : splits_) {
+      for (const Path& file : split.files) unlisted.erase(file);
+    }
+    other_files_.insert(other_files_.begin(), unlisted.begin(), unlisted.end());
   }
   std::erase_if(splits_, [](const FolderSplit& split) { return split.files.empty(); });
 }

@@ -43,7 +43,7 @@ class DataFolder {
 
   Path folder_;
   std::vector<FolderSplit> splits_;
-  std::vector<std::string> other_files_;  ///< Those whose names are not those of data.
+  std::vector<std::string> other_files_;  ///< Those in none of splits_, data files first.
 };
 
 }  // namespace bevatron

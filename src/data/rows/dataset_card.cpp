@@ -61,6 +61,7 @@ std::vector<FolderSplit> splits_of_config(const YamlField& config, const Path& r
 
 std::vector<FolderSplit> splits_of_card(std::string_view readme, const Path& origin,
                                         const std::vector<Path>& files) {
+  readme.remove_prefix(std::min(readme.find_first_not_of(" \t\r\n"), readme.size()));
   if (!readme.starts_with("---")) return {};
   const std::string_view head = readme.substr(0, readme.find("\n---"));
   if (head.find("\nconfigs:") == head.npos) return {};

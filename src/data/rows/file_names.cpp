@@ -37,12 +37,13 @@ std::string lowered(std::string name) {
   return name;
 }
 
+bool has_compressed_name(const Path& file) {
+  constexpr std::array kSuffixes{".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2"};
+  return std::ranges::count(kSuffixes, lowered(file.extension())) > 0;
+}
+
 std::string data_extension(const Path& file) {
-  Path name = lowered(file.filename());
-  for (const char* compressed : {".gz", ".gzip", ".zst", ".zstd", ".xz", ".bz2"}) {
-    if (name.extension() == compressed) name.replace_extension();
-  }
-  return name.extension();
+  return lowered(has_compressed_name(file) ? file.stem().extension() : file.extension());
 }
 
 std::optional<RowForm> form_of_name(const Path& file) {
@@ -59,14 +60,17 @@ std::optional<RowForm> form_of_name(const Path& file) {
 }
 
 bool describes_data(const Path& file) {
-  constexpr std::array kNotes{"readme", "license",   "licence",  "copying",
-                              "notice", "changelog", "citation", "requirements"};
+  constexpr std::array kNotes{"license",   "licence",  "copying",     "notice",
+                              "changelog", "citation", "requirements"};
   constexpr std::array kSettings{"dataset_info.json", "dataset_infos.json", "dataset_dict.json",
                                  "state.json",        "config.json",        "_success"};
   const std::string name = lowered(file.filename());
   const bool is_prose = form_of_name(name).value_or(RowForm::text) == RowForm::text;
-  return (is_prose && std::ranges::count(kNotes, name.substr(0, name.find_first_of("._-"))) > 0) ||
-         std::ranges::count(kSettings, name) > 0 ||
+  // "LICENSE-MIT" is a note, but "license-plates.txt" is a document.
+  const bool is_note = std::ranges::count(kNotes, name.substr(0, name.find('.'))) > 0 ||
+                       name.substr(0, name.find_first_of("._-")) == "readme" ||
+                       ::fnmatch("LICEN[CS]E[-_]*", file.filename().c_str(), 0) == 0;
+  return (is_prose && is_note) || std::ranges::count(kSettings, name) > 0 ||
          (name.starts_with("cache-") && name.ends_with(".arrow"));
 }
 
@@ -77,6 +81,7 @@ std::set<Part> parts_in_name(const std::string& name) {
       {"val", valid},   {"dev", valid},      {"test", test},        {"testing", test},
       {"eval", test},   {"evaluation", test}};
   std::set<Part> parts;
+  bool is_held_out = false;
   std::string word;
   for (const char letter : lowered(name) + ' ') {
     if (letter >= 'a' && letter <= 'z') {
@@ -84,10 +89,14 @@ std::set<Part> parts_in_name(const std::string& name) {
       continue;
     }
     for (const auto& [known, part] : kWords) {
-      if (word == known) parts.insert(part);
+      if (!word.starts_with(known)) continue;
+      const std::string rest = word.substr(known.size());
+      if (rest.empty() || rest == "set" || rest == "data") parts.insert(part);
     }
+    is_held_out = is_held_out || word == "holdout" || word == "heldout";
     word.clear();
   }
+  if (is_held_out && !parts.contains(valid)) parts.insert(test);
   return parts;
 }
 

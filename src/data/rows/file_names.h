@@ -16,6 +16,7 @@ namespace bevatron {
 /// With the letters of ASCII in lower case.
 std::string lowered(std::string name);
 
+bool has_compressed_name(const Path& file);
 /// ".jsonl" for "a.JSONL.gz"
 std::string data_extension(const Path& file);
 /// The form that the name promises, if any.
@@ -24,7 +25,7 @@ std::optional<RowForm> form_of_name(const Path& file);
 /// A README, a licence, or a file in which `datasets` keeps its notes.
 bool describes_data(const Path& file);
 
-/// The parts that the words of a name stand for, as `datasets` reads them: "c4-validation.00".
+/// The parts that the words of a name stand for: "c4-validation.00", "testSet".
 std::set<Part> parts_in_name(const std::string& name);
 
 /// Relative to `folder` and sorted, without those that are hidden or that describe data. Links are

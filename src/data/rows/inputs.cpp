@@ -26,25 +26,48 @@ bool is_pattern(const std::string& word) {
 std::vector<Path> globbed(const std::string& pattern) {
   glob_t found{};
   const std::unique_ptr<glob_t, void (*)(glob_t*)> owner(&found, ::globfree);
-  ::glob(pattern.c_str(), GLOB_BRACE | GLOB_TILDE, nullptr, &found);
+  ::glob(pattern.c_str(), GLOB_TILDE, nullptr, &found);
   return {found.gl_pathv, found.gl_pathv + found.gl_pathc};
 }
 
-std::vector<Path> paths_matching(const std::string& pattern) {
-  std::vector<Path> paths;
-  if (const size_t stars = pattern.find("**"); stars == pattern.npos) {
-    paths = globbed(pattern);
-    std::erase_if(paths, describes_data);
-  } else {
+/// "a{b,c}" gives "ab" and "ac". glob's own braces pass over a file that is missing.
+std::vector<std::string> alternatives_of(const std::string& pattern) {
+  const size_t close = pattern.find('}');
+  const size_t open = pattern.rfind('{', close);
+  if (close == pattern.npos || open == pattern.npos) return {pattern};
+  std::vector<std::string> alternatives;
+  for (size_t begin = open + 1, end = 0; begin <= close; begin = end + 1) {
+    end = std::min(pattern.find(',', begin), close);
+    std::ranges::move(alternatives_of(pattern.substr(0, open) + pattern.substr(begin, end - begin) +
+                                      pattern.substr(close + 1)),
+                      std::back_inserter(alternatives));
+  }
+  return alternatives;
+}
+
+/// `pattern` has no braces.
+void add_matches(const std::string& pattern, std::set<std::string>& paths) {
+  if (const size_t stars = pattern.find("**"); stars != pattern.npos) {
     const size_t rest = pattern.rfind('/', stars) + 1;
     for (const Path& folder : globbed(rest == 0 ? "./" : pattern.substr(0, rest))) {
       for (const Path& file : files_below(folder)) {
-        if (matches_pattern(pattern.substr(rest), file)) paths.push_back(folder / file);
+        if (matches_pattern(pattern.substr(rest), file)) paths.insert(folder / file);
       }
     }
+    return;
   }
+  const std::vector<Path> found = globbed(pattern);
+  if (found.empty() && !is_pattern(pattern)) fail("{} does not exist", pattern);
+  for (const Path& path : found) {
+    if (!describes_data(path)) paths.insert(path);
+  }
+}
+
+std::vector<Path> paths_matching(const std::string& pattern) {
+  std::set<std::string> paths;
+  for (const std::string& alternative : alternatives_of(pattern)) add_matches(alternative, paths);
   if (paths.empty()) fail("no data file matches the pattern {}", pattern);
-  return paths;
+  return {paths.begin(), paths.end()};
 }
 
 /// A shell's `*` takes every split.

@@ -54,8 +54,18 @@ File seekable_file(ByteStream& bytes) {
   File writer = File::create(name);
   File reader = File::open_for_reading(name);
   ::unlink(name.c_str());
-  for (writer.write(bytes.block()); !bytes.is_last(); writer.write(bytes.block())) bytes.advance();
-  return reader;
+  // Of files that `cat` has joined, only one would be read.
+  constexpr std::string_view kSeams[] = {"PAR1PAR1\x15", {"ARROW1ARROW1\0", 13}};
+  for (std::string recent;; bytes.advance()) {
+    recent.erase(0, recent.size() - std::min(recent.size(), kSeams[1].size()));
+    recent += bytes.block();
+    if (std::ranges::any_of(kSeams, [&](auto seam) { return recent.find(seam) != recent.npos; })) {
+      fail("{} holds several Parquet or Arrow files, which cannot be joined; name the files",
+           bytes.name());
+    }
+    writer.write(bytes.block());
+    if (bytes.is_last()) return reader;
+  }
 }
 
 class TableRows final : public RowFile {
