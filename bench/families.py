@@ -56,6 +56,8 @@ FAMILIES: dict[str, dict[str, int]] = {
     ),
 }
 MODES = ["sdpa", "eager", "sdpa-compiled", "eager-compiled"]
+# Tracing takes long even with a warm cache, so each family by default compiles only one attention.
+COMPILED = {"qwen3": "eager", "gemma3_text": "eager", "qwen3_5_text": "sdpa"}
 LARGEST_LOSS_GAP = {"fp32": 1e-3, "bf16": 1e-2}
 
 
@@ -107,7 +109,7 @@ def steady_seconds(steps: Steps) -> float:
     return statistics.median(seconds for seconds, _ in steps[1:])
 
 
-def compare(folder: Path, precision: str, arguments: argparse.Namespace) -> str:
+def compare(folder: Path, precision: str, modes: list[str], arguments: argparse.Namespace) -> str:
     flags = ["--load", str(folder), "--finetune", "--mock-data", "--eval-iters", "0"]
     flags += f"--seq-length {arguments.length} --micro-batch-size {arguments.batch}".split()
     flags += f"--train-iters {arguments.steps} --threads {arguments.threads}".split()
@@ -116,7 +118,7 @@ def compare(folder: Path, precision: str, arguments: argparse.Namespace) -> str:
     batches = [padded(line) for line in bevatron("batches", "--json", *flags).splitlines()]
 
     torch.compiler.reset()
-    baselines = {mode: Baseline(folder, mode, precision) for mode in arguments.modes}
+    baselines = {mode: Baseline(folder, mode, precision) for mode in modes}
     tried = {mode: steady_seconds(each.run(batches[:2])) for mode, each in baselines.items()}
     best = min(tried, key=lambda mode: tried[mode])
     losses: list[list[float]] = []
@@ -146,7 +148,7 @@ def main() -> None:
     parser.add_argument("families", nargs="*", default=list(FAMILIES), help=", ".join(FAMILIES))
     precisions = list(LARGEST_LOSS_GAP)
     parser.add_argument("--precisions", nargs="+", choices=precisions, default=precisions)
-    parser.add_argument("--modes", nargs="+", choices=MODES, default=MODES)
+    parser.add_argument("--modes", nargs="+", choices=MODES)
     parser.add_argument("--length", type=int, default=1024)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--steps", type=int, default=3)
@@ -159,10 +161,12 @@ def main() -> None:
     library: Any = transformers
     library.logging.disable_progress_bar()
     for family in arguments.families:
+        modes = arguments.modes or ["sdpa", "eager", f"{COMPILED[family]}-compiled"]
         with tempfile.TemporaryDirectory() as folder:
             print(f"{family}, {write_model(family, Path(folder)) / 1e6:.1f}M parameters")
             for precision in arguments.precisions:
-                print(f"  {precision}: {compare(Path(folder), precision, arguments)}", flush=True)
+                result = compare(Path(folder), precision, modes, arguments)
+                print(f"  {precision}: {result}", flush=True)
 
 
 if __name__ == "__main__":
