@@ -115,6 +115,20 @@ def test_byte_level_bpe(check_json, texts, normalizer, pre_tokenizer, ignore_mer
     check_json(tokenizer, "</s>", lose_merges)
 
 
+@pytest.mark.parametrize("invert", [False, True])
+@pytest.mark.parametrize(
+    "behavior", ["removed", "merged_with_previous", "merged_with_next", "contiguous"]
+)
+def test_what_a_split_does_with_its_matches(check_json, texts, behavior, invert):
+    """The merges are learnt across the cuts, so that a wrong cut shows."""
+    bytes_only = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    tokenizer = trained(texts, models.BPE(), None, bytes_only, initial_alphabet=alphabet)
+    split = pre_tokenizers.Split(Regex(r"[\sa-e]|\p{N}+"), behavior, invert)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([split, bytes_only])
+    check_json(tokenizer, "</s>")
+
+
 @pytest.mark.parametrize("spelling", ["normalizer", "first", "always", "never", "split"])
 @pytest.mark.parametrize("merges_span_words", [False, True])
 @pytest.mark.parametrize("byte_fallback", [False, True])

@@ -292,7 +292,7 @@ AutoTokenizer read_auto_tokenizer(const Path& folder, std::string* as_json) {
   if (!holds_vocabulary(folder)) {
     fail(
         "there is no tokenizer.json, tokenizer.model, or vocab.json with merges.txt in {}; "
-        "--tokenizer-model takes a local folder that holds them (for a SentencePiece model's own "
+        "--tokenizer-model takes a folder that holds them (for a SentencePiece model's own "
         "file, use --tokenizer-type GPTSentencePieceTokenizer)",
         folder.string());
   }

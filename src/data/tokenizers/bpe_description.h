@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "data/tokenizer.h"
+#include "data/tokenizers/pattern.h"
 
 namespace bevatron {
 
@@ -45,11 +46,12 @@ struct TextStep {
     prepend,          ///< `text`.
     ensure_prefix,    ///< Prepends `text` unless it is there.
     ensure_at_start,  ///< The same, for the piece that begins the input only.
-    split,            ///< At the matches of the regular expression `text`, keeping them.
+    split,            ///< At the matches of the regular expression `text`.
   };
   Kind kind;
   std::string text;
   std::string replacement;
+  Cut cut;
 
   bool operator==(const TextStep&) const = default;
 };

@@ -117,13 +117,18 @@ void read_metaspace(const Json& step, std::vector<TextStep>& steps) {
 }
 
 TextStep read_split(const Json& step) {
-  // Isolated keeps both the matches and the rest, so `invert` makes no difference.
-  if (const auto behavior = text_field(step, "behavior"); behavior != "Isolated") {
-    refuse("the pre-tokenizer Split with the behavior", behavior);
-  }
+  constexpr std::array<std::string_view, 5> kBehaviors{"Isolated", "Removed", "MergedWithPrevious",
+                                                       "MergedWithNext", "Contiguous"};
+  const std::string behavior = text_field(step, "behavior");
+  const auto* known = std::ranges::find(kBehaviors, behavior);
+  if (known == kBehaviors.end()) refuse("the pre-tokenizer Split with the behavior", behavior);
+  Cut cut{static_cast<Cut::Matches>(known - kBehaviors.begin())};
+  cut.invert = cut.matches != Cut::Matches::isolated && field_or(step, "invert", false);
   const Json& pattern = step.at("pattern");
-  if (const Json* expression = field(pattern, "Regex")) return {Kind::split, *expression};
-  return {Kind::split, "\\Q" + replace_all(text_field(pattern, "String"), "\\E", R"(\E\\E\Q)")};
+  const Json* expression = field(pattern, "Regex");
+  const std::string literal = replace_all(text_field(pattern, "String"), "\\E", R"(\E\\E\Q)");
+  return {Kind::split, expression != nullptr ? expression->get<std::string>() : "\\Q" + literal, "",
+          cut};
 }
 
 void read_pre_tokenizer(const Json& step, BpeDescription& description) {

@@ -3,6 +3,7 @@
 #include <utf8proc.h>
 
 #include <algorithm>
+#include <cctype>
 #include <cstdlib>
 #include <mutex>
 #include <set>
@@ -58,18 +59,30 @@ std::vector<AddedToken> added_tokens(const BpeDescription& description, bool nor
   return tokens;
 }
 
-/// SentencePiece-style tokenizers merge over a whole text at once. If no token reaches across the
-/// start of a word, cutting there changes no id, and lets words be cached.
-bool can_cut_at_spaces(const BpeVocabulary& vocabulary) {
-  const auto has_inner_space = [](const auto& entry) {
-    std::string_view token = entry.first;
-    while (token.starts_with(kSpaceMark)) token.remove_prefix(kSpaceMark.size());
-    return token.find(kSpaceMark) != token.npos;
-  };
-  return !vocabulary.byte_level && !vocabulary.ignore_merges &&
-         (vocabulary.unknown || vocabulary.byte_fallback) &&
-         vocabulary.ids.contains(std::string(kSpaceMark)) &&
-         std::ranges::none_of(vocabulary.ids, has_inner_space);
+/// SentencePiece-style tokenizers merge over a whole text at once. Cutting it at the starts of
+/// words that no token reaches across changes no id, and lets words be cached. Gemma's ">▁</" is
+/// why a space after some signs may start none. Empty if there are no such cuts.
+std::string pattern_of_words(const BpeVocabulary& vocabulary) {
+  if (vocabulary.byte_level || vocabulary.ignore_merges ||
+      (!vocabulary.unknown && !vocabulary.byte_fallback) ||
+      !vocabulary.ids.contains(std::string(kSpaceMark))) {
+    return {};
+  }
+  std::set<char> signs;
+  for (const auto& [token, id] : vocabulary.ids) {
+    for (size_t at = 0; (at = token.find(kSpaceMark, at + 1)) != token.npos;) {
+      if (!std::string_view(token).substr(0, at).ends_with(kSpaceMark)) signs.insert(token[at - 1]);
+    }
+  }
+  if (signs.empty()) return fmt::format("{0}+[^{0}]*", kSpaceMark);
+  std::string escaped;
+  for (const char sign : signs) {
+    if (sign < '!' || sign > '~' || std::isalnum(sign) != 0) return {};
+    escaped += {'\\', sign};
+  }
+  // The bound keeps the matcher's stack small: what follows it stays in one piece.
+  return fmt::format("{0}*+[^{0}]*+(?:(?<=[{1}]){0}++[^{0}]*+){{0,16}}+(?:(?<=[{1}])(?s:.*+))?",
+                     kSpaceMark, escaped);
 }
 
 std::vector<std::string> bytes_of_tokens(const BpeDescription& description) {
@@ -103,8 +116,8 @@ class BpeTokenizer final : public Tokenizer {
         fill_token_(description.fill_token) {
     for (const AddedToken& token : description.added_tokens) added_ids_.insert(token.id);
     for (const TextStep& step : description.pre_tokenizer) add_step(step);
-    if (can_cut_at_spaces(description.vocabulary)) {
-      add_step({Kind::split, fmt::format("{0}+[^{0}]*", kSpaceMark)});
+    if (const std::string words = pattern_of_words(description.vocabulary); !words.empty()) {
+      add_step({Kind::split, words});
     }
   }
 
@@ -162,7 +175,7 @@ class BpeTokenizer final : public Tokenizer {
 
   void add_step(const TextStep& step) {
     steps_.push_back({step, std::nullopt});
-    if (step.kind == Kind::split) steps_.back().pattern.emplace(step.text);
+    if (step.kind == Kind::split) steps_.back().pattern.emplace(step.text, step.cut);
   }
 
   std::unique_ptr<WordCache> borrow_cache() const {

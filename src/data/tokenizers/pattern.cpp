@@ -21,9 +21,20 @@ std::string pcre2_message(int code) {
   return reinterpret_cast<const char*>(text.data());
 }
 
+/// Whether a piece becomes part of the one before it. Of a run of matches, only one joins its
+/// neighbour.
+bool joins_previous(Cut::Matches rule, bool previous_matches, bool matches) {
+  switch (rule) {
+    case Cut::Matches::with_previous: return matches && !previous_matches;
+    case Cut::Matches::with_next: return previous_matches && !matches;
+    case Cut::Matches::contiguous: return previous_matches == matches;
+    default: return false;
+  }
+}
+
 }  // namespace
 
-Pattern::Pattern(std::string_view expression) {
+Pattern::Pattern(std::string_view expression, Cut cut) : cut_(cut) {
   int error = 0;
   PCRE2_SIZE place = 0;
   // In Hugging Face's dialect, ^ and $ match at every line.
@@ -47,9 +58,16 @@ void Pattern::split(std::string_view text, std::vector<std::string_view>& pieces
   const auto* subject = reinterpret_cast<PCRE2_SPTR>(with_substitutes(text, storage).data());
 
   size_t done = 0;
-  const auto cut_at = [&](size_t end) {
+  bool previous_matches = false;
+  const auto cut_at = [&](size_t end, bool is_match) {
     if (end <= done) return;
-    pieces.push_back(text.substr(done, end - done));
+    const bool matches = is_match != cut_.invert;
+    if (done > 0 && joins_previous(cut_.matches, previous_matches, matches)) {
+      pieces.back() = {pieces.back().data(), pieces.back().size() + end - done};
+    } else if (!matches || cut_.matches != Cut::Matches::removed) {
+      pieces.push_back(text.substr(done, end - done));
+    }
+    previous_matches = matches;
     done = end;
   };
   for (size_t from = 0; from < text.size();) {
@@ -60,12 +78,12 @@ void Pattern::split(std::string_view text, std::vector<std::string_view>& pieces
       fail("the tokenizer's pattern cannot cut the text at {}: {}", excerpt(text.substr(from)),
            pcre2_message(result));
     }
-    cut_at(bounds[0]);
-    cut_at(bounds[1]);
+    cut_at(bounds[0], false);
+    cut_at(bounds[1], true);
     const bool is_stuck = done <= from;  // An empty match.
     from = is_stuck ? from + first_character(text.substr(from)).size : done;
   }
-  cut_at(text.size());
+  cut_at(text.size(), false);
 }
 
 }  // namespace bevatron

@@ -26,6 +26,7 @@ constexpr KnownClass kKnownClasses[] = {
      "olmo_hybrid persimmon phi3 phi3_v phimoe pixtral smolvlm stablelm vipllava voxtral"},
     {TokenizerClass::llama, "LlamaTokenizer LLaMATokenizer", "idefics idefics2"},
     {TokenizerClass::code_llama, "CodeLlamaTokenizer", "code_llama"},
+    {TokenizerClass::gemma, "GemmaTokenizer", "gemma gemma2 gemma3 gemma3_text"},
     {TokenizerClass::gpt2, "GPT2Tokenizer",
      "codegen dbrx gpt2 gpt_neo gptj jais2 opt phi starcoder2"},
     {TokenizerClass::gpt_neox, "GPTNeoXTokenizer",
@@ -34,6 +35,7 @@ constexpr KnownClass kKnownClasses[] = {
     {TokenizerClass::qwen2, "Qwen2Tokenizer",
      "internvl qwen2 qwen2_5_omni qwen2_5_vl qwen2_audio qwen2_moe qwen2_vl qwen3 qwen3_moe "
      "qwen3_next qwen3_omni_moe qwen3_vl qwen3_vl_moe"},
+    {TokenizerClass::qwen3_5, "Qwen3_5Tokenizer", "qwen3_5 qwen3_5_moe qwen3_5_text"},
 };
 
 std::optional<TokenizerClass> class_listing(std::string_view word,
@@ -44,6 +46,11 @@ std::optional<TokenizerClass> class_listing(std::string_view word,
     }
   }
   return std::nullopt;
+}
+
+/// Whether AutoTokenizer passes over the declared class, for the model's own.
+bool imposes_class(std::string_view model_type) {
+  return model_type == "qwen2" || model_type == "qwen3_5" || model_type == "qwen3_5_moe";
 }
 
 Json byte_level_stage(bool adds_space, bool splits) {
@@ -57,14 +64,18 @@ void apply_byte_rules(TokenizerClass type, const Json& settings, Json& document)
   constexpr const char* kQwen2Words =
       R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*)"
       R"(|\s*[\r\n]+|\s+(?!\S)|\s+)";
-  const bool is_qwen2 = type == TokenizerClass::qwen2;
-  if (is_qwen2 || type == TokenizerClass::gpt_neox) document["normalizer"] = {{"type", "NFC"}};
-  Json stage = byte_level_stage(field_or(settings, "add_prefix_space", false), !is_qwen2);
-  if (is_qwen2) {
-    const Json words{{"type", "Split"},
-                     {"pattern", {{"Regex", kQwen2Words}}},
-                     {"behavior", "Isolated"},
-                     {"invert", false}};
+  constexpr const char* kQwen35Words =
+      R"((?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N})"
+      R"(| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+)";
+  const bool is_qwen = type == TokenizerClass::qwen2 || type == TokenizerClass::qwen3_5;
+  if (is_qwen || type == TokenizerClass::gpt_neox) document["normalizer"] = {{"type", "NFC"}};
+  Json stage = byte_level_stage(field_or(settings, "add_prefix_space", false), !is_qwen);
+  if (is_qwen) {
+    const Json words{
+        {"type", "Split"},
+        {"pattern", {{"Regex", type == TokenizerClass::qwen2 ? kQwen2Words : kQwen35Words}}},
+        {"behavior", "Isolated"},
+        {"invert", false}};
     stage = {{"type", "Sequence"}, {"pretokenizers", Json::array({words, stage})}};
   }
   document["pre_tokenizer"] = stage;
@@ -72,13 +83,22 @@ void apply_byte_rules(TokenizerClass type, const Json& settings, Json& document)
 }
 
 void apply_piece_rules(TokenizerClass type, const Json& settings, Json& document) {
-  const bool adds_space = field_or(settings, "add_prefix_space", true);
+  const bool is_gemma = type == TokenizerClass::gemma;
+  const bool adds_space = !is_gemma && field_or(settings, "add_prefix_space", true);
   const bool everywhere = type == TokenizerClass::llama && field_or(settings, "legacy", false);
   const char* scheme = everywhere ? "always" : "first";
   document["pre_tokenizer"] = {{"type", "Metaspace"},
                                {"replacement", kSpaceMark},
                                {"prepend_scheme", adds_space ? scheme : "never"},
                                {"split", false}};
+  if (is_gemma) {
+    const Json space{{"String", " "}};
+    document["normalizer"] = {{"type", "Replace"}, {"pattern", space}, {"content", kSpaceMark}};
+    document["pre_tokenizer"] = {{"type", "Split"},
+                                 {"pattern", space},
+                                 {"behavior", "MergedWithPrevious"},
+                                 {"invert", false}};
+  }
   Json steps =
       Json::array({{{"type", "Replace"}, {"pattern", {{"String", kSpaceMark}}}, {"content", " "}},
                    {{"type", "ByteFallback"}},
@@ -87,7 +107,7 @@ void apply_piece_rules(TokenizerClass type, const Json& settings, Json& document
   document["decoder"] = {{"type", "Sequence"}, {"decoders", steps}};
   Json& model = document["model"];
   model["fuse_unk"] = model["byte_fallback"] = true;
-  if (type == TokenizerClass::code_llama) {
+  if (type != TokenizerClass::llama) {
     const Json unknown = field_or(settings, "unk_token", Json());
     model["unk_token"] = unknown.is_object() ? unknown.at("content") : unknown;
   }
@@ -105,7 +125,7 @@ std::optional<TokenizerClass> class_named(std::string_view name) {
 TokenizerClass choose_class(std::string_view declared, std::string_view model_type,
                             bool byte_level) {
   const auto registered = class_listing(model_type, &KnownClass::model_types);
-  if (declared.empty() || registered == TokenizerClass::generic || model_type == "qwen2") {
+  if (declared.empty() || registered == TokenizerClass::generic || imposes_class(model_type)) {
     return registered.value_or(TokenizerClass::generic);
   }
   const auto named = class_named(declared);
@@ -132,6 +152,12 @@ std::vector<std::pair<std::string, std::string>> default_tokens(TokenizerClass t
                                    {"eot_token", "▁<EOT>"},
                                    {"fill_token", "<FILL_ME>"}});
       break;
+    case TokenizerClass::gemma:
+      return {{"bos_token", "<bos>"},
+              {"eos_token", "<eos>"},
+              {"unk_token", "<unk>"},
+              {"pad_token", "<pad>"},
+              {"mask_token", "<mask>"}};
     case TokenizerClass::roberta:
       tokens.insert(tokens.end(), {{"sep_token", "</s>"},
                                    {"pad_token", "<pad>"},
@@ -142,7 +168,9 @@ std::vector<std::pair<std::string, std::string>> default_tokens(TokenizerClass t
     case TokenizerClass::gpt_neox:
       return {
           {"bos_token", end}, {"eos_token", end}, {"unk_token", end}, {"pad_token", "<|padding|>"}};
-    case TokenizerClass::qwen2: return {{"eos_token", end}, {"unk_token", end}, {"pad_token", end}};
+    case TokenizerClass::qwen2:
+    case TokenizerClass::qwen3_5:
+      return {{"eos_token", end}, {"unk_token", end}, {"pad_token", end}};
   }
   return tokens;
 }

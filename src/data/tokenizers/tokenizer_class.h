@@ -14,7 +14,17 @@
 
 namespace bevatron {
 
-enum class TokenizerClass { generic, llama, code_llama, gpt2, gpt_neox, roberta, qwen2 };
+enum class TokenizerClass {
+  generic,
+  llama,
+  code_llama,
+  gemma,
+  gpt2,
+  gpt_neox,
+  roberta,
+  qwen2,
+  qwen3_5
+};
 
 inline constexpr std::string_view kGenericClassName = "PreTrainedTokenizerFast";
 
