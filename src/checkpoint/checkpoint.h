@@ -43,6 +43,8 @@ enum class Doubt {
   core_retro_encoder,  ///< Megatron Core's differs from ours.
 };
 
+struct Heritage;
+
 struct CheckpointInfo {
   CheckpointFormat format = CheckpointFormat::native;
   Path folder;
@@ -56,6 +58,7 @@ struct CheckpointInfo {
   std::optional<ImageFormat> image_format;    ///< How an image model was fed.
   DeclaredIds declared_ids;
   std::string family;  ///< The `model_type` of the Hugging Face folder that it comes from, if any.
+  std::shared_ptr<const Heritage> heritage;  ///< The rest of that folder. May be null.
   std::string optimizer_fault;  ///< Why optimizer state that is there cannot be read, if so.
   std::vector<Doubt> doubts;
 };

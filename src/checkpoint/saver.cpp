@@ -79,6 +79,13 @@ class CheckpointSaver::State {
     });
   }
 
+  void hold_heritage(const Heritage& heritage) {
+    on_root("opening the tensors to carry", [&] {
+      carried_.emplace(heritage.tensors).verify();
+      return std::string();
+    });
+  }
+
   void save(const CheckpointInfo& info, const std::vector<TensorPiece>& pieces) {
     require(info.training.has_value(), "a saved checkpoint needs its iteration");
     finish();
@@ -153,7 +160,8 @@ class CheckpointSaver::State {
         gather_text(world_, outcome, kRoot, "waiting for the checkpoint's shards");
     on_root("committing the checkpoint", [&] {
       return explained([&] {
-        write_index(staged_, info_, tokenizer_, shards_in(outcomes));
+        write_index(staged_, info_, tokenizer_, shards_in(outcomes),
+                    carried_ ? &*carried_ : nullptr);
         folder_->commit();
         return std::string();
       });
@@ -177,6 +185,7 @@ class CheckpointSaver::State {
   std::optional<SaveFolder> folder_;  // On the root only, like the tokenizer.
   std::optional<TokenizerCopy> tokenizer_;
   TokenizerSpec tokenizer_source_;
+  std::optional<CarriedTensors> carried_;
   CheckpointInfo info_;
   Path staged_;
   std::future<std::string> writing_;  // Last, so that its thread ends before the folder is let go.
@@ -190,6 +199,8 @@ CheckpointSaver::~CheckpointSaver() = default;
 void CheckpointSaver::hold_tokenizer(const TokenizerSpec& tokenizer) {
   state_->hold_tokenizer(tokenizer);
 }
+
+void CheckpointSaver::hold_heritage(const Heritage& heritage) { state_->hold_heritage(heritage); }
 
 void CheckpointSaver::save(const CheckpointInfo& info, const std::vector<TensorPiece>& pieces) {
   state_->save(info, pieces);

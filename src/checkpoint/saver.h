@@ -31,6 +31,9 @@ class CheckpointSaver {
   /// Reads the tokenizer's files now, so that saves do not depend on what becomes of them.
   void hold_tokenizer(const TokenizerSpec& tokenizer);
 
+  /// The same for the tensors that the run only carries, whose files are checked and kept open.
+  void hold_heritage(const Heritage& heritage);
+
   /// Saves iteration info.training->progress.iteration. Over all ranks, `pieces` (host memory,
   /// maybe strided) cover each logical tensor exactly once. They may change once this returns.
   void save(const CheckpointInfo& info, const std::vector<TensorPiece>& pieces);

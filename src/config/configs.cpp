@@ -173,7 +173,10 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
   config.execution = read_execution(flags, deepspeed, config.model, config.mesh, findings);
   config.tokenizer = vocabulary.spec;
   config.declared_ids = vocabulary.declared_ids;
-  if (source.info() != nullptr) config.family = source.info()->family;
+  if (const CheckpointInfo* saved = source.info()) {
+    config.family = saved->family;
+    config.heritage = saved->heritage;
+  }
   config.schedule = read_run_schedule(flags, deepspeed, seq_length, config.mesh.dp, findings);
   config.skip_training = flags.has("--skip-train");
   const bool validates = config.schedule.eval_iters > 0;

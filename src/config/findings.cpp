@@ -8,8 +8,9 @@
 namespace bevatron {
 namespace {
 
-constexpr std::string_view kNeedlessToPlan[] = {"--data-path", "--train-data",  "--lr",
-                                                "--epochs",    "--train-iters", "--save-interval"};
+constexpr std::string_view kNeedlessToPlan[] = {
+    "--data-path",     "--train-data",      "--lr", "--epochs", "--train-iters",
+    "--save-interval", "--micro-batch-size"};
 
 /// One line for each reason why some of the given flags do nothing.
 std::vector<std::string> no_effect_notes(const Flags& flags) {

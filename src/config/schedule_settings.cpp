@@ -56,7 +56,9 @@ bool read_batch_sizes(RunSchedule& schedule, const Flags& flags, const DeepSpeed
                       int dp, Findings& findings) {
   auto micro = flags.integer("--micro-batch-size");
   if (!micro) micro = micro_batch_from_file(flags, deepspeed, dp);
-  if (!micro) findings.missing("--micro-batch-size");
+  if (!micro)
+    findings.missing("--micro-batch-size",
+                     flags.command() == Command::plan ? "this plan takes 1" : "");
   schedule.micro_batch = micro.value_or(1);
   const int64_t round = schedule.micro_batch * dp;
   const int64_t filed =

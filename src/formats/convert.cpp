@@ -7,6 +7,7 @@
 #include "base/numbers.h"
 #include "checkpoint/folder_claim.h"
 #include "checkpoint/folders.h"
+#include "checkpoint/heritage.h"
 #include "checkpoint/native/shard.h"
 #include "data/declared_ids.h"
 #include "formats/hugging_face/config.h"
@@ -61,6 +62,7 @@ bool belongs_to_checkpoint(const std::string& name) {
                                          "generation_config.json",
                                          "processor_config.json",
                                          "preprocessor_config.json",
+                                         "video_preprocessor_config.json",
                                          "tokenizer.json",
                                          "tokenizer.model",
                                          "tokenizer_config.json",
@@ -130,6 +132,11 @@ CheckpointInfo target_info(const Checkpoint& source, const ConvertOptions& optio
     if (!state.precision) state.precision = options.run.precision;
     if (!state.local_layers) state.local_layers = options.run.local_layers;
     if (!options.optimizer) state.optimizer.reset();
+  }
+  if (options.format == CheckpointFormat::megatron && info.heritage &&
+      !info.heritage->tensors.empty()) {
+    log.warn("Megatron has no place for {} and the like; only --to hf and native keep them",
+             info.heritage->tensors.front().entry.name);
   }
   if (options.image_format) info.image_format = options.image_format;
   if (info.model.retro && options.format == CheckpointFormat::hugging_face) {

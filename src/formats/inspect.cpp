@@ -5,6 +5,7 @@
 #include <set>
 
 #include "base/numbers.h"
+#include "checkpoint/heritage.h"
 #include "checkpoint/rectangles.h"
 #include "checkpoint/settings.h"
 #include "models/options.h"
@@ -112,6 +113,7 @@ void expect_complete(const Checkpoint& checkpoint) {
 void verify_checkpoint(const Checkpoint& checkpoint) {
   expect_complete(checkpoint);
   checkpoint.verify_files();
+  if (const auto& heritage = checkpoint.info().heritage) CarriedTensors(heritage->tensors).verify();
   RunBuffer buffer;
   for (const std::string& name : checkpoint.tensor_names()) {
     const auto [shape, dtype] = checkpoint.find(name).value();

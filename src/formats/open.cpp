@@ -25,7 +25,7 @@ std::unique_ptr<Checkpoint> open_checkpoint(const Path& folder, const Log& log) 
 
 std::unique_ptr<Checkpoint> open_description(const Path& folder, const Log& log) {
   return format_of(folder) == CheckpointFormat::hugging_face && !hugging_face::holds_weights(folder)
-             ? hugging_face::open_without_weights(folder)
+             ? hugging_face::open_without_weights(folder, log)
              : open_checkpoint(folder, log);
 }
 

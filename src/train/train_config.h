@@ -42,6 +42,7 @@ struct TrainConfig {
   ModelSpec model;
   bool vocab_may_be_padded = false;  ///< These two are as in the checkpoint that it comes from.
   std::string family;
+  std::shared_ptr<const Heritage> heritage;
   ExecutionConfig execution;
   MeshShape mesh;
   TokenizerSpec tokenizer;

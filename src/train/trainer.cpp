@@ -43,6 +43,7 @@ class Trainer {
     barrier(world_, "the memory check");
     if (config.save && !config.skip_training) {
       saver_.emplace(*config.save, world_, log_).hold_tokenizer(config.tokenizer);
+      if (config.heritage) saver_->hold_heritage(*config.heritage);
     }
     const bool resuming = !config.load.candidates.empty() && !config.load.weights_only;
     std::optional<DataHistory> survey;
@@ -225,6 +226,7 @@ class Trainer {
     info.chat_template = data_.traits().chat_template;
     info.declared_ids = config_.declared_ids;
     info.family = config_.family;
+    info.heritage = config_.heritage;
     info.image_format = config_.image_format;
     info.vocab_may_be_padded = config_.vocab_may_be_padded;
     if (config_.save_optimizer) info.training->optimizer = learner_->progress();

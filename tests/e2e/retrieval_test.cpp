@@ -139,6 +139,7 @@ TEST_F(Retrieval, OtherCommandsLoadNeitherBlasNorOpenMp) {
     EXPECT_TRUE(loads("bevatron retro query --retro-project-dir project", library));
     EXPECT_FALSE(loads(command("stored", fmt::format("{} --exit-interval 1", kRetro)), library));
   }
+  EXPECT_FALSE(loads("bevatron retro query --retro-project-dir project", "libcurl"));
 }
 
 /// Without a leak, no model can predict uniform random tokens better than ln 32 = 3.47.

@@ -221,7 +221,7 @@ def test_the_spellings_of_transformers_4(bevatron, tmp_path, scaling):
     assert torch.equal(logits(load_strictly(out)), logits(load_strictly(folder)))
     written = json.loads((out / "config.json").read_text())
     assert written["rope_theta"] == 777
-    assert ("rope_scaling" in written) == (scaling is not None)
+    assert written["rope_scaling"] == scaling
 
 
 @pytest.mark.parametrize(
@@ -438,7 +438,9 @@ def test_a_published_model_survives_a_round_trip(bevatron, tmp_path, name):
     assert_same_tensors(read_native(native)[1], under_our_names(original))
 
     out = convert(bevatron, native, tmp_path / "out", "hf")
-    assert torch.equal(logits(load_strictly(out)), logits(original))
+    exported, as_stored = load_strictly(out), AutoModelForCausalLM.from_pretrained(source)
+    assert exported.dtype == as_stored.dtype
+    assert torch.equal(logits(exported), logits(as_stored))
     ours, theirs = AutoTokenizer.from_pretrained(out), AutoTokenizer.from_pretrained(source)
     assert ours.encode(TEXT) == theirs.encode(TEXT)
     assert (ours.eos_token_id, ours.chat_template) == (theirs.eos_token_id, theirs.chat_template)

@@ -11,7 +11,7 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 def test_a_published_model_answers(bevatron, tmp_path):
     download(NAME, "config.json")  # Skips where there is no hub.
-    command = ["generate --temperature 0 --tokens 12 --sft-template auto --json --load", NAME]
+    command = ["generate --temperature 0 --tokens 12 --json --load", NAME]
     command += ["--prompt", Path("What is the capital of France?")]
     cache = {"HF_HUB_CACHE": str(tmp_path)}
     online = bevatron(*command, variables=cache | {"HF_HUB_OFFLINE": "0"})

@@ -3,36 +3,22 @@
 #include <nlohmann/json.hpp>
 
 #include <array>
-#include <charconv>
 #include <map>
 
 #include "base/numbers.h"
 #include "checkpoint/folders.h"
 #include "checkpoint/native/checksum.h"
+#include "checkpoint/native/fields.h"
+#include "checkpoint/native/heritage_folder.h"
 #include "checkpoint/settings.h"
 #include "models/options.h"
 
 namespace bevatron {
 namespace {
 
-constexpr size_t kDigits = 16;
 constexpr std::string_view kTokenizerFolder = "tokenizer";
 /// Every version of the index starts with this and the checksum of all that follows its digits.
 constexpr std::string_view kOpening = "{\n  \"checksum\": \"";
-
-std::string hex(uint64_t checksum) { return fmt::format("{:016x}", checksum); }
-
-std::vector<uint64_t> parse_checksums(const JsonField& field, int64_t count) {
-  const auto text = field.as<std::string>();
-  if (text.size() != count * kDigits || text.find_first_not_of("0123456789abcdef") != text.npos) {
-    field.refuse(fmt::format("it must be {} hexadecimal digits", count * kDigits));
-  }
-  std::vector<uint64_t> checksums(count);
-  for (int64_t i = 0; i < count; ++i) {
-    std::from_chars(&text[i * kDigits], &text[(i + 1) * kDigits], checksums[i], 16);
-  }
-  return checksums;
-}
 
 Shape parse_pair(const JsonField& field) {
   const std::vector<JsonField> items = field.items();
@@ -40,23 +26,6 @@ Shape parse_pair(const JsonField& field) {
   const std::array sizes{items[0].as<int64_t>(), items[1].as<int64_t>()};
   if (!element_count(sizes)) field.refuse("no tensor is that large");
   return {sizes[0], sizes[1]};
-}
-
-DType parse_dtype(const JsonField& field) {
-  const auto name = field.as<std::string>();
-  for (int code = 0; code <= static_cast<int>(DType::u8); ++code) {
-    if (name_of(static_cast<DType>(code)) == name) return static_cast<DType>(code);
-  }
-  field.refuse("this version of bevatron has no such type");
-}
-
-/// It may lie in `subfolder`, which ends with a slash.
-std::string parse_file_name(const JsonField& field, std::string_view subfolder = "") {
-  auto name = field.as<std::string>();
-  const size_t start = name.starts_with(subfolder) ? subfolder.size() : 0;
-  if (name.size() == start || name.find('/', start) != name.npos)
-    field.refuse("it must be a plain file name");
-  return name;
 }
 
 StoredPiece parse_piece(const JsonField& fields) {
@@ -103,7 +72,7 @@ OrderedJson write_tokenizer(const TokenizerCopy& tokenizer, const Path& folder) 
   std::vector<OrderedJson> files;
   files.reserve(tokenizer.files.size());
   for (const auto& [name, contents] : tokenizer.files) {
-    files.push_back({{"file", name}, {"checksum", hex(checksum_of(contents))}});
+    files.push_back({{"file", name}, {"checksum", checksum_text(checksum_of(contents))}});
   }
   return {{"kind", setting_name(tokenizer.kind)},
           {"null_vocab_size", tokenizer.null_vocab_size},
@@ -158,7 +127,7 @@ int64_t version_for(const CheckpointInfo& info) {
 }
 
 std::string seal_of(std::string_view text) {
-  return hex(checksum_of(text.substr(kOpening.size() + kDigits)));
+  return checksum_text(checksum_of(text.substr(kOpening.size() + kChecksumDigits)));
 }
 
 /// The content of an index that is intact and of a version that we know.
@@ -166,8 +135,9 @@ JsonField unseal(const Path& file) {
   if (!is_present(file)) fail<DamagedCheckpoint>("{} is missing", file.string());
   constexpr int64_t kMaxIndexBytes = int64_t{1} << 30;  // It lists every rank's pieces.
   const std::string text = read_file(file, kMaxIndexBytes);
-  const bool intact = text.starts_with(kOpening) && text.size() > kOpening.size() + kDigits &&
-                      text.substr(kOpening.size(), kDigits) == seal_of(text);
+  const bool intact = text.starts_with(kOpening) &&
+                      text.size() > kOpening.size() + kChecksumDigits &&
+                      text.substr(kOpening.size(), kChecksumDigits) == seal_of(text);
   JsonField fields =
       treating_errors_as_damage([&] { return JsonField::parse(text, file.string()); });
   const auto version =
@@ -189,7 +159,7 @@ OrderedJson shard_json(const ShardRecord& shard) {
   std::vector<OrderedJson> pieces;
   for (const StoredPiece& piece : shard.pieces) {
     std::string checksums;
-    for (const uint64_t checksum : piece.checksums) checksums += hex(checksum);
+    for (const uint64_t checksum : piece.checksums) checksums += checksum_text(checksum);
     pieces.push_back({{"tensor", piece.name},
                       {"logical_shape", {piece.logical_shape.rows, piece.logical_shape.cols}},
                       {"dtype", name_of(piece.dtype)},
@@ -202,7 +172,7 @@ OrderedJson shard_json(const ShardRecord& shard) {
   return {{"file", shard.file},
           {"bytes", shard.bytes},
           {"header_bytes", shard.header_bytes},
-          {"header_checksum", hex(shard.header_checksum)},
+          {"header_checksum", checksum_text(shard.header_checksum)},
           {"pieces", pieces}};
 }
 
@@ -223,25 +193,31 @@ ShardRecord parse_shard(const JsonField& fields) {
 
 void write_index(const Path& folder, const CheckpointInfo& info,
                  const std::optional<TokenizerCopy>& tokenizer,
-                 const std::vector<ShardRecord>& shards) {
+                 const std::vector<ShardRecord>& shards, CarriedTensors* held) {
   check_coverage(shards, folder);
+  OrderedJson heritage;
+  if (info.heritage) {
+    CarriedTensors opened(held != nullptr ? std::vector<CarriedTensor>() : info.heritage->tensors);
+    heritage = write_heritage(*info.heritage, held != nullptr ? *held : opened, folder);
+  }
   std::vector<OrderedJson> records;
   records.reserve(shards.size());
   for (const ShardRecord& shard : shards) records.push_back(shard_json(shard));
   const OrderedJson index{
-      {"checksum", hex(0)},
+      {"checksum", checksum_text(0)},
       {"format_version", version_for(info)},
       {"model", settings_json(info.model)},
       {"vocab_may_be_padded", info.vocab_may_be_padded},
       {"training", info.training ? settings_json(*info.training) : OrderedJson()},
       {"tokenizer", tokenizer ? write_tokenizer(*tokenizer, folder) : OrderedJson()},
       {"family", info.family.empty() ? OrderedJson() : OrderedJson(info.family)},
+      {"heritage", heritage},
       {"declared_ids", declared_json(info.declared_ids)},
       {"chat_template", info.chat_template ? settings_json(*info.chat_template) : OrderedJson()},
       {"image_format", info.image_format ? settings_json(*info.image_format) : OrderedJson()},
       {"shards", records}};
   std::string text = json_text(index, JsonSpacing::lines) + '\n';
-  text.replace(kOpening.size(), kDigits, seal_of(text));
+  text.replace(kOpening.size(), kChecksumDigits, seal_of(text));
   write_durably(folder / kIndexName, text);
   sync_folder(folder);
 }
@@ -249,8 +225,8 @@ void write_index(const Path& folder, const CheckpointInfo& info,
 NativeIndex read_index(const Path& folder) {
   const JsonField fields = unseal(folder / kIndexName);
   fields.expect_only({"checksum", "format_version", "model", "vocab_may_be_padded", "training",
-                      "tokenizer", "family", "declared_ids", "chat_template", "image_format",
-                      "shards"});
+                      "tokenizer", "family", "heritage", "declared_ids", "chat_template",
+                      "image_format", "shards"});
   NativeIndex index;
   index.info.folder = folder;
   index.info.model = parse_model(fields["model"]);
@@ -269,6 +245,11 @@ NativeIndex read_index(const Path& folder) {
         treating_errors_as_damage([&] { return read_tokenizer(*tokenizer, folder); });
   }
   index.info.family = fields.get<std::string>("family", "");
+  if (const auto heritage = fields.find("heritage")) {
+    heritage->expect_only({"files", "dtype", "other_dtypes", "body_prefix", "tensors"});
+    index.info.heritage = std::make_shared<Heritage>(
+        treating_errors_as_damage([&] { return read_heritage(*heritage, folder); }));
+  }
   if (const auto ids = fields.find("declared_ids")) index.info.declared_ids = parse_declared(*ids);
   if (const auto format = fields.find("chat_template")) {
     index.info.chat_template = parse_chat_template(*format);

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/heritage.h"
 #include "checkpoint/json_fields.h"
 #include "checkpoint/rectangles.h"
 #include "checkpoint/tokenizer_copy.h"
@@ -47,10 +48,11 @@ struct NativeIndex {
 };
 
 /// Completes the checkpoint in `folder`, whose shards are written: adds the tokenizer's files and
-/// the index, durably. Refuses shards that do not cover each of their tensors exactly once.
+/// the index, durably. Refuses shards that do not cover each of their tensors exactly once. `held`
+/// has the tensors of info.heritage, for a caller that has kept their files open.
 void write_index(const Path& folder, const CheckpointInfo& info,
                  const std::optional<TokenizerCopy>& tokenizer,
-                 const std::vector<ShardRecord>& shards);
+                 const std::vector<ShardRecord>& shards, CarriedTensors* held = nullptr);
 
 /// Checks the index and the tokenizer's files against their checksums.
 NativeIndex read_index(const Path& folder);

@@ -15,8 +15,9 @@ namespace {
 const Family& family_named_in(const JsonField& config) {
   if (const Family* family = find_family(config["model_type"].as<std::string>())) return *family;
   config["model_type"].refuse(
-      fmt::format("only {} are supported, alone or inside {}",
+      fmt::format("only {} are supported, alone or inside {}, {}",
                   fmt::join(families() | std::views::transform(&Family::model_type), ", "),
+                  fmt::join(wrappers() | std::views::transform(&Wrapper::model_type), ", "),
                   fmt::join(kVisionModelTypes, ", ")));
 }
 
@@ -45,6 +46,14 @@ ModelConfig read_config(const Path& file) {
   if (const auto quantization = config.find("quantization_config")) {
     quantization->refuse("quantized models are not supported; use the 16-bit or 32-bit weights");
   }
+  if (const Wrapper* wrapper = find_wrapper(config.get<std::string>("model_type", ""))) {
+    if (const auto text = config.find("text_config")) text->members();  // It must be an object.
+    const std::string text = decoder_settings(read_json_file(file)).dump();
+    ModelConfig decoder =
+        read_decoder_config(JsonField::parse(text, "text_config in " + file.string()), file);
+    decoder.wrapper = wrapper;
+    return decoder;
+  }
   if (read_lone_tower_config(config, file)) {
     config["model_type"].refuse(
         "that is only a vision tower; join it to a language model with `bevatron convert --load "
@@ -68,6 +77,7 @@ ModelConfig nearest_config(const ModelSpec& model, std::string_view origin) {
 }
 
 std::string_view model_type(const ModelConfig& config) {
+  if (config.wrapper != nullptr) return config.wrapper->model_type;
   return config.model.vision ? kVisionModelTypes.at(static_cast<size_t>(config.layout))
                              : config.family->model_type;
 }

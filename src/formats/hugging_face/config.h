@@ -7,6 +7,7 @@
 #include "checkpoint/json_fields.h"
 #include "data/tokenizer.h"
 #include "formats/hugging_face/family.h"
+#include "formats/hugging_face/wrapper.h"
 #include "models/spec.h"
 
 // Between config.json and ModelSpec.
@@ -16,6 +17,7 @@ namespace bevatron::hugging_face {
 inline constexpr std::string_view kConfigName = "config.json";
 inline constexpr std::string_view kProcessorName = "processor_config.json";
 inline constexpr std::string_view kImageProcessorName = "preprocessor_config.json";
+inline constexpr std::string_view kVideoProcessorName = "video_preprocessor_config.json";
 
 /// The first two are transformers' own classes; the others come with their code.
 enum class VisionLayout { llava, internvl, internvl_chat, nvlm };
@@ -29,6 +31,7 @@ struct ModelConfig {
   ModelSpec model;
   VisionLayout layout = VisionLayout::llava;  ///< These two are for a model with a vision part.
   int64_t padding_heads = 0;                  ///< Zeros, stored after the tower's own.
+  const Wrapper* wrapper = nullptr;           ///< What the decoder lies in, if anything.
 };
 
 /// Understands the spellings of transformers 4 and 5. What we cannot compute is refused by name.

@@ -6,7 +6,7 @@
 
 #include "base/text.h"
 #include "checkpoint/folders.h"
-#include "checkpoint/safetensors.h"
+#include "checkpoint/heritage.h"
 #include "checkpoint/tokenizer_copy.h"
 #include "data/declared_ids.h"
 #include "formats/foreign/importer.h"
@@ -51,11 +51,30 @@ std::string some_of(const std::set<std::string>& names) {
   return names.size() > 2 ? fmt::format("{} and {} more", text, names.size() - 2) : text;
 }
 
+/// Whether the folder's tensors may have a wrapper's names, and others beside them to carry.
+bool may_be_wrapped(const ModelConfig& config) {
+  const auto is_its_text = [&](const Wrapper& wrapper) {
+    return wrapper.carries_beside_text && wrapper.text_type == config.family->model_type;
+  };
+  return config.wrapper != nullptr ||
+         (!config.model.vision && std::ranges::any_of(wrappers(), is_its_text));
+}
+
+bool is_row_major(const TorchTensor& tensor) {
+  int64_t stride = 1;
+  for (size_t axis = tensor.dims.size(); axis-- > 0; stride *= tensor.dims[axis]) {
+    if (tensor.dims[axis] > 1 && tensor.strides[axis] != stride) return false;
+  }
+  return true;
+}
+
 class Weights {
  public:
   FoundTensors tensors;
   std::vector<ZipRecord> records;
   const ModelConfig& config;
+  std::map<std::string, CarriedTensor> carried;
+  std::string wrapped_prefix;
 
   Weights(const Path& folder, const ModelConfig& model) : tensors{folder.string()}, config(model) {
     refuse_adapter(folder);
@@ -97,7 +116,7 @@ class Weights {
     for (const auto& [tensor, file] : entries) {
       const auto shard = file.as<std::string>();
       if (shard.find('/') != shard.npos) file.refuse("it must be a plain file name");
-      if (!name_of(tensor).empty()) files.insert(index.parent_path() / shard);
+      if (carries(tensor) || !name_of(tensor).empty()) files.insert(index.parent_path() / shard);
     }
     return files;
   }
@@ -105,12 +124,25 @@ class Weights {
   /// Without a prefix on the body, a tensor beside it cannot be told from one within it.
   void note_key(std::string_view key) {
     if (unwrapped_name(key).starts_with(config.family->body_prefix)) has_body_prefix_ = true;
+    if (may_be_wrapped(config) && wrapped_prefix.empty()) {
+      wrapped_prefix = wrapped_prefix_of(unwrapped_name(key));
+    }
+  }
+
+  bool carries(const std::string& stored) const {
+    return may_be_wrapped(config) && is_carried(unwrapped_name(stored));
+  }
+
+  void carry(const Path& file, SafetensorsEntry entry) {
+    entry.name = unwrapped_name(entry.name);
+    carried.emplace(entry.name, CarriedTensor{file, entry});
   }
 
   /// Empty for a tensor that nothing is lost without.
   std::string name_of(const std::string& stored) {
-    const std::string key = unwrapped_name(stored);
-    if (is_buffer(key)) return {};
+    std::string key = unwrapped_name(stored);
+    if (is_buffer(key) || carries(stored)) return {};
+    if (may_be_wrapped(config)) key = name_without_wrapper(key);
     if (is_other_head(key) ||
         (!config.model.vision && has_body_prefix_ && !key.starts_with(config.family->body_prefix) &&
          is_apart_from_decoder(key))) {
@@ -140,6 +172,7 @@ class Weights {
     const auto file = std::make_shared<const Path>(path);
     for (const SafetensorsEntry& entry : reader.entries()) note_key(entry.name);
     for (const SafetensorsEntry& entry : reader.entries()) {
+      if (carries(entry.name)) carry(path, entry);
       const std::string name = name_of(entry.name);
       if (name.empty()) continue;
       const Shape shape = weight_shape(entry.dims).value_or(entry.shape());
@@ -154,10 +187,16 @@ class Weights {
     for (const auto& [key, value] : state.entries) note_key(key->text);
     for (const auto& [key, value] : state.entries) {
       const std::string name = name_of(key->text);
-      if (name.empty()) continue;
+      if (name.empty() && !carries(key->text)) continue;
       const auto tensor = file.tensor(*value, key->text);
       if (!tensor) fail("{}: `{}` is no tensor; is it a state dict?", path.string(), key->text);
-      add(name, TiledMatrix(tensor->matrix(key->text)));
+      if (!name.empty()) {
+        add(name, TiledMatrix(tensor->matrix(key->text)));
+      } else if (is_row_major(*tensor)) {
+        carry(path, {key->text, tensor->dtype, tensor->dims, tensor->offset});
+      } else {
+        fail("{}: `{}` is not contiguous; save the model as safetensors", path.string(), key->text);
+      }
     }
   }
 
@@ -206,7 +245,34 @@ CheckpointInfo describe(const Path& folder, const ModelConfig& config) {
   return info;
 }
 
-CheckpointInfo describe_with_tokenizer(const Path& folder, const ModelConfig& config) {
+std::shared_ptr<Heritage> heritage_of(const Path& folder, const Weights& weights,
+                                      const std::vector<ForeignTensor>& tensors) {
+  auto heritage = std::make_shared<Heritage>();
+  const auto keep = [&](std::string_view name) {
+    if (!is_present(folder / name)) return;
+    heritage->files[std::string(name)] = read_file(folder / name, kMaxSettingsBytes);
+  };
+  keep(kConfigName);
+  if (weights.config.wrapper != nullptr) {
+    for (const auto name : {kProcessorName, kImageProcessorName, kVideoProcessorName}) keep(name);
+  }
+  for (const ForeignTensor& tensor : tensors) {
+    const DType stored = weights.tensors.at(tensor.name).dtype();
+    const DType dtype = stored == DType::f64 ? DType::f32 : stored;  // No run keeps more.
+    if (&tensor == &tensors.front()) heritage->dtype = dtype;
+    if (dtype != heritage->dtype) heritage->other_dtypes[tensor.segments.front().name] = dtype;
+  }
+  heritage->body_prefix = weights.wrapped_prefix;
+  for (const auto& [name, tensor] : weights.carried) heritage->tensors.push_back(tensor);
+  return heritage;
+}
+
+CheckpointInfo describe_with_tokenizer(const Path& folder, const ModelConfig& config,
+                                       const Log& log) {
+  if (config.wrapper != nullptr) {
+    log.info("{} is a {} model. Only its text model is run; an export gets the vision tower back.",
+             folder.string(), config.wrapper->model_type);
+  }
   CheckpointInfo info = describe(folder, config);
   info.tokenizer = find_tokenizer(folder);
   info.chat_template = find_template_copy(folder);
@@ -228,7 +294,8 @@ std::unique_ptr<Checkpoint> open(const Path& folder, const Log& log) {
   if (config.model.tied_output) {
     merge_tied_output(weights.tensors, config.family->output_name, tensors.front().name);
   }
-  const CheckpointInfo info = describe_with_tokenizer(folder, config);
+  CheckpointInfo info = describe_with_tokenizer(folder, config, log);
+  info.heritage = heritage_of(folder, weights, tensors);
   std::unique_ptr<Checkpoint> checkpoint = import_all(Importer(info), weights, tensors);
   weights.report_leftovers(log);
   if (const Path file = folder / "generation_config.json";
@@ -246,9 +313,9 @@ bool holds_weights(const Path& folder) {
   });
 }
 
-std::unique_ptr<Checkpoint> open_without_weights(const Path& folder) {
+std::unique_ptr<Checkpoint> open_without_weights(const Path& folder, const Log& log) {
   refuse_adapter(folder);
-  return Importer(describe_with_tokenizer(folder, read_config(folder / kConfigName)), {})
+  return Importer(describe_with_tokenizer(folder, read_config(folder / kConfigName), log), {})
       .finish({});
 }
 

@@ -194,18 +194,18 @@ void add_stops(TokenizerCopy& copy, const DeclaredIds& ids, const std::vector<in
   });
 }
 
-bool runs_as_qwen2(const TokenizerSpec& spec) {
+bool runs_as(TokenizerClass type, const TokenizerSpec& spec) {
   if (!is_folder(spec.kind)) return spec.kind == TokenizerKind::null;
   const AutoTokenizer source = read_folder_tokenizer(spec);
   const auto* bpe = std::get_if<BpeDescription>(&source.description);
-  return source.type == TokenizerClass::qwen2 ||
-         (bpe != nullptr && has_rules_of(TokenizerClass::qwen2, Json::object(), *bpe));
+  return source.type == type || (bpe != nullptr && has_rules_of(type, Json::object(), *bpe));
 }
 
 }  // namespace
 
 ModelConfig fitted_to_tokenizer(ModelConfig config, const std::optional<TokenizerSpec>& spec) {
-  if (model_type(config) != "qwen2" || !spec || runs_as_qwen2(*spec)) return config;
+  if (model_type(config) != "qwen2" || !spec || runs_as(TokenizerClass::qwen2, *spec))
+    return config;
   ModelSpec& model = config.model;
   if (model.attention_window > 0 || model.hidden % model.heads != 0) {
     fail<UsageError>(
@@ -233,6 +233,11 @@ DeclaredIds write_tokenizer(const CheckpointInfo& info, const ModelConfig& confi
     stops = ids.all_stops();
     if (std::ranges::count(stops, eod) == 0) stops.push_back(eod);
     copy = exported_files(*spec, *tokenizer, config, log);
+    if (model_type(config) == "qwen3_5" && !runs_as(TokenizerClass::qwen3_5, *spec)) {
+      log.warn(
+          "beside this model AutoTokenizer applies Qwen3.5's rules to any vocabulary; load this "
+          "one with PreTrainedTokenizerFast");
+    }
     if (info.chat_template && spec->kind != TokenizerKind::null) {
       add_chat_template(
           copy, *spec, *tokenizer, *info.chat_template,

@@ -7,6 +7,7 @@
 #include "formats/foreign/differences.h"
 #include "formats/foreign/file_matrix.h"
 #include "formats/hugging_face/image_token_writer.h"
+#include "formats/hugging_face/kept_config.h"
 #include "formats/hugging_face/tensors.h"
 #include "formats/hugging_face/tokenizer_writer.h"
 #include "formats/hugging_face/vision.h"
@@ -64,8 +65,9 @@ class Exporter {
 
   SafetensorsEntry entry_of(const ForeignTensor& tensor) const {
     // A 16-bit type would round away most of what a zero-centred gain holds.
-    const DType dtype = needs_one_added(tensor) ? dtype_.value_or(DType::f32)
-                                                : export_dtype(source_, tensor, dtype_);
+    const DType dtype = needs_one_added(tensor)
+                            ? dtype_.value_or(DType::f32)
+                            : export_dtype(source_, tensor, dtype_ ? dtype_ : first_dtype(tensor));
     return {tensor.name, dtype, tensor.stored_dims()};
   }
 
@@ -89,6 +91,14 @@ class Exporter {
   }
 
  private:
+  /// The type that it came in, before a native checkpoint widened it.
+  std::optional<DType> first_dtype(const ForeignTensor& tensor) const {
+    const CheckpointInfo& info = source_.info();
+    if (info.format != CheckpointFormat::native || !info.heritage) return std::nullopt;
+    const auto other = info.heritage->other_dtypes.find(tensor.segments.front().name);
+    return other != info.heritage->other_dtypes.end() ? other->second : info.heritage->dtype;
+  }
+
   bool needs_one_added(const ForeignTensor& tensor) const {
     const std::string& name = tensor.segments.front().name;
     return adds_one_ && name.ends_with("norm.weight") && !is_vision_tensor(name);
@@ -136,12 +146,15 @@ void write_json(const Path& file, const OrderedJson& json) {
 }
 
 void write_weights(Exporter& exporter, const std::vector<ForeignTensor>& tensors,
-                   const Path& folder, int64_t max_shard_bytes) {
+                   const CarriedTensors& carried, const Path& folder, int64_t max_shard_bytes) {
+  std::vector<SafetensorsEntry> entries;
+  entries.reserve(tensors.size() + carried.all().size());
+  for (const ForeignTensor& tensor : tensors) entries.push_back(exporter.entry_of(tensor));
+  for (const CarriedTensor& tensor : carried.all()) entries.push_back(tensor.entry);
   std::vector<std::vector<SafetensorsEntry>> shards(1);
   int64_t shard_bytes = 0;
   int64_t total_bytes = 0;
-  for (const ForeignTensor& tensor : tensors) {
-    const SafetensorsEntry entry = exporter.entry_of(tensor);
+  for (const SafetensorsEntry& entry : entries) {
     if (shard_bytes > 0 && shard_bytes + entry.byte_count() > max_shard_bytes) {
       shards.emplace_back();
       shard_bytes = 0;
@@ -153,13 +166,18 @@ void write_weights(Exporter& exporter, const std::vector<ForeignTensor>& tensors
 
   std::map<std::string, std::string> weight_map;
   auto tensor = tensors.begin();
+  auto other = carried.all().begin();
   for (size_t index = 0; index < shards.size(); ++index) {
     const std::string file = shards.size() == 1 ? "model.safetensors"
                                                 : fmt::format("model-{:05}-of-{:05}.safetensors",
                                                               index + 1, shards.size());
     SafetensorsWriter writer(folder / file, shards[index], {{"format", "pt"}});
     for (const SafetensorsEntry& entry : shards[index]) {
-      exporter.write(*tensor++, writer);
+      if (tensor != tensors.end()) {
+        exporter.write(*tensor++, writer);
+      } else {
+        writer.append(carried.read(*other++));
+      }
       weight_map.emplace(entry.name, file);
     }
     writer.finish();
@@ -200,12 +218,35 @@ void add_vocabulary_row(ModelConfig& config, std::vector<ForeignTensor>& tensors
   }
 }
 
+/// Puts the decoder's tensors where they were in the source, and returns those that were beside
+/// them.
+CarriedTensors restore_surroundings(const CheckpointInfo& info, const ModelConfig& config,
+                                    std::vector<ForeignTensor>& tensors, const Path& folder,
+                                    const Log& log) {
+  if (!info.heritage || (info.heritage->tensors.empty() && config.wrapper == nullptr))
+    return CarriedTensors({});
+  const Heritage& heritage = *info.heritage;
+  const bool was_wrapped = find_wrapper(source_type(heritage)) != nullptr;
+  if (was_wrapped ? config.wrapper == nullptr : model_type(config) != info.family) {
+    log.warn("the model is no longer of the kind that it came as, so {} and the like are left out",
+             heritage.tensors.front().entry.name);
+    return CarriedTensors({});
+  }
+  for (ForeignTensor& tensor : tensors)
+    tensor.name = name_in_wrapper(tensor.name, heritage.body_prefix);
+  for (const auto& [name, contents] : heritage.files) {
+    if (name != kConfigName) write_durably(folder / name, contents);
+  }
+  return CarriedTensors(heritage.tensors);
+}
+
 }  // namespace
 
 void write(const Checkpoint& source, const CheckpointInfo& info, const Path& folder,
            const ConvertOptions& options, const Log& log) {
   Differences differences;
   ModelConfig config = fitted_to_tokenizer(nearest_config(info.model, info.family), info.tokenizer);
+  if (info.heritage) config.wrapper = wrapper_to_keep(*info.heritage, config);
   std::optional<ImageFormat> images;
   if (config.model.vision) {
     images = info.image_format.value_or(standard_image_format(*config.model.vision));
@@ -232,9 +273,19 @@ void write(const Checkpoint& source, const CheckpointInfo& info, const Path& fol
     log.info("transformers has no class for this layout; it needs the model's published code.");
   }
   Exporter exporter(source, info.model, config.model, options.dtype);
-  write_weights(exporter, tensors, folder, options.max_shard_bytes);
-  OrderedJson json = config_json(config, exporter.entry_of(tensors.front()).dtype, ids);
-  if (images) json = vision_config_json(config, json, image_id);
+  const CarriedTensors carried = restore_surroundings(info, config, tensors, folder, log);
+  write_weights(exporter, tensors, carried, folder, options.max_shard_bytes);
+  const DType dtype = exporter.entry_of(tensors.front()).dtype;
+  OrderedJson json = config_json(config, dtype, ids);
+  if (images) {
+    json = vision_config_json(config, json, image_id);
+  } else if (info.heritage) {
+    json = with_kept_keys(json, config, *info.heritage);
+  }
+  if (info.training && info.heritage && !options.dtype && dtype != DType::f32) {
+    log.info("The weights are rounded to {}, as the model came; --dtype fp32 keeps them exact.",
+             name_of(dtype));
+  }
   write_json(folder / kConfigName, json);
   if (info.training) log.info("A Hugging Face folder holds only weights, not the training state.");
 }
