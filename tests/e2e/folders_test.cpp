@@ -84,9 +84,9 @@ TEST_F(Folders, AddedTokensBesideASentencePieceModelCountAndAreExported) {
 
 TEST_F(Folders, TheClassAppliesItsSettings) {
   EXPECT_EQ(document("--load prefix"), (Ids{32, 72, 105, 256}));
-  write("prefix/tokenizer_config.json", R"({"tokenizer_class": "GemmaTokenizer"})");
+  write("prefix/tokenizer_config.json", R"({"tokenizer_class": "CohereTokenizer"})");
   EXPECT_TRUE(mentions(preprocess("--load prefix", "Hi").err,
-                       {"tokenizer_config.json", "GemmaTokenizer", "PreTrainedTokenizerFast"}));
+                       {"tokenizer_config.json", "CohereTokenizer", "PreTrainedTokenizerFast"}));
 }
 
 TEST_F(Folders, DocumentsGetTheStartTokenThatMegatronGivesThem) {
