@@ -79,5 +79,7 @@ class ModelChanges {
 /// Each applies one group of flags, after the model's sizes and the kind of its positions.
 void read_layer_options(ModelChanges& changes);
 void read_rotary(ModelChanges& changes, int64_t seq_length);
+/// After both: refuses rotary flags that no layer would follow.
+void refuse_unused_rotary(ModelChanges& changes);
 
 }  // namespace bevatron

@@ -28,6 +28,7 @@ class ModelReader : ModelChanges {
     read_blocks();
     read_activation();
     read_layer_options(*this);
+    refuse_unused_rotary(*this);
     return model;
   }
 

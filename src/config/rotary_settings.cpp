@@ -41,6 +41,20 @@ void read_llama3(ModelChanges& changes, RotaryConfig& rotary) {
       rotary.llama3, std::optional(scaling));
 }
 
+/// Megatron's YaRN ignores these flags and that of transformers does not, so either reading would
+/// surprise someone.
+void refuse_beside_yarn(const Flags& flags, Findings& findings) {
+  const auto refuse = [&](std::string_view flag) {
+    findings.problem(
+        "{} does not go with --position-embedding-type yarn, beside which Megatron ignores it; "
+        "remove it (a loaded model keeps its own setting)",
+        flag);
+  };
+  if (flags.has("--rotary-percent") && flags.real("--rotary-percent") != 1.0)
+    refuse("--rotary-percent");
+  if (flags.has("--rotary-interleaved")) refuse("--rotary-interleaved");
+}
+
 void read_yarn(ModelChanges& changes, RotaryConfig& rotary) {
   constexpr std::string_view kType = "--position-embedding-type";
   const Flags& flags = changes.flags;
@@ -51,6 +65,7 @@ void read_yarn(ModelChanges& changes, RotaryConfig& rotary) {
          "--yarn-beta-slow", "--no-yarn-correction-range-round-to-int"});
     return changes.set(kType, rotary.yarn, {});
   }
+  if (flags.has(kType)) refuse_beside_yarn(flags, changes.findings);
   const YarnScaling before = rotary.yarn.value_or(YarnScaling{});
   YarnScaling yarn = before;
   take_part(flags, "--rotary-scaling-factor", yarn.factor);
@@ -136,6 +151,29 @@ void read_rotary(ModelChanges& changes, int64_t seq_length) {
     changes.findings.idle_without("a rotary scaling", {kOriginalPositions});
   }
   read_window_rotary(changes);
+}
+
+void refuse_unused_rotary(ModelChanges& changes) {
+  const ModelSpec& model = changes.model;
+  if (model.positions != PositionKind::rotary || !model.window_rotary ||
+      model.attention_window == 0 || !model.layers_without_window.empty() ||
+      model.window_rotary == model.rotary) {
+    return;
+  }
+  const auto refuse = [&](std::string_view flag) {
+    changes.findings.problem(
+        "{} would have no effect, since every layer has a window and so takes only "
+        "--window-rotary-base; remove one of the two, or give --window-attn-skip-freq",
+        flag);
+  };
+  if (changes.flags.text("--position-embedding-type") == "yarn")
+    refuse("--position-embedding-type yarn");
+  for (const char* flag :
+       {"--rotary-base", "--rotary-seq-len-interpolation-factor", "--use-rope-scaling",
+        "--rope-scaling-factor", "--rotary-scaling-factor", "--longrope-long-factors",
+        "--longrope-short-factors", "--dynamic-rope-factor"}) {
+    if (changes.flags.has(flag)) refuse(flag);
+  }
 }
 
 }  // namespace bevatron

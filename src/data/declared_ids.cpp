@@ -105,7 +105,9 @@ DeclaredIds declared_ids_with(const DeclaredIds& model,
                               const TokenizerSpec& spec, const Tokenizer& tokenizer) {
   DeclaredIds own = ids_beside(spec);
   if (model == DeclaredIds()) return own;
-  const bool apply = std::ranges::count(model.all_stops(), tokenizer.eod()) > 0 ||
+  const bool only_numbers =
+      spec.kind == TokenizerKind::null && (!model_spec || model_spec->kind == TokenizerKind::null);
+  const bool apply = only_numbers || std::ranges::count(model.all_stops(), tokenizer.eod()) > 0 ||
                      (model_spec && share_vocabulary(*model_spec, spec, tokenizer));
   if (!apply) return own;
   DeclaredIds ids = model;

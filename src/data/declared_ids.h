@@ -11,7 +11,8 @@ DeclaredIds read_declared_ids(const Path& folder);
 bool is_generation_config(std::string_view text);
 
 /// The ids of a model that is run with a tokenizer: those of the tokenizer's own folder, and the
-/// model's unless they are of another vocabulary. `model_spec` is the tokenizer that it came with.
+/// model's unless they are of another vocabulary. `model_spec` is the tokenizer that it came with;
+/// a model that came with none keeps its ids under NullTokenizer.
 DeclaredIds declared_ids_with(const DeclaredIds& model,
                               const std::optional<TokenizerSpec>& model_spec,
                               const TokenizerSpec& spec, const Tokenizer& tokenizer);

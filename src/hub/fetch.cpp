@@ -7,6 +7,7 @@
 #include "base/stopwatch.h"
 #include "checkpoint/folders.h"
 #include "checkpoint/json_fields.h"
+#include "checkpoint/weight_files.h"
 #include "hub/cache.h"
 
 namespace bevatron::hub {
@@ -33,10 +34,9 @@ Paths small_files(const Listing& listing) {
   return files;
 }
 
-/// The weights or the index of their shards, as transformers prefers them. Empty for neither.
+/// Empty if there is none.
 std::string first_weight_file(const Listing& listing) {
-  for (const char* path : {"model.safetensors", "model.safetensors.index.json", "pytorch_model.bin",
-                           "pytorch_model.bin.index.json"}) {
+  for (const char* path : kWeightFileNames) {
     if (listing.files.contains(path)) return path;
   }
   return {};

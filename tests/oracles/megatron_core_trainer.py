@@ -53,7 +53,8 @@ DEFAULTS = dict(
     window_attn_skip_freq="None",
     no_rope_freq="None",
 )
-TOGGLES = """bf16 qk-layernorm attention-output-gate quick-geglu no-yarn-correction-range-round-to-int
+TOGGLES = """bf16 qk-layernorm attention-output-gate quick-geglu
+no-yarn-correction-range-round-to-int
 group-query-attention rotary-interleaved use-rope-scaling swiglu squared-relu
 no-bias-gelu-fusion disable-bias-linear add-qkv-bias untie-embeddings-and-output-weights"""
 

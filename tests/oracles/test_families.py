@@ -255,3 +255,49 @@ def test_no_export_loses_an_option(bevatron, tmp_path, flags, to, named):
         bevatron, tmp_path / "run", tmp_path / "out", to, "--allow-differences", status=2
     )
     assert named in message
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "flags"),
+    [
+        ("phi3", dict(pad_token_id=None), ""),
+        ("qwen3", dict(head_dim=8, attention_bias=True), "--apply-layernorm-1p"),
+        ("gemma3_text", dict(head_dim=8), ""),
+    ],
+)
+def test_only_queries_and_keys_follow_interleaved_channels(
+    bevatron, tmp_path, family, settings, flags
+):
+    source, run = tmp_path / "source", tmp_path / "run"
+    saved_model(family, source, **settings)
+    flags += " --rotary-interleaved --save-interval 3 --save"
+    bevatron("train", RUN, ADAMW, flags, run, "--load", source)
+    exported = in_float64(convert(bevatron, run, tmp_path / "out", "hf"))
+    assert exported.config.model_type == family
+    ours, logits = greedy(bevatron, run, "5 77 301 8", 1, tmp_path / "logits")
+    assert (logits - logits_after(exported, [5, 77, 301, 8], ours["token_ids"])).abs().max() < 1e-4
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        f"{LLAMA} --rotary-percent 0.5",
+        f"{LLAMA} --attention-output-gate --qk-layernorm --apply-layernorm-1p",
+        "--position-embedding-type rope --parallel-residual",
+    ],
+)
+def test_interleaved_channels_that_cannot_be_moved_are_refused(bevatron, tmp_path, flags):
+    bevatron("train --rotary-interleaved", flags, FRESH, tmp_path / "run")
+    message = refusal(bevatron, tmp_path / "run", tmp_path / "out", "hf", status=2)
+    assert "--rotary-interleaved" in message
+
+
+def test_biases_of_attention_return_from_megatron(bevatron, tmp_path):
+    source = saved_model("qwen3", tmp_path / "source", head_dim=8, attention_bias=True)
+    there = convert(bevatron, tmp_path / "source", tmp_path / "there", "megatron")
+    back = in_float64(convert(bevatron, there, tmp_path / "back", "hf"))
+    torch.testing.assert_close(back.state_dict(), source.state_dict(), atol=0, rtol=0)
+
+    bevatron("train", RUN, SGD, "--load", there, "--save-interval 1 --save", tmp_path / "run")
+    message = refusal(bevatron, tmp_path / "run", tmp_path / "out", "hf", status=2)
+    assert "biases that qwen3 lacks" in message

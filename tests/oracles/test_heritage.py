@@ -205,3 +205,26 @@ def test_a_plan_needs_only_config_json(bevatron, tmp_path, config, count):
     with torch.device("meta"):
         text = AutoConfig.from_pretrained(tmp_path).get_text_config()
         assert AutoModelForCausalLM.from_config(text).num_parameters() == count
+
+
+@pytest.mark.parametrize(
+    "tokenizer", ["--tokenizer-type NullTokenizer --vocab-size 263", "--vocab-size 264"]
+)
+def test_a_folder_without_a_tokenizer_keeps_its_ids_and_settings(bevatron, tmp_path, tokenizer):
+    source, run, name = tmp_path / "source", tmp_path / "run", "generation_config.json"
+    AutoModelForCausalLM.from_config(AutoConfig.for_model("llama", **TEXT)).save_pretrained(source)
+    settings = dict(do_sample=True, temperature=0.6, eos_token_id=[256, 260])
+    (source / name).write_text(json.dumps(settings))
+    bevatron(TRAIN.replace(BYTES, tokenizer), "--finetune --load", source, "--save", run)
+    for start, stops in (source, {256, 259, 260}), (run, {256, 259, 260, 263}):
+        out = convert(bevatron, start, tmp_path / f"{start.name}-out", "hf")
+        assert all(config_of(out)[key] == TEXT[key] for key in TEXT if key.endswith("token_id"))
+        written = json.loads((out / name).read_text())
+        assert (written["temperature"], set(written["eos_token_id"])) == (0.6, stops)
+
+
+def test_gpt_neox_is_refused_inside_an_image_model(bevatron, tmp_path):
+    config = AutoConfig.for_model("llava", text_config=TEXT | dict(model_type="gpt_neox"))
+    config.save_pretrained(tmp_path / "source")
+    message = refusal(bevatron, tmp_path / "source", tmp_path / "out")
+    assert "gpt_neox is supported only alone" in message

@@ -65,23 +65,29 @@ void write_window_size(const ModelSpec& model, OrderedJson& config) {
       model.attention_window > 0 ? OrderedJson(model.attention_window) : OrderedJson();
 }
 
+std::optional<LayerSet> listed_layers(const JsonField& config, int64_t layers,
+                                      std::string_view kind) {
+  const auto listed = config.find("layer_types");
+  if (!listed) return std::nullopt;
+  const std::vector<JsonField> types = listed->items();
+  if (std::ssize(types) != layers) listed->refuse(fmt::format("the model has {} layers", layers));
+  return LayerSet::where(layers, [&](int64_t layer) {
+    const auto type = types[layer].as<std::string>();
+    if (type != kind && type != "full_attention")
+      types[layer].refuse(fmt::format("only full_attention and {} are supported", kind));
+    return type == kind;
+  });
+}
+
 void read_layer_types(const JsonField& config, int64_t window, const LayerSet& usually_full,
                       ModelSpec& model) {
+  const auto windowed = listed_layers(config, model.layers, "sliding_attention");
+  if (windowed && !windowed->empty() && window == 0) {
+    config["layer_types"].items()[*windowed->numbers.begin()].refuse(
+        "the model has no sliding_window in use");
+  }
   model.attention_window = window;
-  model.layers_without_window = usually_full;
-  const auto listed = config.find("layer_types");
-  if (!listed) return;
-  const std::vector<JsonField> types = listed->items();
-  if (std::ssize(types) != model.layers)
-    listed->refuse(fmt::format("the model has {} layers", model.layers));
-  model.layers_without_window = LayerSet::where(model.layers, [&](int64_t layer) {
-    const auto type = types[layer].as<std::string>();
-    if (type == "full_attention") return true;
-    if (type != "sliding_attention")
-      types[layer].refuse("only full_attention and sliding_attention are supported");
-    if (window == 0) types[layer].refuse("the model has no sliding_window in use");
-    return false;
-  });
+  model.layers_without_window = windowed ? windowed->others(model.layers) : usually_full;
 }
 
 void write_layer_types(const ModelSpec& model, OrderedJson& config) {

@@ -18,6 +18,9 @@ void write_attention_bias(const ModelSpec& model, OrderedJson& config);
 /// sliding_window, or `fallback` if it is absent. Null means none, which is 0.
 int64_t window_size(const JsonField& config, int64_t fallback);
 void write_window_size(const ModelSpec& model, OrderedJson& config);
+/// The layers that layer_types, if it is there, calls `kind`. The rest must be full_attention.
+std::optional<LayerSet> listed_layers(const JsonField& config, int64_t layers,
+                                      std::string_view kind);
 /// Gives the layers that `window`, apart from those that layer_types, or else `usually_full`,
 /// names.
 void read_layer_types(const JsonField& config, int64_t window, const LayerSet& usually_full,

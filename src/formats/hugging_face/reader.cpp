@@ -8,10 +8,12 @@
 #include "checkpoint/folders.h"
 #include "checkpoint/heritage.h"
 #include "checkpoint/tokenizer_copy.h"
+#include "checkpoint/weight_files.h"
 #include "data/declared_ids.h"
 #include "formats/foreign/importer.h"
 #include "formats/hugging_face/leftovers.h"
 #include "formats/hugging_face/tensors.h"
+#include "formats/hugging_face/tokenizer_writer.h"
 #include "formats/hugging_face/vision.h"
 #include "formats/image_format_copy.h"
 #include "formats/template_copy.h"
@@ -26,12 +28,9 @@ JsonField read_weight_map(const Path& index) {
   return JsonField::read(index, kMaxIndexBytes)["weight_map"];
 }
 
-/// The file of the weights or the index of their shards, as transformers prefers them.
 std::optional<Path> find_weights(const Path& folder) {
-  for (const std::string name : {"model.safetensors", "pytorch_model.bin"}) {
-    for (const Path& file : {folder / name, folder / (name + ".index.json")}) {
-      if (is_present(file)) return file;
-    }
+  for (const char* name : kWeightFileNames) {
+    if (is_present(folder / name)) return folder / name;
   }
   return std::nullopt;
 }
@@ -295,13 +294,17 @@ std::unique_ptr<Checkpoint> open(const Path& folder, const Log& log) {
     merge_tied_output(weights.tensors, config.family->output_name, tensors.front().name);
   }
   CheckpointInfo info = describe_with_tokenizer(folder, config, log);
-  info.heritage = heritage_of(folder, weights, tensors);
+  const std::shared_ptr<Heritage> heritage = heritage_of(folder, weights, tensors);
+  if (const Path file = folder / kGenerationConfig; is_present(file)) {
+    if (!is_generation_config(read_text_file(file, kMaxSettingsBytes))) {
+      log.warn("{} is not a JSON object, so it is passed over, as in transformers", file.string());
+    } else if (!info.tokenizer) {  // Otherwise it is among the tokenizer's files.
+      heritage->files[kGenerationConfig] = read_file(file, kMaxSettingsBytes);
+    }
+  }
+  info.heritage = heritage;
   std::unique_ptr<Checkpoint> checkpoint = import_all(Importer(info), weights, tensors);
   weights.report_leftovers(log);
-  if (const Path file = folder / "generation_config.json";
-      is_present(file) && !is_generation_config(read_text_file(file, kMaxSettingsBytes))) {
-    log.warn("{} is not a JSON object, so it is passed over, as in transformers", file.string());
-  }
   return checkpoint;
 }
 

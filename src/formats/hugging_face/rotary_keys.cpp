@@ -77,15 +77,18 @@ LongRopeScaling read_long_rope_keys(const RopeObjects& rope, int64_t original, i
           rope.positive_or("attention_factor", long_rope_amplitude(factor, original))};
 }
 
+/// Null if the family can turn that part of each head.
+const char* percent_fault(double percent, const RotaryKeys& keys) {
+  if (keys.percent == 0 && percent != 1) return "only 1 is supported for this architecture";
+  return percent > 1 ? "it must be at most 1" : nullptr;
+}
+
 /// `rotary` has the values that `rope` may override, and `original` overrides that of `rope`.
 RotaryConfig read_table(const RopeObjects& rope, RotaryConfig rotary, const RotaryKeys& keys,
                         std::optional<int64_t> original, const ModelSpec& model) {
   rotary.base = rope.positive_or("rope_theta", rotary.base);
   rotary.percent = rope.positive_or(kPercentKey, rotary.percent);
-  if (rotary.percent > 1 || (keys.percent == 0 && rotary.percent != 1)) {
-    rope[kPercentKey].refuse(keys.percent == 0 ? "only 1 is supported for this architecture"
-                                               : "it must be at most 1");
-  }
+  if (const char* fault = percent_fault(rotary.percent, keys)) rope[kPercentKey].refuse(fault);
   const char* type_key = rope.find("rope_type") ? "rope_type" : "type";
   const auto type = rope.find(type_key) ? rope[type_key].as<std::string>() : "default";
   const int64_t positions = model.max_positions;
@@ -199,10 +202,8 @@ void read_rotary_keys(const JsonField& config, const RotaryKeys& keys, ModelSpec
   const RotaryConfig outer{
       .base = positive(config, keys.base_key, keys.base),
       .percent = positive(config, keys.percent_key, keys.percent > 0 ? keys.percent : 1)};
-  if (outer.percent > 1 || (keys.percent == 0 && outer.percent != 1)) {
-    config[keys.percent_key].refuse(keys.percent == 0 ? "only 1 is supported for this architecture"
-                                                      : "it must be at most 1");
-  }
+  if (const char* fault = percent_fault(outer.percent, keys))
+    config[keys.percent_key].refuse(fault);
   (keys.window_base > 0 ? read_two_tables : read_one_table)(config, keys, outer, model);
   if (const auto dynamic = dynamic_scaling(model)) {
     const double reach = static_cast<double>(model.max_positions) * std::max(dynamic->factor, 1.0);

@@ -5,6 +5,7 @@
 #include <sstream>
 
 #include "base/text.h"
+#include "checkpoint/heritage.h"
 #include "data/declared_ids.h"
 #include "data/tokenizers/auto_tokenizer.h"
 #include "data/tokenizers/bpe_files.h"
@@ -18,7 +19,6 @@ namespace {
 
 constexpr const char* kTokenizerConfig = "tokenizer_config.json";
 constexpr const char* kTokenizerJson = "tokenizer.json";
-constexpr const char* kGenerationConfig = "generation_config.json";
 constexpr const char* kEndOfText = "<|endoftext|>";
 
 /// GPT-2's vocabulary spells each byte as a printable character. With no merges, that is a
@@ -184,6 +184,18 @@ TokenizerCopy exported_files(const TokenizerSpec& spec, const Tokenizer& tokeniz
   return copy;
 }
 
+/// That of a source without a tokenizer, unless its ids have been dropped since.
+void restore_generation_config(TokenizerCopy& copy, const Heritage& heritage,
+                               const std::vector<int32_t>& stops) {
+  const auto file = heritage.files.find(kGenerationConfig);
+  if (file == heritage.files.end() || !copy.files.emplace(*file).second) return;
+  const Json ends = copied_settings(copy, kGenerationConfig).value("eos_token_id", Json());
+  for (const Json& id : ends) {
+    if (id.is_number_unsigned() && std::ranges::count(stops, id.get<int32_t>()) == 0)
+      copy.files.erase(kGenerationConfig);
+  }
+}
+
 /// transformers stops only at the ids of generation_config.json, where there is one.
 void add_stops(TokenizerCopy& copy, const DeclaredIds& ids, const std::vector<int32_t>& stops) {
   if (!copy.files.contains(kGenerationConfig) && stops == ids.ends) return;
@@ -233,6 +245,7 @@ DeclaredIds write_tokenizer(const CheckpointInfo& info, const ModelConfig& confi
     stops = ids.all_stops();
     if (std::ranges::count(stops, eod) == 0) stops.push_back(eod);
     copy = exported_files(*spec, *tokenizer, config, log);
+    if (info.heritage) restore_generation_config(copy, *info.heritage, stops);
     if (model_type(config) == "qwen3_5" && !runs_as(TokenizerClass::qwen3_5, *spec)) {
       log.warn(
           "beside this model AutoTokenizer applies Qwen3.5's rules to any vocabulary; load this "
@@ -243,6 +256,8 @@ DeclaredIds write_tokenizer(const CheckpointInfo& info, const ModelConfig& confi
           copy, *spec, *tokenizer, *info.chat_template,
           spec->kind == TokenizerKind::byte ? kEndOfText : tokenizer->decode({&eod, 1}));
     }
+  } else if (info.heritage) {
+    restore_generation_config(copy, *info.heritage, stops);
   }
   add_stops(copy, ids, stops);
   copy.write_to(folder);

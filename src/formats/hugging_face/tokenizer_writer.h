@@ -6,6 +6,8 @@
 
 namespace bevatron::hugging_face {
 
+inline constexpr const char* kGenerationConfig = "generation_config.json";
+
 /// AutoTokenizer applies Qwen2's rules to any vocabulary that lies beside a Qwen2 model. Where
 /// those are not the tokenizer's, this gives the LLaMA that computes the same, or refuses.
 ModelConfig fitted_to_tokenizer(ModelConfig config, const std::optional<TokenizerSpec>& spec);

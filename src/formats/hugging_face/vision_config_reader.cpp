@@ -171,6 +171,8 @@ std::optional<ModelConfig> read_vision_config(const JsonField& config, const Pat
 
   const JsonField text = config[config.has("llm_config") ? "llm_config" : "text_config"];
   ModelConfig result = read_decoder_config(text, file);
+  if (result.family->model_type == "gpt_neox")
+    text["model_type"].refuse("gpt_neox is supported only alone, not inside an image model");
   ModelSpec& model = result.model;
   result.layout = layout;
   model.tied_output |= config.get("tie_word_embeddings", false);

@@ -86,6 +86,7 @@ void choose_vision_layout(ModelConfig& config) {
   VisionConfig& vision = config.model.vision.value();
   const TowerConfig& tower = vision.tower;
   expect(vision.has_projector(), "no projector yet");
+  expect(config.family->model_type != "gpt_neox", "a gpt_neox decoder beside a vision tower");
   expect(tower.heads * tower.head_size == tower.hidden,
          "a tower whose heads do not add up to its width");
   expect(tower.tile_height == tower.tile_width, "tiles that are not square");

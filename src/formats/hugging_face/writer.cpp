@@ -2,6 +2,8 @@
 
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
+
 #include "checkpoint/folders.h"
 #include "checkpoint/safetensors.h"
 #include "formats/foreign/differences.h"
@@ -13,6 +15,7 @@
 #include "formats/hugging_face/vision.h"
 #include "formats/image_format_copy.h"
 #include "formats/template_copy.h"
+#include "models/options.h"
 #include "models/vision/presets.h"
 #include "models/vision/tensors.h"
 #include "tensor/host.h"
@@ -74,15 +77,15 @@ class Exporter {
   void write(const ForeignTensor& tensor, SafetensorsWriter& writer) {
     const DType dtype = entry_of(tensor).dtype;
     if (needs_one_added(tensor)) {
-      const Tensor gain = whole(tensor, DType::f32);
+      const Tensor gain = with_pairs_split(tensor, DType::f32);
       for (float& value : gain.values<float>()) value += 1;
       const Tensor stored = run_.take(dtype, gain.shape());
       copy_on_host(gain, stored);
       writer.append(stored);
-    } else if (needs_pairs_split(tensor)) {
-      const Tensor values = whole(tensor, dtype);
-      split_rotary_pairs(values, model_.head_size);
-      writer.append(values);
+    } else if (std::ranges::any_of(tensor.segments, [&](const auto& part) {
+                 return needs_pairs_split(part.name);
+               })) {
+      writer.append(with_pairs_split(tensor, dtype));
     } else if (tensor.transposed) {
       write_transposed(whole(tensor, dtype), writer);
     } else {
@@ -106,8 +109,7 @@ class Exporter {
 
   /// That includes the gains of query_norm and key_norm, which have a row for each channel of a
   /// head.
-  bool needs_pairs_split(const ForeignTensor& tensor) const {
-    const std::string& name = tensor.segments.front().name;
+  bool needs_pairs_split(const std::string& name) const {
     return model_.positions == PositionKind::rotary && model_.rotary.interleaved &&
            !is_vision_tensor(name) &&
            (is_module(name, "attention.query") || is_module(name, "attention.key"));
@@ -120,6 +122,18 @@ class Exporter {
       copy_on_host(run, values.slice_rows(row, run.rows()));
       row += run.rows();
     });
+    return values;
+  }
+
+  /// A fused tensor also has rows that no position turns, and those stay where they are.
+  Tensor with_pairs_split(const ForeignTensor& tensor, DType dtype) {
+    Tensor values = whole(tensor, dtype);
+    int64_t row = 0;
+    for (const auto& [name, area] : tensor.segments) {
+      if (needs_pairs_split(name))
+        split_rotary_pairs(values.slice_rows(row, area.shape.rows), model_.head_size);
+      row += area.shape.rows;
+    }
     return values;
   }
 
@@ -208,6 +222,26 @@ void find_image_differences(const ModelConfig& config, const ImageFormat& format
   }
 }
 
+/// No family with norms on queries and keys has biases in its MLP, but an export to Megatron adds
+/// some of zero beside those of attention.
+ModelSpec without_added_biases(const Checkpoint& source, ModelSpec model) {
+  if (!model.linear_bias || !(model.qk_norm || model.wide_qk_norm)) return model;
+  bool all_zero = true;
+  for (const auto& [name, shape] : logical_tensors(model)) {
+    if (is_vision_tensor(name) || !is_module(name, ".mlp.") || !name.ends_with(".bias")) continue;
+    ForeignTensor bias{.name = name, .vector = true};
+    bias.stack(name, {0, 0, shape});
+    stream_rows(source, bias, DType::f32, [&](const Tensor& run) {
+      for (const float value : run.values<float>()) all_zero = all_zero && value == 0;
+    });
+    if (!all_zero) return model;
+  }
+  if (model.has_output_bias()) model.output_bias = OutputBias::present;
+  model.linear_bias = false;
+  simplify_options(model);
+  return model;
+}
+
 /// Appends the mean row to the tensors that have one for each id.
 void add_vocabulary_row(ModelConfig& config, std::vector<ForeignTensor>& tensors) {
   ++config.model.vocab_size;
@@ -235,7 +269,7 @@ CarriedTensors restore_surroundings(const CheckpointInfo& info, const ModelConfi
   for (ForeignTensor& tensor : tensors)
     tensor.name = name_in_wrapper(tensor.name, heritage.body_prefix);
   for (const auto& [name, contents] : heritage.files) {
-    if (name != kConfigName) write_durably(folder / name, contents);
+    if (name != kConfigName && name != kGenerationConfig) write_durably(folder / name, contents);
   }
   return CarriedTensors(heritage.tensors);
 }
@@ -245,7 +279,8 @@ CarriedTensors restore_surroundings(const CheckpointInfo& info, const ModelConfi
 void write(const Checkpoint& source, const CheckpointInfo& info, const Path& folder,
            const ConvertOptions& options, const Log& log) {
   Differences differences;
-  ModelConfig config = fitted_to_tokenizer(nearest_config(info.model, info.family), info.tokenizer);
+  ModelConfig config = fitted_to_tokenizer(
+      nearest_config(without_added_biases(source, info.model), info.family), info.tokenizer);
   if (info.heritage) config.wrapper = wrapper_to_keep(*info.heritage, config);
   std::optional<ImageFormat> images;
   if (config.model.vision) {

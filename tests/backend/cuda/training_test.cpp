@@ -64,13 +64,13 @@ TEST(CudaTraining, Bf16LlamaWithFusedAttentionIsTheCpus) {
 
 TEST(CudaTraining, TheOptionsOfTheLayersAreTheCpus) {
   for (TrainConfig config : {test::small_with_options(), test::small_with_other_options()}) {
+    HostMachine machine;
+    config.model.residual_multiplier.reset();
+    expect_training_as_on_cpu(machine, config, 1e-5);
+    config.execution.dtype = DType::bf16;
     // Otherwise the normed branches magnify bf16's rounding from step to step.
     config.model.residual_multiplier = 0.1;
-    for (const auto& [dtype, tolerance] : {std::pair{DType::f32, 1e-5}, {DType::bf16, 2e-3}}) {
-      config.execution.dtype = dtype;
-      HostMachine machine;
-      expect_training_as_on_cpu(machine, config, tolerance);
-    }
+    expect_training_as_on_cpu(machine, config, 2e-3);
   }
 }
 

@@ -23,6 +23,7 @@ constexpr ForeignFlags kRefused[] = {
      "activation memory"},
     {"--use-bnb-optimizer --decoupled-lr --decoupled-min-lr",
      "the optimizer keeps fp32 state, and has one learning rate"},
+    {"--apply-wd-to-qk-layernorm", "weight decay never applies to the gains of norms"},
     {"--use-precision-aware-optimizer --main-grads-dtype=fp32 --main-params-dtype=fp32 "
      "--exp-avg-dtype=fp32 --exp-avg-sq-dtype=fp32 --grad-reduce-in-bf16",
      "gradient sums and the optimizer's state are always in fp32"},

@@ -14,19 +14,8 @@ constexpr std::pair<const char*, int64_t DeltaNetShape::*> kDeltaNetKeys[] = {
     {"linear_conv_kernel_dim", &DeltaNetShape::conv_width}};
 
 LayerSet read_delta_net_layers(const JsonField& config, int64_t layers) {
-  const auto listed = config.find("layer_types");
-  if (!listed) {
-    return LayerSet::every(layers, size(config, "full_attention_interval", 4)).others(layers);
-  }
-  const std::vector<JsonField> types = listed->items();
-  if (std::ssize(types) != layers) listed->refuse(fmt::format("the model has {} layers", layers));
-  return LayerSet::where(layers, [&](int64_t layer) {
-    const auto type = types[layer].as<std::string>();
-    if (type != "linear_attention" && type != "full_attention") {
-      types[layer].refuse("only linear_attention and full_attention are supported");
-    }
-    return type == "linear_attention";
-  });
+  if (const auto listed = listed_layers(config, layers, "linear_attention")) return *listed;
+  return LayerSet::every(layers, size(config, "full_attention_interval", 4)).others(layers);
 }
 
 void read_qwen3_5(const JsonField& config, ModelSpec& model) {
