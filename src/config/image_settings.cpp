@@ -31,6 +31,9 @@ void read_wording(ImageFormat& format, const Flags& flags, const Vocabulary& voc
                   const CheckpointInfo* saved, Findings& findings) {
   const bool has_templates = flags.command() != Command::convert;
   if (has_templates) findings.at_most_one_of({kPromptFormat, "--sft-template"});
+  if (has_templates && flags.has("--chat-template-kwargs") && !flags.has("--sft-template")) {
+    findings.problem("for an image model, --chat-template-kwargs needs --sft-template; add it");
+  }
   if (flags.has(kPromptFormat)) {
     format.prompt_format = flags.text(kPromptFormat);
     format.chat_template = {};

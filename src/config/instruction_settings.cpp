@@ -33,7 +33,7 @@ void refuse_instruction_flags(const Flags& flags, bool image_model, Findings& fi
        {"--epochs", "--keep-last", "--max-padding-length", "--columns", "--ignore-columns",
         "--sft-template", "--chat-template-kwargs"}) {
     const bool has_template = image_model || flags.has("--data-folder");
-    if (flags.has(flag) && !(has_template && flag.find("-template") != flag.npos)) {
+    if (flags.has(flag) && (!has_template || flag.find("-template") == flag.npos)) {
       findings.problem(
           "{} is for instruction tuning; give --train-data a file of records, or remove it", flag);
     }

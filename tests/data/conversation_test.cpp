@@ -140,6 +140,50 @@ TEST(JinjaTemplates, AGenerationBlockHoldsNoOtherRolesWords) {
   EXPECT_EQ(written(format, {{kUser, "hi"}, {kAssistant, "ho"}}), "«You said »hi«: ho$»");
 }
 
+TEST(JinjaTemplates, AHeaderThatIsAlwaysWrittenIsNoEnd) {
+  const ChatTemplate format{
+      .jinja =
+          "{% for m in messages %}[|turn|][|{{ m.role }}|]{{ m.content }}"
+          "{{ '[|done|]' if m.role == 'assistant' }}[|end|]{% endfor %}[|turn|][|assistant|]"};
+  EXPECT_EQ(written(format, {{kUser, "a"}, {kAssistant, "b"}, {kUser, "c"}, {kAssistant, "d"}}),
+            "[|turn|][|user|]a[|end|][|turn|][|assistant|]«b[|done|][|end|]»"
+            "[|turn|][|user|]c[|end|][|turn|][|assistant|]«d[|done|][|end|]»[|turn|][|assistant|]");
+}
+
+TEST(JinjaTemplates, EmptyQuestionsThatAreSkippedDoNotJoinTwoAnswers) {
+  const ChatTemplate format{
+      .jinja =
+          "{% for m in messages %}<{{ m.role }}>{{ m.content or '' }}<end>{% endfor %}"
+          "{{ '<assistant>' if add_generation_prompt }}"};
+  EXPECT_EQ(
+      written(format, {{kUser, ""}, {kAssistant, "a", "", false}, {kUser, ""}, {kAssistant, "b"}}),
+      "<user><end><assistant>a<end><user><end><assistant>«b<end>»");
+}
+
+TEST(JinjaTemplates, WhatIsLeftOutInPartIsNamedToo) {
+  const auto bytes = make_tokenizer({});
+  const ConversationEncoder encoder(
+      {.jinja = "{% for m in messages if m.role != 'system' %}{{ m.content.split('</think>')[-1] }}"
+                "{{ m.tool_calls[0].name if m.tool_calls }}{% endfor %}"},
+      *bytes);
+  const Field calls = parse_field(R"([{"name": "f"}, {"name": "g"}])", "tool_calls");
+  std::set<std::string> unwritten;
+  encoder.encode(
+      {{kUser, "a"}, {.role = kAssistant, .content = "<think>why</think>b", .others = {calls}}}, {},
+      &unwritten);
+  EXPECT_EQ(unwritten, (std::set<std::string>{"content (in part)", "tool_calls"}));
+  EXPECT_TRUE(mentions(error_of([&] { encoder.encode_prompt({{kSystem, "S"}, {kUser, "a"}}); }),
+                       {"no place for a system message"}));
+}
+
+TEST(JinjaTemplates, AnAnswerInCountlessPiecesIsRefused) {
+  const ChatTemplate format{.jinja =
+                                "{{ eos_token[:2] }}{% for i in range(9999) %}{% generation %}{{ "
+                                "messages[-1].content }}{% endgeneration %}-{% endfor %}"};
+  EXPECT_TRUE(
+      mentions(error_of([&] { written(format, {{kAssistant, "a"}}); }), {"too many pieces"}));
+}
+
 TEST(JinjaTemplates, KeepTheDateThatTheyAreGiven) {
   const ChatTemplate format{.jinja = "{{ strftime_now('%d %b %Y') }}", .date = "2024-07-26"};
   EXPECT_EQ(written(format, {{kUser, "a"}}), "26 Jul 2024");

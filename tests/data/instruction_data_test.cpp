@@ -112,6 +112,30 @@ TEST(Records, ColumnsAreChosenAndTheRestNamed) {
             "u:p a:c |");
 }
 
+TEST(Records, TheBetterAnswersOfPreferencesCanBeLearned) {
+  const ColumnChoice better{{{"completion", "chosen"}}, {"rejected", "train"}};
+  EXPECT_EQ(
+      read(R"({"conversations": [{"from": "human", "value": "p", "train": true}], )"
+           R"("chosen": {"from": "gpt", "value": "c"}, "rejected": {"from": "gpt", "value": "r"}})",
+           "r.json", better),
+      "u:p a:c |");
+  EXPECT_EQ(
+      read(
+          R"({"chosen": [{"from": "human", "value": "p"}, {"from": "gpt", "value": "c"}], "rejected": [1]})",
+          "r.json", better),
+      "u:p a:c |");
+}
+
+TEST(Records, PartsKeepTheirMeaningOutsideMessages) {
+  EXPECT_EQ(
+      read(
+          R"({"prompt": "p", "completion": [{"type": "reasoning", "value": "r"}, {"type": "text", "value": "c"}]})"),
+      "u:p a:c reasoning_content=r |");
+  EXPECT_EQ(
+      read(R"({"messages": [{"role": "tool", "content": [{"type": "celsius", "value": 21}]}]})"),
+      "t: content=((type=celsius,value=21)) |");
+}
+
 TEST(Records, NumbersKeepTheirSpelling) {
   for (const std::string number : {"42", "1.50", "-3e2", "123456789012345678901234567", "true"}) {
     EXPECT_EQ(read(R"({"instruction": "1, 2", "input": NaN, "output": )" + number + "}"),
@@ -142,6 +166,10 @@ TEST(Records, AMalformedOneIsNamedByFileAndPosition) {
            {R"({"instruction": "i", "reply": "o"})", "no 'output' beside 'instruction', 'reply'"},
            {R"({"prompt": "p", "chosen": "c", "rejected": "r"})", "preference record"},
            {R"({"prompt": "p", "completion": "c", "label": false})", "preference record"},
+           {R"({"prompt": "p", "completion": "c", "text": "t", "label": 0.0})",
+            "preference record"},
+           {R"({"prompt": [{"type": "image_url", "value": "u"}], "completion": "c"})", "not text"},
+           {R"({"system": [{"type": "audio", "value": "u"}], "messages": []})", "not text"},
            {R"({"messages": [], "kto_tag": true})", "preference record"},
            {R"({"messages": [], "images": ["a.png"]})", "'images'"},
            {R"({"messages": [{"role": "user", "content": "", "train": true}]})",

@@ -89,9 +89,10 @@ class AnswerSearch {
     if (!prompt) return std::nullopt;
     const size_t first = first_bytes_[turn];
     const auto last = std::find_if(prompt->marks.rbegin(), prompt->marks.rend(), Script::is_input);
-    if (last == prompt->marks.rend())
-      return markers_.prompt_size(text_.bytes, first, prompt->bytes);
-    if (script_.turn_of(*last) != turn - 1 && std::ssize(context) < turn) return std::nullopt;
+    const bool has_words = last != prompt->marks.rend();
+    if (std::ssize(context) < turn && (!has_words || script_.turn_of(*last) != turn - 1))
+      return std::nullopt;
+    if (!has_words) return markers_.prompt_size(text_.bytes, first, prompt->bytes);
     const std::vector<size_t>& ends = ends_[last->source];
     const auto beyond = std::ranges::upper_bound(ends, first);
     if (beyond == ends.begin()) return std::nullopt;
@@ -137,7 +138,7 @@ class AnswerSearch {
     const Text& answered = shorter ? *shorter : text_;
     for (const Mark& mark : answered.marks | std::views::reverse) {
       if (script_.turn_of(mark) != turn || ends_[mark.source].empty() ||
-          script_.sources[mark.source].is_blank)
+          script_.sources[mark.source].visible == 0)
         continue;
       const size_t count = std::ranges::count(answered.marks, mark.source, &Mark::source);
       const size_t end = ends_[mark.source][std::min(count, ends_[mark.source].size()) - 1];
@@ -177,8 +178,9 @@ std::vector<AnswerSpan> find_answer_spans(const Text& text, const Script& script
     for (auto mark = std::ranges::upper_bound(text.marks, begin, {}, &Mark::end);
          mark != text.marks.end() && mark->begin < end; ++mark) {
       const int speaker = script.turn_of(*mark);
-      if (speaker == Script::kNoTurn || script.conversation[speaker].role == Role::assistant)
-        continue;
+      if (speaker == Script::kNoTurn || speaker == turn) continue;
+      const ChatTurn& other = script.conversation[speaker];
+      if (other.role == Role::assistant && other.trained) continue;
       add(begin, mark->begin, turn);
       begin = mark->end;
     }

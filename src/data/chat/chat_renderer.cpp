@@ -16,12 +16,16 @@ using jinja::Value;
 
 constexpr std::array<std::string_view, 4> kTemplateRoles{"system", "user", "assistant", "tool"};
 
+constexpr size_t kMaxKeys = 256;
+
 Value word(std::string_view text) { return std::string(text); }
 
 void put(jinja::Entries& entries, std::string_view key, Value value) {
   const auto has_key = [&](const auto& entry) { return entry.first.as_text()->bytes == key; };
   if (const auto known = std::ranges::find_if(entries, has_key); known != entries.end()) {
     known->second = std::move(value);
+  } else if (entries.size() >= kMaxKeys) {
+    fail("a message has more than {0} keys, or a record more than {0} settings", kMaxKeys);
   } else {
     entries.emplace_back(word(key), std::move(value));
   }
@@ -33,9 +37,7 @@ Value number_of(std::string_view spelling) {
   if (end == spelling.end() && error == std::errc()) return whole;
   if (end == spelling.end())
     fail("{} has more than 64 bits; write it as a string", excerpt(spelling));
-  double real = 0;
-  std::from_chars(spelling.begin(), spelling.end(), real);
-  return real;
+  return std::strtod(std::string(spelling).c_str(), nullptr);
 }
 
 /// Makes values of one key of a message, or of one variable.
@@ -47,9 +49,22 @@ struct ValueMaker {
   Value string(std::string text) const {
     if (script == nullptr) return text;
     script->bytes += text.size() + 8;
-    script->sources.push_back({turn, key, trimmed(text).empty()});
+    script->sources.push_back({turn, key, script->groups, Script::visible_bytes(text)});
     return jinja::Text::from_source(std::move(text),
                                     static_cast<int32_t>(script->sources.size() - 1));
+  }
+
+  /// A key's whole value. Each item of a list is a group of its own.
+  Value whole(const Field& field) const {
+    if (script == nullptr) return (*this)(field);
+    ++script->groups;
+    if (!field.is_list() || key == "content") return (*this)(field);
+    std::vector<Value> items;
+    for (const Field& item : field.items) {
+      ++script->groups;
+      items.push_back((*this)(item));
+    }
+    return Value::list(std::move(items));
   }
 
   Value operator()(const Field& field) const {
@@ -101,6 +116,11 @@ jinja::Template compiled(const std::string& source, const ChatTemplate& format) 
 }
 
 }  // namespace
+
+size_t Script::visible_bytes(std::string_view text) {
+  return std::ranges::count_if(trimmed(text),
+                               [](char byte) { return static_cast<uint8_t>(byte) > ' '; });
+}
 
 ChatRenderer::ChatRenderer(const ChatTemplate& format, const jinja::Text& bos,
                            const jinja::Text& eos)
@@ -168,14 +188,14 @@ jinja::Value ChatRenderer::message_of(size_t turn, Script& script) const {
   if (std::ranges::count(said.others, "content", &Field::key) == 0) {
     std::string text = said.content;
     if (format_.jinja && !said.input.empty()) text.append(kInputSeparator).append(said.input);
-    Value content = maker("content").string(std::move(text));
+    Value content = maker("content").whole(Field::string("", std::move(text)));
     if (wants_parts_) {
       content = Value::list({Value::dict({{word("type"), word("text")}, {word("text"), content}})});
     }
     put(message, "content", std::move(content));
   }
   if (!format_.jinja && !said.input.empty())
-    put(message, "input", maker("input").string(said.input));
+    put(message, "input", maker("input").whole(Field::string("", said.input)));
   for (const Field& other : said.others) {
     if (other.kind == Field::Kind::null) continue;
     if (other.key == "role") {
@@ -187,7 +207,7 @@ jinja::Value ChatRenderer::message_of(size_t turn, Script& script) const {
       continue;
     }
     const bool parses = parses_arguments_ && other.key == "tool_calls";
-    const Value value = maker(other.key)(parses ? with_parsed_arguments(other) : other);
+    const Value value = maker(other.key).whole(parses ? with_parsed_arguments(other) : other);
     put(message, other.key, value);
     // Templates differ in the name, so transformers gives it both.
     if (other.key == "reasoning_content") put(message, "thinking", value);
@@ -204,7 +224,7 @@ Script ChatRenderer::script_of(const Conversation& conversation,
   for (const Field& given : variables) {
     const bool is_data = given.key == "tools" || given.key == "documents";
     put(script.variables, given.key,
-        ValueMaker{is_data ? &script : nullptr, Script::kNoTurn, given.key}(given));
+        ValueMaker{is_data ? &script : nullptr, Script::kNoTurn, given.key}.whole(given));
     script.has_tools = script.has_tools || given.key == "tools";
   }
   return script;

@@ -15,7 +15,9 @@ struct Script {
   struct Source {
     int turn = kNoTurn;
     std::string_view key;  ///< The message's or the variable's.
-    bool is_blank = true;
+    size_t group =
+        0;  ///< Is the same for the strings of one key, or of one call, tool or document.
+    size_t visible = 0;  ///< Its bytes that are not white space.
   };
   static constexpr int kNoTurn = -1;
   /// The sources of the two tokens that a tokenizer may not find in text.
@@ -27,8 +29,10 @@ struct Script {
   jinja::Entries variables;
   std::vector<Source> sources{2};
   size_t bytes = 0;
+  size_t groups = 0;
   bool has_tools = false;
 
+  static size_t visible_bytes(std::string_view text);
   /// Whether the mark is of a message or a variable.
   static bool is_input(const jinja::Mark& mark) { return mark.source > kEndToken; }
   int turn_of(const jinja::Mark& mark) const {

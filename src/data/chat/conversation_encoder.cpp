@@ -3,69 +3,41 @@
 #include <algorithm>
 
 #include "base/text.h"
-#include "data/chat/answer_spans.h"
-#include "data/tokenizers/spelling.h"
+#include "data/chat/text_tokens.h"
 
 namespace bevatron {
 namespace {
 
-/// A tokenizer that finds the token in text gets it as text, because its rules for the space that
-/// follows may depend on it. For another, a mark holds the token's place.
-jinja::Text token_text(const Tokenizer& tokenizer, std::optional<int32_t> id, int32_t source) {
-  if (!id) return {};
-  std::string spelling = tokenizer.decode({&*id, 1});
-  if (tokenizer.finds_in_text(*id)) return {std::move(spelling)};
-  return jinja::Text::from_source(source == Script::kStartToken ? "<s>" : "</s>", source);
-}
+/// Less than this may be lost of a content without a word: a template may rewrite its <think> tags.
+constexpr size_t kTagBytes = 16;
 
-/// Where each token begins, and then where the last ends. Tokenizers add and drop spaces around
-/// special tokens; with any other change to the text, there is no result.
-std::optional<std::vector<std::pair<size_t, size_t>>> token_places(const Tokenizer& tokenizer,
-                                                                   std::span<const int32_t> ids,
-                                                                   std::string_view text) {
-  std::vector<std::pair<size_t, size_t>> places;
-  places.reserve(ids.size());
-  size_t at = 0;
-  for (const int32_t& id : ids) {
-    const std::string bytes = tokenizer.decode({&id, 1});
-    std::string_view token = bytes;
-    if (!text.substr(at).starts_with(token)) {
-      if (token.starts_with(' ') && text.substr(at).starts_with(token.substr(1))) {
-        token.remove_prefix(1);
-      } else {
-        at = std::min(text.find_first_not_of(" \t\n", at), text.size());
-        if (token.starts_with(' ')) token.remove_prefix(1);
-        if (!text.substr(at).starts_with(token)) return std::nullopt;
-      }
-    }
-    places.emplace_back(at, at + token.size());
-    at += token.size();
-  }
-  if (!trimmed(text.substr(at)).empty()) return std::nullopt;
-  return places;
-}
-
-/// By turn, whether the text holds any of its words; and the keys of which it holds none.
+/// By turn, whether the text holds any of its words. `unwritten` gets the keys that it leaves out.
 std::vector<bool> find_written(const jinja::Text& text, const Script& script,
                                std::set<std::string>* unwritten) {
-  std::vector<bool> is_written(script.sources.size());
+  const std::vector<Script::Source>& sources = script.sources;
+  std::vector<size_t> shown(sources.size());
   for (const jinja::Mark& mark : text.marks) {
-    if (Script::is_input(mark) && mark.begin < mark.end) is_written[mark.source] = true;
+    if (!Script::is_input(mark)) continue;
+    shown[mark.source] += Script::visible_bytes(
+        std::string_view(text.bytes).substr(mark.begin, mark.end - mark.begin));
   }
   std::vector<bool> turns(script.messages.size());
-  // The sources of one key of one turn are neighbours.
-  for (size_t at = Script::kEndToken + 1; at < script.sources.size();) {
-    const auto [turn, key, ignored] = script.sources[at];
-    bool has_words = false;
-    bool shows_words = false;
-    for (;
-         at < is_written.size() && script.sources[at].turn == turn && script.sources[at].key == key;
-         ++at) {
-      has_words = has_words || !script.sources[at].is_blank;
-      shows_words = shows_words || (!script.sources[at].is_blank && is_written[at]);
+  for (size_t at = Script::kEndToken + 1; at < sources.size();) {
+    const Script::Source& first = sources[at];
+    size_t given = 0;
+    size_t written = 0;
+    const size_t start = at;
+    for (; at < sources.size() && sources[at].group == first.group; ++at) {
+      given += sources[at].visible;
+      written += std::min(shown[at], sources[at].visible);
     }
-    if (shows_words && turn != Script::kNoTurn) turns[turn] = true;
-    if (has_words && !shows_words && unwritten != nullptr) unwritten->emplace(key);
+    if (written > 0 && first.turn != Script::kNoTurn) turns[first.turn] = true;
+    if (unwritten == nullptr || given == 0) continue;
+    if (written == 0) {
+      unwritten->emplace(first.key);
+    } else if (at == start + 1 && written + kTagBytes < given) {
+      unwritten->insert(fmt::format("{} (in part)", first.key));
+    }
   }
   return turns;
 }
@@ -94,15 +66,11 @@ struct ConversationEncoder::Parts {
         bos(token_text(words, words.bos(), Script::kStartToken)),
         eos(token_text(words, words.eod(), Script::kEndToken)),
         renderer(format, bos, eos),
-        markers(renderer, eos.bytes) {
-    for (const auto& [kind, text] :
-         split_pattern(format.jinja ? "" : std::string_view(format.end))) {
-      end.append(kind == PatternPart::Kind::eos   ? eos
-                 : kind == PatternPart::Kind::bos ? bos
-                                                  : jinja::Text{std::string(text)});
-    }
-    if (format.jinja) end = markers.end() == eos.bytes ? eos : jinja::Text{markers.end()};
-    const std::vector<int32_t> ids = ids_before(end, end.bytes.size());
+        markers(format.jinja ? TurnMarkers(renderer, words, eos.bytes) : TurnMarkers()),
+        end(!format.jinja                ? filled(format.end)
+            : markers.end() == eos.bytes ? eos
+                                         : jinja::Text{markers.end()}) {
+    const std::vector<int32_t> ids = tokenize_text(tokenizer, end);
     end_of_turn = ids.size() == 1 ? ids[0] : tokenizer.eod();
     if (ids.size() == 1 || format.jinja) return;
     fail(
@@ -111,45 +79,17 @@ struct ConversationEncoder::Parts {
         format.name, excerpt(format.end), ids.size());
   }
 
-  /// The ids of the text's first `size` bytes.
-  std::vector<int32_t> ids_before(const jinja::Text& text, size_t size) const {
-    const std::string_view bytes = text.bytes;
-    std::vector<int32_t> ids;
-    size_t begin = 0;
-    for (const auto& [first, last, source] : text.marks) {
-      if (source != Script::kStartToken && source != Script::kEndToken) continue;
-      if (first < begin || first == last || last > size) continue;
-      tokenizer.encode(bytes.substr(begin, first - begin), ids);
-      ids.push_back(source == Script::kEndToken ? tokenizer.eod() : tokenizer.bos().value());
-      begin = last;
-    }
-    tokenizer.encode(bytes.substr(begin, size - begin), ids);
-    return ids;
-  }
-
-  /// Under a model's template, the tokens that overlap a span, as in transformers. Under a pattern,
-  /// all from the first by which the whole text's tokens part from the prompt's.
-  std::vector<bool> tokens_in(std::span<const AnswerSpan> spans, const jinja::Text& text,
-                              std::span<const int32_t> ids) const {
-    std::vector<bool> trained(ids.size());
-    const auto places = format.jinja ? token_places(tokenizer, ids, text.bytes) : std::nullopt;
-    for (const AnswerSpan& span : spans) {
-      size_t first = 0;
-      size_t last = 0;
-      if (places) {
-        const auto count = [&](const auto& holds) {
-          return std::ranges::partition_point(*places, holds) - places->begin();
-        };
-        first = count(
-            [&](auto place) { return place.second <= span.begin && place.first < span.begin; });
-        last = count([&](auto place) { return place.first < span.end; });
+  jinja::Text filled(std::string_view pattern, std::string_view content = {}) const {
+    using Kind = PatternPart::Kind;
+    jinja::Text result;
+    for (const PatternPart& part : split_pattern(pattern)) {
+      if (part.kind == Kind::bos || part.kind == Kind::eos) {
+        result.append(part.kind == Kind::bos ? bos : eos);
       } else {
-        first = std::ranges::mismatch(ids, ids_before(text, span.begin)).in1 - ids.begin();
-        last = span.end == text.bytes.size() ? ids.size() : ids_before(text, span.end).size();
+        result.bytes += part.kind == Kind::text ? part.text : content;
       }
-      for (size_t at = first; at < std::min(last, ids.size()); ++at) trained[at] = true;
     }
-    return trained;
+    return result;
   }
 
   ChatTemplate format;
@@ -194,7 +134,10 @@ MarkedText ConversationEncoder::encode(const Conversation& conversation,
     spans.back().end = text.bytes.size();
   }
   MarkedText marked{ids_of(text)};
-  marked.trained = parts_->tokens_in(spans, text, marked.ids);
+  const TokenizedText whole{parts_->tokenizer, text, marked.ids};
+  auto trained = format.jinja ? whole.overlapping(spans) : std::nullopt;
+  marked.trained =
+      trained ? *std::move(trained) : whole.after_prompts(spans, parts_->end_of_turn, parts_->end);
   return marked;
 }
 
@@ -204,26 +147,30 @@ std::vector<int32_t> ConversationEncoder::encode_prompt(const Conversation& conv
 
 jinja::Text ConversationEncoder::text_of(const Conversation& conversation, bool prompts) const {
   const Script script = parts_->renderer.script_of(conversation);
-  return parts_->renderer.render(script, script.messages, prompts);
+  jinja::Text text = parts_->renderer.render(script, script.messages, prompts);
+  const std::vector<bool> is_written = find_written(text, script, nullptr);
+  if (!conversation.empty() && conversation[0].role == Role::system && !is_written[0] &&
+      Script::visible_bytes(conversation[0].content) > 0) {
+    fail("the chat template {} has no place for a system message; put its words into the prompt",
+         parts_->format.name);
+  }
+  return text;
 }
 
 std::vector<int32_t> ConversationEncoder::ids_of(const jinja::Text& text) const {
-  return parts_->ids_before(text, text.bytes.size());
+  return tokenize_text(parts_->tokenizer, text);
 }
 
-std::pair<jinja::Text, jinja::Text> ConversationEncoder::around_answer() const {
-  const Conversation sample{{Role::user, "Where?"}, {Role::assistant, "North."}};
-  const Script script = parts_->renderer.script_of(sample);
-  const jinja::Text text = parts_->renderer.render(script, script.messages, false);
-  const auto spans = find_answer_spans(text, script, parts_->renderer, parts_->markers);
-  const size_t own = text.bytes.rfind(sample[1].content);
-  if (spans.empty() || own == std::string::npos || own < spans.front().begin) {
-    fail("the chat template {} writes no answer; choose another with --sft-template",
-         parts_->format.name);
+std::vector<int32_t> ConversationEncoder::encode_answer(std::string_view answer) const {
+  if (!parts_->format.jinja) return ids_of(parts_->filled(parts_->format.assistant, answer));
+  const MarkedText exchange = encode({{Role::user, "?"}, {Role::assistant, std::string(answer)}});
+  std::vector<int32_t> ids;
+  for (size_t at = 0; at < exchange.ids.size(); ++at) {
+    if (exchange.trained[at]) ids.push_back(exchange.ids[at]);
   }
-  const size_t after = own + sample[1].content.size();
-  const size_t end = std::min(text.bytes.find(parts_->end.bytes, after), spans.back().end);
-  return {text.slice(spans.front().begin, own), text.slice(after, std::max(end, after))};
+  const auto end = std::find(ids.rbegin(), ids.rend(), end_of_turn());
+  if (end != ids.rend()) ids.erase(end.base() - 1, ids.end());
+  return ids;
 }
 
 int32_t ConversationEncoder::end_of_turn() const { return parts_->end_of_turn; }

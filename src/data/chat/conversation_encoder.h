@@ -32,8 +32,8 @@ class ConversationEncoder {
   /// For a caller that puts a text together itself.
   jinja::Text text_of(const Conversation& conversation, bool prompts) const;
   std::vector<int32_t> ids_of(const jinja::Text& text) const;
-  /// What the model writes before and after an answer's own text, without the end token.
-  std::pair<jinja::Text, jinja::Text> around_answer() const;
+  /// What follows a prompt's ids, without the end token. Patterns tokenize it by itself.
+  std::vector<int32_t> encode_answer(std::string_view answer) const;
 
   /// The token that ends an answer; the end of a document if no single one does.
   int32_t end_of_turn() const;

@@ -133,7 +133,11 @@ std::string Field::as_text() const {
   std::string joined;
   for (const Field& part : items) {
     const Field* piece = is_list() ? part.find({"text", "value"}) : nullptr;
-    if (piece == nullptr || !piece->items.empty()) {
+    const auto says_more = [&](const Field& member) {
+      return &member != piece && member.has_value() &&
+             (member.key != "type" || member.text != "text");
+    };
+    if (piece == nullptr || !piece->items.empty() || std::ranges::any_of(part.items, says_more)) {
       fail("'{}' is not text; write it as one string", key);
     }
     joined += piece->text;
@@ -141,9 +145,10 @@ std::string Field::as_text() const {
   return joined;
 }
 
-std::optional<bool> Field::as_truth() const {
-  if (is_same_key(text, "true")) return true;
-  return is_same_key(text, "false") ? std::optional(false) : std::nullopt;
+std::optional<bool> Field::as_switch() const {
+  if (text == "1" || text == "1.0" || is_same_key(text, "true")) return true;
+  if (text == "0" || text == "0.0" || is_same_key(text, "false")) return false;
+  return std::nullopt;
 }
 
 std::vector<Field>& Field::as_list(std::string_view what) {

@@ -36,8 +36,8 @@ struct Field {
 
   /// A string, number or null, or a list of parts such as {"type": "text", "text": "..."}.
   std::string as_text() const;
-  /// Nothing unless it is spelled as true or false, in any case.
-  std::optional<bool> as_truth() const;
+  /// Nothing unless it is 0 or 1, or spelled as true or false in any case.
+  std::optional<bool> as_switch() const;
   /// `what` names the items, for the message if it is no list.
   std::vector<Field>& as_list(std::string_view what);
   /// A table's cell holds a list or an object as a string of JSON. This gives that value.

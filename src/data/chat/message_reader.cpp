@@ -57,11 +57,10 @@ std::optional<bool> take_training_mark(Field& owner) {
         "loss_mask", "step_loss_mask", "masked", "mask"}) {
     const Field mark = owner.take({key});
     if (!mark.has_value()) continue;
-    const bool is_one = mark.text == "1" || mark.text == "1.0" || mark.as_truth() == true;
-    const bool is_zero = mark.text == "0" || mark.text == "0.0" || mark.as_truth() == false;
-    if (!is_one && !is_zero) fail("'{}' is {}; it must be 0 or 1", key, excerpt(mark.text));
+    const std::optional<bool> is_one = mark.as_switch();
+    if (!is_one) fail("'{}' is {}; it must be 0 or 1", key, excerpt(mark.text));
     if (key == "mask") fail("trainers differ in what 'mask' means; write \"train\": true or false");
-    const bool says = is_one != (key == "masked");
+    const bool says = *is_one != (key == "masked");
     if (trained && *trained != says) fail("'{}' contradicts another key of it; keep one", key);
     trained = says;
   }
@@ -118,10 +117,12 @@ class MessageReader {
     Field content =
         may_lack ? message.take({"content", "value"}) : message.take_required({"content", "value"});
     const auto is_part = [](const Field& item) {
-      return item.has({"type"}) && item.find({"text", "value"}) != nullptr;
+      return item.has({"type"}) && item.find({"type"})->text.ends_with("text") &&
+             item.find({"text", "value"}) != nullptr;
     };
     const bool is_result = turn.role == Role::tool &&
-                           (content.is_object() || !std::ranges::all_of(content.items, is_part));
+                           (content.is_object() || (content.is_list() && content.items.empty()) ||
+                            !std::ranges::all_of(content.items, is_part));
     if (is_result || (content.kind == Field::Kind::null && calls_.has_value())) {
       content.key = "content";
       turn.others.push_back(std::move(content));

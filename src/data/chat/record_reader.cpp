@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include <utility>
 #include "base/error.h"
 #include "base/text.h"
 #include "data/chat/message_reader.h"
@@ -13,12 +14,23 @@ namespace {
 constexpr std::string_view kRecordForms =
     "a record has messages, conversations, instruction and output, prompt and completion, or text";
 
+/// Takes the key out of the record, and out of its messages unless they need it.
+void hide_key(Field& row, const std::string& key) {
+  row.take({key});
+  if (key == "role" || key == "from" || key == "content" || key == "value") return;
+  for (Field& member : row.items) {
+    for (Field& item : member.items) {
+      if (item.has({"role", "from"})) item.take({key});
+    }
+  }
+}
+
 /// Gives the renamed columns that the row has. A mapping picks the form, so the keys of other forms
 /// that would win over it go to `unread`.
 std::vector<std::string> choose_columns(Field& row, const ColumnChoice& columns,
                                         std::set<std::string>& unread) {
   std::vector<std::string> found_columns;
-  for (const std::string& column : columns.ignored) row.take({column});
+  for (const std::string& column : columns.ignored) hide_key(row, column);
   std::vector<Field> chosen;
   for (const auto& [key, column] : columns.renamed) {
     const Field* found = row.find({column});
@@ -33,6 +45,15 @@ std::vector<std::string> choose_columns(Field& row, const ColumnChoice& columns,
       if (const Field other = row.take({key}); other.has_value()) unread.insert(other.key);
     }
   };
+  // Beside a mapped answer and no other question, the messages are its prompt.
+  const auto is_chosen = [&](std::string_view key) {
+    return std::ranges::count(chosen, key, &Field::key) > 0;
+  };
+  if (is_chosen("completion") && !is_chosen("prompt") && !row.has({"prompt", "instruction"}) &&
+      row.has({"messages", "conversations"})) {
+    chosen.push_back(row.take({"messages", "conversations"}));
+    chosen.back().key = "prompt";
+  }
   for (const Field& member : chosen) {
     const bool is_text = member.key == "text";
     const bool is_completion = member.key == "prompt" || member.key == "completion";
@@ -62,8 +83,10 @@ void refuse_other_objectives(const Field& row) {
   }
   for (const std::string_view key : {"label", "kto_tag"}) {
     const Field* label = row.find({key});
-    const bool has_answers = !row.has({"text"}) && label != nullptr;
-    if (!has_answers || (!label->as_truth() && label->text != "0" && label->text != "1")) continue;
+    // Beside a lone text, a label is its class.
+    const bool is_document = row.has({"text"}) && !row.has({"messages", "conversations", "prompt",
+                                                            "instruction", "completion"});
+    if (label == nullptr || is_document || !label->as_switch()) continue;
     fail(
         "its '{0}' is {1}, so it is a preference record, and next-token training would learn the "
         "bad answers too. Keep only the good records, and give --ignore-columns {0}",
@@ -83,6 +106,15 @@ bool holds_messages(const Field& side) {
   if (side.is_list()) return side.items.empty() || side.items[0].has({"role", "from"});
   return side.text.starts_with("[{\"") && side.text.find("\"role\"") != std::string::npos &&
          side.text.find("\"content\"") != std::string::npos && side.text.ends_with("}]");
+}
+
+/// A list of one message, whose content is these parts.
+Field as_message(std::string role, Field parts) {
+  const std::string key = std::exchange(parts.key, "content");
+  return {Field::Kind::list,
+          key,
+          {},
+          {Field::object(key, {Field::string("role", std::move(role)), std::move(parts)})}};
 }
 
 class RecordReader {
@@ -138,6 +170,11 @@ class RecordReader {
       read_exchange(question, {"completion", answer});
       return true;
     }
+    if (const Field* answers = row_.find({"completion"});
+        answers != nullptr && holds_messages(*answers)) {
+      read_answers(row_.take({"completion"}));
+      return true;
+    }
     if (has({"text"})) record_.text = row_.take({"text"}).as_text();
     return record_.text.has_value();
   }
@@ -155,6 +192,8 @@ class RecordReader {
     if (holds_messages(question)) {
       read_messages(std::move(question), turns, record_.unread);
       for (ChatTurn& turn : turns) turn.trained = false;
+    } else if (question.is_list()) {
+      read_messages(as_message("user", std::move(question)), turns, record_.unread);
     } else {
       turns.push_back({Role::user, question.as_text(), row_.take({"input", "context"}).as_text()});
     }
@@ -162,7 +201,11 @@ class RecordReader {
     if (answer.has({"role", "from"})) {
       return read_answers({Field::Kind::list, answer.key, {}, {answer}});
     }
-    turns.push_back({Role::assistant, answer.as_text()});
+    if (answer.is_list()) {
+      read_answers(as_message("assistant", std::move(answer)));
+    } else {
+      turns.push_back({Role::assistant, answer.as_text()});
+    }
     take_reasoning(row_, turns.back());
   }
 

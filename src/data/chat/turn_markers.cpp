@@ -8,6 +8,7 @@ namespace bevatron {
 namespace {
 
 constexpr size_t kMaxMarkerBytes = 80;
+constexpr size_t kMaxSampleBytes = 4096;
 
 /// What stands between a turn's text and the next turn's, or the end.
 std::string text_after(const jinja::Text& text, const Script& script, int turn) {
@@ -23,7 +24,8 @@ std::string text_after(const jinja::Text& text, const Script& script, int turn) 
 
 }  // namespace
 
-TurnMarkers::TurnMarkers(const ChatRenderer& renderer, std::string eos) : eos_(std::move(eos)) {
+TurnMarkers::TurnMarkers(const ChatRenderer& renderer, const Tokenizer& tokenizer,
+                         const std::string& eos) {
   const Conversation sample{{Role::system, "Guide ships."},
                             {Role::user, "Where?"},
                             {Role::assistant, "North."},
@@ -41,14 +43,25 @@ TurnMarkers::TurnMarkers(const ChatRenderer& renderer, std::string eos) : eos_(s
     return std::string();
   };
   const std::string prompt = after(1, 2, true);
-  header_ = trimmed(std::string_view(prompt).substr(shared_size(prompt, after(1, 2, false))));
-
+  const std::string asked = after(1, 2, false);
   const std::string inner = after(2, 5, false);
   const std::string last = after(2, 3, false);
+  if (!eos.empty()) tokens_.push_back(eos);
+  std::vector<int32_t> ids;
+  tokenizer.encode((prompt + inner + last).substr(0, kMaxSampleBytes), ids);
+  for (const int32_t& id : ids) {
+    const std::string token(trimmed(tokenizer.decode({&id, 1})));
+    if (tokenizer.is_added(id) && !token.empty() && !is_marker(token)) tokens_.push_back(token);
+  }
+  header_ = trimmed(std::string_view(prompt).substr(shared_size(prompt, asked)));
+
+  // Where questions and answers end alike, what follows the first marker closes or continues the
+  // conversation, as a header that is written unasked does.
+  const auto after_question = markers_in(asked);
   const auto shared = markers_in(std::string_view(inner).substr(0, shared_size(inner, last)));
-  const bool always_prompts = !trimmed(prompt).empty() && trimmed(last).ends_with(trimmed(prompt));
-  if (!shared.empty() && !always_prompts) {
-    inner_end_ = last_end_ = shared.back();
+  if (!shared.empty()) {
+    const bool end_alike = !after_question.empty() && trimmed(last).ends_with(trimmed(asked));
+    inner_end_ = last_end_ = end_alike ? after_question.front() : shared.back();
     return;
   }
   if (const auto markers = markers_in(inner); !markers.empty()) inner_end_ = markers.front();
@@ -56,9 +69,12 @@ TurnMarkers::TurnMarkers(const ChatRenderer& renderer, std::string eos) : eos_(s
 }
 
 std::string_view TurnMarkers::first_piece(std::string_view text) const {
-  if (!eos_.empty() && text.starts_with(eos_)) return text.substr(0, eos_.size());
+  for (const std::string& token : tokens_) {
+    if (text.starts_with(token)) return text.substr(0, token.size());
+  }
   const std::string_view head = text.substr(0, kMaxMarkerBytes);
-  const size_t close = head[0] == '<'   ? head.find_first_of("<> \n", 1)
+  const size_t close = head[0] == '<'           ? head.find_first_of("<> \n", 1)
+                       : head.starts_with("[|") ? head.find_first_of("[] \n", 1)
                        : head[0] == '[' ? head.find_first_not_of("ABCDEFGHIJKLMNOPQRSTUVWXYZ_/", 1)
                                         : head.npos;
   if (close != head.npos && close > 1 && head[close] == (head[0] == '<' ? '>' : ']')) {
@@ -70,7 +86,8 @@ std::string_view TurnMarkers::first_piece(std::string_view text) const {
 }
 
 bool TurnMarkers::is_marker(std::string_view piece) const {
-  return piece == eos_ || (piece.size() > 2 && (piece[0] == '<' || piece[0] == '['));
+  return std::ranges::count(tokens_, piece) > 0 ||
+         (piece.size() > 2 && (piece[0] == '<' || piece[0] == '['));
 }
 
 std::vector<std::string_view> TurnMarkers::markers_in(std::string_view text) const {

@@ -3,16 +3,20 @@
 #include <string>
 #include <string_view>
 
+#include <vector>
 #include "data/chat/chat_renderer.h"
+#include "data/tokenizer.h"
 
 namespace bevatron {
 
 /// How a template opens and ends an answer, found by running it on a sample. A marker is a word
-/// such as <|im_end|> or [/INST], whether or not the tokenizer has a token for it.
+/// for which the tokenizer has an added token, or one that looks like <|im_end|> or [/INST].
 class TurnMarkers {
  public:
+  /// For a template that is known to mark its answers and their end.
+  TurnMarkers() = default;
   /// `eos` spells the tokenizer's end token, which is a marker whatever it looks like.
-  TurnMarkers(const ChatRenderer& renderer, std::string eos);
+  TurnMarkers(const ChatRenderer& renderer, const Tokenizer& tokenizer, const std::string& eos);
 
   /// What ends the last answer. If the template writes nothing there, what ends an earlier one.
   const std::string& end() const { return last_end_.empty() ? inner_end_ : last_end_; }
@@ -33,8 +37,8 @@ class TurnMarkers {
   /// Of the whole pieces that both begin with.
   size_t shared_size(std::string_view a, std::string_view b) const;
 
-  std::string eos_;
-  std::string header_;  ///< What add_generation_prompt adds.
+  std::vector<std::string> tokens_;  ///< The tokenizer's that stand around the sample's turns.
+  std::string header_;               ///< What add_generation_prompt adds.
   std::string inner_end_;
   std::string last_end_;
 };

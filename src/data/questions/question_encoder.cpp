@@ -49,7 +49,7 @@ QuestionStyle question_style(std::string_view set_name) {
 }
 
 QuestionEncoder::QuestionEncoder(ChatTemplate format, const Tokenizer& tokenizer)
-    : format_(std::move(format)), chat_(format_, tokenizer), around_answer_(chat_.around_answer()) {
+    : format_(std::move(format)), chat_(format_, tokenizer) {
   if (!format_.jinja && !(format_.system_inside_user && format_.default_system)) {
     opening_ = chat_.text_of({}, false);
   }
@@ -102,13 +102,6 @@ std::vector<int32_t> QuestionEncoder::prompt(const Question& question, QuestionS
   const int64_t taken = std::ssize(chat_.ids_of(bare.slice(0, middle))) +
                         std::ssize(chat_.ids_of(bare.slice(middle, bare.bytes.size())));
   return chat_.ids_of(text_of(question, style, passages_within(question, room - taken)));
-}
-
-std::vector<int32_t> QuestionEncoder::answer(std::string_view text) const {
-  jinja::Text whole = around_answer_.first;
-  whole.bytes += text;
-  whole.append(around_answer_.second);
-  return chat_.ids_of(whole);
 }
 
 }  // namespace bevatron

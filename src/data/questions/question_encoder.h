@@ -27,7 +27,7 @@ class QuestionEncoder {
 
   /// The passages are cut so that the prompt has about `room` tokens at most; the rest never is.
   std::vector<int32_t> prompt(const Question& question, QuestionStyle style, int64_t room) const;
-  std::vector<int32_t> answer(std::string_view text) const;
+  std::vector<int32_t> answer(std::string_view text) const { return chat_.encode_answer(text); }
   int32_t end_of_turn() const { return chat_.end_of_turn(); }
 
  private:
@@ -41,7 +41,6 @@ class QuestionEncoder {
   /// The start and the system message, after which patterns put the passages. A model's own
   /// template has no such place, so there they begin the user's turn.
   std::optional<jinja::Text> opening_;
-  std::pair<jinja::Text, jinja::Text> around_answer_;
 };
 
 }  // namespace bevatron
