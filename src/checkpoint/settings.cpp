@@ -312,6 +312,7 @@ template <class T>
 concept Marked = requires(T marked) { marked.field; };
 
 template <class T>
+// NOLINTNEXTLINE(performance-unnecessary-value-param): fields() visits mutable references.
 OrderedJson encode(T value) {
   if constexpr (std::is_floating_point_v<T>) {
     return stored_number(value);

@@ -26,8 +26,7 @@ TEST(Jinja, EndlessWorkIsRefused) {
            loop + "{% set n.v = [n.v, n.v] %}{% endfor %}{{ n.v }}",
            loop + "{% set n.v = [n.v, n.v] %}{% endfor %}{{ n.v | tojson }}",
            loop + "{% set n.v = [n.v, n.v] %}{% endfor %}{{ n.v == n.v }}",
-           "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ "
-           "f(60) }}"}) {
+           "{% macro f(n) %}{{ f(n - 1) ~ f(n - 1) if n }}{% endmacro %}{{ f(60) }}"}) {
     EXPECT_TRUE(mentions(rendering_error(source), {"line 1", "steps"})) << source;
   }
   EXPECT_TRUE(mentions(rendering_error("{{ ('a' * 1000) * 5000 }}"), {"writes more than"}));
@@ -43,8 +42,7 @@ TEST(Jinja, EndlessDepthIsRefused) {
            "{{ a" + times(" if b", 9999) + " }}", times("{% if a %}", 9999),
            "{% set " + times("(", 9999) + times(")", 9999) + " %}",
            "{% macro f() %}{{ f() }}{% endmacro %}{{ f() }}",
-           "{% set n = namespace(v=[]) %}{% for i in range(999) %}{% set n.v = [n.v] %}{% endfor "
-           "%}"}) {
+           "{% set v = [] %}" + times("{% set v = [v] %}", 999)}) {
     EXPECT_TRUE(mentions(rendering_error(source), {"more than", "deep"})) << source.substr(0, 40);
   }
 }

@@ -108,7 +108,7 @@ STATEMENTS = [
     " y }}{% filter upper %}b{% endfilter %}",
     "{% set ns = namespace() %}{% set ns.t %}a{% endset %}{{ ns.t }}{{ ns['t'] }}{{ ns.u }}",
     "{% set g = n | select %}{{ g | first }}{{ g | list }}{{ g | list }}",
-    "{% generation %}{% set y = 1 %}{{ messages[-1].content }}{% endgeneration %}{{ y }}"
+    "a{% generation %}{% set y = 1 %}{{ messages[-1].content }}{% endgeneration %}{{ y }}"
     "{% if 0 %}{{ 1 | nofilter }}{% endif %}",
     "{% macro f(a) %}{% endmacro %}{{ f(1, 2) }}",
     "{% set a, b = [1] %}",

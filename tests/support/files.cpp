@@ -16,6 +16,7 @@ class WithoutTheHub : public ::testing::Environment {
   }
 };
 
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization): gtest_main has no other hook.
 const auto* const without_the_hub = ::testing::AddGlobalTestEnvironment(new WithoutTheHub);
 
 }  // namespace

@@ -48,8 +48,7 @@ class FieldParser {
     } else if (token.starts_with('[')) {
       field.kind = Field::Kind::list;
       for (auto item : checked(value.get_array())) {
-        read(checked(std::move(item)), field.items.emplace_back(Field{.key = field.key}),
-             depth + 1);
+        read(checked(item), field.items.emplace_back(Field{.key = field.key}), depth + 1);
       }
     } else if (token.starts_with('"')) {
       field.kind = Field::Kind::string;

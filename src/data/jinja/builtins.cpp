@@ -27,7 +27,7 @@ class BoundBuiltin final : public Object {
     return method_of(run, Value::dict({}), name).value_or(Value());
   }
   bool is_callable() const override { return true; }
-  Value call(Run& run, Arguments arguments) override {
+  Value call(Run& run, Arguments&& arguments) override {
     return builtin_(run, subject_, std::move(arguments));
   }
 
@@ -44,7 +44,7 @@ class Namespace final : public Object {
     const Value* value = find_entry(run, entries_, name);
     return value != nullptr ? *value : Value();
   }
-  void assign(Run& run, const Value& name, Value value) override {
+  void assign(Run& run, const Value& name, Value&& value) override {
     set_entry(run, entries_, name, std::move(value));
   }
 

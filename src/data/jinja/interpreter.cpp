@@ -57,7 +57,7 @@ class Interpreter {
         : interpreter_(interpreter), definition_(definition), scope_(std::move(scope)) {}
 
     bool is_callable() const override { return true; }
-    Value call(Run& /*run*/, Arguments arguments) override {
+    Value call(Run& /*run*/, Arguments&& arguments) override {
       return interpreter_.call_macro(definition_, scope_, std::move(arguments));
     }
 

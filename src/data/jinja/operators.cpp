@@ -326,6 +326,7 @@ Value slice_of(Run& run, const Value& value, const Value& start, const Value& st
   const auto [first, count, stride] = places_of(std::ssize(list->items), start, stop, step);
   run.spend(count);
   std::vector<Value> items;
+  items.reserve(count);
   for (int64_t at = 0; at < count; ++at) items.push_back(list->items[first + at * stride]);
   return Value::list(std::move(items), list->kind);
 }

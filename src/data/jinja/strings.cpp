@@ -40,6 +40,7 @@ std::vector<Value> split_at_spaces(Run& run, const Text& text, int64_t most, boo
     words.back().second = bytes.size();
   }
   std::vector<Value> parts;
+  parts.reserve(words.size());
   for (const auto& [begin, end] : words) parts.emplace_back(run.slice(text, begin, end));
   run.spend(3 * parts.size());
   return parts;

@@ -84,11 +84,11 @@ std::string Value::described() const {
 
 Value Object::attribute(Run& /*run*/, std::string_view /*name*/) { return {}; }
 
-void Object::assign(Run& /*run*/, const Value& /*name*/, Value /*value*/) {
+void Object::assign(Run& /*run*/, const Value& /*name*/, Value&& /*value*/) {
   fail("only a namespace's attributes can be set");
 }
 
-Value Object::call(Run& /*run*/, Arguments /*arguments*/) {
+Value Object::call(Run& /*run*/, Arguments&& /*arguments*/) {
   fail("a loop or a namespace cannot be called");
 }
 

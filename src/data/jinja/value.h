@@ -123,9 +123,9 @@ class Object {
   virtual ~Object() = default;
 
   virtual Value attribute(Run& run, std::string_view name);
-  virtual void assign(Run& run, const Value& name, Value value);
+  virtual void assign(Run& run, const Value& name, Value&& value);
   virtual bool is_callable() const { return false; }
-  virtual Value call(Run& run, Arguments arguments);
+  virtual Value call(Run& run, Arguments&& arguments);
 };
 
 /// One rendering: its objects, its clock, and the work that it may still do.

@@ -310,7 +310,7 @@ bool starts_with_csv_header(std::string_view text, bool has_text_name, const Row
     const std::string_view name = trimmed(cell.text, "\"");
     return !name.empty() && std::ranges::all_of(name, [&](unsigned char letter) {
       return std::isalpha(letter) != 0 || letter == '_' ||
-             (std::isdigit(letter) != 0 && letter != name[0]);
+             (std::isdigit(letter) != 0 && static_cast<char>(letter) != name[0]);
     });
   };
   return std::ranges::any_of(kDelimiters, [&](char delimiter) {

@@ -17,7 +17,8 @@ FuzzTarget rows_target(std::string name, const Path& file, std::vector<std::stri
             // A column of nulls can claim any length in a few bytes.
             while (const std::unique_ptr<RowChunk> chunk = rows->next()) {
               chunk->for_each([&](int64_t row) { chunk->json(row); });
-              if ((count += chunk->size()) > 100'000) return;
+              count += chunk->size();
+              if (count > 100'000) return;
             }
             encode_corpus({file}, {.workers = 1}, *make_tokenizer({}), {}, [](const auto&) {});
           }};
