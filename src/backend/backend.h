@@ -32,6 +32,9 @@ class Backend : public OpRunner {
   /// Null where an op has run by the time it returns; otherwise the way to streams and events.
   virtual AsyncBackend* async() { return nullptr; }
 
+  /// False where ops are only counted. What would follow from their results is then assumed.
+  virtual bool computes() const { return true; }
+
   virtual MemoryUse memory_use() const = 0;
   /// How many more bytes the device could hand out.
   virtual int64_t memory_available() const = 0;

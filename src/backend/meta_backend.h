@@ -41,6 +41,8 @@ class MetaBackend final : public Backend {
   std::string description() const override { return "meta"; }
   DeviceLimits measure_limits() override { return {rates_.fp32_flops, rates_.bytes}; }
 
+  bool computes() const override { return false; }
+
   Tensor empty(DType dtype, Shape shape) override;
   MemoryUse memory_use() const override { return arena_.use(); }
   int64_t memory_available() const override { return std::numeric_limits<int64_t>::max(); }

@@ -24,6 +24,8 @@ namespace bevatron {
 inline constexpr std::string_view kAdamMeanPrefix = "adam_mean.";
 inline constexpr std::string_view kAdamVariancePrefix = "adam_variance.";
 inline constexpr std::string_view kFp8HistoryPrefix = "fp8_history.";
+/// LoadLedger's earlier shares, in a run with experts.
+inline constexpr std::string_view kExpertSharesName = "expert_shares";
 
 enum class CheckpointFormat { native, hugging_face, megatron };
 

@@ -25,6 +25,8 @@ constexpr auto names(Activation) {
 constexpr auto names(SoftmaxKind) { return std::array{"vanilla", "off_by_one", "learnable"}; }
 constexpr auto names(OutputBias) { return std::array{"as_mlp", "present", "absent"}; }
 constexpr auto names(NormPlacement) { return std::array{"before", "after", "both"}; }
+constexpr auto names(RouterScore) { return std::array{"softmax", "sigmoid", "sqrt_softplus"}; }
+constexpr auto names(DropPolicy) { return std::array{"probs", "position"}; }
 constexpr auto names(TowerKind) { return std::array{"internvit", "clip", "siglip"}; }
 constexpr auto names(ResizeFilter) {
   return std::array{"nearest", "lanczos", "bilinear", "bicubic", "box", "hamming"};
@@ -89,6 +91,61 @@ void fields(auto& visit, DeltaNetShape& shape) {
   visit("key_size", shape.key_size);
   visit("value_size", shape.value_size);
   visit("conv_width", shape.conv_width);
+}
+
+void fields(auto& visit, LatentShape& shape) {
+  visit("query_rank", shape.query_rank);
+  visit("key_value_rank", shape.key_value_rank);
+  visit("plain_size", shape.plain_size);
+  visit("rotary_size", shape.rotary_size);
+  visit("value_size", shape.value_size);
+  visit("normed", shape.normed);
+}
+
+void fields(auto& visit, GateLimits& limits) {
+  visit("clamp", limits.clamp);
+  visit("offset", limits.offset);
+}
+
+void fields(auto& visit, RouterOptions& router) {
+  visit("chosen", router.chosen);
+  visit("score", router.score);
+  visit("normalizes", router.normalizes);
+  visit("scale", router.scale);
+  visit("groups", router.groups);
+  visit("chosen_groups", router.chosen_groups);
+  visit("group_summands", router.group_summands);
+}
+
+void fields(auto& visit, Balancing& balancing) {
+  visit("microbatch_loss", balancing.microbatch_loss);
+  visit("sequence_loss", balancing.sequence_loss);
+  visit("global_loss", balancing.global_loss);
+  visit("z_loss", balancing.z_loss);
+  visit("bias_rate", balancing.bias_rate);
+  visit("sinkhorn", balancing.sinkhorn);
+  visit("capacity", balancing.capacity);
+  visit("drop_policy", balancing.drop_policy);
+  visit("jitter", balancing.jitter);
+}
+
+void fields(auto& visit, Mixture& mixture) {
+  visit("experts", mixture.experts);
+  visit("width", mixture.width);
+  visit("router", mixture.router);
+  visit("router_bias", mixture.router_bias);
+  visit("expert_bias", mixture.expert_bias);
+  visit("weighs_input", mixture.weighs_input);
+  visit("shared_width", mixture.shared_width);
+  visit("shared_gate", mixture.shared_gate);
+  visit("balancing", mixture.balancing);
+}
+
+void fields(auto& visit, LookAhead& ahead) {
+  visit("depths", ahead.depths);
+  visit("loss_factor", ahead.loss_factor);
+  visit("repeated", ahead.repeated);
+  visit("detached", ahead.detached);
 }
 
 void fields(auto& visit, RotaryConfig& rotary) {
@@ -183,6 +240,11 @@ void fields(auto& visit, ModelSpec& model) {
   visit_if_set(visit, "window_rotary", model.window_rotary);
   visit_if_set(visit, "delta_net_layers", model.delta_net_layers);
   visit_if_set(visit, "delta_net", model.delta_net);
+  visit_if_set(visit, "latent", model.latent);
+  visit_if_set(visit, "gate_limits", model.gate_limits);
+  visit_if_set(visit, "expert_layers", model.expert_layers);
+  visit_if_set(visit, "mixture", model.mixture);
+  visit_if_set(visit, "look_ahead", model.look_ahead);
 }
 
 void fields(auto& visit, Progress& progress) {

@@ -5,20 +5,27 @@
 namespace bevatron {
 namespace {
 
-int ranks_before(const MeshShape& shape, size_t axis) {
-  int ranks = 1;
-  for (const auto size : std::span(kAxisSizes).first(axis)) ranks *= shape.*size;
-  return ranks;
+/// The ranks that differ from rank 0 only along the axis.
+RankGroup along(const MeshShape& shape, Axis axis) {
+  const int stage = shape.tp * shape.dp;
+  switch (axis) {
+    case Axis::tensor: return {0, 1, shape.tp};
+    case Axis::data: return {0, shape.tp, shape.dp};
+    case Axis::pipeline: return {0, stage, shape.pp};
+    default: break;
+  }
+  if (!shape.experts) return {};
+  const int grid = shape.experts->size();
+  return axis == Axis::experts ? RankGroup{0, 1, grid} : RankGroup{0, grid, stage / grid};
 }
 
 }  // namespace
 
-int MeshShape::world_size() const { return ranks_before(*this, kAxisSizes.size()); }
-
 RankGroup group_of(const MeshShape& shape, Group purpose, int rank) {
   const GroupSpec& spec = kGroups.at(static_cast<size_t>(purpose));
-  const int stride = ranks_before(shape, static_cast<size_t>(spec.first_axis));
-  const int size = ranks_before(shape, static_cast<size_t>(spec.last_axis) + 1) / stride;
+  const RankGroup outermost = along(shape, spec.last_axis);
+  const int stride = along(shape, spec.first_axis).stride;
+  const int size = outermost.stride * outermost.size / stride;
   const RankGroup all{rank - rank / stride % size * stride, stride, size};
   if (purpose != Group::pipeline_ends) return all;
   const int last = all.member(size - 1);

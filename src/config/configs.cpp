@@ -4,6 +4,7 @@
 
 #include "config/data_kinds.h"
 #include "config/execution_settings.h"
+#include "config/expert_settings.h"
 #include "config/image_settings.h"
 #include "config/instruction_settings.h"
 #include "config/model_settings.h"
@@ -170,6 +171,7 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
   config.vocab_may_be_padded = source.checkpoint && source.info()->vocab_may_be_padded &&
                                source.info()->model.vocab_size == config.model.vocab_size;
   config.mesh = read_mesh(flags, world_size, findings);
+  config.mesh.experts = read_expert_grid(flags, config.model, config.mesh, findings);
   config.execution = read_execution(flags, deepspeed, config.model, config.mesh, findings);
   config.tokenizer = vocabulary.spec;
   config.declared_ids = vocabulary.declared_ids;
@@ -279,6 +281,7 @@ EvalConfig eval_config(const Flags& flags, int world_size, const Log& log) {
   EvalConfig config;
   config.model = read_model(flags, source.info(), vocabulary.size, seq_length, findings);
   config.mesh = read_mesh(flags, world_size, findings);
+  config.mesh.experts = read_expert_grid(flags, config.model, config.mesh, findings);
   config.execution = read_execution(flags, {}, config.model, config.mesh, findings);
   config.tokenizer = vocabulary.spec;
   DataRequest request{

@@ -23,7 +23,8 @@ void check_tensor_split(const ModelSpec& model, int tp, Findings& findings) {
   };
   check("--num-attention-heads", model.heads);
   if (model.kv_groups != model.heads) check("--num-query-groups", model.kv_groups);
-  check("--ffn-hidden-size", model.ffn_hidden);
+  if (model.expert_layers.size() < model.layers) check("--ffn-hidden-size", model.ffn_hidden);
+  check("--moe-shared-expert-intermediate-size", model.mixture.shared_width);
   if (!model.delta_net_layers.empty()) check("--linear-num-key-heads", model.delta_net.key_heads);
 }
 
@@ -178,6 +179,10 @@ ExecutionConfig read_execution(const Flags& flags, const DeepSpeedFile& deepspee
                             .sequence_parallel = flags.has("--sequence-parallel") && mesh.tp > 1,
                             .pipeline = read_pipeline(flags, model.layers, mesh.pp, findings),
                             .recompute = read_recompute(flags, model.layers, findings)};
+  if (model.has_experts()) {
+    execution.sequence_parallel = mesh.tp > 1;  // It changes no result.
+    if (execution.fp8) findings.problem("--fp8-format does not cover experts; use --bf16 alone");
+  }
   const RecomputeMode mode = execution.recompute.mode;
   execution.partition_saved_inputs =
       (mode == RecomputeMode::uniform || mode == RecomputeMode::block) &&

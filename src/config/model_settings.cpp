@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "config/expert_settings.h"
 #include "config/instruction_settings.h"
 #include "config/model_changes.h"
 #include "config/retro_settings.h"
@@ -27,7 +28,10 @@ class ModelReader : ModelChanges {
     read_rotary(*this, seq_length);
     read_blocks();
     read_activation();
+    take("--activation-func-clamp-value", model.gate_limits.clamp);
+    take("--glu-linear-offset", model.gate_limits.offset);
     read_layer_options(*this);
+    read_experts(*this);
     refuse_unused_rotary(*this);
     return model;
   }
@@ -155,6 +159,7 @@ void derive_sizes(ModelSpec& model, int64_t seq_length, Findings& findings) {
                       model.hidden));
     }
   }
+  if (model.mixture.width == 0) model.mixture.width = model.ffn_hidden;
   if (model.head_size != 0 || model.heads == 0) return;
   if (model.hidden % model.heads == 0) {
     model.head_size = model.hidden / model.heads;
@@ -204,7 +209,9 @@ void check_model(const ModelSpec& model, const CheckpointInfo* saved, int64_t se
         seq_length, model.max_positions);
   }
   if (model.heads == 0) return;  // That has been reported, and no layer can be built.
-  for (const std::string& fault : option_faults(model)) findings.problem("{}", fault);
+  const std::vector<std::string> faults = option_faults(model);
+  for (const std::string& fault : faults) findings.problem("{}", fault);
+  if (!faults.empty()) return;
   if (const int64_t count = parameter_count(model); count > kMaxParameters) {
     findings.problem(
         "the model would have {:.1e} parameters; check --num-layers, --hidden-size and "

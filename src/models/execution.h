@@ -58,6 +58,8 @@ struct ExecutionConfig {
   bool partition_saved_inputs = false;
   /// The outputs of norms and activations are kept for the backward pass, rather than replayed.
   bool keep_cheap_values = false;
+  /// For plans: the rows that a rank's experts get, over an even share.
+  double assumed_imbalance = 1.25;
   FrozenParts frozen;
   bool recompute_tower = false;  ///< Every layer of a vision tower, whatever `recompute` says.
   std::shared_ptr<const Objective> objective = make_objective();

@@ -19,6 +19,12 @@ Model::Model(const ModelSpec& config, const ExecutionConfig& execution, Backend&
       context_{backend, params_, TensorParallel(backend, *mesh.tp, execution.sequence_parallel)} {
   context_.keep_cheap_values = execution.keep_cheap_values;
   if (execution.fp8) context_.fp8 = &fp8_.emplace(*execution.fp8, backend, mesh);
+  if (config.has_experts()) {
+    ledger_.emplace(backend, config.routers(), config.mixture.experts,
+                    config.mixture.balancing.bias_rate);
+    context_.experts = {mesh.experts.get(), &*ledger_, mesh.shape.experts.value_or(ExpertGrid()),
+                        execution.assumed_imbalance};
+  }
   const int chunks = execution.pipeline.chunks_per_rank;
   for (int chunk = 0; chunk < chunks; ++chunk) {
     stages_.emplace_back(context_, config, execution,

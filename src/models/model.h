@@ -5,6 +5,7 @@
 
 #include "comm/mesh.h"
 #include "models/decoder/stage.h"
+#include "nn/experts/load_ledger.h"
 
 namespace bevatron {
 
@@ -24,6 +25,7 @@ class Model {
   DecoderStage& whole() { return stages_.front(); }
   const Objective& objective() const { return *objective_; }
   Fp8Scaling* fp8() const { return context_.fp8; }
+  LoadLedger* ledger() const { return context_.experts.ledger; }  ///< Null without experts.
   /// The multiple that a microbatch's token count must be.
   int64_t token_multiple() const {
     return context_.tp.sequence_parallel() ? context_.tp.size() : 1;
@@ -33,6 +35,7 @@ class Model {
   std::shared_ptr<const Objective> objective_;
   ParamStore params_;
   std::optional<Fp8Scaling> fp8_;
+  std::optional<LoadLedger> ledger_;
   LayerContext context_;
   std::deque<DecoderStage> stages_;
 };

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <ranges>
 
+#include "models/mixture_options.h"
 #include "ops/delta_net.h"
 
 namespace bevatron {
@@ -56,6 +57,9 @@ class FaultFinder {
         [&](const ModelOption& option, auto member) { check(option, model_.*member); });
     check({.flag = "--linear-attention-freq"}, model_.delta_net_layers);
     if (!model_.delta_net_layers.empty()) check(model_.delta_net);
+    check({.flag = "--moe-layer-freq"}, model_.expert_layers);
+    if (model_.has_experts())
+      std::ranges::move(mixture_faults(model_), std::back_inserter(faults_));
     if (model_.positions == PositionKind::rotary) check(model_.rotary);
     if (const auto& other = model_.window_rotary) {
       check(*other);
@@ -137,6 +141,12 @@ class FaultFinder {
   }
 
   void check_combinations() {
+    expect(!model_.gate_limits || is_gated(model_.activation),
+           "--activation-func-clamp-value and --glu-linear-offset need a gated MLP, such as "
+           "--quick-geglu");
+    expect(model_.gate_limits.clamp >= 0 &&
+               std::isfinite(model_.gate_limits.clamp + model_.gate_limits.offset),
+           "--activation-func-clamp-value must be above 0, and --glu-linear-offset finite");
     expect(!model_.qk_norm || !model_.wide_qk_norm,
            "--qk-layernorm and --qk-norm-across-heads exclude each other; keep one");
     expect(
@@ -196,6 +206,12 @@ std::vector<SetOption> set_options(const ModelSpec& model) {
     options.push_back({{"delta_net_layers", "--linear-attention-freq"},
                        layers_text(model.delta_net_layers, model.layers, kDeltaNetSpelling)});
   }
+  const auto [clamp, offset] = model.gate_limits;
+  if (clamp > 0)
+    options.push_back({{"gate_clamp", "--activation-func-clamp-value"}, fmt::format("{}", clamp)});
+  if (offset != 0)
+    options.push_back({{"gate_offset", "--glu-linear-offset"}, fmt::format("{}", offset)});
+  if (model.has_experts()) std::ranges::move(mixture_options(model), std::back_inserter(options));
   return options;
 }
 
@@ -210,6 +226,10 @@ void simplify_options(ModelSpec& model) {
   reset_if(model.attention_scale, std::pow(static_cast<double>(model.head_size), -0.5));
   if (model.has_output_bias() == model.linear_bias) model.output_bias = OutputBias::as_mlp;
   if (model.delta_net_layers.empty()) model.delta_net = {};
+  if (!model.has_experts()) model.mixture = {};
+  if (RouterOptions& router = model.mixture.router; router.chosen_groups == router.groups) {
+    router.groups = router.chosen_groups = router.group_summands = 1;
+  }
 
   if (model.layers_without_window.size() == model.layers) model.attention_window = 0;
   if (model.attention_window == 0) {

@@ -53,8 +53,20 @@ int64_t longest_sequence(const ModelSpec& model) { return model.max_positions; }
 
 int64_t parameter_count(const ModelSpec& config) {
   int64_t count = 0;
-  for (const LogicalTensor& tensor : logical_tensors(config)) count += tensor.shape.count();
+  for (const LogicalTensor& tensor : logical_tensors(config)) {
+    if (!is_buffer(tensor.name)) count += tensor.shape.count();
+  }
   return count;
+}
+
+int64_t active_parameter_count(const ModelSpec& config) {
+  int64_t one_of_each_layer = 0;
+  for (const LogicalTensor& tensor : logical_tensors(config)) {
+    if (tensor.name.find(".experts.0.") != std::string::npos)
+      one_of_each_layer += tensor.shape.count();
+  }
+  return parameter_count(config) -
+         (config.mixture.experts - config.mixture.router.chosen) * one_of_each_layer;
 }
 
 double flops_per_sample(const ModelSpec& config, int64_t seq_length) {

@@ -3,11 +3,13 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "models/layer_set.h"
 #include "models/retro/config.h"
 #include "models/vision/config.h"
+#include "nn/experts/options.h"
 #include "nn/mixer_options.h"
 #include "nn/rotary.h"
 #include "ops/options.h"
@@ -16,12 +18,24 @@
 namespace bevatron {
 
 inline constexpr int64_t kMaxStoredLayers = 1 << 12;
+inline constexpr int64_t kMaxExperts = 1 << 12;
 
 enum class PositionKind { learned, rotary, none };
 /// Of a layer's norms, around each of its branches.
 enum class NormPlacement { before, after, both };
 /// Of attention's output matrix.
 enum class OutputBias { as_mlp, present, absent };
+
+/// Multi-token prediction: in training, depth j also predicts the token j after the next one.
+struct LookAhead {
+  int64_t depths = 0;
+  double loss_factor = 0.1;  ///< Of the mean of the depths' losses.
+  bool repeated = false;     ///< All depths are one module.
+  bool detached = false;     ///< Their gradient stays out of the rest of the model.
+
+  int64_t modules() const { return repeated && depths > 0 ? 1 : depths; }
+  bool operator==(const LookAhead&) const = default;
+};
 
 /// A decoder-only transformer. Every family of models is a set of values of this struct.
 struct ModelSpec {
@@ -66,6 +80,12 @@ struct ModelSpec {
   std::optional<RotaryConfig> window_rotary;
   LayerSet delta_net_layers;  ///< They have a gated DeltaNet in place of attention.
   DeltaNetShape delta_net;
+  /// With it, `head_size` is plain_size + rotary_size, and `kv_groups` equals `heads`.
+  std::optional<LatentShape> latent;
+  GateLimits gate_limits;
+  LayerSet expert_layers;  ///< They have the mixture in place of an MLP.
+  Mixture mixture;
+  LookAhead look_ahead;
 
   double hidden_dropout = 0.1;
   double attention_dropout = 0.1;
@@ -77,6 +97,11 @@ struct ModelSpec {
 
   bool has_window(int64_t layer) const {
     return attention_window > 0 && !layers_without_window.contains(layer);
+  }
+  bool has_experts() const { return !expert_layers.empty(); }
+  /// The decoder's, and then those of look-ahead, whose layers are of its last one's kind.
+  int64_t routers() const {
+    return expert_layers.size() + (expert_layers.contains(layers - 1) ? look_ahead.modules() : 0);
   }
   bool has_output_bias() const {
     return output_bias == OutputBias::as_mlp ? linear_bias : output_bias == OutputBias::present;
@@ -98,6 +123,9 @@ struct LogicalTensor {
 ///     layers.N.attention.{query_norm,key_norm}.{weight,bias}   layers.N.attention.sinks.weight
 ///     layers.N.{mlp_norm,mlp_output_norm}.{weight,bias}
 ///     layers.N.mlp.{gate,up,down}.{weight,bias}
+///     layers.N.mlp.router.{weight,bias}   layers.N.mlp.router.expert_bias
+///     layers.N.mlp.experts.E.{gate,up,down}.{weight,bias}
+///     layers.N.mlp.shared.{gate,up,down}.weight   layers.N.mlp.shared_gate.weight
 ///     final_norm.{weight,bias}   output.weight
 ///
 /// Retro adds layers.N.cross_attention_norm and layers.N.cross_attention, named as attention's are,
@@ -109,7 +137,12 @@ std::vector<LogicalTensor> logical_tensors(const ModelSpec& config);
 /// The most tokens that the model may see at once.
 int64_t longest_sequence(const ModelSpec& model);
 
+/// Whether the tensor is always in fp32, has no gradient, and counts as no parameter.
+inline bool is_buffer(std::string_view name) { return name.ends_with(kExpertBiasName); }
+
 int64_t parameter_count(const ModelSpec& config);
+/// Without those of the experts that a token does not choose.
+int64_t active_parameter_count(const ModelSpec& config);
 
 /// Whether the tensor is of a tower, a projector or Retro's parts, and the model has no such part.
 bool lacks_part_of(const ModelSpec& model, std::string_view name);

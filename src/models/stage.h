@@ -5,7 +5,7 @@
 
 #include "autograd/tape.h"
 #include "data/microbatch.h"
-#include "nn/fp8_scaling.h"
+#include "nn/context.h"
 
 namespace bevatron {
 
@@ -13,8 +13,9 @@ namespace bevatron {
 struct StageRun {
   Tape& tape;  ///< It records in training, and only then.
   const Microbatch& batch;
-  Tensor loss_total;         ///< As in Objective::add_loss.
-  float gradient_scale = 1;  ///< As in Objective::add_loss.
+  Tensor loss_total;   ///< As in Objective::add_loss.
+  Tensor side_totals;  ///< As in Pass.
+  GradientScales scales;
   Fp8Pass fp8;
   /// Called in the backward pass as the store's parameters [first, end) get their gradients for
   /// this microbatch, from the stage's last to its first.

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <span>
 #include <string_view>
+#include <vector>
 
 #include "autograd/tape.h"
 #include "nn/fp8_scaling.h"
@@ -10,6 +12,18 @@
 
 namespace bevatron {
 
+class LoadLedger;
+
+/// Where a rank stands among those that hold the experts.
+struct ExpertPlace {
+  Communicator* ranks = nullptr;  ///< These two are null where layers are built but never run.
+  LoadLedger* ledger = nullptr;
+  ExpertGrid grid;
+  double assumed_imbalance = 1;  ///< See ExecutionConfig.
+
+  int rank() const { return ranks != nullptr ? ranks->rank() : 0; }
+};
+
 /// What the layers of one rank share. It outlives them.
 struct LayerContext {
   Backend& backend;
@@ -18,6 +32,7 @@ struct LayerContext {
   Fp8Scaling* fp8 = nullptr;  ///< Null unless products take 8-bit operands.
   RandomKey dropout_key;
   bool keep_cheap_values = false;  ///< See ExecutionConfig.
+  ExpertPlace experts;
 };
 
 /// Dropout at one place in a model. The place's name, not its rank, picks the random stream.
@@ -36,6 +51,17 @@ class DropoutSite {
 
 class KvCache;
 
+/// The losses that layers add to the objective. Look-ahead has one for each depth, from the last
+/// on.
+enum SideLoss : int { side_microbatch, side_sequence, side_global, side_z, side_look_ahead };
+
+/// What one microbatch's sum of each loss weighs in the step's gradient.
+struct GradientScales {
+  float loss = 0;
+  float routing = 0;
+  std::vector<float> look_ahead;  ///< By depth.
+};
+
 /// One forward pass of one microbatch. The per-token tensors cover all of its tokens.
 struct Pass {
   Tape* tape = nullptr;
@@ -47,6 +73,12 @@ struct Pass {
   RotaryAngles window_rotary;  ///< Absent unless the layers with a window have their own.
   Fp8Pass fp8;
   KvCache* cache = nullptr;  ///< In generation: what is kept of the tokens before these.
+  /// In host memory, as in Microbatch. It is empty in generation, where tokens stand alone.
+  std::span<const int32_t> sample_offsets;
+  /// In training: fp64 sums by SideLoss, to which the ranks together add each term once.
+  Tensor side_totals;
+  float routing_scale = 0;  ///< As in GradientScales.
+  bool repeated = false;    ///< It is a recomputation, so all has been counted.
 };
 
 /// The backward pass of scale * dropout(x), which leaves `grad` as it is.
@@ -56,6 +88,14 @@ inline Tensor dropout_gradient(Backend& backend, const Dropout& dropout, const T
   Tensor dropped = backend.empty_like(grad);
   backend.run(DropoutAdd{.x = grad, .dropout = dropout, .out = dropped, .scale = scale});
   return dropped;
+}
+
+/// `tensor` itself, or a copy in another type.
+inline Tensor as_type(Backend& backend, const Tensor& tensor, DType dtype) {
+  if (tensor.dtype() == dtype) return tensor;
+  Tensor converted = backend.empty(dtype, tensor.shape());
+  backend.run(Copy{tensor, converted});
+  return converted;
 }
 
 /// A copy of contiguous host values on the device.

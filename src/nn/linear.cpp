@@ -15,6 +15,7 @@ Param* declare_bias(const LayerContext& context, const LinearSpec& spec, Split s
   if (!spec.bias) return nullptr;
   return &context.params.declare(
       {.segments = segments_of(spec, ".bias"),
+       .init = {spec.bias_init_std},
        .split = split,
        .partial_gradient = split == Split::none && context.tp.sequence_parallel(),
        .unit = spec.unit});
@@ -28,11 +29,13 @@ void add_bias_gradient(Backend& backend, Param* bias, const Tensor& grad) {
 
 Projection::Projection(const LayerContext& context, const LinearSpec& spec, Split split)
     : context_(context),
-      weight_(context.params.declare({.segments = segments_of(spec, ".weight"),
-                                      .cols = spec.inputs,
-                                      .init = {spec.init_std},
-                                      .split = split,
-                                      .unit = spec.unit})),
+      weight_(context.params.declare(
+          {.segments = segments_of(spec, ".weight"),
+           .cols = spec.inputs,
+           .init = {spec.init_std},
+           .split = split,
+           .partial_gradient = split == Split::none && context.tp.sequence_parallel(),
+           .unit = spec.unit})),
       fp8_product_(context.fp8 != nullptr ? context.fp8->declare(name_of(spec)) : -1) {}
 
 Operand Projection::weight_operand(const Fp8Pass& fp8) const {
@@ -41,11 +44,12 @@ Operand Projection::weight_operand(const Fp8Pass& fp8) const {
 }
 
 Tensor Projection::forward(const Tensor& x, const Fp8Pass& fp8, const Tensor& bias,
-                           const Tensor& addend) const {
+                           const Tensor& addend, bool wide) const {
   const Operand input =
       context_.fp8 != nullptr ? context_.fp8->cast_input(fp8_product_, x, fp8) : Operand{x};
   const Operand weight = weight_operand(fp8);
-  Tensor out = context_.backend.empty(x.dtype(), {x.rows(), weight_.shape().rows});
+  Tensor out =
+      context_.backend.empty(wide ? DType::f32 : x.dtype(), {x.rows(), weight_.shape().rows});
   context_.backend.run(Matmul{.a = input.values,
                               .b = weight.values,
                               .out = out,
@@ -146,6 +150,26 @@ Var RowParallelLinear::operator()(const Pass& pass, const Var& x, const Var& res
     const auto grad = projection_.prepare(all_grads.wait());
     if (input) projection_.add_weight_gradient(grad, std::exchange(input, {}), fp8);
     x_grad.add(backend, projection_.input_gradient(grad));
+  });
+  return y;
+}
+
+ReplicatedLinear::ReplicatedLinear(const LayerContext& context, const LinearSpec& spec, bool wide)
+    : backend_(context.backend),
+      projection_(context, spec, Split::none),
+      bias_(declare_bias(context, spec, Split::none)),
+      wide_(wide) {}
+
+Var ReplicatedLinear::operator()(const Pass& pass, const Var& x) const {
+  Var y =
+      pass.tape->track(projection_.forward(x.value, pass.fp8, value_or_absent(bias_), {}, wide_));
+  pass.tape->record([this, fp8 = pass.fp8, dtype = x.value.dtype(),
+                     saved_x = projection_.save_input(x), x_grad = x.grad, y_grad = y.grad] {
+    const Tensor given = y_grad.take();
+    add_bias_gradient(backend_, bias_, given);
+    const auto grad = projection_.prepare(as_type(backend_, given, dtype));
+    if (saved_x) projection_.add_weight_gradient(grad, saved_x(), fp8);
+    if (x_grad.wanted()) x_grad.add(backend_, projection_.input_gradient(grad));
   });
   return y;
 }

@@ -17,6 +17,7 @@ struct LinearSpec {
   bool bias = false;
   double init_std = 0;
   int64_t unit = 0;  ///< As in ParamSpec.
+  double bias_init_std = 0;
 };
 
 /// One rank's weight matrix and the three products that involve it.
@@ -24,10 +25,11 @@ class Projection {
  public:
   Projection(const LayerContext& context, const LinearSpec& spec, Split split);
 
-  /// x W^T + bias + addend; the last two are optional.
-  Tensor forward(const Tensor& x, const Fp8Pass& fp8, const Tensor& bias,
-                 const Tensor& addend = {}) const;
+  /// x W^T + bias + addend; the last two are optional. It has the type of x unless it is `wide`.
+  Tensor forward(const Tensor& x, const Fp8Pass& fp8, const Tensor& bias, const Tensor& addend = {},
+                 bool wide = false) const;
 
+  bool frozen() const { return weight_.frozen(); }
   /// What the backward pass needs of the input: nothing if the weight is frozen.
   Saved save_input(const Var& x) const { return weight_.frozen() ? Saved() : x.save(); }
 
@@ -76,19 +78,39 @@ class RowParallelLinear {
   DropoutSite dropout_;
 };
 
-/// A branch of the residual stream whose last product has not run yet. So `x + branch` does that
-/// product, the bias, the dropout and the sum as one op.
-struct [[nodiscard]] Branch {
-  const RowParallelLinear& last;
-  const Pass& pass;
-  Var input;
+/// A small matrix that every rank holds whole, and applies to the tokens that it has.
+class ReplicatedLinear {
+ public:
+  /// With `wide`, the output is in fp32.
+  ReplicatedLinear(const LayerContext& context, const LinearSpec& spec, bool wide = false);
 
-  /// The branch's own value, where it joins no stream.
-  Var alone() const { return last(pass, input, {}); }
+  Var operator()(const Pass& pass, const Var& x) const;
+  bool frozen() const { return projection_.frozen(); }
+
+ private:
+  Backend& backend_;
+  Projection projection_;
+  Param* bias_;
+  bool wide_;
 };
 
-inline Var operator+(const Var& residual, const Branch& branch) {
-  return branch.last(branch.pass, branch.input, residual);
-}
+/// A branch of the residual stream whose last step has not run yet. So `x + branch` can do a
+/// product, the bias, the dropout and the sum as one op.
+struct [[nodiscard]] Branch {
+  Branch(const Pass& of, std::function<Var(const Var& stream)> last_step)
+      : pass(of), join(std::move(last_step)) {}
+  Branch(const RowParallelLinear& last, const Pass& of, Var input)
+      : Branch(of, [&last, &of, x = std::move(input)](const Var& stream) {
+          return last(of, x, stream);
+        }) {}
+
+  /// The branch's own value, where it joins no stream.
+  Var alone() const { return join({}); }
+
+  const Pass& pass;
+  std::function<Var(const Var& stream)> join;
+};
+
+inline Var operator+(const Var& stream, const Branch& branch) { return branch.join(stream); }
 
 }  // namespace bevatron

@@ -18,4 +18,16 @@ struct DeltaNetShape {
   bool operator==(const DeltaNetShape&) const = default;
 };
 
+/// Multi-latent attention's sizes, with Megatron's defaults.
+struct LatentShape {
+  int64_t query_rank = 0;  ///< With 0, the queries come from one product.
+  int64_t key_value_rank = 32;
+  int64_t plain_size = 128;  ///< A head's query and key are so many channels without positions,
+  int64_t rotary_size = 64;  ///< and then so many with them, which all heads' keys share.
+  int64_t value_size = 128;
+  bool normed = false;  ///< Each latent goes through a norm.
+
+  bool operator==(const LatentShape&) const = default;
+};
+
 }  // namespace bevatron

@@ -15,12 +15,19 @@ struct MlpConfig {
   double init_std = 0;
   double output_init_std = 0;
   int64_t inputs = 0;  ///< The input's width, where it is not `hidden`.
+  GateLimits limits;
 
+  std::vector<Segment> up_outputs() const;
   /// For each token of a forward pass.
   int64_t multiplications() const {
     return ((is_gated(activation) ? 2 : 1) * (inputs > 0 ? inputs : hidden) + hidden) * width;
   }
 };
+
+/// The Activate op; the fp32 `row_scales` may be an empty Var. Its output is replayed rather than
+/// saved, unless cheap values are kept.
+Var activate(const LayerContext& context, const Pass& pass, Activation kind, const Var& x,
+             const GateLimits& limits = {}, const Var& row_scales = {});
 
 /// The feed-forward branch: dropout(down(activation(up(x)))).
 class Mlp {
@@ -28,16 +35,13 @@ class Mlp {
   Mlp(const LayerContext& context, const std::string& prefix, const MlpConfig& config);
 
   Branch operator()(const Pass& pass, const Var& x) const {
-    return {down_, pass, activate(pass, up_(pass, x))};
+    return {down_, pass,
+            activate(context_, pass, config_.activation, up_(pass, x), config_.limits)};
   }
 
  private:
-  /// Its output is replayed rather than saved, unless cheap values are kept.
-  Var activate(const Pass& pass, const Var& x) const;
-
-  Backend& backend_;
-  bool replays_;
-  Activation activation_;
+  const LayerContext& context_;
+  MlpConfig config_;
   ColumnParallelLinear up_;
   RowParallelLinear down_;
 };

@@ -17,21 +17,23 @@ Residual::Residual(const LayerContext& context, const std::string& name,
 
 Var Residual::add(const Var& stream, const Branch& branch) const {
   if (!output_norm_ && multiplier_ == 1) return stream + branch;
-
-  Backend& backend = context_.backend;
   const Pass& pass = branch.pass;
   const Var term = output_norm_ ? (*output_norm_)(pass, branch.alone()) : branch.alone();
-  const Dropout dropout =
-      dropout_.over(context_, context_.tp.own_tokens(pass.token_keys), pass.training);
-  // No backward node reads the term, so the sum takes its place.
+  return add_term(context_, pass, stream, term, dropout_, multiplier_);
+}
+
+Var add_term(const LayerContext& context, const Pass& pass, const Var& stream, const Var& term,
+             const DropoutSite& site, float multiplier) {
+  Backend& backend = context.backend;
+  const Dropout dropout = site.over(context, context.tp.own_tokens(pass.token_keys), pass.training);
   Var y = pass.tape->track(term.value);
-  backend.run(DropoutAdd{term.value, {}, stream.value, dropout, y.value, multiplier_});
-  pass.tape->record(
-      [this, &backend, dropout, term_grad = term.grad, stream_grad = stream.grad, y_grad = y.grad] {
-        const Tensor grad = y_grad.take();
-        stream_grad.add(backend, grad);
-        term_grad.add(backend, dropout_gradient(backend, dropout, grad, multiplier_));
-      });
+  backend.run(DropoutAdd{term.value, {}, stream.value, dropout, y.value, multiplier});
+  pass.tape->record([&backend, dropout, multiplier, term_grad = term.grad,
+                     stream_grad = stream.grad, y_grad = y.grad] {
+    const Tensor grad = y_grad.take();
+    stream_grad.add(backend, grad);
+    term_grad.add(backend, dropout_gradient(backend, dropout, grad, multiplier));
+  });
   return y;
 }
 

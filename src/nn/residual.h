@@ -36,4 +36,9 @@ class Residual {
   DropoutSite dropout_;
 };
 
+/// stream + multiplier * dropout(term), where the stream may be an empty Var. The sum takes the
+/// term's memory, so no backward node may read that.
+Var add_term(const LayerContext& context, const Pass& pass, const Var& stream, const Var& term,
+             const DropoutSite& site = {"", 0}, float multiplier = 1);
+
 }  // namespace bevatron

@@ -32,6 +32,35 @@ double slope(Activation kind, double x) {
   return (activate(kind, x + kStep) - activate(kind, x - kStep)) / (2 * kStep);
 }
 
+/// A gate and its factor within their limits. A gradient passes at a bound, but not beyond.
+struct Limited {
+  Limited(const GateLimits& limits, double given_gate, double given_up) {
+    const double bound = limits.clamp > 0 ? limits.clamp : kInfinity;
+    gate = std::min(given_gate, bound);
+    up = std::clamp(given_up, -bound, bound) + limits.offset;
+    gate_is_free = given_gate <= bound;
+    up_is_free = std::abs(given_up) <= bound;
+  }
+
+  double gate, up;
+  bool gate_is_free, up_is_free;
+};
+
+void check_limits_and_scales(Trial& t) {
+  for (const Shape shape : kRowShapes) {
+    for (const auto& [kind, limits] : {std::pair{Activation::quick_geglu, GateLimits{2, 1}},
+                                       std::pair{Activation::swiglu, GateLimits{}},
+                                       std::pair{Activation::gelu_tanh, GateLimits{}}}) {
+      const Shape input{shape.rows, shape.cols * (is_gated(kind) ? 2 : 1)};
+      const auto per_row = [&] { return t.dense(DType::f32, {shape.rows}, -2, 2); };
+      const Activate op{kind, t.matrix(input, 5), t.matrix(shape), {}, limits, per_row()};
+      t.run(op);
+      t.run(ActivateBackward{
+          kind, op.x, t.matrix(shape), t.matrix(input), {}, {}, limits, op.row_scales, per_row()});
+    }
+  }
+}
+
 void check_activation(Trial& t) {
   for (const auto& [plain, with_gate] : kActivationForms) {
     for (const Shape shape : kRowShapes) {
@@ -48,6 +77,7 @@ void check_activation(Trial& t) {
     t.run(ActivateBackward{plain, op.x, t.matrix(shape), t.matrix(shape), op.factor,
                            t.matrix(shape)});
   }
+  check_limits_and_scales(t);
 }
 
 Tensor half_of(const Tensor& gate_and_up, int half) {
@@ -58,34 +88,37 @@ Tensor half_of(const Tensor& gate_and_up, int half) {
 
 Activate Activate::without_gated_kind() const {
   if (!is_gated(kind)) return *this;
-  return {ungated(kind), half_of(x, 0), out, half_of(x, 1)};
+  return {ungated(kind), half_of(x, 0), out, half_of(x, 1), limits, row_scales};
 }
 
 ActivateBackward ActivateBackward::without_gated_kind() const {
   if (!is_gated(kind)) return *this;
-  return {ungated(kind),      half_of(x, 0), out_grad,
-          half_of(x_grad, 0), half_of(x, 1), half_of(x_grad, 1)};
+  return {ungated(kind),      half_of(x, 0), out_grad,   half_of(x_grad, 0), half_of(x, 1),
+          half_of(x_grad, 1), limits,        row_scales, row_scales_grad};
 }
 
 void Activate::reference() const {
+  if (is_gated(kind)) return without_gated_kind().reference();
   define(out, [&](int64_t r, int64_t c) {
-    const double up = is_gated(kind) ? element(x, r, out.cols() + c) : element_or(1, factor, r, c);
-    return activate(kind, element(x, r, c)) * up;
+    const Limited in(limits, element(x, r, c), element_or(1, factor, r, c));
+    return activate(kind, in.gate) * in.up * element_or(1, row_scales, r);
   });
 }
 
 void ActivateBackward::reference() const {
-  const int64_t width = out_grad.cols();
-  define(x_grad, [&](int64_t r, int64_t c) {
-    const double grad = element(out_grad, r, c % width);
-    if (c >= width) return grad * activate(kind, element(x, r, c - width));
-    const double up = is_gated(kind) ? element(x, r, width + c) : element_or(1, factor, r, c);
-    return grad * slope(kind, element(x, r, c)) * up;
-  });
-  if (!factor) return;
-  define(factor_grad, [&](int64_t r, int64_t c) {
-    return element(out_grad, r, c) * activate(kind, element(x, r, c));
-  });
+  if (is_gated(kind)) return without_gated_kind().reference();
+  for (int64_t r = 0; r < x.rows(); ++r) {
+    double scale_grad = 0;
+    for (int64_t c = 0; c < x.cols(); ++c) {
+      const Limited in(limits, element(x, r, c), element_or(1, factor, r, c));
+      const double value = activate(kind, in.gate);
+      const double grad = element(out_grad, r, c) * element_or(1, row_scales, r);
+      scale_grad += element(out_grad, r, c) * value * in.up;
+      set_element(x_grad, r, c, in.gate_is_free ? grad * slope(kind, in.gate) * in.up : 0);
+      if (factor) set_element(factor_grad, r, c, in.up_is_free ? grad * value : 0);
+    }
+    if (row_scales) set_element(row_scales_grad, r, 0, scale_grad);
+  }
 }
 
 Check Activate::check() { return {"activation", check_activation}; }

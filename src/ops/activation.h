@@ -9,12 +9,14 @@ struct Activate {
   Activation kind;
   Tensor x;
   Tensor out;
-  Tensor factor;  ///< Optional, for a kind that is not gated: it multiplies the result.
+  Tensor factor;      ///< Optional, for a kind that is not gated: it multiplies the result.
+  GateLimits limits;  ///< Only with a gated kind or a factor.
+  Tensor row_scales;  ///< Optional fp32 [rows]: they multiply the result too.
 
   /// The same op, with a gated kind's `up` as the factor.
   Activate without_gated_kind() const;
 
-  auto operands() { return std::tie(x, out, factor); }
+  auto operands() { return std::tie(x, out, factor, row_scales); }
   OpCost cost() const { return pass_over("activation", x, out, factor); }
   void reference() const;
   static Check check();
@@ -27,10 +29,15 @@ struct ActivateBackward {
   Tensor x_grad;
   Tensor factor;  ///< These two come together.
   Tensor factor_grad;
+  GateLimits limits;
+  Tensor row_scales;  ///< So do these two.
+  Tensor row_scales_grad;
 
   ActivateBackward without_gated_kind() const;
 
-  auto operands() { return std::tie(x, out_grad, x_grad, factor, factor_grad); }
+  auto operands() {
+    return std::tie(x, out_grad, x_grad, factor, factor_grad, row_scales, row_scales_grad);
+  }
   OpCost cost() const {
     return pass_over("activation, backward", x, out_grad, x_grad, factor, factor_grad);
   }

@@ -18,6 +18,16 @@ void check_lookup(Trial& t) {
   }
 }
 
+void check_mixing(Trial& t) {
+  for (const Shape shape : kRowShapes) {
+    const Tensor rows = t.matrix({17, shape.cols});
+    const Tensor places = t.dense(DType::i32, {shape.rows, 3}, -2, 17);
+    t.run(MixRows{rows, places, {}, t.matrix(shape)});
+    t.run(MixRows{rows, places, t.dense(DType::f32, places.shape(), -1, 1), t.matrix(shape)});
+    t.run(MixRows{t.matrix(shape), {}, t.dense(DType::f32, {shape.rows}, -1, 1), t.matrix(shape)});
+  }
+}
+
 }  // namespace
 
 void GatherRows::reference() const {
@@ -35,6 +45,17 @@ void ScatterAddRows::reference() const {
   }
 }
 
+void MixRows::reference() const {
+  define(out, [&](int64_t token, int64_t c) {
+    return sum_over(terms(), [&](int64_t i) {
+      const int64_t row = places ? places.data<int32_t>(token)[i] : token;
+      return row < 0 ? 0 : element_or(1, weights, token, i) * element(rows, row, c);
+    });
+  });
+}
+
 Check GatherRows::check() { return {"embedding", check_lookup}; }
+
+Check MixRows::check() { return {"mix rows", check_mixing}; }
 
 }  // namespace bevatron

@@ -35,4 +35,20 @@ struct ScatterAddRows {
   void reference() const;
 };
 
+/// Row t of out is the sum over i of weights(t, i) times row places(t, i) of `rows`.
+struct MixRows {
+  Tensor rows;
+  Tensor
+      places;  ///< int32 [tokens, terms], where -1 is no row. Without it, row t is the only term.
+  Tensor weights;  ///< Optional fp32 [tokens, terms].
+  Tensor out;
+
+  int64_t terms() const { return places ? places.cols() : 1; }
+
+  auto operands() { return std::tie(rows, places, weights, out); }
+  OpCost cost() const { return pass_over("mix rows", out, rows); }
+  void reference() const;
+  static Check check();
+};
+
 }  // namespace bevatron

@@ -24,4 +24,26 @@ struct Matmul {
   static Check check();
 };
 
+/// A product for each group of rows, with that group's own matrix. A group may be empty.
+///
+/// The groups divide the rows of a and out, while b and the bias are stacks with a part for each.
+/// With transpose_a, they divide the rows of a and b, and the stacks are out and the addend.
+struct GroupedMatmul {
+  Matmul all;
+  Tensor offsets;  ///< int32 [groups + 1]
+  Tensor a_ids;    ///< Optional int32: row i of the operand is row a_ids[i] of all.a.
+  Tensor b_ids;    ///< The same for b, only with transpose_a.
+
+  int64_t groups() const { return offsets.rows() - 1; }
+  /// One group, given the offsets' values. An operand with ids stays whole, and they are the
+  /// group's. The result has no offsets.
+  GroupedMatmul group(std::span<const int32_t> starts, int64_t index) const;
+
+  auto operands() { return std::tie(all, offsets, a_ids, b_ids); }
+  auto indices() { return std::tie(offsets); }
+  OpCost cost() const;
+  void reference() const;
+  static Check check();
+};
+
 }  // namespace bevatron

@@ -14,6 +14,7 @@
 #include "ops/norm.h"
 #include "ops/optimizer.h"
 #include "ops/rotary.h"
+#include "ops/routing.h"
 
 /// The list of all ops. See op.h for what each one has.
 // clang-format off
@@ -25,6 +26,7 @@
   X(Activate) \
   X(ActivateBackward) \
   X(Matmul) \
+  X(GroupedMatmul) \
   X(SumRows) \
   X(Normalize) \
   X(NormBackward) \
@@ -40,6 +42,11 @@
   X(DeltaRuleBackward) \
   X(GatherRows) \
   X(ScatterAddRows) \
+  X(MixRows) \
+  X(Route) \
+  X(RouterLoss) \
+  X(RouteBackward) \
+  X(Jitter) \
   X(AdjustLogits) \
   X(SoftmaxStats) \
   X(CrossEntropy) \

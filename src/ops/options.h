@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <utility>
 
 // The choices that a model's configuration hands down to single ops.
@@ -60,6 +61,34 @@ constexpr Activation ungated(Activation activation) {
 }
 
 constexpr bool is_gated(Activation activation) { return activation != ungated(activation); }
+
+/// They turn a gated activation into f(min(gate, clamp)) (clamp(up, -clamp, clamp) + offset).
+struct GateLimits {
+  double clamp = 0;  ///< 0 is none.
+  double offset = 0;
+
+  explicit operator bool() const { return clamp > 0 || offset != 0; }
+  bool operator==(const GateLimits&) const = default;
+};
+
+enum class RouterScore { softmax, sigmoid, sqrt_softplus };
+
+/// How a token's logits choose its experts, and weigh them.
+struct RouterOptions {
+  int64_t chosen = 2;
+  RouterScore score = RouterScore::softmax;
+  bool normalizes = true;  ///< The chosen experts' scores are divided by their sum.
+  double scale = 1;        ///< It multiplies the weights last.
+  /// The experts form equal groups, and only those of the best `chosen_groups` can be chosen. A
+  /// group is as good as the sum of its best `group_summands`.
+  int64_t groups = 1;
+  int64_t chosen_groups = 1;
+  int64_t group_summands = 1;
+
+  /// Logits and scores put experts in the same order, but not always groups.
+  constexpr bool ranks_logits() const { return score == RouterScore::softmax && normalizes; }
+  bool operator==(const RouterOptions&) const = default;
+};
 
 /// The output layer's product x stands for the logit soft_cap tanh(scale x / soft_cap).
 struct LogitOptions {

@@ -13,7 +13,9 @@ GradientReducer::GradientReducer(ParamStore& params, Backend& backend, Mesh& mes
     : buckets_(params.buckets()),
       backend_(backend),
       mesh_(mesh),
-      sharding_(mesh.shards->size() > 1 ? sharding : OptimizerSharding::none),
+      sharding_(std::max(mesh.shards->size(), mesh.expert_copies->size()) > 1
+                    ? sharding
+                    : OptimizerSharding::none),
       has_reduced_(buckets_.size()) {
   for (Bucket& bucket : buckets_) {
     const auto [first, count] = updated_range(bucket);

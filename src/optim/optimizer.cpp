@@ -33,10 +33,7 @@ Optimizer::Optimizer(const OptimizerConfig& config, ParamStore& params, Backend&
     const Communicator& shards = mesh[bucket.groups.shards];
     const int64_t shard = bucket.size / shards.size();
     for (const ParamRun& run : bucket.runs_within(shards.rank() * shard, shard)) {
-      const ParamSpec& spec = run.param->spec();
-      const bool replica =
-          spec.tie == Tie::copy || (spec.split == Split::none && mesh.tp->rank() > 0);
-      if (!replica) share_.push_back({index, run});
+      if (!run.param->is_replica()) share_.push_back({index, run});
     }
   }
   held_spans_ = joined(held_, /*by_decay=*/true);
@@ -59,10 +56,13 @@ std::vector<Optimizer::Slice> Optimizer::joined(const std::vector<Slice>& slices
   return spans;
 }
 
-int64_t Optimizer::state_bytes(const OptimizerConfig& config, const ParamStore& params,
-                               int dp_size) {
+int64_t Optimizer::state_bytes(const OptimizerConfig& config, const ParamStore& params) {
   const int64_t all = params.element_count();
-  const int64_t updated = config.sharding == OptimizerSharding::none ? all : all / dp_size;
+  int64_t updated = 0;
+  for (const Bucket& bucket : params.buckets()) {
+    const bool whole = config.sharding == OptimizerSharding::none;
+    updated += bucket.size / (whole ? 1 : params.place_in(bucket.groups.shards).second);
+  }
   const int64_t gradients = config.sharding == OptimizerSharding::gradients ? updated : all;
   const int64_t fp32_copies =
       std::ssize(config.rule->states) + (params.dtype() == DType::f32 ? 0 : 1);

@@ -23,7 +23,7 @@ class Optimizer {
   Optimizer(const OptimizerConfig& config, ParamStore& params, Backend& backend, Mesh& mesh);
 
   /// The memory that weights, gradients and state take together.
-  static int64_t state_bytes(const OptimizerConfig& config, const ParamStore& params, int dp_size);
+  static int64_t state_bytes(const OptimizerConfig& config, const ParamStore& params);
 
   const UpdateRule& rule() const { return *config_.rule; }
   GradientReducer& reducer() { return reducer_; }

@@ -33,7 +33,10 @@ IndexRange deal_units(int64_t count, int64_t unit, int rank, int ranks) {
 }
 
 Param::Param(ParamSpec spec, int tp_rank, int tp_size)
-    : spec_(std::move(spec)), shape_{0, spec_.cols}, reserved_cols_(spec_.cols) {
+    : spec_(std::move(spec)),
+      shape_{0, spec_.cols},
+      is_replica_(spec_.tie == Tie::copy || (spec_.split == Split::none && tp_rank > 0)),
+      reserved_cols_(spec_.cols) {
   for (const Segment& segment : spec_.segments) {
     IndexRange shard{0, segment.rows};
     int64_t share = segment.rows;

@@ -58,7 +58,14 @@ struct ParamSpec {
   int64_t unit = 0;
   /// It has no gradient and no optimizer state, and so no fp32 copy.
   bool frozen = false;
-  ParamGroups groups;
+  /// A frozen parameter that stays in fp32, and that its layer changes by a rule of its own.
+  bool is_buffer = false;
+  /// It belongs to this rank's experts, so the experts' grid splits and copies it.
+  bool of_experts = false;
+
+  ParamGroups groups() const {
+    return of_experts ? ParamGroups{Group::expert_copies, Group::expert_copies} : ParamGroups();
+  }
 };
 
 /// Consecutive rows, columns or elements.
@@ -90,6 +97,8 @@ class Param {
 
   const Tensor& value() const { return value_; }
   bool frozen() const { return spec_.frozen; }
+  /// Whether a rank of another stage or tensor-parallel place answers for the same values.
+  bool is_replica() const { return is_replica_; }
   /// For an op that writes the whole gradient. A step's first sink overwrites, so gradients need
   /// no pass of zeroing. That of a frozen parameter has no tensor.
   GradientSink gradient();
@@ -107,6 +116,7 @@ class Param {
   ParamSpec spec_;
   std::vector<IndexRange> shards_;  ///< The rows of each segment.
   Shape shape_;
+  bool is_replica_;
   int64_t first_col_ = 0;
   int64_t reserved_rows_ = 0;
   int64_t reserved_cols_ = 0;

@@ -15,13 +15,19 @@ std::pair<int, int> ParamStore::place_in(Group purpose) const {
 
 Param& ParamStore::declare(ParamSpec spec) {
   if (layout_.freezes && layout_.freezes(spec.segments.front().name)) spec.frozen = true;
-  const auto [tp_rank, tp_size] = place_in(Group::tensor);
+  spec.frozen |= spec.is_buffer;
+  auto [tp_rank, tp_size] = place_in(Group::tensor);
+  if (spec.of_experts) {
+    require(layout_.mesh.experts || layout_.mesh.world_size() == 1, "experts need their grid");
+    tp_size = layout_.mesh.experts.value_or(ExpertGrid()).tp;
+    tp_rank = layout_.rank % tp_size;
+  }
   Param& param = params_.emplace_back(std::move(spec), tp_rank, tp_size);
   if (param.frozen()) return param;
   // A tied weight has a bucket to itself. Both ends of the pipeline then shard it alike and sum
   // its gradient in the same order, which keeps the two copies bit-equal.
   const bool tied = param.spec().tie != Tie::none;
-  const ParamGroups groups = param.spec().groups;
+  const ParamGroups groups = param.spec().groups();
   if (tied || !bucket_open_ || buckets_.back().groups != groups) {
     buckets_.push_back({.backend = &backend_, .first_param = params_.size() - 1, .groups = groups});
     bucket_used_ = 0;
@@ -45,7 +51,9 @@ void ParamStore::allocate() {
     }
   }
   for (Param& param : params_) {
-    if (param.frozen()) param.value_ = backend_.empty(layout_.dtype, param.shape_);
+    if (!param.frozen()) continue;
+    param.value_ =
+        backend_.empty(param.spec().is_buffer ? DType::f32 : layout_.dtype, param.shape_);
   }
 }
 
@@ -72,11 +80,8 @@ std::vector<TensorPiece> ParamStore::frozen_pieces() const {
 std::vector<TensorPiece> ParamStore::frozen_share() const {
   std::vector<TensorPiece> pieces;
   for (const Param& param : params_) {
-    const ParamSpec& spec = param.spec();
-    const bool replica =
-        spec.tie == Tie::copy || (spec.split == Split::none && place_in(Group::tensor).first > 0);
-    if (!param.frozen() || replica) continue;
-    const auto [rank, ranks] = place_in(spec.groups.gradients);
+    if (!param.frozen() || param.is_replica()) continue;
+    const auto [rank, ranks] = place_in(param.spec().groups().gradients);
     const IndexRange rows = deal_units(param.shape().rows, 1, rank, ranks);
     std::ranges::move(param.pieces(param.value().slice_rows(rows.first, rows.count),
                                    rows.first * param.shape().cols),

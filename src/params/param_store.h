@@ -37,6 +37,9 @@ class ParamStore {
   const std::deque<Param>& params() const { return params_; }
   /// Frozen parameters are in none, so neither reductions nor the optimizer meet them.
   std::deque<Bucket>& buckets() { return buckets_; }
+  const std::deque<Bucket>& buckets() const { return buckets_; }
+  /// This rank's place in a group, and the size of that.
+  std::pair<int, int> place_in(Group purpose) const;
   /// In all buckets, padding included.
   int64_t element_count() const;
 
@@ -48,9 +51,6 @@ class ParamStore {
   void initialize_frozen(uint64_t seed);
 
  private:
-  /// This rank's place in a group, and the size of that.
-  std::pair<int, int> place_in(Group purpose) const;
-
   Backend& backend_;
   StoreLayout layout_;
   std::deque<Param> params_;

@@ -12,12 +12,14 @@ namespace bevatron {
 class Executor::Run {
  public:
   /// Without a reducer it only evaluates.
-  Run(Executor& executor, std::span<const Microbatch> batch, std::span<const float> gradient_scales,
-      Tensor loss_total, GradientReducer* reducer)
+  Run(Executor& executor, std::span<const Microbatch> batch,
+      std::span<const GradientScales> gradient_scales, Tensor loss_total, Tensor side_totals,
+      GradientReducer* reducer)
       : executor_(executor),
         batch_(batch),
         gradient_scales_(gradient_scales),
         loss_total_(std::move(loss_total)),
+        side_totals_(std::move(side_totals)),
         reducer_(reducer),
         activations_(executor.backend_, executor.ranks_, Channel::forward),
         gradients_(executor.backend_, executor.ranks_, Channel::backward) {}
@@ -70,7 +72,8 @@ class Executor::Run {
         pass.tape,
         batch_[action.microbatch],
         loss_total_,
-        training ? gradient_scales_[action.microbatch] : 0,
+        side_totals_,
+        training ? gradient_scales_[action.microbatch] : GradientScales(),
         fp8 != nullptr ? fp8->begin_forward(training) : Fp8Pass(),
         [this, last](size_t first, size_t end) { reducer_->on_gradients(first, end, last); }};
     for (const Var& output : executor_.chunks_[action.chunk]->forward(run, std::move(inputs))) {
@@ -95,8 +98,9 @@ class Executor::Run {
 
   Executor& executor_;
   std::span<const Microbatch> batch_;
-  std::span<const float> gradient_scales_;
+  std::span<const GradientScales> gradient_scales_;
   Tensor loss_total_;
+  Tensor side_totals_;
   GradientReducer* reducer_;
   StageLink activations_;
   StageLink gradients_;
@@ -118,13 +122,14 @@ std::vector<Action> Executor::own_schedule(Scheduler scheduler, size_t microbatc
 }
 
 void Executor::evaluate(std::span<const Microbatch> batch, const Tensor& loss_total) {
-  Run(*this, batch, {}, loss_total, nullptr)
+  Run(*this, batch, {}, loss_total, {}, nullptr)
       .follow(own_schedule(evaluation_schedule, batch.size()));
 }
 
-void Executor::train(std::span<const Microbatch> batch, std::span<const float> gradient_scales,
-                     const Tensor& loss_total, GradientReducer& reducer) {
-  Run(*this, batch, gradient_scales, loss_total, &reducer)
+void Executor::train(std::span<const Microbatch> batch,
+                     std::span<const GradientScales> gradient_scales, const Tensor& loss_total,
+                     const Tensor& side_totals, GradientReducer& reducer) {
+  Run(*this, batch, gradient_scales, loss_total, side_totals, &reducer)
       .follow(own_schedule(training_schedule, batch.size()));
   reducer.finish();
   if (fp8_ != nullptr) fp8_->end_step();

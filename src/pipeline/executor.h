@@ -19,9 +19,9 @@ class Executor {
 
   /// Both add the masked sum of the losses to the fp64 [1] `loss_total` of the last stage.
   void evaluate(std::span<const Microbatch> batch, const Tensor& loss_total);
-  /// Leaves the gradients reduced; microbatch k contributes gradient_scales[k] times its sum.
-  void train(std::span<const Microbatch> batch, std::span<const float> gradient_scales,
-             const Tensor& loss_total, GradientReducer& reducer);
+  /// Leaves the gradients reduced; those of microbatch k are weighed by gradient_scales[k].
+  void train(std::span<const Microbatch> batch, std::span<const GradientScales> gradient_scales,
+             const Tensor& loss_total, const Tensor& side_totals, GradientReducer& reducer);
 
  private:
   class Run;

@@ -12,7 +12,7 @@ namespace {
 constexpr int kMaxHopelessOverflows = 10;
 
 /// What a step sums on the device: the optimizer's guard, and then these.
-enum DeviceSum : int { sum_zeros = guard_count, sum_count };
+enum DeviceSum : int { sum_zeros = guard_count, sum_first_side_loss };
 
 /// What the host knows of a batch without the device.
 struct BatchCounts {
@@ -38,6 +38,23 @@ Pending sum_over(Communicator& ranks, BatchCounts& counts) {
   return ranks.on_host().all_reduce(fields, Reduction::sum, "the count of tokens");
 }
 
+/// Each balancing loss that is on, as its mean over microbatches and layers.
+std::vector<NamedLoss> balancing_means(const ModelSpec& model, std::span<const double> totals,
+                                       const BatchCounts& counts) {
+  const Balancing& balancing = model.mixture.balancing;
+  const double terms =
+      std::max(1.0, counts.used_microbatches * static_cast<double>(model.routers()));
+  std::vector<NamedLoss> means;
+  for (const auto& [kind, coefficient, name] :
+       {std::tuple{side_microbatch, balancing.microbatch_loss, "load_balancing_loss"},
+        std::tuple{side_sequence, balancing.sequence_loss, "seq_load_balancing_loss"},
+        std::tuple{side_global, balancing.global_loss, "global_load_balancing_loss"},
+        std::tuple{side_z, balancing.z_loss, "z_loss"}}) {
+    if (coefficient != 0) means.push_back({name, totals[kind] / terms});
+  }
+  return means;
+}
+
 ParamStore& allocated(Model& model) {
   model.allocate();
   return model.params();
@@ -59,24 +76,16 @@ StepRecord Learner::step(const Progress& done, const StepSize& size,
                          std::span<const Microbatch> batch) {
   StepRecord record{.size = size, .lr = schedule_.learning_rate(), .loss_scale = scaler_.scale()};
 
-  // The scales count all ranks' microbatches, so that 16-bit gradients round and overflow alike on
-  // any layout. Both means start from a full batch, and are corrected below.
-  const auto microbatches = static_cast<double>(batch.size() * mesh_.batch->size());
-  const auto all_tokens = static_cast<double>(size.batch_size * size.seq_length);
-  std::vector<float> scales;
-  for (const Microbatch& microbatch : batch) {
-    const double divisor =
-        config_.per_token_loss ? all_tokens : model_.objective().weight(microbatch) * microbatches;
-    scales.push_back(divisor > 0 ? static_cast<float>(record.loss_scale / divisor) : 0);
-  }
   BatchCounts counts = counts_batch(mesh_) ? count(batch, model_.objective()) : BatchCounts();
   Pending counting = sum_over(*mesh_.world, counts);
-  const Tensor sums = run_passes(batch, scales);
+  const Tensor sums = run_passes(batch, gradient_scales(batch, size));
   Download download(backend_, sums);
   counting.wait();
 
   double grad_scale = 1 / record.loss_scale;
   if (counts.loss_weight > 0) {
+    const auto microbatches = static_cast<double>(batch.size() * mesh_.batch->size());
+    const auto all_tokens = static_cast<double>(size.batch_size * size.seq_length);
     grad_scale *= config_.per_token_loss ? all_tokens / counts.loss_weight
                                          : microbatches / counts.used_microbatches;
   }
@@ -88,6 +97,9 @@ StepRecord Learner::step(const Progress& done, const StepSize& size,
   record.loss = LossSum{totals[guard_loss], counts.loss_weight}.mean();
   record.grad_norm = std::sqrt(totals[guard_squares]) * grad_scale;
   record.skipped = !optimizer_.settle_step(totals, grad_scale);
+  record.side_losses = balancing_means(config_.model, totals.subspan(sum_first_side_loss), counts);
+  if (LoadLedger* ledger = model_.ledger())
+    record.expert_loads = ledger->close_step(mesh_, !record.skipped);
   if (record.skipped) {
     handle_non_finite(record);
   } else {
@@ -101,11 +113,35 @@ StepRecord Learner::step(const Progress& done, const StepSize& size,
   return record;
 }
 
+// The scales count all ranks' microbatches, so that 16-bit gradients round and overflow alike on
+// any layout. Both means start from a full batch, and step() corrects them.
+std::vector<GradientScales> Learner::gradient_scales(std::span<const Microbatch> batch,
+                                                     const StepSize& size) const {
+  const auto microbatches = static_cast<double>(batch.size() * mesh_.batch->size());
+  const auto all_tokens = static_cast<double>(size.batch_size * size.seq_length);
+  const auto scale_over = [&](double divisor) {
+    return divisor > 0 ? static_cast<float>(scaler_.scale() / divisor) : 0;
+  };
+  std::vector<GradientScales> scales;
+  for (const Microbatch& microbatch : batch) {
+    if (config_.per_token_loss) {
+      const float each = scale_over(all_tokens);
+      scales.push_back({each, each * static_cast<float>(microbatch.real_tokens)});
+    } else {
+      scales.push_back({scale_over(model_.objective().weight(microbatch) * microbatches),
+                        scale_over(microbatches)});
+    }
+  }
+  return scales;
+}
+
 Tensor Learner::run_passes(std::span<const Microbatch> batch,
-                           std::span<const float> gradient_scales) {
-  Tensor sums = backend_.zeros(DType::f64, {sum_count});
+                           std::span<const GradientScales> gradient_scales) {
+  const int64_t side_losses = side_look_ahead + config_.model.look_ahead.depths;
+  Tensor sums = backend_.zeros(DType::f64, {sum_first_side_loss + side_losses});
   const Tensor loss = sums.slice_rows(guard_loss, 1);
-  executor_.train(batch, gradient_scales, loss, optimizer_.reducer());
+  executor_.train(batch, gradient_scales, loss, sums.slice_rows(sum_first_side_loss, side_losses),
+                  optimizer_.reducer());
   if (!counts_batch(mesh_)) backend_.run(Fill{loss, 0});
   optimizer_.add_squares(StateKind::gradient, sums.slice_rows(guard_squares, 1));
   if (config_.report.num_zeros) {

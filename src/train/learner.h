@@ -30,8 +30,11 @@ class Learner {
   void restore(const OptimizerProgress& saved);
 
  private:
+  std::vector<GradientScales> gradient_scales(std::span<const Microbatch> batch,
+                                              const StepSize& size) const;
   /// Leaves the gradients reduced, and returns their sums and the loss's over all ranks.
-  Tensor run_passes(std::span<const Microbatch> batch, std::span<const float> gradient_scales);
+  Tensor run_passes(std::span<const Microbatch> batch,
+                    std::span<const GradientScales> gradient_scales);
   void handle_non_finite(const StepRecord& record);
   std::string name_non_finite_gradient();
 

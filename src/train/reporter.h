@@ -3,10 +3,13 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string>
 #include <string_view>
+#include <vector>
 
 #include "base/files.h"
 #include "base/log.h"
+#include "nn/experts/load_ledger.h"
 #include "train/run_schedule.h"
 
 namespace bevatron {
@@ -24,6 +27,12 @@ struct ReportConfig {
   bool tensorboard_perplexity = false;
 };
 
+/// A term of the objective besides the main loss, without its coefficient.
+struct NamedLoss {
+  std::string name;  ///< Megatron's.
+  double value = 0;
+};
+
 struct StepRecord {
   Progress progress;  ///< After the step.
   StepSize size;
@@ -38,6 +47,8 @@ struct StepRecord {
   double flops_per_rank = 0;
   std::optional<double> params_norm;
   std::optional<int64_t> num_zeros;
+  std::vector<NamedLoss> side_losses;
+  std::optional<ExpertLoads> expert_loads;
 };
 
 /// When a loss was measured: at an interval, or on the validation or test set at the end.

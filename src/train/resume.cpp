@@ -125,6 +125,13 @@ std::vector<TensorPiece> rule_pieces(const Optimizer& optimizer, auto list) {
   return pieces;
 }
 
+/// None without experts.
+std::vector<TensorPiece> share_pieces(const Model& model) {
+  if (model.ledger() == nullptr) return {};
+  const Tensor& shares = model.ledger()->earlier_shares();
+  return {{std::string(kExpertSharesName), shares.shape(), 0, 0, shares}};
+}
+
 /// What was frozen, or absent, has no optimizer state to go on with.
 void expect_states(const Checkpoint& checkpoint, const std::vector<TensorPiece>& states) {
   for (const TensorPiece& piece : states) {
@@ -185,6 +192,7 @@ TrainingState start_or_resume(const TrainConfig& config, const std::optional<Dat
     if (info.training && !config.load.weights_only) {
       continue_run(config, info, state);
       read_fp8_scales(checkpoint, backend, learner.model(), log);
+      if (checkpoint.find(kExpertSharesName)) checkpoint.read(share_pieces(learner.model()));
       const bool has_ended = !info.training->optimizer && config.schedule.finished(state.progress);
       if (config.load.optimizer && !config.skip_training && !has_ended) {
         learner.restore(progress_to_restore(config, info));
@@ -221,6 +229,8 @@ std::vector<TensorPiece> pieces_to_save(Learner& learner, bool with_optimizer, B
   if (fp8 != nullptr && mesh.tp->rank() == 0 && mesh.gradients->rank() == 0) {
     add(kFp8HistoryPrefix, fp8->pieces());
   }
+  if (mesh.world->rank() == 0)
+    std::ranges::move(share_pieces(learner.model()), std::back_inserter(pieces));
   return pieces;
 }
 

@@ -100,6 +100,10 @@ class Trainer {
     log_.info("device: {}", site_.backend.description());
     log_.info("model: {} parameters in {}{}", format_count(parameter_count(config_.model)),
               name_of(config_.execution.dtype), config_.execution.fp8 ? " with fp8 products" : "");
+    if (config_.model.has_experts()) {
+      log_.info("active for a token: {} of them",
+                format_count(active_parameter_count(config_.model)));
+    }
     if (can_freeze_parts(config_.model)) {
       log_.info("trained: {} of them",
                 format_count(trainable_parameter_count(config_.model, config_.execution.frozen)));
@@ -107,6 +111,10 @@ class Trainer {
     if (mesh.world_size() > 1) {
       log_.info("ranks: {} = tensor {} x pipeline {} x data {}", mesh.world_size(), mesh.tp,
                 mesh.pp, mesh.dp);
+    }
+    if (const auto grid = mesh.experts; grid && mesh.tp * mesh.dp > 1) {
+      log_.info("a stage's ranks for its experts: tensor {} x expert {} x data {}", grid->tp,
+                grid->ep, mesh.tp * mesh.dp / grid->size());
     }
   }
 
@@ -261,7 +269,7 @@ class Trainer {
   void report_memory() {
     std::array peak{static_cast<double>(site_.backend.memory_use().peak)};
     all_reduce(world_, peak, Reduction::max, "the peak memory");
-    const auto state = Optimizer::state_bytes(config_.optimizer, model_.params(), config_.mesh.dp);
+    const auto state = Optimizer::state_bytes(config_.optimizer, model_.params());
     log_.info(
         "peak tensor memory of any rank: {:.1f} MiB (weights, gradients and optimizer of the "
         "first: {:.1f} MiB)",

@@ -68,17 +68,28 @@ void Bf16Units::matmul(Team& team, const Matmul& op) const {
     const int64_t col = task % across * kBlock.cols;
     const Shape block{std::min(kBlock.rows, op.out.rows() - row),
                       std::min(kBlock.cols, op.out.cols() - col)};
-    float* sums = worker.scratch(block.count());
-    if (set_thread_count_ != nullptr) set_thread_count_(1);
-    const int status =
-        gemm_(op.transpose_a ? 'T' : 'N', op.transpose_b ? 'T' : 'N', block.rows, block.cols,
-              op.depth(), 1, op.transpose_a ? op.a.address(0, row) : op.a.address(row),
-              op.a.row_stride(), op.transpose_b ? op.b.address(col) : op.b.address(0, col),
-              op.b.row_stride(), 0, sums, block.cols);
-    if (status != 0) failure = status;
-    finish_product(worker, op, sums, row, col, block);
+    if (const int status = multiply_block(worker, op, row, col, block)) failure = status;
   });
-  if (failure != 0) fail("oneDNN's bf16 product failed with status {}", failure.load());
+  check(failure);
+}
+
+int Bf16Units::multiply_block(Worker& worker, const Matmul& op, int64_t row, int64_t col,
+                              Shape block) const {
+  const bool accumulates = op.addend && op.addend.address() == op.out.address();
+  const bool in_place = op.out.dtype() == DType::f32 && !op.bias && (accumulates || !op.addend);
+  float* sums = in_place ? op.out.data<float>(row) + col : worker.scratch(block.count());
+  if (set_thread_count_ != nullptr) set_thread_count_(1);
+  const int status = gemm_(
+      op.transpose_a ? 'T' : 'N', op.transpose_b ? 'T' : 'N', block.rows, block.cols, op.depth(), 1,
+      op.transpose_a ? op.a.address(0, row) : op.a.address(row), op.a.row_stride(),
+      op.transpose_b ? op.b.address(col) : op.b.address(0, col), op.b.row_stride(),
+      in_place && accumulates ? 1 : 0, sums, in_place ? op.out.row_stride() : block.cols);
+  if (!in_place) finish_product(worker, op, sums, row, col, block);
+  return status;
+}
+
+void Bf16Units::check(int status) {
+  if (status != 0) fail("oneDNN's bf16 product failed with status {}", status);
 }
 
 }  // namespace bevatron::cpu

@@ -18,6 +18,9 @@ class Bf16Units {
   /// Whether `op` is a bf16 product that is large enough to gain.
   static bool suits(const Matmul& op);
   void matmul(Team& team, const Matmul& op) const;
+  /// The block of the output at (row, col). Its status is for check(), once the threads are done.
+  int multiply_block(Worker& worker, const Matmul& op, int64_t row, int64_t col, Shape block) const;
+  static void check(int status);
 
  private:
   /// Row-major c = alpha a b + beta c in fp32; returns 0 on success.

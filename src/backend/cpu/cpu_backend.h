@@ -49,6 +49,9 @@ class CpuBackend final : public HostBackend {
   std::optional<Bf16Units> bf16_units_;
 };
 
+/// The whole product on one thread, with the bits that any number of them would give.
+void multiply_alone(Worker& worker, const Matmul& op);
+
 /// Adds the bias and the addend to the contiguous `sums` of the block at (row, col), and stores it.
 void finish_product(Worker& worker, const Matmul& op, float* sums, int64_t row, int64_t col,
                     Shape block);

@@ -101,45 +101,6 @@ void CpuBackend::compute(const DropoutAdd& op) {
   });
 }
 
-void CpuBackend::compute(const Activate& op) {
-  if (is_gated(op.kind)) return compute(op.without_gated_kind());
-  const int64_t width = op.x.cols();
-  team_.for_rows(op.x.shape(), [&](Worker& worker, int64_t first, int64_t end) {
-    float* input = worker.scratch_for(op.x, width);
-    float* factor = worker.scratch_for(op.factor, width);
-    float* buffer = worker.scratch_for(op.out, width);
-    for (int64_t row = first; row < end; ++row) {
-      float* values = Worker::output(op.out, row, buffer);
-      worker.kernels.row.activation(op.kind, worker.read_row(op.x, row, input),
-                                    worker.read_row(op.factor, row, factor), values, width);
-      worker.write_row(values, op.out, row);
-    }
-  });
-}
-
-void CpuBackend::compute(const ActivateBackward& op) {
-  if (is_gated(op.kind)) return compute(op.without_gated_kind());
-  const int64_t width = op.x.cols();
-  team_.for_rows(op.x.shape(), [&](Worker& worker, int64_t first, int64_t end) {
-    float* x = worker.scratch_for(op.x, width);
-    float* factor = worker.scratch_for(op.factor, width);
-    float* out_grad = worker.scratch_for(op.out_grad, width);
-    float* x_grad = worker.scratch_for(op.x_grad, width);
-    float* factor_grad = worker.scratch_for(op.factor_grad, width);
-    for (int64_t row = first; row < end; ++row) {
-      const ActivationRowBackward values{
-          .x = worker.read_row(op.x, row, x),
-          .factor = worker.read_row(op.factor, row, factor),
-          .out_grad = worker.read_row(op.out_grad, row, out_grad),
-          .x_grad = Worker::output(op.x_grad, row, x_grad),
-          .factor_grad = op.factor ? Worker::output(op.factor_grad, row, factor_grad) : nullptr};
-      worker.kernels.row.activation_backward(op.kind, values, width);
-      worker.write_row(values.x_grad, op.x_grad, row);
-      if (op.factor) worker.write_row(values.factor_grad, op.factor_grad, row);
-    }
-  });
-}
-
 void CpuBackend::compute(const Rotation& op) {
   const auto positions = op.positions.values<int32_t>();
   const auto turn = op.interleaved ? rotate_interleaved : team_.kernels().row.rotate;

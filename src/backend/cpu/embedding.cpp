@@ -40,4 +40,26 @@ void CpuBackend::compute(const ScatterAddRows& op) {
   });
 }
 
+void CpuBackend::compute(const MixRows& op) {
+  const int64_t width = op.out.cols();
+  team_.for_rows({op.out.rows(), width * op.terms()},
+                 [&](Worker& worker, int64_t first, int64_t end) {
+                   float* values = worker.scratch_for(op.rows, width);
+                   float* buffer = worker.scratch_for(op.out, width);
+                   for (int64_t token = first; token < end; ++token) {
+                     float* out = Worker::output(op.out, token, buffer);
+                     const float* sum = nullptr;
+                     for (int64_t i = 0; i < op.terms(); ++i) {
+                       const int64_t row = op.places ? op.places.data<int32_t>(token)[i] : token;
+                       if (row < 0) continue;
+                       const float weight = op.weights ? op.weights.data<float>(token)[i] : 1;
+                       worker.scale(worker.read_row(op.rows, row, values), weight, sum, out, width);
+                       sum = out;
+                     }
+                     if (sum == nullptr) std::fill_n(out, width, 0.0F);
+                     worker.write_row(out, op.out, token);
+                   }
+                 });
+}
+
 }  // namespace bevatron::cpu

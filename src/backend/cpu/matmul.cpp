@@ -28,38 +28,25 @@ int64_t second_level_cache_bytes() {
   return int64_t{512} << 10;
 }
 
-/// `total` items in `count` nearly equal parts, each a multiple of `unit` but for the last.
-struct Division {
-  int64_t total;
-  int64_t unit;
-  int64_t count;
-
-  static Division into_at_most(int64_t total, int64_t unit, int64_t limit) {
-    return {total, unit, ceil_div(ceil_div(total, unit), std::max<int64_t>(limit / unit, 1))};
-  }
-  int64_t units() const { return ceil_div(total, unit); }
-  int64_t start(int64_t part) const { return std::min(total, units() * part / count * unit); }
-  int64_t size(int64_t part) const { return start(part + 1) - start(part); }
-  int64_t largest() const { return ceil_div(units(), count) * unit; }
-};
-
 struct Blocking {
   Division rows;
   Division cols;
   Division depth;
 };
 
-Blocking choose_blocking(const Matmul& op, const Team& team) {
-  const OperandForm form(team.kernels(), op.a, op.b);
+Blocking coarsest_blocking(const Matmul& op, const Kernels& kernels) {
+  const OperandForm form(kernels, op.a, op.b);
   const auto depth = Division::into_at_most(
       op.depth(), 16 * form.per_word(),
       (op.transpose_a ? kMaxTransposedSliceDepth : kMaxSliceDepth) * form.per_word());
   const int64_t cached_cols =
       second_level_cache_bytes() * 5 / 8 / (form.words(depth.largest()) * sizeof(float));
-  const Blocking coarsest{
-      Division::into_at_most(op.out.rows(), kStripeRows, kMaxBlockRows),
-      Division::into_at_most(op.out.cols(), team.kernels().product.panel_width, cached_cols),
-      depth};
+  return {Division::into_at_most(op.out.rows(), kStripeRows, kMaxBlockRows),
+          Division::into_at_most(op.out.cols(), kernels.product.panel_width, cached_cols), depth};
+}
+
+Blocking choose_blocking(const Matmul& op, const Team& team) {
+  const Blocking coarsest = coarsest_blocking(op, team.kernels());
   if (op.out.count() * op.depth() < 2 * kMinTaskMultiplications) return coarsest;
 
   // Cut further where that evens out the threads' shares by more than it adds in packing. The
@@ -182,7 +169,29 @@ void multiply_unpacked(Worker& worker, const Matmul& op, int64_t first, int64_t 
   finish_product(worker, op, sums, 0, first, {rows, cols});
 }
 
+bool stays_unpacked(const Matmul& op) {
+  return op.out.rows() <= kMaxUnpackedRows && op.transpose_b && !op.transpose_a && !op.a_scale;
+}
+
 }  // namespace
+
+void multiply_alone(Worker& worker, const Matmul& op) {
+  if (op.depth() == 0) {
+    float* zeros = worker.scratch(op.out.count());
+    std::fill_n(zeros, op.out.count(), 0.0F);
+    return finish_product(worker, op, zeros, 0, 0, op.out.shape());
+  }
+  if (stays_unpacked(op)) return multiply_unpacked(worker, op, 0, op.out.cols());
+  const auto [rows, cols, depth] = coarsest_blocking(op, worker.kernels);
+  for (int64_t i = 0; i < rows.count; ++i) {
+    for (int64_t j = 0; j < cols.count; ++j) {
+      const Shape block{rows.size(i), cols.size(j)};
+      worker.reusing_scratch([&, &slices = depth, row = rows.start(i), col = cols.start(j)] {
+        multiply_block(worker, op, slices, row, col, block);
+      });
+    }
+  }
+}
 
 void finish_product(Worker& worker, const Matmul& op, float* sums, int64_t row, int64_t col,
                     Shape block) {
@@ -208,7 +217,7 @@ void CpuBackend::compute(const Matmul& op) {
     const Tensor none = zeros(DType::f32, out);
     return compute(DropoutAdd{.x = none, .bias = op.bias, .residual = op.addend, .out = op.out});
   }
-  if (out.rows <= kMaxUnpackedRows && op.transpose_b && !op.transpose_a && !op.a_scale) {
+  if (stays_unpacked(op)) {
     return team_.for_ranges(out.cols, round_up(ceil_div(4 * Team::kTaskElements, op.depth()), 16),
                             [&](Worker& worker, int64_t first, int64_t end) {
                               multiply_unpacked(worker, op, first, end);

@@ -4,6 +4,21 @@
 
 namespace bevatron::cpu {
 
+/// `total` items in `count` nearly equal parts, each a multiple of `unit` but for the last.
+struct Division {
+  int64_t total;
+  int64_t unit;
+  int64_t count;
+
+  static Division into_at_most(int64_t total, int64_t unit, int64_t limit) {
+    return {total, unit, ceil_div(ceil_div(total, unit), std::max<int64_t>(limit / unit, 1))};
+  }
+  int64_t units() const { return ceil_div(total, unit); }
+  int64_t start(int64_t part) const { return std::min(total, units() * part / count * unit); }
+  int64_t size(int64_t part) const { return start(part + 1) - start(part); }
+  int64_t largest() const { return ceil_div(units(), count) * unit; }
+};
+
 /// Rows widened at a time: few enough to stay in the first-level cache, and whole vectors when
 /// they become columns.
 inline constexpr int64_t kWidenedRows = 16;

@@ -23,6 +23,13 @@ class Worker {
 
   /// Uninitialised floats, aligned and padded to a cache line, that last until the task ends.
   float* scratch(int64_t count);
+  /// Calls `step`, and then frees the scratch that it took, so that the next finds it in the cache.
+  void reusing_scratch(const auto& step) {
+    const size_t slabs = slabs_.size();
+    const int64_t used = used_;
+    step();
+    used_ = slabs_.size() == slabs ? used : 0;
+  }
   /// Scratch for read() and output() below; none is needed for an fp32 or an absent tensor.
   float* scratch_for(const Tensor& tensor, int64_t count) {
     return tensor && tensor.dtype() != DType::f32 ? scratch(count) : nullptr;
@@ -52,6 +59,11 @@ class Worker {
     write(values, tensor, row, 0, tensor.cols());
   }
 
+  /// out = values * factor + addend; the addend is optional.
+  void scale(const float* values, float factor, const float* addend, float* out,
+             int64_t count) const {
+    kernels.row.dropout_add(values, nullptr, addend, {.keep_scale = factor}, out, count);
+  }
   /// out += values
   void add(const float* values, float* out, int64_t count) const {
     kernels.row.dropout_add(values, nullptr, out, {}, out, count);

@@ -25,8 +25,8 @@ void check_long_sums(Trial& t) {
     const Tensor gain = t.vector(shape.cols);
     t.run(Normalize{{}, x, gain, t.vector(shape.cols), t.matrix(shape)});
     t.run(NormBackward{{}, x, gain, t.matrix(shape), {}, t.matrix(shape), sink(), sink()});
-    t.run(SoftmaxStats{{x, t.dense(DType::i32, {shape.rows}, 0, 16)},
-                       t.dense(DType::f32, {shape.rows, stat_count}, 0, 1)});
+    const LogitShard logits{x, t.dense(DType::i32, {shape.rows}, 0, 16)};
+    t.run(SoftmaxStats{logits, t.dense(DType::f32, {shape.rows, stat_count}, 0, 1)});
     t.run(ChannelScale{x, t.dense(DType::f32, {shape.cols}, -1, 1), {}, x, t.matrix(shape)});
   }
 }

@@ -74,13 +74,19 @@ void CudaBackend::compute(const DropoutAdd& op) {
 
 void CudaBackend::compute(const Activate& op) {
   if (is_gated(op.kind)) return compute(op.without_gated_kind());
-  launch(kernels::Activate{op.kind, op.x, op.factor, op.out});
+  launch(kernels::Activate{op.kind, op.x, op.factor, op.out, kernels::Limits(op.limits),
+                           array_of<float>(op.row_scales)});
 }
 
 void CudaBackend::compute(const ActivateBackward& op) {
   if (is_gated(op.kind)) return compute(op.without_gated_kind());
-  launch(
-      kernels::ActivateBackward{op.kind, op.x, op.factor, op.out_grad, op.x_grad, op.factor_grad});
+  const kernels::Limits limits(op.limits);
+  if (op.row_scales) {
+    launch(kernels::RowScaleGradient{op.kind, op.x, op.factor, op.out_grad, limits,
+                                     array_of<float>(op.row_scales_grad)});
+  }
+  launch(kernels::ActivateBackward{op.kind, op.x, op.factor, op.out_grad, op.x_grad, op.factor_grad,
+                                   limits, array_of<float>(op.row_scales)});
 }
 
 void CudaBackend::compute(const Matmul& op) { products_.multiply(op); }

@@ -44,8 +44,8 @@ void add_foreign(std::vector<FlagSpec>& table, std::span<const ForeignFlags> ent
 std::vector<FlagSpec> gather_table() {
   std::vector<FlagSpec> table;
   for (const auto groups :
-       {plan_flags(), tool_flags(), model_flags(), vision_flags(), data_flags(), image_data_flags(),
-        retro_flags(), training_flags(), execution_flags(), output_flags()}) {
+       {plan_flags(), tool_flags(), model_flags(), expert_flags(), vision_flags(), data_flags(),
+        image_data_flags(), retro_flags(), training_flags(), execution_flags(), output_flags()}) {
     add_honoured(table, groups);
   }
   add_honoured(table, retrieval_flags());

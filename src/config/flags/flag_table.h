@@ -62,9 +62,15 @@ struct ForeignFlags {
   CommandSet commands = CommandSet::all();
 };
 
+/// They have no effect on a dense model, and are refused with experts.
+inline constexpr std::string_view kDeepSpeedExpertFlags =
+    "--moe-loss-coeff --moe-train-capacity-factor --moe-eval-capacity-factor --moe-min-capacity "
+    "--disable-moe-token-dropping --expert-interval --topk --mlp-type";
+
 std::span<const FlagGroup> plan_flags();
 std::span<const FlagGroup> tool_flags();
 std::span<const FlagGroup> model_flags();
+std::span<const FlagGroup> expert_flags();
 std::span<const FlagGroup> vision_flags();
 std::span<const FlagGroup> data_flags();
 std::span<const FlagGroup> image_data_flags();

@@ -61,17 +61,41 @@ std::optional<DeltaNetConfig> delta_net_of(const ModelSpec& model, int64_t layer
                         .output_init_std = branch_init_std(model)};
 }
 
-template <class Layer>
-DecoderBlock::Mixer as_mixer(const LayerContext& context, const std::string& prefix,
-                             const auto& config) {
-  return [layer = std::make_shared<const Layer>(context, prefix, config)](
+MlpConfig mlp_of(const ModelSpec& model) {
+  return {.hidden = model.hidden,
+          .width = model.ffn_hidden,
+          .activation = model.activation,
+          .bias = model.linear_bias,
+          .dropout = branch_dropout(model),
+          .init_std = model.init_std,
+          .output_init_std = branch_init_std(model),
+          .limits = model.gate_limits};
+}
+
+std::optional<MixtureConfig> mixture_of(const ModelSpec& model, int64_t layer) {
+  if (!model.expert_layers.contains(layer)) return std::nullopt;
+  const std::vector<int64_t>& layers = model.expert_layers.numbers;
+  return MixtureConfig{model.mixture, mlp_of(model),
+                       std::ranges::lower_bound(layers, layer) - layers.begin()};
+}
+
+template <class Kind>
+DecoderBlock::Layer as_branch(const LayerContext& context, const std::string& prefix,
+                              const auto& config) {
+  return [layer = std::make_shared<const Kind>(context, prefix, config)](
              const Pass& pass, const Var& x) { return (*layer)(pass, x); };
 }
 
-DecoderBlock::Mixer make_mixer(const LayerContext& context, const std::string& prefix,
+DecoderBlock::Layer make_mixer(const LayerContext& context, const std::string& prefix,
                                const LayerSpec& spec) {
-  if (spec.delta_net) return as_mixer<DeltaNet>(context, prefix + "delta_net.", *spec.delta_net);
-  return as_mixer<SelfAttention>(context, prefix + "attention.", spec.attention);
+  if (spec.delta_net) return as_branch<DeltaNet>(context, prefix + "delta_net.", *spec.delta_net);
+  return as_branch<SelfAttention>(context, prefix + "attention.", spec.attention);
+}
+
+DecoderBlock::Layer make_feed_forward(const LayerContext& context, const std::string& prefix,
+                                      const LayerSpec& spec) {
+  if (spec.mixture) return as_branch<MixtureOfExperts>(context, prefix + "mlp.", *spec.mixture);
+  return as_branch<Mlp>(context, prefix + "mlp.", spec.mlp);
 }
 
 }  // namespace
@@ -80,13 +104,8 @@ LayerSpec layer_spec(const ModelSpec& model, int64_t index) {
   return {.residual = residual_of(model),
           .attention = attention_of(model, index),
           .delta_net = delta_net_of(model, index),
-          .mlp = {.hidden = model.hidden,
-                  .width = model.ffn_hidden,
-                  .activation = model.activation,
-                  .bias = model.linear_bias,
-                  .dropout = branch_dropout(model),
-                  .init_std = model.init_std,
-                  .output_init_std = branch_init_std(model)},
+          .mlp = mlp_of(model),
+          .mixture = mixture_of(model, index),
           .parallel = model.parallel_branches,
           .reads_neighbours = model.retro && has_cross_attention(index, model.layers)};
 }
@@ -97,6 +116,6 @@ DecoderBlock::DecoderBlock(const LayerContext& context, const std::string& prefi
       around_mixer_(context, prefix + "attention", spec.residual),
       mixer_(make_mixer(context, prefix, spec)),
       around_mlp_(context, prefix + "mlp", spec.residual),
-      mlp_(context, prefix + "mlp.", spec.mlp) {}
+      mlp_(make_feed_forward(context, prefix, spec)) {}
 
 }  // namespace bevatron

@@ -2,7 +2,7 @@
 
 #include "models/spec.h"
 #include "nn/delta_net.h"
-#include "nn/mlp.h"
+#include "nn/experts/mixture.h"
 #include "nn/residual.h"
 #include "nn/self_attention.h"
 
@@ -14,22 +14,23 @@ struct LayerSpec {
   AttentionConfig attention;
   std::optional<DeltaNetConfig> delta_net;  ///< It takes the place of attention.
   MlpConfig mlp;
-  bool parallel = false;          ///< The MLP reads the layer's input, as attention does.
-  bool reads_neighbours = false;  ///< Retro's cross-attention comes between the two.
+  std::optional<MixtureConfig> mixture;  ///< It takes the place of the MLP.
+  bool parallel = false;                 ///< The MLP reads the layer's input, as attention does.
+  bool reads_neighbours = false;         ///< Retro's cross-attention comes between the two.
 
   int64_t multiplications(int64_t keys) const {
     return (delta_net ? delta_net->multiplications() : attention.multiplications(keys)) +
-           mlp.multiplications();
+           (mixture ? mixture->multiplications() : mlp.multiplications());
   }
 };
 
 /// The one place where a model's options become those of its layers.
 LayerSpec layer_spec(const ModelSpec& model, int64_t index);
 
-/// One transformer layer: a branch that mixes tokens, and an MLP.
+/// One transformer layer: a branch that mixes tokens, and a feed-forward one.
 class DecoderBlock {
  public:
-  using Mixer = std::function<Branch(const Pass&, const Var&)>;
+  using Layer = std::function<Branch(const Pass&, const Var&)>;
   using Insert = std::function<Var(const Var&)>;
 
   DecoderBlock(const LayerContext& context, const std::string& prefix, const LayerSpec& spec);
@@ -45,9 +46,9 @@ class DecoderBlock {
  private:
   bool parallel_;
   Residual around_mixer_;
-  Mixer mixer_;
+  Layer mixer_;
   Residual around_mlp_;
-  Mlp mlp_;
+  Layer mlp_;
 };
 
 }  // namespace bevatron

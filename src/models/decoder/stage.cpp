@@ -139,6 +139,7 @@ Var DecoderStage::recompute_blocks(const Pass& pass, const std::shared_ptr<Retro
     Pass inner = pass;
     inner.tape = &tape;
     inner.fp8.measure = pass.fp8.measure && !tape.recording();  // Only the first time.
+    inner.repeated = tape.recording();
     return run_blocks(inner, retro.get(), h, first, end);
   };
   return recompute(
@@ -150,6 +151,9 @@ std::vector<Var> DecoderStage::forward(const StageRun& run, std::vector<Var> inp
   Backend& backend = context_.backend;
   Pass pass = begin_pass(run.tape, run.batch);
   pass.fp8 = run.fp8;
+  pass.sample_offsets = run.batch.sample_offsets;
+  pass.side_totals = run.side_totals;
+  pass.routing_scale = run.scales.routing;
   const auto retro = RetroPass::begin(backend, config_, pass, run.batch, nullptr);
   // Recorded before parts [first, end) of param_bounds_, and so run after their backward nodes.
   const auto announce = [&](size_t first, size_t end) {
@@ -171,7 +175,7 @@ std::vector<Var> DecoderStage::forward(const StageRun& run, std::vector<Var> inp
 
   announce(1 + blocks_.size(), 2 + blocks_.size());
   execution_.objective->add_loss({backend, pass, run.batch, *output_, (*final_norm_)(pass, x)},
-                                 run.loss_total, run.gradient_scale);
+                                 run.loss_total, run.scales.loss);
   return {};
 }
 

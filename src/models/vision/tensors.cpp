@@ -45,7 +45,7 @@ bool is_frozen(const ModelSpec& model, const FrozenParts& frozen, std::string_vi
 int64_t trainable_parameter_count(const ModelSpec& model, const FrozenParts& frozen) {
   int64_t count = 0;
   for (const auto& [name, shape] : logical_tensors(model)) {
-    if (!is_frozen(model, frozen, name)) count += shape.count();
+    if (!is_frozen(model, frozen, name) && !is_buffer(name)) count += shape.count();
   }
   return count;
 }

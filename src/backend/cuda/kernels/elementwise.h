@@ -1,6 +1,7 @@
 #pragma once
 
 #include "backend/cuda/kernels/access.h"
+#include "backend/cuda/kernels/team.h"
 
 // Kernels in which each element, or each pair, stands alone.
 
@@ -133,22 +134,43 @@ BEVATRON_ANYWHERE Activated activate(Activation kind, const Chunk& x) {
   }
 }
 
-/// out = f(x), times `up` if that is present.
+/// GateLimits as a kernel sees them.
+struct Limits {
+  explicit Limits(const GateLimits& limits)
+      : bound(limits.clamp > 0 ? static_cast<float>(limits.clamp) : INFINITY),
+        offset(static_cast<float>(limits.offset)) {}
+
+  BEVATRON_ANYWHERE Chunk gate(const Chunk& x) const {
+    return chunk_of([&](int i) { return x[i] > bound ? bound : x[i]; });
+  }
+  BEVATRON_ANYWHERE Chunk up(const Chunk& x) const {
+    return chunk_of(
+        [&](int i) { return (fabsf(x[i]) > bound ? copysignf(bound, x[i]) : x[i]) + offset; });
+  }
+
+  float bound;
+  float offset;
+};
+
+/// out = f(x), times `up` and the row's scale if those are present.
 struct Activate {
   Activation kind;
   View x;
   View up;
   View out;
+  Limits limits;
+  const float* row_scales;
 
-  Extent extent() const { return out.extent(); }
+  Extent extent() const { return x.extent(); }
   DType packing() const { return packing_of({x, up, out}); }
 
   template <class Access>
   BEVATRON_ANYWHERE void at(Access, int64_t row, int64_t chunk) const {
     const int64_t col = chunk * kChunk;
     const Chunk input = Access::load(x, row, col);
-    const Chunk factor = up ? Access::load(up, row, col) : repeated(1);
-    Access::store(out, row, col, activate(kind, input).value * factor);
+    Chunk factor = up ? limits.up(Access::load(up, row, col)) : repeated(1);
+    if (row_scales != nullptr) factor = factor * row_scales[row];
+    Access::store(out, row, col, activate(kind, limits.gate(input)).value * factor);
   }
 };
 
@@ -159,6 +181,8 @@ struct ActivateBackward {
   View out_grad;
   View x_grad;
   View up_grad;
+  Limits limits;
+  const float* row_scales;
 
   Extent extent() const { return out_grad.extent(); }
   DType packing() const { return packing_of({x, up, out_grad, x_grad, up_grad}); }
@@ -167,11 +191,41 @@ struct ActivateBackward {
   BEVATRON_ANYWHERE void at(Access, int64_t row, int64_t chunk) const {
     const int64_t col = chunk * kChunk;
     const Chunk input = Access::load(x, row, col);
-    const Chunk grad = Access::load(out_grad, row, col);
+    Chunk grad = Access::load(out_grad, row, col);
     const Chunk factor = up ? Access::load(up, row, col) : repeated(1);
-    const Activated f = activate(kind, input);
-    Access::store(x_grad, row, col, grad * f.slope * factor);
-    if (up) Access::store(up_grad, row, col, grad * f.value);
+    if (row_scales != nullptr) grad = grad * row_scales[row];
+    const Activated f = activate(kind, limits.gate(input));
+    const Chunk to_x = grad * f.slope * limits.up(factor);
+    Access::store(x_grad, row, col,
+                  chunk_of([&](int i) { return input[i] > limits.bound ? 0 : to_x[i]; }));
+    if (!up) return;
+    Access::store(up_grad, row, col, chunk_of([&](int i) {
+                    return fabsf(factor[i]) > limits.bound ? 0 : grad[i] * f.value[i];
+                  }));
+  }
+};
+
+/// The gradient of Activate's row scales.
+struct RowScaleGradient {
+  Activation kind;
+  View x;
+  View up;
+  View out_grad;
+  Limits limits;
+  float* scales_grad;
+
+  Extent extent() const { return x.extent(); }
+  DType packing() const { return packing_of({x, up, out_grad}); }
+
+  template <class Access, class Team>
+  BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t row) const {
+    const float sum = team_sum(team, chunks_in(x.cols), [&](int64_t i) {
+      const int64_t col = i * kChunk;
+      const Chunk factor = up ? limits.up(Access::load(up, row, col)) : repeated(1);
+      const Chunk value = activate(kind, limits.gate(Access::load(x, row, col))).value;
+      return sum_of(value * factor * Access::load(out_grad, row, col));
+    });
+    team.once([&] { scales_grad[row] = sum; });
   }
 };
 

@@ -7,6 +7,7 @@
 #include "backend/cuda/kernels/channel_scale.h"
 #include "backend/cuda/kernels/delta_rule.h"
 #include "backend/cuda/kernels/elementwise.h"
+#include "backend/cuda/kernels/experts.h"
 #include "backend/cuda/kernels/fp8.h"
 #include "backend/cuda/kernels/library_support.h"
 #include "backend/cuda/kernels/lookup.h"
@@ -26,7 +27,8 @@ using AnyBody =
                  LinearUpdate, Quantize, Widen, TransposeBytes, InvertScales, UpdateScales,
                  SegmentTables, DropoutSeed, MoveLogSums, SampleProduct, Convolve, ConvolveBackward,
                  ConvolveWeightStrips, DeltaGates, DeltaDirections, DeltaScan, DeltaScanBackward,
-                 DeltaRowGradients, DeltaGateGradients>;
+                 DeltaRowGradients, DeltaGateGradients, RowScaleGradient, MixRows, RouterScores,
+                 ChooseExperts, RouterTermValues, RouteBackward, Jitter>;
 
 }  // namespace kernels
 

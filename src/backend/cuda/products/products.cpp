@@ -84,6 +84,10 @@ void Products::multiply(const Matmul& op) {
   checked(op, std::move(kind), [&] { route(op); });
 }
 
+void Products::multiply_of_any_size(const Matmul& op) {
+  if (op.out.count() > 0) checked(op, kind_of(op), [&] { route(op); });
+}
+
 void Products::multiply_each(int64_t count, const std::function<Matmul(int64_t)>& member) {
   const Matmul first = member(0);
   const Matmul second = member(count > 1 ? 1 : 0);

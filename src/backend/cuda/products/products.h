@@ -20,6 +20,8 @@ class Products {
       : site_(site), options_(options), blas_(library, site) {}
 
   void multiply(const Matmul& op);
+  /// For sizes that change with every call: only the first product of each kind is checked.
+  void multiply_of_any_size(const Matmul& op);
   /// Products of one shape, without bias or scales, whose operands are evenly spaced.
   void multiply_each(int64_t count, const std::function<Matmul(int64_t)>& member);
 

@@ -60,6 +60,11 @@ constexpr FlagSpec kArchitecture[] = {
     toggle("--swiglu", "A gated MLP with SiLU, in place of GELU."),
     toggle("--geglu", "A gated MLP with exact GELU, or beside --openai-gelu with its tanh form."),
     toggle("--quick-geglu", "A gated MLP with x sigmoid(1.702 x)."),
+    flag("--activation-func-clamp-value", kPositive,
+         "In a gated MLP, keep the gate below X and its factor within +- X."),
+    flag("--glu-linear-offset", {ValueKind::real, "X", -kMaxReal, kMaxReal},
+         "Then add X to that factor.")
+        .by_default("0"),
     toggle("--squared-relu", "Squared ReLU in place of GELU."),
     toggle("--openai-gelu", "GELU's tanh form, which is the default where the MLP has biases."),
     toggle("--no-bias-gelu-fusion", "GELU's exact form, which is the default without biases."),

@@ -86,11 +86,18 @@ constexpr ForeignFlags kNoEffect[] = {
     {"--profile --profile-step-start --profile-step-end --profile-ranks --use-pytorch-profiler "
      "--profile-backward --record-memory-history --memory-snapshot-path",
      "there is no built-in profiler"},
-    {"--moe-router-topk --moe-router-load-balancing-type --moe-aux-loss-coeff --moe-z-loss-coeff "
-     "--moe-grouped-gemm --moe-token-dispatcher-type --moe-ffn-hidden-size --moe-permute-fusion "
-     "--moe-loss-coeff --moe-train-capacity-factor --moe-eval-capacity-factor --moe-min-capacity "
-     "--disable-moe-token-dropping --expert-interval --topk --mlp-type --cp-comm-type",
-     "it applies only to experts or context parallelism, which are off"},
+    {"--moe-grouped-gemm --moe-use-legacy-grouped-gemm --moe-token-dispatcher-type "
+     "--moe-permute-fusion "
+     "--moe-router-fusion --moe-flex-dispatcher-backend --moe-enable-deepep --moe-deepep-num-sms "
+     "--moe-hybridep-num-sms --moe-shared-expert-overlap --overlap-moe-expert-parallel-comm "
+     "--moe-pad-expert-input-to-capacity --moe-router-padding-for-fp8 "
+     "--moe-router-padding-for-quantization",
+     "tokens are always sorted by expert, unpadded, and go through grouped products"},
+    {"--moe-router-dtype", "a router's logits and scores are always in fp32"},
+    {"--moe-per-layer-logging", "--metrics-file has each layer's loads"},
+    {"--moe-layer-recompute", "--recompute-granularity full covers the experts"},
+    {kDeepSpeedExpertFlags, "it applies only to Megatron-DeepSpeed's experts, which are off"},
+    {"--cp-comm-type", "it applies only to context parallelism, which is off"},
 };
 
 }  // namespace

@@ -13,10 +13,14 @@ constexpr ForeignFlags kRefused[] = {
      "a microbatch holds its samples without padding, so raise --micro-batch-size instead"},
     {"--use-loss-scaling", "every trained token has the same weight"},
     {"--num-frames=1", "videos are not supported"},
-    {"--num-experts=1 --expert-model-parallel-size=1 --moe-expert-parallel-size=1 "
-     "--expert-tensor-parallel-size=1 --moe-layer-freq --moe-shared-expert-intermediate-size "
-     "--moe-use-upcycling --enable-expert-tensor-parallelism --create-moe-param-group",
-     "mixtures of experts are not supported"},
+    {"--moe-expert-parallel-size=1 --enable-expert-tensor-parallelism --create-moe-param-group",
+     "experts take Megatron-LM's flags, such as --expert-model-parallel-size"},
+    {"--moe-use-upcycling --moe-upcycling-granularity=1", "upcycling is not supported"},
+    {"--moe-router-topk-limited-devices",
+     "it would make the model depend on the layout; give --moe-router-num-groups and "
+     "--moe-router-group-topk"},
+    {"--moe-router-force-load-balancing --moe-enable-routing-replay --moe-latent-size",
+     "the mixture of experts has no such variant"},
     {"--context-parallel-size=1 --ds-sequence-parallel-size=1 "
      "--hierarchical-context-parallel-sizes",
      "context parallelism is not supported; --sequence-parallel and recomputation also save "
@@ -43,7 +47,7 @@ constexpr ForeignFlags kRefused[] = {
      "positions are learned, rotary or absent; see --position-embedding-type"},
     {"--multi-latent-attention --q-lora-rank --kv-lora-rank --qk-l2-norm "
      "--apply-residual-connection-post-layernorm --fp32-residual-connection "
-     "--embed-layernorm --glu-activation --glu-linear-offset=0 --activation-func-clamp-value "
+     "--embed-layernorm --glu-activation "
      "--onnx-safe --mtp-num-layers=0 "
      "--init-method-xavier-uniform --embedding-init-method-std --spec --hybrid-override-pattern "
      "--hybrid-attention-ratio=0 --hybrid-mlp-ratio=0",
