@@ -100,6 +100,7 @@ void fields(auto& visit, LatentShape& shape) {
   visit("rotary_size", shape.rotary_size);
   visit("value_size", shape.value_size);
   visit("normed", shape.normed);
+  visit_if_set(visit, "norm_epsilon", shape.norm_epsilon);
 }
 
 void fields(auto& visit, GateLimits& limits) {

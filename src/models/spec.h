@@ -19,6 +19,8 @@ namespace bevatron {
 
 inline constexpr int64_t kMaxStoredLayers = 1 << 12;
 inline constexpr int64_t kMaxExperts = 1 << 12;
+inline constexpr int64_t kMaxLookAhead = 64;
+inline constexpr std::string_view kLookAheadPrefix = "look_ahead.";
 
 enum class PositionKind { learned, rotary, none };
 /// Of a layer's norms, around each of its branches.
@@ -98,6 +100,8 @@ struct ModelSpec {
   bool has_window(int64_t layer) const {
     return attention_window > 0 && !layers_without_window.contains(layer);
   }
+  /// The part of a head that `rotary` is about.
+  int64_t rotary_head_size() const { return latent ? latent->rotary_size : head_size; }
   bool has_experts() const { return !expert_layers.empty(); }
   /// The decoder's, and then those of look-ahead, whose layers are of its last one's kind.
   int64_t routers() const {
@@ -128,6 +132,14 @@ struct LogicalTensor {
 ///     layers.N.mlp.shared.{gate,up,down}.weight   layers.N.mlp.shared_gate.weight
 ///     final_norm.{weight,bias}   output.weight
 ///
+/// Latent attention has, beside its output and in place of the other projections:
+///
+///     layers.N.attention.{query_down,query_norm,query_up}, or without a rank the query itself
+///     layers.N.attention.{key_value_down,key_value_norm,key_value_up}
+///
+/// Look-ahead adds look_ahead.J.{embedding_norm,state_norm,projection,final_norm}, and a whole
+/// layer under look_ahead.J.layer.
+///
 /// Retro adds layers.N.cross_attention_norm and layers.N.cross_attention, named as attention's are,
 /// and whole layers under neighbour_encoder.layers.N.
 ///
@@ -144,7 +156,8 @@ int64_t parameter_count(const ModelSpec& config);
 /// Without those of the experts that a token does not choose.
 int64_t active_parameter_count(const ModelSpec& config);
 
-/// Whether the tensor is of a tower, a projector or Retro's parts, and the model has no such part.
+/// Whether the tensor is of a tower, a projector, Retro's parts or a look-ahead module, and the
+/// model has no such part.
 bool lacks_part_of(const ModelSpec& model, std::string_view name);
 /// Whether `model` has one of those parts that `other` lacks.
 bool has_more_parts(const ModelSpec& model, const ModelSpec& other);

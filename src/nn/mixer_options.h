@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 namespace bevatron {
 
@@ -25,7 +26,8 @@ struct LatentShape {
   int64_t plain_size = 128;  ///< A head's query and key are so many channels without positions,
   int64_t rotary_size = 64;  ///< and then so many with them, which all heads' keys share.
   int64_t value_size = 128;
-  bool normed = false;  ///< Each latent goes through a norm.
+  bool normed = false;                 ///< Each latent goes through a norm.
+  std::optional<double> norm_epsilon;  ///< Of those norms, where it is not the model's.
 
   bool operator==(const LatentShape&) const = default;
 };

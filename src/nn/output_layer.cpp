@@ -88,7 +88,7 @@ Tensor OutputLayer::score(const Tensor& input, const LossTarget& target, bool gr
         gradient, target.gradient_scale, losses ? losses.slice_rows(first, count) : Tensor()});
     if (!gradient) continue;
     backend.run(Matmul{shard.logits, weight_.value(), input_grad.slice_rows(first, count)});
-    if (weight_.frozen()) continue;
+    if (weight_.frozen() || !trains_weight_) continue;
     const GradientSink sink = weight_.gradient();
     backend.run(Matmul{.a = shard.logits,
                        .b = chunk,

@@ -29,6 +29,13 @@ class OutputLayer {
               int64_t chunk_logits = kChunkLogits)
       : context_(context), weight_(weight), options_(options), chunk_logits_(chunk_logits) {}
 
+  /// The same layer, but its losses give the weight no gradient.
+  OutputLayer detached() const {
+    OutputLayer copy = *this;
+    copy.trains_weight_ = false;
+    return copy;
+  }
+
   /// This rank's columns of the logits.
   Tensor logits(const Tensor& x, DType dtype) const;
 
@@ -50,6 +57,7 @@ class OutputLayer {
   Param& weight_;
   LogitOptions options_;
   int64_t chunk_logits_;
+  bool trains_weight_ = true;
 };
 
 }  // namespace bevatron
