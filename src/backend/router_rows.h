@@ -36,10 +36,11 @@ struct Podium {
   }
 
   BEVATRON_ROUTER_FUNCTION void offer(int64_t first, int64_t end) {
-    for (auto candidate = static_cast<int32_t>(first); candidate < end; ++candidate) {
+    for (auto candidate = static_cast<int32_t>(first); candidate < static_cast<int32_t>(end);
+         ++candidate) {
       if (filled == size && !(value(candidate) > worst)) continue;
       const float own = ranked(candidate);
-      int64_t place = filled < size ? filled++ : size - 1;
+      int32_t place = filled < size ? filled++ : size - 1;
       for (; place > 0 && own > ranked(places[place - 1]); --place)
         places[place] = places[place - 1];
       places[place] = candidate;
@@ -49,14 +50,14 @@ struct Podium {
 
   Value value;
   int32_t* places;
-  int64_t size;
-  int64_t filled = 0;
+  int32_t size;
+  int32_t filled = 0;
   float worst = 0;
 };
 
 template <class Value>
 BEVATRON_ROUTER_FUNCTION Podium<Value> podium(Value value, int32_t* places, int64_t size) {
-  return {value, places, size};
+  return {value, places, static_cast<int32_t>(size)};
 }
 
 BEVATRON_ROUTER_FUNCTION float sqrt_softplus(float z) {
@@ -68,6 +69,7 @@ struct Choice {
   /// The scratch is fp32 [tokens, groups] and int32 [tokens, scratch_places()].
   Choice(const Route& op, const Tensor& group_scratch, const Tensor& place_scratch)
       : options(op.options),
+        group_size(op.logits.cols() / op.options.groups),
         ranked(op.options.ranks_logits() ? op.logits : op.scores),
         bias(op.bias),
         scores(op.scores),
@@ -104,11 +106,11 @@ struct Choice {
     auto winners = podium(value, choices[token], options.chosen);
     if (options.groups == 1) return winners.offer(0, ranked.width);
 
-    const int64_t size = ranked.width / options.groups;
     float* sums = group_sums[token];
     int32_t* best = spare_places[token];
     for (int64_t group = 0; group < options.groups; ++group) {
-      podium(value, best, options.group_summands).offer(group * size, (group + 1) * size);
+      podium(value, best, options.group_summands)
+          .offer(group * group_size, (group + 1) * group_size);
       sums[group] = 0;
       for (int64_t i = 0; i < options.group_summands; ++i) sums[group] += value(best[i]);
     }
@@ -116,12 +118,13 @@ struct Choice {
         .offer(0, options.groups);
     for (int64_t group = 0; group < options.groups; ++group) {
       for (int64_t i = 0; i < options.chosen_groups; ++i) {
-        if (best[i] == group) winners.offer(group * size, (group + 1) * size);
+        if (best[i] == group) winners.offer(group * group_size, (group + 1) * group_size);
       }
     }
   }
 
   RouterOptions options;
+  int64_t group_size;
   Rows<float> ranked, bias, scores;
   Rows<int32_t> choices;
   Rows<float> weights;

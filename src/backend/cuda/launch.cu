@@ -25,8 +25,13 @@ struct Lane {
   }
 };
 
+/// Blocks that must fit a multiprocessor. Left to choose, with 0, the compiler would spill some of
+/// the router's values to fit more.
+template <class Body>
+constexpr int kFewestBlocks = std::is_same_v<Body, kernels::ChooseExperts> ? 1 : 0;
+
 template <class Body, class Access>
-__global__ void __launch_bounds__(kBlock)
+__global__ void __launch_bounds__(kBlock, kFewestBlocks<Body>)
     on_chunks(const __grid_constant__ Body body, const Extent extent) {
   const uint64_t place = uint64_t{blockIdx.x} * kBlock + threadIdx.x;
   const auto row = static_cast<int64_t>(place / extent.chunks);
