@@ -2,6 +2,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
 #include <cmath>
 
 #include "base/error.h"
@@ -13,7 +14,14 @@ namespace bevatron {
 namespace {
 
 constexpr int64_t kMaxFileBytes = int64_t{4} << 30;  // Over ten million steps.
-constexpr size_t kMaxLineBytes = 1 << 16;
+constexpr size_t kMaxLineBytes = 16 << 20;           // Over a million experts' counts.
+constexpr size_t kMaxSideLosses = 32;
+
+/// A line that lists the experts' loads. Only the last is read in full.
+struct LoadsLine {
+  int64_t iteration = 0;
+  std::string_view text;
+};
 
 double number_in(const Json& line, const char* key) {
   const auto field = line.find(key);
@@ -27,8 +35,38 @@ int64_t drop_from(std::vector<Entry>& entries, int64_t iteration) {
   return dropped;
 }
 
+bool names_side_loss(std::string_view key) {
+  return (key.ends_with("_loss") || key.ends_with(" loss")) && key != "valid_loss" &&
+         key != "test_loss";
+}
+
+/// In the order of `names`, which new ones join.
+std::vector<double> side_losses_in(const Json& line, std::vector<std::string>& names) {
+  std::vector<double> values;
+  for (const auto& field : line.items()) {
+    if (!names_side_loss(field.key()) || !field.value().is_number()) continue;
+    const auto place = static_cast<size_t>(std::ranges::find(names, field.key()) - names.begin());
+    if (place == kMaxSideLosses) continue;
+    if (place == names.size()) names.push_back(field.key());
+    values.resize(std::max(values.size(), place + 1), NAN);
+    values[place] = field.value().get<double>();
+  }
+  return values;
+}
+
+bool lists_loads(const Json& line) {
+  const auto layers = line.find("tokens_per_expert");
+  if (layers == line.end() || !layers->is_array() || layers->empty()) return false;
+  const auto is_count = [](const Json& count) { return count.is_number_unsigned(); };
+  return std::all_of(layers->begin(), layers->end(), [&](const Json& layer) {
+    return layer.is_array() && !layer.empty() && layer.size() == layers->front().size() &&
+           std::all_of(layer.begin(), layer.end(), is_count);
+  });
+}
+
 /// Returns whether the line is one of a metrics file.
-bool add_line(RunHistory& run, std::string_view text, int64_t& replaced) {
+bool add_line(RunHistory& run, std::vector<LoadsLine>& loads, std::string_view text,
+              int64_t& replaced) {
   if (text.size() > kMaxLineBytes) return false;
   const Json line = Json::parse(text, nullptr, false);
   const double number = number_in(line, "iteration");
@@ -43,6 +81,8 @@ bool add_line(RunHistory& run, std::string_view text, int64_t& replaced) {
   const int64_t repeated = drop_from(run.steps, iteration);
   if (repeated > 0 && !line.contains("valid_loss")) drop_from(run.validations, iteration);
   replaced += repeated;
+  drop_from(loads, iteration);
+  if (lists_loads(line)) loads.push_back({iteration, text});
   const double tokens = number_in(line, "consumed_tokens");
   const bool follows = !run.steps.empty() && run.steps.back().iteration + 1 == iteration;
   const double full_rows = number_in(line, "batch_size") * number_in(line, "seq_length");
@@ -56,7 +96,10 @@ bool add_line(RunHistory& run, std::string_view text, int64_t& replaced) {
                        .step_tokens = follows          ? tokens - run.steps.back().tokens
                                       : iteration == 1 ? tokens
                                                        : full_rows,
-                       .skipped = line.contains("skipped") && line["skipped"] == true});
+                       .skipped = line.contains("skipped") && line["skipped"] == true,
+                       .dropped_tokens = number_in(line, "dropped_tokens"),
+                       .max_expert_load = number_in(line, "max_expert_load"),
+                       .side_losses = side_losses_in(line, run.side_loss_names)});
   return true;
 }
 
@@ -65,6 +108,7 @@ bool add_line(RunHistory& run, std::string_view text, int64_t& replaced) {
 RunHistory read_history(const Path& file, const Log& log) {
   const std::string text = read_text_file(file, kMaxFileBytes, Unmarked::any_bytes);
   RunHistory run;
+  std::vector<LoadsLine> loads;
   int64_t replaced = 0;
   int64_t unread = 0;
   std::string first_unread;
@@ -73,13 +117,17 @@ RunHistory read_history(const Path& file, const Log& log) {
         std::string_view(text).substr(start, text.find('\n', start) - start);
     start += line.size() + 1;
     if (line.find_first_not_of(" \t") == std::string_view::npos) continue;
-    if (!add_line(run, line, replaced) && unread++ == 0) {
+    if (!add_line(run, loads, line, replaced) && unread++ == 0) {
       first_unread = fmt::format("line {}, {}", number, excerpt(line));
     }
   }
   if (run.steps.empty() && run.validations.empty()) {
     fail("{} has no metrics{}; name a file that `bevatron train --metrics-file` wrote",
          file.string(), unread > 0 ? " (see " + first_unread + ")" : "");
+  }
+  if (!loads.empty()) {
+    run.last_loads.iteration = loads.back().iteration;
+    Json::parse(loads.back().text).at("tokens_per_expert").get_to(run.last_loads.by_layer);
   }
   if (unread > 0) {
     log.warn("{}: skipped {} unreadable line{}; the first is {}", file.string(),

@@ -21,15 +21,24 @@ struct RunHistory {
     double seconds = 0;
     double step_tokens = 0;
     bool skipped = false;
+    double dropped_tokens = 0;
+    double max_expert_load = 0;
+    std::vector<double> side_losses;  ///< By their place in `side_loss_names`; it may end early.
   };
   struct Validation {
     int64_t iteration = 0;
     double loss = 0;
   };
+  struct Loads {
+    int64_t iteration = 0;
+    std::vector<std::vector<double>> by_layer;  ///< Each has a count for every expert.
+  };
 
   std::string name;
   std::vector<Step> steps;  ///< By rising iteration, as are `validations`.
   std::vector<Validation> validations;
+  std::vector<std::string> side_loss_names;
+  Loads last_loads;  ///< Of the last step that lists them, if any does.
 };
 
 /// Where a run went back to a checkpoint, the later lines replace those that it repeated. Lines

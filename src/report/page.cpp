@@ -4,6 +4,8 @@
 
 #include <algorithm>
 #include <cmath>
+#include <functional>
+#include <map>
 
 #include "base/numbers.h"
 
@@ -97,11 +99,74 @@ std::string validation_series(const RunHistory& run) {
   return json_list(points);
 }
 
+/// A chart that the page has only if some run has values for it.
+struct OptionalChart {
+  std::string title;
+  std::function<double(const RunHistory&, const Step&)> value;
+};
+
+OptionalChart side_loss_chart(const std::string& name) {
+  return {name, [name](const RunHistory& run, const Step& step) -> double {
+            const auto& names = run.side_loss_names;
+            const auto place = static_cast<size_t>(std::ranges::find(names, name) - names.begin());
+            return place < step.side_losses.size() ? step.side_losses[place] : NAN;
+          }};
+}
+
+std::vector<OptionalChart> optional_charts(std::span<const RunHistory> runs) {
+  std::vector<OptionalChart> charts;
+  for (const RunHistory& run : runs) {
+    for (const std::string& name : run.side_loss_names) {
+      if (std::ranges::count(charts, name, &OptionalChart::title) == 0)
+        charts.push_back(side_loss_chart(name));
+    }
+  }
+  const auto offer = [&](const char* title, double Step::* field) {
+    const auto has_values = [&](const RunHistory& run) {
+      return spread_of(run.steps, field).count > 0;
+    };
+    if (std::ranges::none_of(runs, has_values)) return;
+    charts.push_back({title, [field](const RunHistory&, const Step& step) { return step.*field; }});
+  };
+  offer("Dropped tokens", &Step::dropped_tokens);
+  offer("Load of the busiest expert, over the mean", &Step::max_expert_load);
+  return charts;
+}
+
+std::string loads_data(const RunHistory::Loads& loads) {
+  std::string layers;
+  for (const auto& counts : loads.by_layer) layers += fmt::format("[{}],", fmt::join(counts, ","));
+  return json_list(layers);
+}
+
 /// Numbers only: users' text reaches the script through the page's own elements.
-std::string chart_data(const RunHistory& run) {
-  return fmt::format(R"({{"loss":{},"valid":{},"lr":{},"grad":{},"speed":{}}},)",
+std::string chart_data(const RunHistory& run, std::span<const OptionalChart> charts) {
+  std::string optional;
+  for (size_t number = 0; number < charts.size(); ++number) {
+    const auto value = [&](const Step& step) { return charts[number].value(run, step); };
+    optional += fmt::format(R"(,"optional{}":{})", number, series(run, value));
+  }
+  return fmt::format(R"({{"loss":{},"valid":{},"lr":{},"grad":{},"speed":{},"loads":{}{}}},)",
                      series(run, &Step::loss), validation_series(run), series(run, &Step::lr),
-                     series(run, &Step::grad_norm), series(run, tokens_per_second));
+                     series(run, &Step::grad_norm), series(run, tokens_per_second),
+                     loads_data(run.last_loads), optional);
+}
+
+std::string optional_sections(std::span<const RunHistory> runs,
+                              std::span<const OptionalChart> charts) {
+  std::string html;
+  for (size_t number = 0; number < charts.size(); ++number) {
+    html += fmt::format("<section data-series=\"optional{}\" data-noisy><h2>{}</h2></section>\n",
+                        number, as_html_text(charts[number].title));
+  }
+  for (size_t number = 0; number < runs.size(); ++number) {
+    const RunHistory::Loads& loads = runs[number].last_loads;
+    if (loads.by_layer.empty()) continue;
+    html += fmt::format(
+        "<section data-loads=\"{}\"><h2>Load per expert at iteration {}: {}</h2></section>\n",
+        number, format_count(loads.iteration), as_html_text(runs[number].name));
+  }
+  return html;
 }
 
 std::string count_cell(double value) {
@@ -136,12 +201,17 @@ std::string table_row(const RunHistory& run) {
 }  // namespace
 
 std::string report_page(std::string_view title, std::span<const RunHistory> runs) {
+  const std::vector<OptionalChart> charts = optional_charts(runs);
   std::string rows;
   std::string data;
   for (const RunHistory& run : runs) {
     rows += table_row(run);
-    data += chart_data(run);
+    data += chart_data(run, charts);
   }
+  const std::map<std::string_view, std::string> slots{{"title", as_html_text(title)},
+                                                      {"rows", rows},
+                                                      {"sections", optional_sections(runs, charts)},
+                                                      {"data", json_list(data)}};
   // One pass over the template, so that what is filled in is never searched for slots.
   std::string page;
   std::string_view rest = kTemplate;
@@ -149,7 +219,7 @@ std::string report_page(std::string_view title, std::span<const RunHistory> runs
     const size_t close = rest.find("}}", open);
     const std::string_view slot = rest.substr(open + 2, close - open - 2);
     page += rest.substr(0, open);
-    page += slot == "title" ? as_html_text(title) : slot == "rows" ? rows : json_list(data);
+    page += slots.at(slot);
     rest.remove_prefix(close + 2);
   }
   return page += rest;

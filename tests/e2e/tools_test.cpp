@@ -1,6 +1,8 @@
 // The report, shell completion and --version.
 
-#include <fmt/core.h>
+#include <fmt/format.h>
+
+#include <array>
 
 #include "e2e/workspace.h"
 
@@ -35,6 +37,54 @@ TEST(Report, LaterLinesReplaceThoseOfARunThatWentBack) {
   EXPECT_TRUE(mentions(contents_of(folder / "new/page.html"),
                        {R"("loss":[[1,2,100,9,9,9],[2,4,200,7,7,7],[4,8,400,5,5,5]],"valid":[])",
                         "<td>200</td>", "<td>1</td></tr>"}));
+}
+
+TEST(Report, ChartsTheExpertsOfARunThatWasResumed) {
+  const Workspace work;
+  const std::string flags =
+      "--num-experts 3 --moe-layer-freq 2 --moe-aux-loss-coeff 0.01 --moe-expert-capacity-factor 1 "
+      "--save run --save-interval 9";
+  work.train("sparse", flags + " --exit-interval 5");
+  const MetricsLine last = work.train("sparse", flags).steps.at(7);
+  work.write("dense.jsonl", step(1, "3"));
+  work.succeed("bevatron report dense.jsonl sparse.jsonl");
+  const auto layer = [&](int number) {
+    const auto count = [&](int expert) {
+      return last.at(fmt::format("tokens_per_expert/{}/{}", number, expert));
+    };
+    return std::array{count(0), count(1), count(2)};
+  };
+  const auto point = [&](const char* field) {
+    return fmt::format("[8,64,1536,{:.6g},", last.at(field));
+  };
+  EXPECT_TRUE(mentions(
+      contents_of(work / "report.html"),
+      {"<h2>load_balancing_loss</h2>", point("load_balancing_loss"), point("dropped_tokens"),
+       point("max_expert_load"), R"(data-loads="1"><h2>Load per expert at iteration 8: sparse)",
+       fmt::format(R"("loads":[[{}],[{}]])", fmt::join(layer(0), ","), fmt::join(layer(1), ","))}));
+
+  double assignments = last.at("dropped_tokens");
+  for (const int number : {0, 1}) {
+    for (const double count : layer(number)) assignments += count;
+  }
+  EXPECT_GT(last.at("dropped_tokens"), 0);
+  EXPECT_EQ(assignments, 2 * 2 * 8 * 24);  // Layers, choices, samples and tokens.
+}
+
+TEST(Report, TakesTheLastLoadsThatStandAndHaveAShape) {
+  const auto with = [](int iteration, const std::string& fields) {
+    return "{" + fields + ", " + step(iteration, "3").substr(1);
+  };
+  const std::string wide = fmt::format("[[{}]]", fmt::join(std::vector(20'000, 12345), ", "));
+  const TempFolder folder;
+  folder.write("run.jsonl", with(1, R"("<b> loss": 2, "tokens_per_expert": )" + wide) +
+                                with(2, R"("tokens_per_expert": [[1, 2]])") + step(2, "3") +
+                                with(3, R"("tokens_per_expert": [[1, 2], [3]])") +
+                                with(4, R"("tokens_per_expert": [["1"]])"));
+  EXPECT_EQ(run("bevatron report run.jsonl", folder.path()).err, "");
+  EXPECT_TRUE(
+      mentions(contents_of(folder / "report.html"),
+               {"at iteration 1: run", R"("loads":[[12345,)", "<h2>&#60;b&#62; loss</h2>"}));
 }
 
 TEST(Report, ALongRunKeepsItsSpikesInASmallPage) {

@@ -1,25 +1,25 @@
 #include "e2e/workspace.h"
 
+#include <nlohmann/json.hpp>
+
 #include <cmath>
 #include <sstream>
 
+#include "base/json.h"
 #include "base/random.h"
 
 namespace bevatron::test {
 namespace {
 
-MetricsLine parse_line(std::string line) {
-  for (char& letter : line) {
-    if (std::string_view("{}\":,").find(letter) != std::string_view::npos) letter = ' ';
-  }
+MetricsLine parse_line(const std::string& line) {
   MetricsLine fields;
-  std::istringstream words(line);
-  for (std::string key, value; words >> key >> value;) {
-    if (value == "true" || value == "false") {
-      fields[key] = value == "true" ? 1 : 0;
-    } else {
-      fields[key] = value == "null" ? NAN : std::stod(value);
-    }
+  const Json flat = Json::parse(line, nullptr, false).flatten();
+  for (const auto& field : flat.items()) {
+    if (field.key().empty()) continue;  // A line that was cut short.
+    const Json& value = field.value();
+    double& number = fields[field.key().substr(1)] = NAN;
+    if (value.is_boolean()) number = value.get<bool>() ? 1 : 0;
+    if (value.is_number()) number = value.get<double>();
   }
   return fields;
 }
@@ -29,6 +29,8 @@ void expect_same_lines(const std::vector<MetricsLine>& actual,
   ASSERT_EQ(actual.size(), expected.size());
   for (size_t line = 0; line < expected.size(); ++line) {
     for (const auto& [field, wanted] : expected[line]) {
+      // A rounding can move a token to another expert, which is much of a small count.
+      if (tolerance > 0 && field.starts_with("tokens_per_expert")) continue;
       const double got = actual[line].at(field);
       if (field == "step_seconds" || (std::isnan(got) && std::isnan(wanted))) continue;
       EXPECT_NEAR(got, wanted, tolerance * std::abs(wanted)) << field << " of line " << line;

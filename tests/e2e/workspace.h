@@ -26,7 +26,8 @@ inline constexpr std::string_view kOtherOptions =
     "--no-rope-freq 2 --residual-multiplier 0.4 --logit-multiplier 0.5 --softmax-scale 0.7 "
     "--dynamic-rope-factor 3 --original-max-position-embeddings 5";
 
-/// The numbers of one line of a metrics file. Booleans are 0 or 1, and null is NaN.
+/// The numbers of one line of a metrics file. Booleans are 0 or 1, and null is NaN. A list's
+/// entries have names such as "tokens_per_expert/LAYER/EXPERT".
 using MetricsLine = std::map<std::string, double>;
 
 struct Metrics {

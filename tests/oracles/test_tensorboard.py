@@ -50,6 +50,16 @@ def test_scalars_equal_the_metrics(train):
     )
 
 
+def test_a_mixture_adds_its_losses_and_loads(train):
+    scalars, lines = train(
+        "--num-experts 4 --moe-aux-loss-coeff 0.01 --moe-z-loss-coeff 0.001",
+        "--moe-expert-capacity-factor 1",
+    )
+    for tag in ("load_balancing_loss", "z_loss", "dropped-tokens", "max-expert-load"):
+        assert len(scalars[tag]) == 6
+        assert scalars[tag] == series(lines, "iteration", tag.replace("-", "_"))
+
+
 def test_a_curriculum_adds_lengths_and_token_axes(train, tmp_path):
     curriculum = {
         "enabled": True,

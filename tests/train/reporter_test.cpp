@@ -89,6 +89,49 @@ TEST(LogLines, LeaveSkippedStepsOutOfTheLoss) {
   EXPECT_TRUE(mentions(recorded.info, {"lm loss: 3.000000E+00", "skipped iterations:   1"}));
 }
 
+StepRecord with_experts(StepRecord record, double balancing_loss, ExpertLoads loads) {
+  record.side_losses = {{"load_balancing_loss", balancing_loss}, {"mtp_1 loss", 4}};
+  record.expert_loads = std::move(loads);
+  return record;
+}
+
+TEST(LogLines, ShowSideLossesAfterTheLossAndLoadsAfterMegatronsFields) {
+  test::RecordedLog recorded;
+  const auto reporter = make_reporter({.log_interval = 3}, hundred_steps(), recorded.log());
+  reporter->step(with_experts(skipped_record(1), NAN, {{{4, 4}, {0, 0}}, 1}));
+  reporter->step(with_experts(record_of(2, 3), 1, {{{4, 4}, {2, 6}}, 2}));
+  reporter->step(with_experts(record_of(3, 3), 1.5, {{{8, 0}, {2, 6}}, 4}));
+  EXPECT_TRUE(
+      mentions(recorded.info,
+               {"lm loss: 3.000000E+00 | load_balancing_loss: 1.250000E+00 | mtp_1 loss: "
+                "4.000000E+00 | loss scale",
+                "nan iterations:   1 | dropped tokens: 7 | max expert load: 1.500 | tokens"}));
+}
+
+TEST(MetricsFile, HasSideLossesAndLoads) {
+  const test::TempFolder folder;
+  const Path file = folder / "metrics.jsonl";
+  make_reporter({.metrics_file = file}, hundred_steps(), {})
+      ->step(with_experts(record_of(1, 3), 1.25, {{{4, 4}, {2, 6}}, 2}));
+  EXPECT_TRUE(test::contents_of(file).ends_with(
+      R"("load_balancing_loss": 1.25, "mtp_1 loss": 4.0, "dropped_tokens": 2, )"
+      R"("max_expert_load": 1.5, "tokens_per_expert": [[4, 4], [2, 6]]})"
+      "\n"));
+}
+
+TEST(MetricsFile, ListsManyExpertsOnlyWithALogLineAndAtTheEnd) {
+  const test::TempFolder folder;
+  const ExpertLoads many{std::vector(3, std::vector<int64_t>(256, 1))};
+  for (const int64_t iteration : {29, 30, 99, 100}) {
+    const Path file = folder / std::to_string(iteration);
+    make_reporter({.log_interval = 30, .metrics_file = file}, hundred_steps(), {})
+        ->step(with_experts(record_of(iteration, 3), 1, many));
+    const std::string line = test::contents_of(file);
+    EXPECT_TRUE(mentions(line, {"max_expert_load"}));
+    EXPECT_EQ(line.find("tokens_per_expert") != std::string::npos, iteration % 10 == 0);
+  }
+}
+
 TEST(LogLines, PutValidationBetweenRules) {
   test::RecordedLog recorded;
   const auto reporter = make_reporter({}, hundred_steps(), recorded.log());

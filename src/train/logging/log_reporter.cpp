@@ -22,6 +22,9 @@ struct Interval {
   int skipped = 0;
   int not_finite = 0;
   double applied_loss = 0;
+  std::vector<double> applied_side_losses;
+  int64_t dropped_tokens = 0;
+  double busiest_loads = 0;
   double seconds = 0;
   double flops = 0;
   double samples = 0;
@@ -32,6 +35,14 @@ struct Interval {
     skipped += record.skipped ? 1 : 0;
     not_finite += std::isfinite(record.loss) ? 0 : 1;
     applied_loss += record.skipped ? 0 : record.loss;
+    applied_side_losses.resize(record.side_losses.size());
+    for (size_t i = 0; i < applied_side_losses.size(); ++i) {
+      applied_side_losses[i] += record.skipped ? 0 : record.side_losses[i].value;
+    }
+    if (record.expert_loads) {
+      dropped_tokens += record.expert_loads->dropped;
+      busiest_loads += max_expert_load(*record.expert_loads);
+    }
     seconds += record.seconds;
     flops += record.flops_per_rank;
     samples += static_cast<double>(record.size.samples());
@@ -95,6 +106,10 @@ class LogReporter final : public Reporter {
     fields.add("global batch size: {:5}", record.size.batch_size);
     if (const int applied = interval_.steps - interval_.skipped; applied > 0) {
       fields.add("lm loss: {:.6E}", interval_.applied_loss / applied);
+      for (size_t i = 0; i < record.side_losses.size(); ++i) {
+        fields.add("{}: {:.6E}", record.side_losses[i].name,
+                   interval_.applied_side_losses[i] / applied);
+      }
     }
     fields.add("loss scale: {:.1f}", record.next_loss_scale);
     if (!record.skipped) fields.add("grad norm: {:.3f}", record.grad_norm);
@@ -105,6 +120,10 @@ class LogReporter final : public Reporter {
     if (schedule_.curriculum) fields.add("curriculum seqlen: {:5}", record.size.seq_length);
     fields.add("number of skipped iterations: {:3}", interval_.skipped);
     fields.add("number of nan iterations: {:3}", interval_.not_finite);
+    if (record.expert_loads) {
+      fields.add("dropped tokens: {}", interval_.dropped_tokens);
+      fields.add("max expert load: {:.3f}", interval_.busiest_loads / interval_.steps);
+    }
     fields.add("tokens per second: {:.0f}", interval_.per_second(interval_.tokens));
     fields.add("time left: {}", format_duration(intervals_left(done) * interval_.seconds));
     return fields.line;

@@ -8,6 +8,9 @@
 namespace bevatron {
 namespace {
 
+/// More counts than this would swamp the other fields if every step had them.
+constexpr size_t kMostCountsOnEveryStep = 512;
+
 /// Whether an earlier run died, or ran out of disk, in the middle of a line.
 bool ends_inside_line(const Path& path) {
   std::error_code ignored;
@@ -20,8 +23,11 @@ bool ends_inside_line(const Path& path) {
 
 class MetricsReporter final : public Reporter {
  public:
-  explicit MetricsReporter(const Path& path) : file_(File::open_for_appending(path)) {
-    if (ends_inside_line(path)) file_.write("\n");
+  MetricsReporter(const ReportConfig& config, RunSchedule schedule)
+      : log_interval_(config.log_interval),
+        schedule_(std::move(schedule)),
+        file_(File::open_for_appending(config.metrics_file)) {
+    if (ends_inside_line(config.metrics_file)) file_.write("\n");
   }
 
   void step(const StepRecord& record) override {
@@ -38,6 +44,12 @@ class MetricsReporter final : public Reporter {
                      {"step_seconds", record.seconds}};
     if (record.params_norm) line["params_norm"] = *record.params_norm;
     if (record.num_zeros) line["num_zeros"] = *record.num_zeros;
+    for (const auto& [name, value] : record.side_losses) line[name] = value;
+    if (const auto& loads = record.expert_loads) {
+      line["dropped_tokens"] = loads->dropped;
+      line["max_expert_load"] = max_expert_load(*loads);
+      if (lists_counts(*loads, record.progress)) line["tokens_per_expert"] = loads->by_layer;
+    }
     file_.write(json_text(line) + '\n');
   }
 
@@ -47,14 +59,24 @@ class MetricsReporter final : public Reporter {
   }
 
  private:
+  bool lists_counts(const ExpertLoads& loads, const Progress& done) const {
+    size_t counts = 0;
+    for (const std::vector<int64_t>& layer : loads.by_layer) counts += layer.size();
+    return counts <= kMostCountsOnEveryStep || done.iteration % log_interval_ == 0 ||
+           schedule_.finished(done);
+  }
+
+  int64_t log_interval_;
+  RunSchedule schedule_;
   File file_;
 };
 
 }  // namespace
 
-std::unique_ptr<Reporter> make_metrics_reporter(const Path& file) {
-  create_folder(file.parent_path());
-  return std::make_unique<MetricsReporter>(file);
+std::unique_ptr<Reporter> make_metrics_reporter(const ReportConfig& config,
+                                                const RunSchedule& schedule) {
+  create_folder(config.metrics_file.parent_path());
+  return std::make_unique<MetricsReporter>(config, schedule);
 }
 
 }  // namespace bevatron

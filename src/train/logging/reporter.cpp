@@ -1,6 +1,7 @@
 #include "train/reporter.h"
 
 #include <functional>
+#include <numeric>
 #include <vector>
 
 #include "base/error.h"
@@ -68,13 +69,24 @@ class AllReporters final : public Reporter {
 
 }  // namespace
 
+double max_expert_load(const ExpertLoads& loads) {
+  double worst = 1;
+  for (const std::vector<int64_t>& layer : loads.by_layer) {
+    const int64_t total = std::reduce(layer.begin(), layer.end());
+    if (total == 0) continue;
+    const int64_t busiest = std::ranges::max(layer);
+    worst = std::max(worst,
+                     static_cast<double>(busiest * std::ssize(layer)) / static_cast<double>(total));
+  }
+  return worst;
+}
+
 std::unique_ptr<Reporter> make_reporter(const ReportConfig& config, const RunSchedule& schedule,
                                         const Log& log) {
   auto all = std::make_unique<AllReporters>();
   if (!config.metrics_file.empty()) {
     all->add(std::make_unique<ForgivenReporter>(
-        "--metrics-file", [file = config.metrics_file] { return make_metrics_reporter(file); },
-        log));
+        "--metrics-file", [=] { return make_metrics_reporter(config, schedule); }, log));
   }
   if (!config.tensorboard_folder.empty()) {
     const bool curriculum = schedule.curriculum.has_value();

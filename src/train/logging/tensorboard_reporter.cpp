@@ -32,6 +32,13 @@ class TensorBoardReporter final : public Reporter {
     scalars.add("batch-size", static_cast<double>(record.size.batch_size));
     scalars.add("loss-scale", record.next_loss_scale);
     if (std::isfinite(record.loss)) scalars.add("lm loss", record.loss);
+    for (const auto& [name, value] : record.side_losses) {
+      if (std::isfinite(value)) scalars.add(name, value);
+    }
+    if (const auto& loads = record.expert_loads) {
+      scalars.add("dropped-tokens", static_cast<double>(loads->dropped));
+      scalars.add("max-expert-load", max_expert_load(*loads));
+    }
     if (!record.skipped) scalars.add("grad-norm", record.grad_norm);
     if (record.num_zeros) scalars.add("num-zeros", static_cast<double>(*record.num_zeros));
     if (record.params_norm) scalars.add("params-norm", *record.params_norm);
