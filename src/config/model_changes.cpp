@@ -121,7 +121,9 @@ void read_layer_options(ModelChanges& changes) {
     if (!flags.has(option.flag)) return;
     Field& field = changes.model.*member;
     if constexpr (std::is_same_v<Field, bool>) {
-      changes.set(option.flag, field, true);
+      // Latent attention has taken that flag for its own norms.
+      if (member != &ModelSpec::qk_norm || !changes.model.latent)
+        changes.set(option.flag, field, true);
     } else if constexpr (std::is_enum_v<Field>) {
       changes.choose(option.flag, field);
     } else if constexpr (std::is_same_v<Field, LayerSet>) {

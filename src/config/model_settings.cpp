@@ -4,10 +4,11 @@
 
 #include "config/expert_settings.h"
 #include "config/instruction_settings.h"
+#include "config/latent_settings.h"
 #include "config/model_changes.h"
 #include "config/retro_settings.h"
 #include "config/vision_settings.h"
-#include "models/options.h"
+#include "models/latent_options.h"
 
 namespace bevatron {
 namespace {
@@ -25,14 +26,16 @@ class ModelReader : ModelChanges {
     saved_wins = flags.has("--use-checkpoint-args");
     read_groups();
     read_positions();
-    read_rotary(*this, seq_length);
     read_blocks();
+    read_latent_attention(*this);
+    read_rotary(*this, seq_length);
     read_activation();
     take("--activation-func-clamp-value", model.gate_limits.clamp);
     take("--glu-linear-offset", model.gate_limits.offset);
     read_layer_options(*this);
     read_experts(*this);
     refuse_unused_rotary(*this);
+    read_look_ahead(*this);
     return model;
   }
 
@@ -42,7 +45,7 @@ class ModelReader : ModelChanges {
     take("--hidden-size", model.hidden);
     if (!type_sets_ffn(flags)) take("--ffn-hidden-size", model.ffn_hidden);
     take("--num-attention-heads", model.heads);
-    take("--kv-channels", model.head_size);
+    if (!wants_latent_attention(*this)) take("--kv-channels", model.head_size);
     take("--max-position-embeddings", model.max_positions);
     take("--norm-epsilon", model.norm.epsilon);
     // These two shape no trained weight, so they cannot conflict.
@@ -94,7 +97,10 @@ class ModelReader : ModelChanges {
     if (flags.has("--position-embedding-type")) {
       const auto kind = type == "yarn" ? PositionKind::rotary
                                        : flags.choice<PositionKind>("--position-embedding-type");
-      set("--position-embedding-type", model.positions, kind);
+      const bool same =
+          model.latent && model.positions == PositionKind::rotary && kind == PositionKind::none;
+      if (!same)
+        set("--position-embedding-type", model.positions, kind);  // A latent model always turns.
       if (kind != PositionKind::rotary && flags.has("--use-rotary-position-embeddings")) {
         findings.problem(
             "--use-rotary-position-embeddings contradicts --position-embedding-type {}; keep one",
@@ -192,15 +198,16 @@ void check_model(const ModelSpec& model, const CheckpointInfo* saved, int64_t se
     findings.problem("--num-attention-heads {} is not a multiple of --num-query-groups {}",
                      model.heads, model.kv_groups);
   }
-  const int64_t turning = model.rotary.channels(model.head_size);
-  const bool trained_so = saved != nullptr && saved->model.rotary.percent == model.rotary.percent &&
-                          turning < model.head_size;
-  if (model.positions == PositionKind::rotary && model.head_size > 0 &&
+  const int64_t channels = model.rotary_head_size();
+  const int64_t turning = model.rotary.channels(channels);
+  const bool trained_so =
+      saved != nullptr && saved->model.rotary.percent == model.rotary.percent && turning < channels;
+  if (turns_channels(model) && channels > 0 && !(model.latent && channels % 2 != 0) &&
       (turning == 0 || (turning % 2 != 0 && !trained_so))) {
     findings.problem(
         "rotary positions turn pairs of channels, but --rotary-percent {} of a head's {} channels "
         "is {}; make that even and above 0",
-        model.rotary.percent, model.head_size, turning);
+        model.rotary.percent, channels, turning);
   }
   if (seq_length > model.max_positions) {
     findings.problem(

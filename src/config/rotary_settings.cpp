@@ -1,7 +1,9 @@
 #include <algorithm>
+#include <cmath>
 
 #include "config/flags/value_type.h"
 #include "config/model_changes.h"
+#include "models/latent_options.h"
 
 namespace bevatron {
 namespace {
@@ -55,6 +57,29 @@ void refuse_beside_yarn(const Flags& flags, Findings& findings) {
   if (flags.has("--rotary-interleaved")) refuse("--rotary-interleaved");
 }
 
+/// `yarn` with the changes that the flags ask for.
+YarnScaling with_yarn_flags(YarnScaling yarn, const Flags& flags, Findings& findings) {
+  const double factor_before = yarn.factor;
+  take_part(flags, "--rotary-scaling-factor", yarn.factor);
+  take_part(flags, kOriginalPositions, yarn.original_positions);
+  take_part(flags, "--yarn-beta-fast", yarn.beta_fast);
+  take_part(flags, "--yarn-beta-slow", yarn.beta_slow);
+  findings.at_most_one_of(
+      {"--yarn-correction-range-round-to-int", "--no-yarn-correction-range-round-to-int"});
+  if (flags.has("--yarn-correction-range-round-to-int")) yarn.whole_pairs = true;
+  if (flags.has("--no-yarn-correction-range-round-to-int")) yarn.whole_pairs = false;
+  if (yarn.factor != factor_before || flags.has("--mscale") || flags.has("--mscale-all-dim")) {
+    yarn.amplitude = yarn_amplitude(yarn.factor, *flags.real("--mscale")) /
+                     yarn_amplitude(yarn.factor, *flags.real("--mscale-all-dim"));
+  }
+  return yarn;
+}
+
+std::string_view first_yarn_flag(const Flags& flags, std::string_view type_flag) {
+  return first_given(flags, {"--rotary-scaling-factor", kOriginalPositions, "--yarn-beta-fast",
+                             "--yarn-beta-slow", "--mscale", "--mscale-all-dim", type_flag});
+}
+
 void read_yarn(ModelChanges& changes, RotaryConfig& rotary) {
   constexpr std::string_view kType = "--position-embedding-type";
   const Flags& flags = changes.flags;
@@ -66,23 +91,65 @@ void read_yarn(ModelChanges& changes, RotaryConfig& rotary) {
     return changes.set(kType, rotary.yarn, {});
   }
   if (flags.has(kType)) refuse_beside_yarn(flags, changes.findings);
-  const YarnScaling before = rotary.yarn.value_or(YarnScaling{});
-  YarnScaling yarn = before;
-  take_part(flags, "--rotary-scaling-factor", yarn.factor);
-  take_part(flags, kOriginalPositions, yarn.original_positions);
-  take_part(flags, "--yarn-beta-fast", yarn.beta_fast);
-  take_part(flags, "--yarn-beta-slow", yarn.beta_slow);
-  changes.findings.at_most_one_of(
-      {"--yarn-correction-range-round-to-int", "--no-yarn-correction-range-round-to-int"});
-  if (flags.has("--yarn-correction-range-round-to-int")) yarn.whole_pairs = true;
-  if (flags.has("--no-yarn-correction-range-round-to-int")) yarn.whole_pairs = false;
-  if (yarn.factor != before.factor || flags.has("--mscale") || flags.has("--mscale-all-dim")) {
-    yarn.amplitude = yarn_amplitude(yarn.factor, *flags.real("--mscale")) /
-                     yarn_amplitude(yarn.factor, *flags.real("--mscale-all-dim"));
+  changes.set(
+      first_yarn_flag(flags, kType), rotary.yarn,
+      std::optional(with_yarn_flags(rotary.yarn.value_or(YarnScaling{}), flags, changes.findings)));
+}
+
+/// Latent attention multiplies its scores by the square of YaRN's amplitude for --mscale-all-dim,
+/// under either --rope-type.
+void read_latent_scale(ModelChanges& changes, double factor, bool amplitude_changes) {
+  constexpr std::string_view kAllChannels = "--mscale-all-dim";
+  const Flags& flags = changes.flags;
+  ModelSpec& model = changes.model;
+  if (flags.has("--softmax-scale")) return;
+  if (!flags.has(kAllChannels)) {
+    if (!amplitude_changes || !model.attention_scale) return;
+    return changes.findings.missing(
+        kAllChannels,
+        "the loaded model's scores have a scale that may follow from its YaRN settings");
   }
-  changes.set(first_given(flags, {"--rotary-scaling-factor", kOriginalPositions, "--yarn-beta-fast",
-                                  "--yarn-beta-slow", "--mscale", "--mscale-all-dim", kType}),
-              rotary.yarn, std::optional(yarn));
+  const double plain = std::pow(static_cast<double>(model.head_size), -0.5);
+  const double amplitude = yarn_amplitude(factor, *flags.real(kAllChannels));
+  const double wanted = plain * amplitude * amplitude;
+  if (std::abs(model.attention_scale.value_or(plain) - wanted) > 1e-9 * wanted)
+    changes.set(kAllChannels, model.attention_scale, std::optional(wanted));
+}
+
+/// Latent attention has YaRN by default, though with the default factor that changes nothing.
+void read_latent_yarn(ModelChanges& changes, RotaryConfig& rotary) {
+  constexpr std::string_view kType = "--rope-type";
+  const Flags& flags = changes.flags;
+  Findings& findings = changes.findings;
+  const std::optional<YarnScaling> before = rotary.yarn;
+  const YarnScaling yarn = with_yarn_flags(before.value_or(YarnScaling{}), flags, findings);
+  const bool plain = flags.text(kType) == "rope";
+  std::optional<YarnScaling> wanted;
+  if (plain) {
+    findings.idle_without("--rope-type yarn", {"--mscale", "--yarn-beta-fast", "--yarn-beta-slow",
+                                               "--no-yarn-correction-range-round-to-int"});
+    if (!flags.has("--mscale-all-dim"))
+      findings.idle_without("--rope-type yarn", {"--rotary-scaling-factor"});
+    if (flags.text("--position-embedding-type") == "yarn")
+      findings.problem("--position-embedding-type yarn contradicts --rope-type rope; keep one");
+  } else if (before || yarn.factor != 1) {
+    wanted = yarn;
+  }
+  if (!plain && flags.has("--rotary-percent") && flags.real("--rotary-percent") != 1.0) {
+    findings.problem(
+        "--rotary-percent needs --rope-type rope, since Megatron ignores it beside YaRN");
+  }
+  if (wanted && changes.saved == nullptr &&
+      yarn != YarnScaling{.factor = yarn.factor, .amplitude = yarn.amplitude}) {
+    findings.warn(
+        "YaRN's original positions, betas and rounding follow their flags here, while Megatron's "
+        "latent attention keeps their defaults");
+  }
+  changes.set(plain ? kType : first_yarn_flag(flags, kType), rotary.yarn, wanted);
+  const auto strength = [](const std::optional<YarnScaling>& scaling) {
+    return scaling ? std::pair(scaling->factor, scaling->amplitude) : std::pair(1.0, 1.0);
+  };
+  read_latent_scale(changes, yarn.factor, strength(rotary.yarn) != strength(before));
 }
 
 void read_long_rope(ModelChanges& changes, RotaryConfig& rotary, int64_t positions) {
@@ -130,7 +197,7 @@ void read_window_rotary(ModelChanges& changes) {
 
 void read_rotary(ModelChanges& changes, int64_t seq_length) {
   ModelSpec& model = changes.model;
-  if (model.positions != PositionKind::rotary) {
+  if (!turns_channels(model)) {
     return changes.findings.idle_without(
         "--position-embedding-type rope",
         {"--rotary-base", "--rotary-percent", "--rotary-interleaved",
@@ -144,7 +211,7 @@ void read_rotary(ModelChanges& changes, int64_t seq_length) {
   changes.take("--rotary-interleaved", rotary.interleaved, true);
   changes.take("--rotary-seq-len-interpolation-factor", rotary.interpolation);
   read_llama3(changes, rotary);
-  read_yarn(changes, rotary);
+  model.latent ? read_latent_yarn(changes, rotary) : read_yarn(changes, rotary);
   read_long_rope(changes, rotary, model.max_positions > 0 ? model.max_positions : seq_length);
   read_dynamic(changes, rotary);
   if (!rotary.llama3 && !rotary.yarn && !rotary.long_rope && !rotary.dynamic) {
@@ -155,9 +222,8 @@ void read_rotary(ModelChanges& changes, int64_t seq_length) {
 
 void refuse_unused_rotary(ModelChanges& changes) {
   const ModelSpec& model = changes.model;
-  if (model.positions != PositionKind::rotary || !model.window_rotary ||
-      model.attention_window == 0 || !model.layers_without_window.empty() ||
-      model.window_rotary == model.rotary) {
+  if (!turns_channels(model) || !model.window_rotary || model.attention_window == 0 ||
+      !model.layers_without_window.empty() || model.window_rotary == model.rotary) {
     return;
   }
   const auto refuse = [&](std::string_view flag) {

@@ -142,6 +142,12 @@ CheckpointInfo target_info(const Checkpoint& source, const ConvertOptions& optio
   if (info.model.retro && options.format == CheckpointFormat::hugging_face) {
     keep_decoder_only(info, log);
   }
+  if (info.model.look_ahead.depths > 0 && options.format == CheckpointFormat::hugging_face) {
+    info.model.look_ahead = {};
+    log.info(
+        "Leaving out the modules of multi-token prediction, which only training uses and "
+        "transformers has no place for.");
+  }
   if (options.tokenizer) {
     const std::unique_ptr<Tokenizer> tokenizer = make_tokenizer(*options.tokenizer);
     info.declared_ids =

@@ -6,6 +6,7 @@
 #include <cmath>
 #include <ranges>
 
+#include "models/latent_options.h"
 #include "models/mixture_options.h"
 #include "ops/delta_net.h"
 
@@ -24,7 +25,10 @@ std::vector<std::string_view> choices_of(const ModelOption& option) {
 
 void add_rotary_options(const ModelSpec& model, std::vector<SetOption>& options) {
   const RotaryConfig& rotary = model.rotary;
-  if (rotary.yarn) options.push_back({{"yarn", "--position-embedding-type"}, "yarn"});
+  if (rotary.yarn) {
+    options.push_back(
+        {{"yarn", model.latent ? "--rope-type" : "--position-embedding-type"}, "yarn"});
+  }
   if (rotary.long_rope) {
     const std::vector<double>& factors = rotary.long_rope->long_factors;
     options.push_back({{"long_rope", "--longrope-long-factors"},
@@ -58,9 +62,11 @@ class FaultFinder {
     check({.flag = "--linear-attention-freq"}, model_.delta_net_layers);
     if (!model_.delta_net_layers.empty()) check(model_.delta_net);
     check({.flag = "--moe-layer-freq"}, model_.expert_layers);
+    std::ranges::move(look_ahead_faults(model_), std::back_inserter(faults_));
     if (model_.has_experts())
       std::ranges::move(mixture_faults(model_), std::back_inserter(faults_));
-    if (model_.positions == PositionKind::rotary) check(model_.rotary);
+    std::ranges::move(latent_faults(model_), std::back_inserter(faults_));
+    if (turns_channels(model_)) check(model_.rotary);
     if (const auto& other = model_.window_rotary) {
       check(*other);
       expect(other->interleaved == model_.rotary.interleaved,
@@ -94,7 +100,7 @@ class FaultFinder {
   }
 
   void check(const RotaryConfig& rotary) {
-    const int64_t pairs = rotary.pairs(model_.head_size);
+    const int64_t pairs = rotary.pairs(model_.rotary_head_size());
     const bool newer = rotary.yarn || rotary.long_rope || rotary.dynamic;
     expect(!newer || rotary.scalings() == 1,
            "YaRN, LongRoPE and --dynamic-rope-factor each exclude every other rotary scaling; keep "
@@ -212,6 +218,8 @@ std::vector<SetOption> set_options(const ModelSpec& model) {
   if (offset != 0)
     options.push_back({{"gate_offset", "--glu-linear-offset"}, fmt::format("{}", offset)});
   if (model.has_experts()) std::ranges::move(mixture_options(model), std::back_inserter(options));
+  std::ranges::move(latent_options(model), std::back_inserter(options));
+  std::ranges::move(look_ahead_options(model), std::back_inserter(options));
   return options;
 }
 
@@ -227,6 +235,12 @@ void simplify_options(ModelSpec& model) {
   if (model.has_output_bias() == model.linear_bias) model.output_bias = OutputBias::as_mlp;
   if (model.delta_net_layers.empty()) model.delta_net = {};
   if (!model.has_experts()) model.mixture = {};
+  if (model.look_ahead.depths == 0) model.look_ahead = {};
+  if (model.latent) {
+    if (!model.latent->normed || model.latent->norm_epsilon == model.norm.epsilon)
+      model.latent->norm_epsilon.reset();
+    if (model.positions == PositionKind::none) model.positions = PositionKind::rotary;
+  }
   if (RouterOptions& router = model.mixture.router; router.chosen_groups == router.groups) {
     router.groups = router.chosen_groups = router.group_summands = 1;
   }
@@ -239,7 +253,7 @@ void simplify_options(ModelSpec& model) {
   if (model.window_rotary && model.layers_without_window.empty())
     model.rotary = *model.window_rotary;
   reset_if(model.window_rotary, model.rotary);
-  if (model.positions != PositionKind::rotary) {
+  if (!turns_channels(model)) {
     model.layers_without_rotary = {};
     model.window_rotary.reset();
     model.rotary.yarn.reset();

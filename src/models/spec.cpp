@@ -1,5 +1,7 @@
 #include "models/spec.h"
 
+#include <charconv>
+
 #include "models/declared_tensors.h"
 #include "models/decoder/stage.h"
 #include "models/vision/tensors.h"
@@ -24,13 +26,19 @@ int64_t retro_multiplications(const ModelSpec& config, const RetroConfig& retro)
 }  // namespace
 
 bool lacks_part_of(const ModelSpec& model, std::string_view name) {
+  if (name.starts_with(kLookAheadPrefix)) {
+    int64_t module = 0;
+    std::from_chars(name.data() + kLookAheadPrefix.size(), name.data() + name.size(), module);
+    return module >= model.look_ahead.modules();
+  }
   if (is_retro_tensor(name)) return !model.retro;
   if (name.starts_with(kTowerPrefix)) return !model.vision;
   return name.starts_with(kProjectorPrefix) && !(model.vision && model.vision->has_projector());
 }
 
 bool has_more_parts(const ModelSpec& model, const ModelSpec& other) {
-  return (model.vision && lacks_part_of(other, kProjectorPrefix)) || (model.retro && !other.retro);
+  return (model.vision && lacks_part_of(other, kProjectorPrefix)) ||
+         (model.retro && !other.retro) || model.look_ahead.modules() > other.look_ahead.modules();
 }
 
 bool reads_neighbours(const ModelSpec& config) {
@@ -73,6 +81,10 @@ double flops_per_sample(const ModelSpec& config, int64_t seq_length) {
   int64_t multiplications = config.hidden * config.vocab_size;
   for (int64_t layer = 0; layer < config.layers; ++layer) {
     multiplications += layer_spec(config, layer).multiplications(seq_length);
+  }
+  if (const int64_t depths = config.look_ahead.depths; depths > 0) {
+    multiplications += depths * (config.hidden * (2 * config.hidden + config.vocab_size) +
+                                 layer_spec(config, config.layers - 1).multiplications(seq_length));
   }
   if (config.retro && reads_neighbours(config)) {
     multiplications += retro_multiplications(config, *config.retro);

@@ -29,6 +29,7 @@ class Projection {
   Tensor forward(const Tensor& x, const Fp8Pass& fp8, const Tensor& bias, const Tensor& addend = {},
                  bool wide = false) const;
 
+  const Tensor& weight() const { return weight_.value(); }
   bool frozen() const { return weight_.frozen(); }
   /// What the backward pass needs of the input: nothing if the weight is frozen.
   Saved save_input(const Var& x) const { return weight_.frozen() ? Saved() : x.save(); }
@@ -56,6 +57,7 @@ class ColumnParallelLinear {
   ColumnParallelLinear(const LayerContext& context, const LinearSpec& spec);
 
   Var operator()(const Pass& pass, const Var& x) const;
+  const Tensor& weight() const { return projection_.weight(); }
 
  private:
   const LayerContext& context_;

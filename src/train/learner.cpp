@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cmath>
+#include <cstddef>
 
 #include "backend/download.h"
 #include "comm/collectives.h"
@@ -19,22 +20,30 @@ struct BatchCounts {
   double loss_weight = 0;
   double samples = 0;
   double tokens = 0;
-  double used_microbatches = 0;  ///< Those with a sample.
+  double used_microbatches = 0;                            ///< Those with a sample.
+  std::array<double, kMaxLookAhead> look_ahead_weights{};  ///< By depth.
 };
 
-BatchCounts count(std::span<const Microbatch> batch, const Objective& objective) {
+double weight_at_depth(const Objective& objective, const Microbatch& microbatch, int64_t depth) {
+  return objective.weight(shifted_left(microbatch, depth + 1));
+}
+
+BatchCounts count(std::span<const Microbatch> batch, const Objective& objective, int64_t depths) {
   BatchCounts counts;
   for (const Microbatch& microbatch : batch) {
     counts.loss_weight += objective.weight(microbatch);
     counts.samples += static_cast<double>(microbatch.samples);
     counts.tokens += static_cast<double>(microbatch.real_tokens);
     counts.used_microbatches += microbatch.samples > 0 ? 1 : 0;
+    for (int64_t depth = 0; depth < depths; ++depth)
+      counts.look_ahead_weights.at(depth) += weight_at_depth(objective, microbatch, depth);
   }
   return counts;
 }
 
-Pending sum_over(Communicator& ranks, BatchCounts& counts) {
-  const Tensor fields(nullptr, &counts, DType::f64, {sizeof(counts) / sizeof(double)});
+Pending sum_over(Communicator& ranks, BatchCounts& counts, int64_t depths) {
+  constexpr int64_t kFields = offsetof(BatchCounts, look_ahead_weights) / sizeof(double);
+  const Tensor fields(nullptr, &counts, DType::f64, {kFields + depths});
   return ranks.on_host().all_reduce(fields, Reduction::sum, "the count of tokens");
 }
 
@@ -42,8 +51,11 @@ Pending sum_over(Communicator& ranks, BatchCounts& counts) {
 std::vector<NamedLoss> balancing_means(const ModelSpec& model, std::span<const double> totals,
                                        const BatchCounts& counts) {
   const Balancing& balancing = model.mixture.balancing;
-  const double terms =
-      std::max(1.0, counts.used_microbatches * static_cast<double>(model.routers()));
+  // A repeated module has one router, which counts at each depth.
+  const int64_t ahead =
+      model.expert_layers.contains(model.layers - 1) ? model.look_ahead.depths : 0;
+  const auto layers = static_cast<double>(model.expert_layers.size() + ahead);
+  const double terms = std::max(1.0, counts.used_microbatches * layers);
   std::vector<NamedLoss> means;
   for (const auto& [kind, coefficient, name] :
        {std::tuple{side_microbatch, balancing.microbatch_loss, "load_balancing_loss"},
@@ -53,6 +65,24 @@ std::vector<NamedLoss> balancing_means(const ModelSpec& model, std::span<const d
     if (coefficient != 0) means.push_back({name, totals[kind] / terms});
   }
   return means;
+}
+
+/// The look-ahead depths' parts of `scales`. Each depth is averaged as the main loss is, but over
+/// the tokens that it trains on. With a per-token loss, `counts` must be those of all ranks.
+void add_look_ahead_scales(const TrainConfig& config, const Objective& objective,
+                           std::span<const Microbatch> batch, const BatchCounts& counts,
+                           std::span<GradientScales> scales) {
+  const LookAhead& ahead = config.model.look_ahead;
+  for (size_t k = 0; k < batch.size(); ++k) {
+    const double main = config.per_token_loss ? counts.loss_weight : objective.weight(batch[k]);
+    for (int64_t depth = 0; depth < ahead.depths; ++depth) {
+      const double own = config.per_token_loss ? counts.look_ahead_weights.at(depth)
+                                               : weight_at_depth(objective, batch[k], depth);
+      const double share = ahead.loss_factor / static_cast<double>(ahead.depths);
+      scales[k].look_ahead.push_back(
+          own > 0 ? static_cast<float>(scales[k].loss * share * main / own) : 0);
+    }
+  }
 }
 
 ParamStore& allocated(Model& model) {
@@ -76,9 +106,16 @@ StepRecord Learner::step(const Progress& done, const StepSize& size,
                          std::span<const Microbatch> batch) {
   StepRecord record{.size = size, .lr = schedule_.learning_rate(), .loss_scale = scaler_.scale()};
 
-  BatchCounts counts = counts_batch(mesh_) ? count(batch, model_.objective()) : BatchCounts();
-  Pending counting = sum_over(*mesh_.world, counts);
-  const Tensor sums = run_passes(batch, gradient_scales(batch, size));
+  const int64_t depths = config_.model.look_ahead.depths;
+  BatchCounts counts =
+      counts_batch(mesh_) ? count(batch, model_.objective(), depths) : BatchCounts();
+  Pending counting = sum_over(*mesh_.world, counts, depths);
+  std::vector<GradientScales> scales = gradient_scales(batch, size);
+  if (depths > 0) {
+    if (config_.per_token_loss) counting.wait();
+    add_look_ahead_scales(config_, model_.objective(), batch, counts, scales);
+  }
+  const Tensor sums = run_passes(batch, scales);
   Download download(backend_, sums);
   counting.wait();
 
@@ -98,6 +135,11 @@ StepRecord Learner::step(const Progress& done, const StepSize& size,
   record.grad_norm = std::sqrt(totals[guard_squares]) * grad_scale;
   record.skipped = !optimizer_.settle_step(totals, grad_scale);
   record.side_losses = balancing_means(config_.model, totals.subspan(sum_first_side_loss), counts);
+  for (int64_t depth = 0; depth < depths; ++depth) {
+    const LossSum sum{totals[int{sum_first_side_loss} + side_look_ahead + depth],
+                      counts.look_ahead_weights.at(depth)};
+    record.side_losses.push_back({fmt::format("mtp_{} loss", depth + 1), sum.mean()});
+  }
   if (LoadLedger* ledger = model_.ledger())
     record.expert_loads = ledger->close_step(mesh_, !record.skipped);
   if (record.skipped) {

@@ -56,6 +56,13 @@ OptimizerProgress progress_to_restore(const TrainConfig& config, const Checkpoin
         "go on with a fresh optimizer, or with --finetune to start a new run from its weights",
         info.folder.string(), info.optimizer_fault.empty() ? "" : ": ", info.optimizer_fault);
   }
+  if (config.model.look_ahead.modules() > info.model.look_ahead.modules()) {
+    fail<UsageError>(
+        "{} holds no optimizer state for the new modules of --mtp-num-layers {}. Add "
+        "--no-load-optim to go on with a fresh optimizer, or --finetune to start a new run from "
+        "its weights",
+        info.folder.string(), config.model.look_ahead.depths);
+  }
   OptimizerProgress progress = *info.training->optimizer;
   if (&progress.rule() != config.optimizer.rule) {
     fail<UsageError>(
@@ -132,6 +139,18 @@ std::vector<TensorPiece> share_pieces(const Model& model) {
   return {{std::string(kExpertSharesName), shares.shape(), 0, 0, shares}};
 }
 
+/// Look-ahead's routers come last, and a run may have more or fewer of them than its checkpoint.
+void read_expert_shares(const Checkpoint& checkpoint, const Model& model) {
+  const auto stored = checkpoint.find(kExpertSharesName);
+  if (!stored) return;
+  std::vector<TensorPiece> pieces = share_pieces(model);
+  for (TensorPiece& piece : pieces) {
+    piece.logical_shape.rows = stored->shape.rows;
+    piece.values = piece.values.slice_rows(0, std::min(piece.values.rows(), stored->shape.rows));
+  }
+  checkpoint.read(pieces);
+}
+
 /// What was frozen, or absent, has no optimizer state to go on with.
 void expect_states(const Checkpoint& checkpoint, const std::vector<TensorPiece>& states) {
   for (const TensorPiece& piece : states) {
@@ -192,7 +211,7 @@ TrainingState start_or_resume(const TrainConfig& config, const std::optional<Dat
     if (info.training && !config.load.weights_only) {
       continue_run(config, info, state);
       read_fp8_scales(checkpoint, backend, learner.model(), log);
-      if (checkpoint.find(kExpertSharesName)) checkpoint.read(share_pieces(learner.model()));
+      read_expert_shares(checkpoint, learner.model());
       const bool has_ended = !info.training->optimizer && config.schedule.finished(state.progress);
       if (config.load.optimizer && !config.skip_training && !has_ended) {
         learner.restore(progress_to_restore(config, info));

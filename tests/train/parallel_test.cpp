@@ -115,6 +115,63 @@ TEST(Parallel, RandomLayoutsAndShapesMatchOneRank) {
   }
 }
 
+TEST(Parallel, LatentAttentionAndLookAheadMatchOneRank) {
+  for (unsigned seed = 0; seed < 24; ++seed) {
+    std::mt19937 random(seed);
+    const auto pick = [&](int low, int high) {
+      return low + static_cast<int>(random() % (high - low + 1));
+    };
+    const auto toss = [&] { return pick(0, 1) == 1; };
+    TrainConfig config = toss() ? small_gpt() : small_llama();
+    MeshShape& mesh = config.mesh;
+    do {
+      mesh = {pick(1, 3), pick(1, 3), pick(1, 2)};
+    } while (mesh.world_size() > 6);
+    ExecutionConfig& execution = config.execution;
+    execution.pipeline.chunks_per_rank = mesh.pp > 1 ? pick(1, 2) : 1;
+    execution.sequence_parallel = toss();
+    execution.partition_saved_inputs = toss();
+    execution.recompute.mode = static_cast<RecomputeMode>(pick(0, 3));
+    config.optimizer.sharding = static_cast<OptimizerSharding>(pick(0, 2));
+    config.optimizer.bucket_elements = pick(1, 3000);
+    config.per_token_loss = toss();
+    config.schedule.global_batch = config.schedule.micro_batch * mesh.dp * pick(1, 4);
+
+    ModelSpec& model = config.model;
+    model.layers = int64_t{mesh.pp} * execution.pipeline.chunks_per_rank;
+    model.heads = model.kv_groups = int64_t{mesh.tp} * pick(1, 2);
+    const LatentShape shape{int64_t{7} * pick(0, 1), pick(5, 9),  pick(1, 5),
+                            int64_t{2} * pick(1, 3), pick(2, 12), toss()};
+    model.latent = shape;
+    model.head_size = shape.plain_size + shape.rotary_size;
+    model.positions = PositionKind::rotary;
+    model.rotary.interleaved = toss();
+    model.tied_output = toss();
+    model.hidden_dropout = model.attention_dropout = 0.1;
+    model.look_ahead = {pick(1, 3), 0.5, toss(), pick(0, 3) == 0};
+    if (seed % 3 == 0) {
+      model.expert_layers = LayerSet::every(model.layers, 1);
+      model.mixture = {.experts = 4, .width = 6, .balancing = {.microbatch_loss = 0.1}};
+      mesh.experts = ExpertGrid{mesh.tp, mesh.dp};
+      execution.sequence_parallel = true;
+    }
+
+    TextSource source(config);
+    source.edit = [](int64_t number, Sample& sample) {
+      sample.loss_mask[number % 5] = 0;
+      if (number % 2 == 0) sample.segment_starts = {static_cast<int32_t>(1 + number % 3)};
+    };
+    SCOPED_TRACE(fmt::format("seed {}: tp {} pp {} dp {}", seed, mesh.tp, mesh.pp, mesh.dp));
+    const std::vector<NamedLoss> expected =
+        run(on_one_rank(config), source, 1)[0].steps[0].side_losses;
+    const std::vector<NamedLoss> actual =
+        expect_same_as_one_rank(config, source)[0].steps[0].side_losses;
+    ASSERT_EQ(std::ssize(actual), model.look_ahead.depths + (model.has_experts() ? 1 : 0));
+    for (size_t i = 0; i < actual.size(); ++i)
+      EXPECT_NEAR(actual[i].value / expected.at(i).value, 1, 1e-5) << actual[i].name;
+  }
+}
+
 TEST(Parallel, PaddingOfTheVocabularyNeverEntersTheLoss) {
   for (const auto [tp, multiple] :
        {std::pair{2, 1}, {2, 128}, {4, 128}}) {  // The last has an empty shard.

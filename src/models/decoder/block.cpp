@@ -50,6 +50,13 @@ AttentionConfig attention_of(const ModelSpec& model, int64_t layer) {
   return attention;
 }
 
+std::optional<LatentConfig> latent_of(const ModelSpec& model) {
+  if (!model.latent) return std::nullopt;
+  LatentConfig latent{*model.latent, model.norm};
+  latent.norm.epsilon = model.latent->norm_epsilon.value_or(model.norm.epsilon);
+  return latent;
+}
+
 std::optional<DeltaNetConfig> delta_net_of(const ModelSpec& model, int64_t layer) {
   if (!model.delta_net_layers.contains(layer)) return std::nullopt;
   // Its own norm holds plain gains even where the others are zero-centred, as in Qwen3.5.
@@ -81,14 +88,16 @@ std::optional<MixtureConfig> mixture_of(const ModelSpec& model, int64_t layer) {
 
 template <class Kind>
 DecoderBlock::Layer as_branch(const LayerContext& context, const std::string& prefix,
-                              const auto& config) {
-  return [layer = std::make_shared<const Kind>(context, prefix, config)](
+                              const auto&... config) {
+  return [layer = std::make_shared<const Kind>(context, prefix, config...)](
              const Pass& pass, const Var& x) { return (*layer)(pass, x); };
 }
 
 DecoderBlock::Layer make_mixer(const LayerContext& context, const std::string& prefix,
                                const LayerSpec& spec) {
   if (spec.delta_net) return as_branch<DeltaNet>(context, prefix + "delta_net.", *spec.delta_net);
+  if (spec.latent)
+    return as_branch<LatentAttention>(context, prefix + "attention.", spec.attention, *spec.latent);
   return as_branch<SelfAttention>(context, prefix + "attention.", spec.attention);
 }
 
@@ -103,6 +112,7 @@ DecoderBlock::Layer make_feed_forward(const LayerContext& context, const std::st
 LayerSpec layer_spec(const ModelSpec& model, int64_t index) {
   return {.residual = residual_of(model),
           .attention = attention_of(model, index),
+          .latent = latent_of(model),
           .delta_net = delta_net_of(model, index),
           .mlp = mlp_of(model),
           .mixture = mixture_of(model, index),

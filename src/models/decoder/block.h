@@ -3,6 +3,7 @@
 #include "models/spec.h"
 #include "nn/delta_net.h"
 #include "nn/experts/mixture.h"
+#include "nn/latent_attention.h"
 #include "nn/residual.h"
 #include "nn/self_attention.h"
 
@@ -12,14 +13,22 @@ namespace bevatron {
 struct LayerSpec {
   ResidualConfig residual;  ///< Around each of the two branches.
   AttentionConfig attention;
+  std::optional<LatentConfig> latent;       ///< With it, attention is latent.
   std::optional<DeltaNetConfig> delta_net;  ///< It takes the place of attention.
   MlpConfig mlp;
   std::optional<MixtureConfig> mixture;  ///< It takes the place of the MLP.
   bool parallel = false;                 ///< The MLP reads the layer's input, as attention does.
   bool reads_neighbours = false;         ///< Retro's cross-attention comes between the two.
 
+  /// Its mixer computes the heads' outputs again rather than save them.
+  void recompute_core() {
+    attention.recompute_core = true;
+    if (delta_net) delta_net->recompute_core = true;
+  }
   int64_t multiplications(int64_t keys) const {
-    return (delta_net ? delta_net->multiplications() : attention.multiplications(keys)) +
+    const int64_t attending =
+        latent ? latent->multiplications(attention, keys) : attention.multiplications(keys);
+    return (delta_net ? delta_net->multiplications() : attending) +
            (mixture ? mixture->multiplications() : mlp.multiplications());
   }
 };

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "models/latent_options.h"
 #include "nn/kv_cache.h"
 
 namespace bevatron {
@@ -26,16 +27,16 @@ DecoderStage::DecoderStage(const LayerContext& context, const ModelSpec& config,
     : context_(context), config_(config), execution_(execution) {
   ParamStore& params = context.params;
   const auto mark_params = [&] { param_bounds_.push_back(params.params().size()); };
-  if (config.positions == PositionKind::rotary) {
-    rotary_.emplace(context.backend, config.rotary, config.head_size);
+  if (turns_channels(config)) {
+    rotary_.emplace(context.backend, config.rotary, config.rotary_head_size());
     if (config.window_rotary)
-      window_rotary_.emplace(context.backend, *config.window_rotary, config.head_size);
+      window_rotary_.emplace(context.backend, *config.window_rotary, config.rotary_head_size());
   }
 
   mark_params();
   Param* words = nullptr;
   if (place.is_first()) {
-    const bool shared = config.tied_output && !place.is_last();
+    const bool shared = (config.tied_output || config.look_ahead.depths > 0) && !place.is_last();
     words = &declare_vocabulary("embedding.words.weight", shared ? Tie::original : Tie::none);
     Param* positions = nullptr;
     if (config.positions == PositionKind::learned) {
@@ -45,10 +46,7 @@ DecoderStage::DecoderStage(const LayerContext& context, const ModelSpec& config,
                            .init = {config.init_std},
                            .partial_gradient = context.tp.sequence_parallel()});
     }
-    embedding_.emplace(
-        context, *words, positions,
-        EmbeddingConfig{config.embedding_dropout.value_or(config.hidden_dropout),
-                        config.embedding_multiplier.value_or(1), config.untrained_id});
+    embedding_.emplace(context, *words, positions, embedding_config());
     if (config.vision) images_.emplace(context, config, execution);
   }
 
@@ -57,8 +55,7 @@ DecoderStage::DecoderStage(const LayerContext& context, const ModelSpec& config,
   for (int64_t layer = layers.first; layer < layers.first + layers.count; ++layer) {
     mark_params();
     LayerSpec spec = layer_spec(config, layer);
-    spec.attention.recompute_core = selective;
-    if (spec.delta_net) spec.delta_net->recompute_core = selective;
+    if (selective) spec.recompute_core();
     blocks_.emplace_back(context, fmt::format("layers.{}.", layer), spec);
     if (!spec.reads_neighbours) continue;
     require(place.is_first() && place.is_last() && !context.tp.sequence_parallel(),
@@ -67,16 +64,32 @@ DecoderStage::DecoderStage(const LayerContext& context, const ModelSpec& config,
   }
 
   mark_params();
-  if (place.is_last()) {
-    final_norm_.emplace(context, "final_norm", config.hidden, config.norm);
-    if (!config.tied_output) words = &declare_vocabulary("output.weight", Tie::none);
-    if (words == nullptr) words = &declare_vocabulary("embedding.words.weight", Tie::copy);
-    output_.emplace(
-        context, *words,
-        LogitOptions{config.logit_multiplier.value_or(1), config.logit_soft_cap.value_or(0)});
-  }
+  if (place.is_last()) declare_output(words);
   mark_params();
   params.end_bucket();
+}
+
+void DecoderStage::declare_output(Param* words) {
+  const auto shared_words = [&]() -> Param& {
+    if (words == nullptr) words = &declare_vocabulary("embedding.words.weight", Tie::copy);
+    return *words;
+  };
+  final_norm_.emplace(context_, "final_norm", config_.hidden, config_.norm);
+  const OutputLayer& output = output_.emplace(
+      context_,
+      config_.tied_output ? shared_words() : declare_vocabulary("output.weight", Tie::none),
+      LogitOptions{config_.logit_multiplier.value_or(1), config_.logit_soft_cap.value_or(0)});
+  if (config_.look_ahead.depths == 0) return;
+  const Embedding& embedding =
+      look_ahead_embedding_.emplace(context_, shared_words(), nullptr, embedding_config());
+  look_ahead_.emplace(context_, config_,
+                      LookAheadModules::Shared{embedding, output, *execution_.objective},
+                      execution_.recompute.mode == RecomputeMode::selective);
+}
+
+EmbeddingConfig DecoderStage::embedding_config() const {
+  return {config_.embedding_dropout.value_or(config_.hidden_dropout),
+          config_.embedding_multiplier.value_or(1), config_.untrained_id};
 }
 
 Param& DecoderStage::declare_vocabulary(const char* name, Tie tie) const {
@@ -133,14 +146,14 @@ Var DecoderStage::run_blocks(const Pass& pass, RetroPass* retro, Var x, size_t f
   return x;
 }
 
-Var DecoderStage::recompute_blocks(const Pass& pass, const std::shared_ptr<RetroPass>& retro,
-                                   const Var& x, size_t first, size_t end) const {
-  const auto body = [this, pass, retro, first, end](Tape& tape, const Var& h) {
+Var DecoderStage::recomputing(const Pass& pass, const Var& x,
+                              std::function<Var(const Pass&, const Var&)> layers) const {
+  const auto body = [pass, layers = std::move(layers)](Tape& tape, const Var& h) {
     Pass inner = pass;
     inner.tape = &tape;
     inner.fp8.measure = pass.fp8.measure && !tape.recording();  // Only the first time.
     inner.repeated = tape.recording();
-    return run_blocks(inner, retro.get(), h, first, end);
+    return layers(inner, h);
   };
   return recompute(
       *pass.tape, context_.backend, x,
@@ -167,16 +180,30 @@ std::vector<Var> DecoderStage::forward(const StageRun& run, std::vector<Var> inp
     const size_t recomputed = pass.training ? recomputed_from(block) : 0;
     const size_t end = block + std::max<size_t>(recomputed, 1);
     announce(1 + block, 1 + end);
-    x = recomputed > 0 ? recompute_blocks(pass, retro, x, block, end)
+    const auto blocks = [this, retro, block, end](const Pass& inner, const Var& h) {
+      return run_blocks(inner, retro.get(), h, block, end);
+    };
+    x = recomputed > 0 ? recomputing(pass, x, blocks)
                        : run_blocks(pass, retro.get(), std::move(x), block, end);
     block = end;
   }
   if (!output_) return {x};
 
   announce(1 + blocks_.size(), 2 + blocks_.size());
-  execution_.objective->add_loss({backend, pass, run.batch, *output_, (*final_norm_)(pass, x)},
-                                 run.loss_total, run.scales.loss);
+  add_losses(run, pass, final_norm_.value()(pass, x));
   return {};
+}
+
+void DecoderStage::add_losses(const StageRun& run, const Pass& pass, const Var& states) const {
+  execution_.objective->add_loss({context_.backend, pass, run.batch, output_.value(), states},
+                                 run.loss_total, run.scales.loss);
+  if (!look_ahead_ || !pass.training) return;
+  const auto run_layer = [this](const Pass& own, const DecoderBlock& layer, const Var& x) {
+    if (execution_.recompute.mode != RecomputeMode::uniform) return layer(own, x);
+    return recomputing(own, x,
+                       [&layer](const Pass& inner, const Var& h) { return layer(inner, h); });
+  };
+  look_ahead_->add_losses(run, pass, states, run_layer);
 }
 
 Tensor DecoderStage::infer(const Microbatch& batch, KvCache* cache, RetroReading* reading) {

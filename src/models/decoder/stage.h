@@ -6,6 +6,7 @@
 #include <span>
 
 #include "models/decoder/block.h"
+#include "models/decoder/look_ahead.h"
 #include "models/execution.h"
 #include "models/retro/chunked_cross_attention.h"
 #include "models/stage.h"
@@ -44,6 +45,9 @@ class DecoderStage final : public Stage {
 
  private:
   Param& declare_vocabulary(const char* name, Tie tie) const;
+  /// `words` is null unless this is also the first stage.
+  void declare_output(Param* words);
+  EmbeddingConfig embedding_config() const;
   Pass begin_pass(Tape& tape, const Microbatch& batch);
   /// The last block's output, for a whole model on one rank. The pointers are optional.
   Tensor infer(const Microbatch& batch, KvCache* cache, RetroReading* reading);
@@ -51,8 +55,10 @@ class DecoderStage final : public Stage {
   Var embed(const Pass& pass, const Microbatch& batch) const;
   /// `retro` is null where there are no neighbours to attend to.
   Var run_blocks(const Pass& pass, RetroPass* retro, Var x, size_t first, size_t end) const;
-  Var recompute_blocks(const Pass& pass, const std::shared_ptr<RetroPass>& retro, const Var& x,
-                       size_t first, size_t end) const;
+  /// layers(pass, x), of which only `x` is kept for the backward pass.
+  Var recomputing(const Pass& pass, const Var& x,
+                  std::function<Var(const Pass&, const Var&)> layers) const;
+  void add_losses(const StageRun& run, const Pass& pass, const Var& states) const;
   /// How many blocks from `block` on are recomputed together; 0 if it keeps its activations.
   size_t recomputed_from(size_t block) const;
 
@@ -67,6 +73,8 @@ class DecoderStage final : public Stage {
   std::map<size_t, ChunkedCrossAttention> cross_attention_;  ///< By block.
   std::optional<Norm> final_norm_;
   std::optional<OutputLayer> output_;
+  std::optional<Embedding> look_ahead_embedding_;
+  std::optional<LookAheadModules> look_ahead_;
   /// Where the parameters of the embedding, of each block and of the output start, and then end.
   std::vector<size_t> param_bounds_;
 };

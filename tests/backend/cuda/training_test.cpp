@@ -85,6 +85,22 @@ TEST(CudaTraining, DeltaNetIsTheCpus) {
   expect_training_as_on_cpu(machine, config, 2e-3);
 }
 
+TEST(CudaTraining, LatentAttentionAndLookAheadAreTheCpus) {
+  TrainConfig config = test::small_llama();
+  config.model.kv_groups = config.model.heads;
+  config.model.latent = LatentShape{.query_rank = 7,
+                                    .key_value_rank = 9,
+                                    .plain_size = 4,
+                                    .rotary_size = 4,
+                                    .value_size = 5,
+                                    .normed = true};
+  config.model.look_ahead.depths = 2;
+  HostMachine machine;
+  expect_training_as_on_cpu(machine, config, 1e-5);
+  config.execution.dtype = DType::bf16;
+  expect_training_as_on_cpu(machine, config, 2e-3);
+}
+
 TEST(CudaTraining, Fp8GptStaysOnTheFp8Units) {
   TrainConfig config = test::small_gpt();
   config.model.ffn_hidden = 32;

@@ -122,6 +122,34 @@ constexpr FlagSpec kDeltaNet[] = {
         .by_default("4"),
 };
 
+constexpr FlagSpec kLatentAttention[] = {
+    toggle("--multi-latent-attention",
+           "Compute keys and values from one narrow latent for each token. --qk-layernorm then "
+           "norms the latents."),
+    flag("--q-lora-rank", integer(1, 1 << 18), "Give the queries a latent too, of this width."),
+    flag("--kv-lora-rank", integer(1, 1 << 14), "Width of the latent of keys and values.")
+        .by_default("32"),
+    flag("--qk-head-dim", integer(1, 1 << 13), "A head's query and key channels without positions.")
+        .by_default("128"),
+    flag("--qk-pos-emb-head-dim", integer(2, 1 << 13),
+         "Its rotary channels, whose key all heads share.")
+        .by_default("64"),
+    flag("--v-head-dim", integer(1, 1 << 14), "Width of a head's value.").by_default("128"),
+    flag("--rope-type", choice("rope|yarn"),
+         "Whether those channels follow YaRN's flags; by default they do."),
+    flag("--latent-norm-epsilon", kPositive, "For the latents' norms; by default --norm-epsilon."),
+};
+
+constexpr FlagSpec kLookAhead[] = {
+    flag("--mtp-num-layers", integer(0, kMaxLookAhead),
+         "Also train N modules, each of which predicts one token further ahead; 0 drops a "
+         "checkpoint's."),
+    flag("--mtp-loss-scaling-factor", kNotNegative, "The weight of the mean of their losses.")
+        .by_default("0.1"),
+    toggle("--mtp-use-repeated-layer", "Use one module for all N depths."),
+    toggle("--mtp-detach-heads", "Keep their gradient out of the rest of the model."),
+};
+
 constexpr FlagSpec kRandomness[] = {
     flag("--seed", integer(0, 4'294'967'295),
          "Fixes the initial weights, dropout, the order of the data, and sampling.")
@@ -184,6 +212,8 @@ std::span<const FlagGroup> model_flags() {
       {"Options of the layers", {train, eval, generate}, options},
       {"Windows and long contexts", {train, eval, generate}, kLongContexts},
       {"Gated DeltaNet", {train, eval, generate}, kDeltaNet},
+      {"Multi-latent attention", {train, eval, generate}, kLatentAttention},
+      {"Multi-token prediction", {train}, kLookAhead},
       {"What a Megatron checkpoint leaves open", {convert}, kUnrecorded},
       {"Randomness", {train}, kRandomness},
   };

@@ -43,12 +43,12 @@ constexpr ForeignFlags kRefused[] = {
      "lay out the pipeline with --decoder-first-pipeline-num-layers and "
      "--decoder-last-pipeline-num-layers"},
     {"--recompute-modules=core_attn", "selective recomputation covers attention and nothing else"},
-    {"--use-alibi --use-alibi-mask --alibi --rope-type=rope --mrope-section",
+    {"--use-alibi --use-alibi-mask --alibi --mrope-section",
      "positions are learned, rotary or absent; see --position-embedding-type"},
-    {"--multi-latent-attention --q-lora-rank --kv-lora-rank --qk-l2-norm "
+    {"--qk-l2-norm "
      "--apply-residual-connection-post-layernorm --fp32-residual-connection "
      "--embed-layernorm --glu-activation "
-     "--onnx-safe --mtp-num-layers=0 "
+     "--onnx-safe "
      "--init-method-xavier-uniform --embedding-init-method-std --spec --hybrid-override-pattern "
      "--hybrid-attention-ratio=0 --hybrid-mlp-ratio=0",
      "the decoder has no such variant"},
