@@ -2,6 +2,7 @@
 
 #include <map>
 #include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -22,6 +23,7 @@ struct Heritage {
   DType dtype = DType::f32;                   ///< That of the stored weights.
   std::map<std::string, DType> other_dtypes;  ///< The exceptions, by our names.
   std::string body_prefix;                    ///< Of the decoder's tensors, beside a vision tower.
+  std::set<std::string> other_names;  ///< Where it did not store its experts as its family does.
   std::vector<CarriedTensor> tensors;
 };
 

@@ -6,6 +6,7 @@
 #include "config/execution_settings.h"
 #include "config/expert_settings.h"
 #include "config/image_settings.h"
+#include "config/imported_experts.h"
 #include "config/instruction_settings.h"
 #include "config/model_settings.h"
 #include "config/optimizer_settings.h"
@@ -178,6 +179,8 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
   if (const CheckpointInfo* saved = source.info()) {
     config.family = saved->family;
     config.heritage = saved->heritage;
+    if (flags.command() == Command::train && !flags.has("--skip-train"))
+      ask_about_imported_experts(flags, *saved, findings);
   }
   config.schedule = read_run_schedule(flags, deepspeed, seq_length, config.mesh.dp, findings);
   config.skip_training = flags.has("--skip-train");

@@ -27,6 +27,19 @@ DELTA_NET = dict(
     linear_key_head_dim=10,
     linear_value_head_dim=6,
 )
+EXPERTS = dict(num_experts=6, num_experts_per_tok=2, moe_intermediate_size=12)
+WIDE_EXPERTS = dict(num_local_experts=4, num_experts_per_tok=2, intermediate_size=24)
+SHARED = dict(shared_expert_intermediate_size=20)
+BIASED = dict(n_routed_experts=12, num_experts_per_tok=3, moe_intermediate_size=12)
+GROUPS = dict(n_group=3, topk_group=2)
+LATENT = dict(
+    num_key_value_heads=4,
+    q_lora_rank=14,
+    kv_lora_rank=10,
+    qk_nope_head_dim=6,
+    qk_rope_head_dim=8,
+    v_head_dim=12,
+)
 # Stands for the first token that is trained on.
 TRAINED_ID = "trained id"
 
@@ -129,4 +142,41 @@ VARIANTS = {
         tie_word_embeddings=True,
     ),
     "granite-biases": dict(attention_bias=True, mlp_bias=True, residual_multiplier=1.7),
+    "mixtral": WIDE_EXPERTS | dict(sliding_window=5, head_dim=6),
+    "mixtral-alias": dict(num_experts=3, num_experts_per_tok=3, hidden_act="gelu"),
+    "qwen2_moe": EXPERTS | SHARED | dict(use_sliding_window=True, sliding_window=4),
+    "qwen2_moe-sparse": EXPERTS
+    | SHARED
+    | dict(num_hidden_layers=4, decoder_sparse_step=2, mlp_only_layers=[3])
+    | dict(norm_topk_prob=True, qkv_bias=False, tie_word_embeddings=True),
+    "qwen3_moe": EXPERTS | dict(norm_topk_prob=True, head_dim=12),
+    "qwen3_moe-sparse": EXPERTS
+    | dict(mlp_only_layers=[1], num_experts_per_tok=1, attention_bias=True)
+    | dict(use_sliding_window=True, sliding_window=4),
+    "qwen3_moe-dense": dict(num_experts=0),
+    "qwen3_5_moe_text": DELTA_NET | EXPERTS | SHARED | dict(full_attention_interval=2),
+    "olmoe": dict(num_experts=6, num_experts_per_tok=3, clip_qkv=None),
+    "olmoe-normalized": WIDE_EXPERTS | dict(norm_topk_prob=True, attention_bias=True),
+    "granitemoe": WIDE_EXPERTS
+    | dict(embedding_multiplier=3.0, residual_multiplier=0.22, attention_multiplier=0.6)
+    | dict(logits_scaling=3.0, tie_word_embeddings=True, attention_bias=True),
+    "glm4_moe": BIASED
+    | GROUPS
+    | dict(use_qk_norm=True, attention_bias=True, head_dim=12, routed_scaling_factor=2.5),
+    "glm4_moe-plain": BIASED
+    | dict(first_k_dense_replace=0, n_shared_experts=2, norm_topk_prob=False),
+    "glm4_moe-unshared": BIASED | dict(n_shared_experts=0, partial_rotary_factor=1.0),
+    "gpt_oss": WIDE_EXPERTS | dict(head_dim=8, sliding_window=5, swiglu_limit=1.5),
+    "gpt_oss-plain": WIDE_EXPERTS
+    | dict(head_dim=8, layer_types=[FULL, FULL], attention_bias=False, swiglu_alpha=1.0)
+    | dict(rope_parameters=dict(rope_type="default"), intermediate_size=32),
+    "deepseek_v3": LATENT
+    | BIASED
+    | GROUPS
+    | dict(first_k_dense_replace=1, rope_scaling=YARN | dict(mscale=1.0, mscale_all_dim=1.0)),
+    "deepseek_v3-lite": LATENT
+    | BIASED
+    | dict(q_lora_rank=None, rope_interleave=False, n_group=1, topk_group=1, rms_norm_eps=0.01)
+    | dict(first_k_dense_replace=0, rope_scaling=YARN | dict(mscale_all_dim=0.7)),
+    "deepseek_v3-dense": LATENT | dict(attention_bias=True),
 }

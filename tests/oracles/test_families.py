@@ -40,13 +40,20 @@ def saved_model(family, folder, **settings):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter), alpha=0.2)
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.add_(torch.randn_like(buffer), alpha=0.2)
     model.save_pretrained(folder)
     return in_float64(write_config(family, folder, **settings))
 
 
 def in_float64(folder):
     model, report = AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float64, attn_implementation="eager", output_loading_info=True
+        folder,
+        dtype=torch.float64,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
     )
     assert not any(report.values()), report
     return model
@@ -70,8 +77,9 @@ def batches(bevatron):
 def optimizer_for(model, flags):
     if flags == SGD:
         return torch.optim.SGD(model.parameters(), 1)
-    matrices = [weight for weight in model.parameters() if weight.dim() > 1]
-    vectors = [weight for weight in model.parameters() if weight.dim() == 1]
+    matrices, vectors = [], []
+    for name, weight in model.named_parameters():
+        (vectors if weight.dim() == 1 or name.endswith("bias") else matrices).append(weight)
     groups = [dict(params=matrices, weight_decay=0.1), dict(params=vectors, weight_decay=0)]
     return torch.optim.AdamW(groups, 0.01, eps=1e-5)
 
@@ -94,6 +102,8 @@ def expect_same_training(bevatron, tmp_path, batches, name, flags, layout):
     exported = in_float64(convert(bevatron, run, tmp_path / "out", "hf"))
     assert type(exported) is type(model)
     for key, expected in model.state_dict().items():
+        if expected.numel() == 0:
+            continue
         error = (exported.state_dict()[key] - expected).abs().max()
         gradient = (before[key] - expected).abs().max()
         # 2e-7 is for the rounding of the weight in which the gradient shows.
@@ -137,9 +147,24 @@ def test_a_split_layout_trains_the_same(bevatron, tmp_path, batches, family, fla
     expect_same_training(bevatron, tmp_path, batches, family, flags, SPLIT)
 
 
+@pytest.mark.parametrize("flags", [SGD, ADAMW], ids=["sgd", "adamw"])
+@pytest.mark.parametrize("family", [f for f in FAMILIES if "num_experts_per_tok" in VARIANTS[f]])
+def test_split_experts_train_the_same(bevatron, tmp_path, batches, family, flags):
+    layout = "--nproc 4 --expert-model-parallel-size 2 --pipeline-model-parallel-size 2"
+    expect_same_training(bevatron, tmp_path, batches, family, flags, layout)
+
+
 @pytest.mark.parametrize(
     ("family", "settings", "key"),
     [
+        ("mixtral", dict(num_experts=4, num_local_experts=6), "num_experts"),
+        ("mixtral", dict(num_experts_per_tok=9), "num_experts_per_tok"),
+        ("qwen3_moe", dict(num_experts=10**6), "num_experts"),
+        ("olmoe", dict(clip_qkv=8.0), "clip_qkv"),
+        ("gpt_oss", dict(swiglu_alpha=1.5), "swiglu_alpha"),
+        ("glm4_moe", dict(n_group=2, topk_group=3), "topk_group"),
+        ("glm4_moe", dict(scoring_func="softmax"), "scoring_func"),
+        ("deepseek_v3", {}, "num_key_value_heads"),
         ("gemma2", dict(use_bidirectional_attention=True), "use_bidirectional_attention"),
         ("gemma2", dict(hidden_activation="mish"), "hidden_activation"),
         ("gemma2", dict(final_logit_softcapping=0), "final_logit_softcapping"),

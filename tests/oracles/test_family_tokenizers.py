@@ -112,6 +112,29 @@ def granite3():
     return of_bytes(pre_tokenizers.Digits(individual_digits=True), [], use_regex=True)
 
 
+def deepseek():
+    """Cuts at digits, then at Chinese and Japanese, and then at words."""
+    patterns = [
+        r"\p{N}{1,3}",
+        "[一-龥\u3040-ゟ゠-ヿ]+",
+        r"""[!"#$%&'()*+,\-./:;<=>?@\[\\\]^_`{|}~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+"""
+        r"| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    ]
+    tokenizer = of_matches(CL100K, [AddedToken("<think>", normalized=True)])
+    cuts = [pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in patterns]
+    last_stage = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([*cuts, last_stage])
+    tokenizer.normalizer = normalizers.Sequence([])
+    return tokenizer
+
+
+def with_whole_words(pattern):
+    """As in GLM and gpt-oss, a word of the vocabulary is taken without merging."""
+    tokenizer = of_bytes(pre_tokenizers.Split(Regex(pattern), "isolated"), special("<|end|>"))
+    tokenizer.model.ignore_merges = True
+    return tokenizer
+
+
 def named(name, **settings):
     return dict(tokenizer_class=name, **settings)
 
@@ -135,6 +158,15 @@ FOLDERS = {
     "qwen3_5": ("qwen3_5", qwen, QWEN),
     "qwen3_5-text-declared": ("qwen3_5_text", qwen, QWEN),
     "qwen3_5-text-by-model": ("qwen3_5_text", qwen, {}),
+    "qwen3_5_moe-text": ("qwen3_5_moe_text", qwen, QWEN),
+    "deepseek_v3": ("deepseek_v3", deepseek, named("LlamaTokenizerFast", legacy=True, **END)),
+    "glm4_moe": ("glm4_moe", lambda: with_whole_words(CL100K), named("PreTrainedTokenizer", **END)),
+    "gpt_oss": (
+        "gpt_oss",
+        lambda: with_whole_words(O200K),
+        named("PreTrainedTokenizerFast", **END),
+    ),
+    "olmoe": ("olmoe", granite3, named("GPTNeoXTokenizer")),
 }
 
 

@@ -33,6 +33,10 @@ WRAPPERS = {
         vision_config=TOWER | dict(depth=1, num_heads=2, out_hidden_size=32),
     ),
 }
+EXPERTS = dict(num_experts=3, num_experts_per_tok=2, moe_intermediate_size=8)
+WRAPPERS["qwen3_5_moe"] = WRAPPERS["qwen3_5"] | dict(
+    text_config=WRAPPERS["qwen3_5"]["text_config"] | EXPERTS
+)
 PROCESSORS = ["preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"]
 
 
@@ -52,7 +56,7 @@ def wrapped_folder(folder, kind, original_names=True, **settings):
     config = AutoConfig.for_model(kind, **WRAPPERS[kind], **settings)
     model = vm.randomized(AutoModelForImageTextToText.from_config(config)).bfloat16()
     model.save_pretrained(folder, save_original_format=original_names)
-    if kind == "qwen3_5":
+    if kind.startswith("qwen3_5"):
         tensors = tensors_of(folder) | {"mtp.fc.weight": torch.randn(32, 64).bfloat16()}
         tensors |= {name: t.float() for name, t in tensors.items() if name.endswith("A_log")}
         save_file(tensors, folder / "model.safetensors", {"format": "pt"})
@@ -116,7 +120,7 @@ def test_flags_change_the_decoder_inside_its_wrapper(bevatron, tmp_path, kind):
     before, after = config_of(source), config_of(out)
     assert after["vision_config"] == before["vision_config"]
     assert after["text_config"]["vocab_size"] == 277
-    if kind == "qwen3_5":
+    if kind.startswith("qwen3_5"):
         assert AutoConfig.from_pretrained(out).text_config.rope_parameters["mrope_section"] == [
             2,
             1,

@@ -47,13 +47,15 @@ OrderedJson write_heritage(const Heritage& heritage, CarriedTensors& carried,
                        {"offset", entry.offset},
                        {"checksum", checksum_text(checksum.value())}});
   }
-  OrderedJson other_dtypes = OrderedJson::object();
+  std::map<std::string, std::string> other_dtypes;  // An OrderedJson searches at each insertion.
   for (const auto& [name, dtype] : heritage.other_dtypes) other_dtypes[name] = name_of(dtype);
-  return {{"files", files},
-          {"dtype", name_of(heritage.dtype)},
-          {"other_dtypes", other_dtypes},
-          {"body_prefix", heritage.body_prefix},
-          {"tensors", tensors}};
+  OrderedJson fields{{"files", files},
+                     {"dtype", name_of(heritage.dtype)},
+                     {"other_dtypes", other_dtypes},
+                     {"body_prefix", heritage.body_prefix},
+                     {"tensors", tensors}};
+  if (!heritage.other_names.empty()) fields["other_names"] = heritage.other_names;
+  return fields;
 }
 
 Heritage read_heritage(const JsonField& fields, const Path& checkpoint) {
@@ -62,6 +64,10 @@ Heritage read_heritage(const JsonField& fields, const Path& checkpoint) {
                     .body_prefix = fields["body_prefix"].as<std::string>()};
   for (const auto& [name, dtype] : fields["other_dtypes"].members()) {
     heritage.other_dtypes[name] = parse_dtype(dtype);
+  }
+  if (const auto names = fields.find("other_names")) {
+    for (const JsonField& name : names->items())
+      heritage.other_names.insert(name.as<std::string>());
   }
   for (const JsonField& entry : fields["files"].items()) {
     const Path file = folder / parse_file_name(entry["file"]);

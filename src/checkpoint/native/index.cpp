@@ -246,7 +246,8 @@ NativeIndex read_index(const Path& folder) {
   }
   index.info.family = fields.get<std::string>("family", "");
   if (const auto heritage = fields.find("heritage")) {
-    heritage->expect_only({"files", "dtype", "other_dtypes", "body_prefix", "tensors"});
+    heritage->expect_only(
+        {"files", "dtype", "other_dtypes", "body_prefix", "other_names", "tensors"});
     index.info.heritage = std::make_shared<Heritage>(
         treating_errors_as_damage([&] { return read_heritage(*heritage, folder); }));
   }

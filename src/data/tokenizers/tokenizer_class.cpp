@@ -35,7 +35,8 @@ constexpr KnownClass kKnownClasses[] = {
     {TokenizerClass::qwen2, "Qwen2Tokenizer",
      "internvl qwen2 qwen2_5_omni qwen2_5_vl qwen2_audio qwen2_moe qwen2_vl qwen3 qwen3_moe "
      "qwen3_next qwen3_omni_moe qwen3_vl qwen3_vl_moe"},
-    {TokenizerClass::qwen3_5, "Qwen3_5Tokenizer", "qwen3_5 qwen3_5_moe qwen3_5_text"},
+    {TokenizerClass::qwen3_5, "Qwen3_5Tokenizer",
+     "qwen3_5 qwen3_5_moe qwen3_5_moe_text qwen3_5_text"},
 };
 
 std::optional<TokenizerClass> class_listing(std::string_view word,
@@ -50,7 +51,7 @@ std::optional<TokenizerClass> class_listing(std::string_view word,
 
 /// Whether AutoTokenizer passes over the declared class, for the model's own.
 bool imposes_class(std::string_view model_type) {
-  return model_type == "qwen2" || model_type == "qwen3_5" || model_type == "qwen3_5_moe";
+  return model_type == "qwen2" || model_type == "qwen3_5" || model_type.starts_with("qwen3_5_moe");
 }
 
 Json byte_level_stage(bool adds_space, bool splits) {

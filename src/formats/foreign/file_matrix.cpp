@@ -4,6 +4,7 @@
 #include <cstring>
 
 #include "checkpoint/folders.h"
+#include "formats/foreign/packed_matrix.h"
 #include "tensor/host.h"
 
 namespace bevatron {
@@ -26,8 +27,29 @@ void transpose_elements(const Tensor& from, const Tensor& to) {
   }
 }
 
+/// What a FileMatrix's offset counts in.
+class MatrixBytes {
+ public:
+  explicit MatrixBytes(const FileMatrix& matrix) {
+    if (matrix.packed) {
+      packed_.emplace(*matrix.packed);
+    } else {
+      file_.emplace(File::open_for_reading(*matrix.file));
+    }
+  }
+
+  void read_at(int64_t offset, std::span<std::byte> into) {
+    if (packed_) packed_->read_at(offset, into);
+    if (file_) file_->read_at(offset, into);
+  }
+
+ private:
+  std::optional<File> file_;
+  std::optional<PackedReader> packed_;
+};
+
 /// Reads a matrix whose rows are contiguous in the file.
-void read_rows(const File& file, const FileMatrix& matrix, const Tensor& into) {
+void read_rows(MatrixBytes& file, const FileMatrix& matrix, const Tensor& into) {
   const auto [rows, cols] = matrix.shape;
   const int64_t size = size_of(matrix.dtype);
   const int64_t gap = matrix.row_stride - cols;
@@ -48,7 +70,7 @@ void read_rows(const File& file, const FileMatrix& matrix, const Tensor& into) {
 }
 
 /// Reads a matrix whose columns are contiguous in the file.
-void read_columns(const File& file, const FileMatrix& matrix, const Tensor& into) {
+void read_columns(MatrixBytes& file, const FileMatrix& matrix, const Tensor& into) {
   const FileMatrix stored = matrix.transposed();
   const int64_t step = rows_per_run(stored.shape, matrix.dtype);
   RunBuffer as_stored;
@@ -63,11 +85,22 @@ void read_columns(const File& file, const FileMatrix& matrix, const Tensor& into
   }
 }
 
+/// Reads a matrix that is every other row of one whose columns are contiguous.
+void read_alternate_rows(MatrixBytes& file, FileMatrix matrix, const Tensor& into) {
+  const auto [rows, cols] = matrix.shape;
+  matrix.shape.rows = 2 * rows - 1;
+  matrix.row_stride = 1;
+  const Tensor both = Tensor::on_host(matrix.dtype, {2 * rows, cols});
+  read_columns(file, matrix, both.slice_rows(0, matrix.shape.rows));
+  copy_on_host(both.reshape({rows, 2 * cols}).slice_cols(0, cols), into);
+}
+
 void read_matrix(const FileMatrix& matrix, const Tensor& into) {
-  const File file = File::open_for_reading(*matrix.file);
+  MatrixBytes file(matrix);
   treating_errors_as_damage([&] {
     if (matrix.col_stride == 1 || matrix.shape.cols == 1) return read_rows(file, matrix, into);
     if (matrix.row_stride == 1 || matrix.shape.rows == 1) return read_columns(file, matrix, into);
+    if (matrix.row_stride == 2) return read_alternate_rows(file, matrix, into);
     for (int64_t row = 0; row < into.rows(); ++row) {
       read_columns(file, matrix.slice({row, 0, {1, into.cols()}}), into.slice_rows(row, 1));
     }
@@ -87,6 +120,13 @@ void transpose_on_host(const Tensor& from, const Tensor& to) {
   }
 }
 
+FileMatrix FileMatrix::widening(const PackedMatrix& matrix) {
+  return {.file = std::make_shared<const Path>(matrix.codes.file),
+          .shape = matrix.shape,
+          .row_stride = matrix.shape.cols,
+          .packed = std::make_shared<const PackedMatrix>(matrix)};
+}
+
 FileMatrix FileMatrix::slice(const Rectangle& part) const {
   require(part.inside(shape), "slice outside a stored matrix");
   FileMatrix view = *this;
@@ -96,13 +136,13 @@ FileMatrix FileMatrix::slice(const Rectangle& part) const {
 }
 
 FileMatrix FileMatrix::transposed() const {
-  return {file, offset, dtype, {shape.cols, shape.rows}, col_stride, row_stride};
+  return {file, offset, dtype, {shape.cols, shape.rows}, col_stride, row_stride, packed};
 }
 
 DType TiledMatrix::dtype() const {
   if (tiles_.empty()) return DType::f32;
-  const DType first = tiles_.front().matrix.dtype;
-  const auto like_first = [&](const Tile& tile) { return tile.matrix.dtype == first; };
+  const DType first = tiles_.front().matrix.natural_dtype();
+  const auto like_first = [&](const Tile& tile) { return tile.matrix.natural_dtype() == first; };
   return std::ranges::all_of(tiles_, like_first) ? first : DType::f32;
 }
 
@@ -135,6 +175,19 @@ TiledMatrix TiledMatrix::transposed() const {
   TiledMatrix view(Shape{shape_.cols, shape_.rows});
   for (const Tile& tile : tiles_) {
     view.tiles_.push_back({tile.col, tile.row, tile.matrix.transposed()});
+  }
+  return view;
+}
+
+TiledMatrix TiledMatrix::alternate_rows(int64_t parity) const {
+  TiledMatrix view(Shape{(shape_.rows - parity + 1) / 2, shape_.cols});
+  for (const auto& [row, col, matrix] : tiles_) {
+    const int64_t skipped = (row + parity) % 2;
+    if (skipped >= matrix.shape.rows) continue;
+    FileMatrix rows =
+        matrix.slice({skipped, 0, {(matrix.shape.rows - skipped + 1) / 2, matrix.shape.cols}});
+    rows.row_stride *= 2;
+    view.tiles_.push_back({(row + skipped) / 2, col, std::move(rows)});
   }
   return view;
 }

@@ -9,6 +9,8 @@
 
 namespace bevatron {
 
+struct PackedMatrix;
+
 struct FileMatrix {
   std::shared_ptr<const Path> file;
   int64_t offset = 0;  ///< In bytes; the strides count elements.
@@ -16,7 +18,12 @@ struct FileMatrix {
   Shape shape;
   int64_t row_stride = 0;
   int64_t col_stride = 1;
+  /// If it is set, the members above describe a part of its values in fp32, not of the file.
+  std::shared_ptr<const PackedMatrix> packed;
 
+  static FileMatrix widening(const PackedMatrix& matrix);
+  /// The type that holds it well enough, which for a quantized one is bf16.
+  DType natural_dtype() const { return packed ? DType::bf16 : dtype; }
   FileMatrix slice(const Rectangle& part) const;
   FileMatrix transposed() const;
   bool operator==(const FileMatrix&) const = default;
@@ -38,6 +45,8 @@ class TiledMatrix {
   void place(int64_t row, int64_t col, const TiledMatrix& part);
   TiledMatrix slice(const Rectangle& part) const;
   TiledMatrix transposed() const;
+  /// The even rows for a `parity` of 0, and the odd ones for 1.
+  TiledMatrix alternate_rows(int64_t parity) const;
   /// Where its tiles lie.
   std::vector<FileMatrix> parts() const;
 

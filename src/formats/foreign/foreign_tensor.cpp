@@ -49,6 +49,15 @@ std::vector<int64_t> ForeignTensor::stored_dims() const {
   return transposed ? std::vector{shape.cols, shape.rows} : std::vector{shape.rows, shape.cols};
 }
 
+ForeignTensor ForeignTensor::turned_matrix(int64_t index) const {
+  const int64_t count = std::ssize(segments) / turned_matrices;
+  ForeignTensor matrix{.name = name};
+  for (const Segment& segment : std::span(segments).subspan(index * count, count)) {
+    matrix.stack(segment.name, segment.area);
+  }
+  return matrix;
+}
+
 ForeignTensor ForeignTensor::with_prefix(std::string_view prefix) const {
   ForeignTensor other = *this;
   other.averaged.reset();

@@ -28,10 +28,15 @@ struct ForeignTensor {
   /// programs give every row of a vocabulary a logit, and a logit of 0 can exceed all the real
   /// ones, where their mean cannot.
   std::optional<Segment> averaged;
+  /// Above 0, the segments make so many matrices, and each is stored as [in, out]. The outputs of
+  /// two segments in one matrix alternate.
+  int64_t turned_matrices = 0;
 
   void stack(std::string tensor, const Rectangle& area);
   void pad(int64_t rows) { stack("", {0, 0, {rows, shape.cols}}); }
   std::vector<int64_t> stored_dims() const;
+  /// One of the turned_matrices, as its segments stacked.
+  ForeignTensor turned_matrix(int64_t index) const;
   /// The same layout for the tensors of ours that have `prefix`, padded with zeros.
   ForeignTensor with_prefix(std::string_view prefix) const;
 };

@@ -104,8 +104,10 @@ TiledMatrix FoundTensors::take(const ForeignTensor& tensor) {
          format_shape(stored.shape()), format_shape(expected));
   }
   if (!is_unquantized(stored.dtype())) {
-    fail("{}: {} is {}, but quantized weights are not supported; use the 16-bit or 32-bit ones",
-         origin, tensor.name, name_of(stored.dtype()));
+    fail(
+        "{}: {} is {}, but weights that are quantized in this way are not supported; use the "
+        "16-bit or 32-bit ones",
+        origin, tensor.name, name_of(stored.dtype()));
   }
   matrices.erase(tensor.name);
   return tensor.transposed ? stored.transposed() : stored;

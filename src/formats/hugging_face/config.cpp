@@ -1,6 +1,7 @@
 #include "formats/hugging_face/config.h"
 
 #include <fmt/ranges.h>
+#include <algorithm>
 #include <exception>
 #include <nlohmann/json.hpp>
 #include <ranges>
@@ -24,9 +25,13 @@ const Family& family_named_in(const JsonField& config) {
 /// If no family fits, the error is that of the one that suits best.
 ModelConfig fitted_to_best(const ModelSpec& model, const Family* origin) {
   std::vector<const Family*> candidates;
-  if (origin != nullptr) candidates.push_back(origin);  // Flags may have changed the model since.
+  const auto may_hold = [&](const Family& family) {
+    return family.has_experts || !model.has_experts();
+  };
+  // Flags may have changed the model since it came.
+  if (origin != nullptr && may_hold(*origin)) candidates.push_back(origin);
   for (const Family& family : families() | std::views::reverse) {
-    if (family.suits(model)) candidates.push_back(&family);
+    if (may_hold(family) && family.suits(model)) candidates.push_back(&family);
   }
   std::exception_ptr first_refusal;
   for (const Family* family : candidates) {
@@ -39,13 +44,7 @@ ModelConfig fitted_to_best(const ModelSpec& model, const Family* origin) {
   std::rethrow_exception(first_refusal);
 }
 
-}  // namespace
-
-ModelConfig read_config(const Path& file) {
-  const JsonField config = JsonField::read(file);
-  if (const auto quantization = config.find("quantization_config")) {
-    quantization->refuse("quantized models are not supported; use the 16-bit or 32-bit weights");
-  }
+ModelConfig read_any_model(const JsonField& config, const Path& file) {
   if (const Wrapper* wrapper = find_wrapper(config.get<std::string>("model_type", ""))) {
     if (const auto text = config.find("text_config")) text->members();  // It must be an object.
     const std::string text = decoder_settings(read_json_file(file)).dump();
@@ -61,6 +60,24 @@ ModelConfig read_config(const Path& file) {
   }
   const std::optional<ModelConfig> with_images = read_vision_config(config, file);
   return with_images ? *with_images : read_decoder_config(config, file);
+}
+
+/// transformers passes over one such layer whatever the keys say.
+int64_t count_draft_layers(const JsonField& config) {
+  const auto count =
+      config.get("num_nextn_predict_layers", config.get<int64_t>("num_mtp_layers", 1));
+  return std::clamp<int64_t>(count, 1, kMaxLookAhead);
+}
+
+}  // namespace
+
+ModelConfig read_config(const Path& file) {
+  const JsonField config = JsonField::read(file);
+  const Quantization quantization = read_quantization(config);
+  ModelConfig result = read_any_model(config, file);
+  result.quantization = quantization;
+  if (result.family->has_draft_layers) result.draft_layers = count_draft_layers(config);
+  return result;
 }
 
 ModelConfig read_decoder_config(const JsonField& config, const Path& file) {

@@ -2,11 +2,14 @@
 
 #include <array>
 #include <optional>
+#include <set>
+#include <string>
 #include <string_view>
 
 #include "checkpoint/json_fields.h"
 #include "data/tokenizer.h"
 #include "formats/hugging_face/family.h"
+#include "formats/hugging_face/quantization.h"
 #include "formats/hugging_face/wrapper.h"
 #include "models/spec.h"
 
@@ -32,6 +35,10 @@ struct ModelConfig {
   VisionLayout layout = VisionLayout::llava;  ///< These two are for a model with a vision part.
   int64_t padding_heads = 0;                  ///< Zeros, stored after the tower's own.
   const Wrapper* wrapper = nullptr;           ///< What the decoder lies in, if anything.
+  Quantization quantization;
+  std::set<std::string>
+      other_names;           ///< The `theirs` of those Family::other_names that are in use.
+  int64_t draft_layers = 0;  ///< How many more than the model's its folder may hold.
 };
 
 /// Understands the spellings of transformers 4 and 5. What we cannot compute is refused by name.

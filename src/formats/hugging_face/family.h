@@ -1,6 +1,7 @@
 #pragma once
 
 #include <functional>
+#include <optional>
 #include <span>
 #include <string_view>
 #include <vector>
@@ -20,9 +21,12 @@ struct Family {
     stacked,      ///< One after the other.
     by_head,      ///< The first head of each, then the second of each, and so on.
     convolution,  ///< Stacked, and stored as [channels, 1, width].
+    fused,        ///< Stacked, and stored as [experts, outputs, inputs].
+    turned,  ///< As [experts, inputs, outputs], in which an expert's gate and up rows alternate.
   };
 
-  /// Of a module, to which ".weight" or ".bias" is added, or of one tensor in full.
+  /// Of a module, to which ".weight" or ".bias" is added, or of one tensor in full. A "*"
+  /// stands for the number of an expert.
   struct Name {
     std::string_view ours;
     std::string_view theirs;
@@ -38,6 +42,14 @@ struct Family {
   bool transposes_layers = false;    ///< Their matrices are stored as [in, out].
   bool heads_divide_hidden = false;  ///< Its configuration class insists on that.
   std::vector<Name> names;
+  /// What transformers also reads in place of some of `names`.
+  std::vector<Name> other_names;
+  bool has_experts = false;
+  /// Its folders may go on with layers that predict further tokens, which transformers leaves out.
+  bool has_draft_layers = false;
+  /// The default of router_aux_loss_coef, if transformers has a balancing loss for it.
+  std::optional<double> balancing_coefficient;
+  bool has_router_jitter = false;
 
   /// Absent keys have the defaults of transformers' class, and what we cannot compute is refused.
   std::function<ModelSpec(const JsonField& config)> read;

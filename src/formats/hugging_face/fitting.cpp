@@ -17,6 +17,16 @@ bool same_setting(const OrderedJson& one, const OrderedJson& other) {
   return std::abs(one.get<double>() - other.get<double>()) <= 1e-7 * std::abs(one.get<double>());
 }
 
+/// The first flag that the logits of `model` depend on and that `other` does not have as well.
+std::optional<std::string> option_only_in(const ModelSpec& model, const ModelSpec& other) {
+  const std::vector<SetOption> others = set_options(other);
+  for (const SetOption& set : set_options(model)) {
+    const bool shared = std::ranges::count(others, set.text(), &SetOption::text) > 0;
+    if (!shared && !set.option.only_in_training) return set.text();
+  }
+  return std::nullopt;
+}
+
 /// Names a setting in which `kept` differs from `model`.
 std::string lost_setting(const std::string& key, const ModelSpec& model, const ModelSpec& kept,
                          const Family& family) {
@@ -26,6 +36,12 @@ std::string lost_setting(const std::string& key, const ModelSpec& model, const M
   }
   for (const SetOption& set : set_options(kept)) {
     if (set.option.key == key) return fmt::format("no {}, unlike {}", set.text(), type);
+  }
+  if (key == "mixture" || key == "expert_layers" || key == "gate_limits") {
+    if (const auto set = option_only_in(model, kept))
+      return fmt::format("{}, unlike {}", *set, type);
+    if (const auto set = option_only_in(kept, model))
+      return fmt::format("no {}, unlike {}", *set, type);
   }
   if (key == "norm") return fmt::format("no --apply-layernorm-1p, unlike {}", type);
   if (key == "attention_window") return fmt::format("a sliding window, unlike {}", type);
@@ -47,11 +63,14 @@ void expect_same_logits(const ModelSpec& model, const ModelSpec& kept, const Fam
 /// Biases that `model` lacks are written as zeros, and gains get their one added.
 void adopt_weights(ModelSpec& model, const ModelSpec& kept, const Family& family) {
   need(kept.linear_bias >= model.linear_bias && kept.qkv_bias >= model.qkv_bias &&
-           kept.has_output_bias() >= model.has_output_bias(),
+           kept.has_output_bias() >= model.has_output_bias() &&
+           kept.mixture.router_bias >= model.mixture.router_bias,
        fmt::format("biases that {} lacks", family.model_type));
   model.linear_bias = kept.linear_bias;
   model.qkv_bias = kept.qkv_bias;
   model.output_bias = kept.output_bias;
+  model.mixture.router_bias = kept.mixture.router_bias;
+  model.mixture.expert_bias |= kept.mixture.expert_bias;
   model.norm.zero_centered = model.norm.zero_centered && kept.norm.zero_centered;
 }
 
@@ -61,6 +80,8 @@ void carry_over(const ModelSpec& model, ModelSpec& kept) {
   carry(&ModelSpec::vocab_size, &ModelSpec::vocab_multiple, &ModelSpec::max_positions,
         &ModelSpec::tied_output, &ModelSpec::hidden_dropout, &ModelSpec::attention_dropout,
         &ModelSpec::init_std, &ModelSpec::retro, &ModelSpec::vision);
+  kept.mixture.balancing = model.mixture.balancing;
+  if (kept.expert_layers.size() == kept.layers) carry(&ModelSpec::ffn_hidden);
   visit_model_options([&](const ModelOption& option, auto member) {
     if (option.only_in_training) carry(member);
   });

@@ -11,14 +11,15 @@ namespace {
 
 constexpr const char* kTextConfig = "text_config";
 
-/// Less the keys that name a path, code or a tokenizer, which the export may not have.
+/// Less the keys that name a path, code, a tokenizer or a quantization, which the export may not
+/// have.
 Json source_config(const Heritage& heritage) {
   const std::string name(kConfigName);
   const auto file = heritage.files.find(name);
   if (file == heritage.files.end()) return Json::object();
   Json config = parse_json(decode_text(file->second, name), name);
   if (!config.is_object()) return Json::object();
-  for (const char* key : {"_name_or_path", "auto_map", "tokenizer_class"}) {
+  for (const char* key : {"_name_or_path", "auto_map", "tokenizer_class", kQuantizationKey}) {
     config.erase(key);
     for (Json& part : config) {
       if (part.is_object()) part.erase(key);
@@ -96,6 +97,15 @@ void update_type_and_ids(Json& part, const Json& ours, bool adds) {
 }
 
 }  // namespace
+
+std::optional<JsonField> source_settings(const Heritage& heritage, bool decoder_only) {
+  const std::string name(kConfigName);
+  const auto file = heritage.files.find(name);
+  if (file == heritage.files.end()) return std::nullopt;
+  return JsonField::parse(decoder_only ? decoder_settings(source_config(heritage)).dump()
+                                       : decode_text(file->second, name),
+                          name);
+}
 
 std::string source_type(const Heritage& heritage) {
   const Json type = source_config(heritage).value("model_type", Json());

@@ -7,6 +7,9 @@
 
 namespace bevatron::hugging_face {
 
+/// The config.json that the model came with, less any wrapper if `decoder_only`.
+std::optional<JsonField> source_settings(const Heritage& heritage, bool decoder_only = false);
+
 /// The model_type of the folder that the model came from.
 std::string source_type(const Heritage& heritage);
 

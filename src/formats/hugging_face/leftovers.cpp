@@ -6,6 +6,7 @@
 #include <array>
 
 #include "data/tokenizers/spelling.h"
+#include "formats/foreign/foreign_tensor.h"
 
 namespace bevatron::hugging_face {
 
@@ -38,6 +39,12 @@ bool is_other_head(std::string_view name) {
     if (name.starts_with(body)) name.remove_prefix(body.size());
   }
   return std::ranges::count(kHeads, name.substr(0, name.find('.'))) > 0;
+}
+
+bool is_of_later_layer(std::string_view name, int64_t layers, int64_t count) {
+  const auto within =
+      split_layer_name(name, name.starts_with("model.") ? "model.layers." : "layers.");
+  return within && within->layer >= layers && within->layer < layers + count;
 }
 
 bool is_apart_from_decoder(std::string_view name) {

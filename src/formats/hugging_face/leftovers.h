@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <string>
 #include <string_view>
 
@@ -16,6 +17,9 @@ bool is_buffer(std::string_view name);
 /// Whether the tensor is of a value, reward, classification or drafting head. Those read the
 /// model's last states and give it nothing.
 bool is_other_head(std::string_view name);
+
+/// Whether the tensor is of one of the `count` layers that follow a model's own.
+bool is_of_later_layer(std::string_view name, int64_t layers, int64_t count);
 
 /// Whether the name's first part is that of neither a decoder's module nor an adapter for one.
 bool is_apart_from_decoder(std::string_view name);

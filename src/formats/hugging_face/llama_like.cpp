@@ -18,7 +18,7 @@ void read_sizes(const JsonField& config, const LlamaDefaults& defaults, ModelSpe
   const bool as_heads = defaults.kv_groups == 0 || config.has("num_key_value_heads");
   model.kv_groups =
       size(config, "num_key_value_heads", as_heads ? model.heads : defaults.kv_groups);
-  model.head_size = size(config, "head_dim",
+  model.head_size = size(config, defaults.head_size_key,
                          defaults.head_size > 0 ? defaults.head_size : model.hidden / model.heads);
   model.vocab_size = size(config, "vocab_size", defaults.vocab_size);
   model.max_positions = size(config, "max_position_embeddings", defaults.max_positions);
@@ -57,7 +57,7 @@ void write_llama_keys(const ModelSpec& model, const LlamaDefaults& defaults, Ord
                  {"intermediate_size", model.ffn_hidden},
                  {"num_attention_heads", model.heads},
                  {"num_key_value_heads", model.kv_groups},
-                 {"head_dim", model.head_size},
+                 {defaults.head_size_key, model.rotary_head_size()},
                  {defaults.activation_key, activation_key_value(model.activation)},
                  {"rms_norm_eps", model.norm.epsilon},
                  {"attention_dropout", model.attention_dropout}});

@@ -21,6 +21,7 @@ struct LlamaDefaults {
   double norm_epsilon = 1e-6;
   bool tied_output = false;
   std::optional<int64_t> padding_id;
+  const char* head_size_key = "head_dim";  ///< For the part of a head that `rotary` is about.
   const char* activation_key = "hidden_act";
   Activation activation = Activation::silu;
   RotaryKeys rotary;

@@ -75,7 +75,8 @@ class Weights {
   std::map<std::string, CarriedTensor> carried;
   std::string wrapped_prefix;
 
-  Weights(const Path& folder, const ModelConfig& model) : tensors{folder.string()}, config(model) {
+  Weights(const Path& folder, const ModelConfig& model)
+      : tensors{folder.string()}, config(model), quantized_(model.quantization) {
     refuse_adapter(folder);
     for (const Path& file : weight_files(folder)) {
       if (file.extension() == ".safetensors") {
@@ -83,6 +84,9 @@ class Weights {
       } else {
         add_pickled(file);
       }
+    }
+    for (WidenedTensor& tensor : quantized_.widened()) {
+      add(name_of(tensor.name), std::move(tensor.values));
     }
   }
 
@@ -129,7 +133,9 @@ class Weights {
   }
 
   bool carries(const std::string& stored) const {
-    return may_be_wrapped(config) && is_carried(unwrapped_name(stored));
+    const std::string name = unwrapped_name(stored);
+    return (may_be_wrapped(config) && is_carried(name)) ||
+           is_of_later_layer(name, config.model.layers, config.draft_layers);
   }
 
   void carry(const Path& file, SafetensorsEntry entry) {
@@ -173,7 +179,7 @@ class Weights {
     for (const SafetensorsEntry& entry : reader.entries()) {
       if (carries(entry.name)) carry(path, entry);
       const std::string name = name_of(entry.name);
-      if (name.empty()) continue;
+      if (name.empty() || quantized_.take(path, entry)) continue;
       const Shape shape = weight_shape(entry.dims).value_or(entry.shape());
       add(name, TiledMatrix(FileMatrix{file, entry.offset, entry.dtype, shape, shape.cols}));
     }
@@ -189,7 +195,11 @@ class Weights {
       if (name.empty() && !carries(key->text)) continue;
       const auto tensor = file.tensor(*value, key->text);
       if (!tensor) fail("{}: `{}` is no tensor; is it a state dict?", path.string(), key->text);
-      if (!name.empty()) {
+      if (!name.empty() && tensor->dims.size() == 3 && is_row_major(*tensor)) {
+        const Shape shape = matrix_shape(tensor->dims);
+        add(name, TiledMatrix(
+                      FileMatrix{tensor->file, tensor->offset, tensor->dtype, shape, shape.cols}));
+      } else if (!name.empty()) {
         add(name, TiledMatrix(tensor->matrix(key->text)));
       } else if (is_row_major(*tensor)) {
         carry(path, {key->text, tensor->dtype, tensor->dims, tensor->offset});
@@ -199,6 +209,7 @@ class Weights {
     }
   }
 
+  QuantizedTensors quantized_;
   std::set<std::string> leftovers_;
   std::set<std::string> repeated_;
   bool has_body_prefix_ = false;
@@ -224,6 +235,24 @@ int64_t count_padding_heads(const FoundTensors& found, const TowerConfig& tower)
   return std::max<int64_t>(output->second.shape().cols / tower.head_size - tower.heads, 0);
 }
 
+void place_turned_matrices(Importer& importer, const ForeignTensor& tensor, FoundTensors& found) {
+  const int64_t count = tensor.turned_matrices;
+  const Shape one{tensor.shape.cols, tensor.shape.rows / count};
+  const TiledMatrix stored =
+      found.take({.name = tensor.name, .shape = {count * one.rows, one.cols}});
+  for (int64_t index = 0; index < count; ++index) {
+    const TiledMatrix matrix = stored.slice({index * one.rows, 0, one}).transposed();
+    const ForeignTensor expert = tensor.turned_matrix(index);
+    TiledMatrix stacked = matrix;
+    if (expert.segments.size() == 2) {
+      stacked = TiledMatrix(matrix.shape());
+      stacked.place(0, 0, matrix.alternate_rows(0));
+      stacked.place(one.cols / 2, 0, matrix.alternate_rows(1));
+    }
+    importer.place(expert, stacked);
+  }
+}
+
 std::unique_ptr<Checkpoint> import_all(Importer importer, Weights& weights,
                                        std::vector<ForeignTensor> tensors) {
   ModelConfig config = weights.config;
@@ -231,7 +260,16 @@ std::unique_ptr<Checkpoint> import_all(Importer importer, Weights& weights,
     config.padding_heads = count_padding_heads(weights.tensors, config.model.vision->tower);
     std::ranges::move(vision_model_tensors(config), std::back_inserter(tensors));
   }
-  for (const ForeignTensor& tensor : tensors) importer.place(tensor, weights.tensors.take(tensor));
+  for (const ForeignTensor& tensor : tensors) {
+    if (tensor.turned_matrices > 0) {
+      place_turned_matrices(importer, tensor, weights.tensors);
+    } else {
+      importer.place(tensor, weights.tensors.take(tensor));
+    }
+  }
+  for (const ForeignTensor& tensor : empty_tensors(config)) {
+    if (weights.tensors.matrices.contains(tensor.name)) weights.tensors.take(tensor);
+  }
   weights.tensors.expect_none_left();
   return std::move(importer).finish(std::move(weights.records));
 }
@@ -262,6 +300,7 @@ std::shared_ptr<Heritage> heritage_of(const Path& folder, const Weights& weights
     if (dtype != heritage->dtype) heritage->other_dtypes[tensor.segments.front().name] = dtype;
   }
   heritage->body_prefix = weights.wrapped_prefix;
+  heritage->other_names = weights.config.other_names;
   for (const auto& [name, tensor] : weights.carried) heritage->tensors.push_back(tensor);
   return heritage;
 }
@@ -289,6 +328,7 @@ std::unique_ptr<Checkpoint> open(const Path& folder, const Log& log) {
   if (config.model.vision && config.layout == VisionLayout::internvl) {
     config.model.tied_output = !weights.tensors.matrices.contains(kOutputName);
   }
+  config.other_names = other_names_among(weights.tensors, config);
   const std::vector<ForeignTensor> tensors = model_tensors(config);
   if (config.model.tied_output) {
     merge_tied_output(weights.tensors, config.family->output_name, tensors.front().name);

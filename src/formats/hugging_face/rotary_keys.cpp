@@ -1,6 +1,7 @@
 #include "formats/hugging_face/rotary_keys.h"
 
 #include <algorithm>
+#include <cmath>
 #include <nlohmann/json.hpp>
 
 #include "formats/hugging_face/config_fields.h"
@@ -31,6 +32,11 @@ class RopeObjects {
   JsonField operator[](std::string_view key) const {
     const auto field = find(key);
     return field ? *field : objects_.front()[key];
+  }
+  const char* type_key() const { return find("rope_type") ? "rope_type" : "type"; }
+  std::string type() const {
+    const auto field = find(type_key());
+    return field ? field->as<std::string>() : "default";
   }
   double positive_or(std::string_view key, double fallback) const {
     const auto field = find(key);
@@ -89,8 +95,7 @@ RotaryConfig read_table(const RopeObjects& rope, RotaryConfig rotary, const Rota
   rotary.base = rope.positive_or("rope_theta", rotary.base);
   rotary.percent = rope.positive_or(kPercentKey, rotary.percent);
   if (const char* fault = percent_fault(rotary.percent, keys)) rope[kPercentKey].refuse(fault);
-  const char* type_key = rope.find("rope_type") ? "rope_type" : "type";
-  const auto type = rope.find(type_key) ? rope[type_key].as<std::string>() : "default";
+  const std::string type = rope.type();
   const int64_t positions = model.max_positions;
   if (!original)
     original = rope.find(kOriginalKey) ? rope[kOriginalKey].integer_in(1, 1 << 28) : positions;
@@ -108,18 +113,23 @@ RotaryConfig read_table(const RopeObjects& rope, RotaryConfig rotary, const Rota
   } else if (type == "dynamic") {
     rotary.dynamic = {positive(rope["factor"]), positions};
   } else if (type != "default") {
-    rope[type_key].refuse(
+    rope[rope.type_key()].refuse(
         "only the default, linear, llama3, yarn, longrope and dynamic rotary scalings are "
         "supported");
   }
   return rotary;
 }
 
-void read_one_table(const JsonField& config, const RotaryKeys& keys, const RotaryConfig& outer,
-                    ModelSpec& model) {
+RopeObjects lone_rope_object(const JsonField& config) {
   RopeObjects rope;
   rope.add(config.find("rope_scaling"));
   if (rope.empty()) rope.add(config.find("rope_parameters"));
+  return rope;
+}
+
+void read_one_table(const JsonField& config, const RotaryKeys& keys, const RotaryConfig& outer,
+                    ModelSpec& model) {
+  const RopeObjects rope = lone_rope_object(config);
   for (const char* key : {kFullKey, kWindowKey}) {
     if (rope.find(key)) rope[key].refuse("all layers of this architecture share their settings");
   }
@@ -209,6 +219,35 @@ void read_rotary_keys(const JsonField& config, const RotaryKeys& keys, ModelSpec
     const double reach = static_cast<double>(model.max_positions) * std::max(dynamic->factor, 1.0);
     model.max_positions = static_cast<int64_t>(std::min(reach, 0x1p28));
   }
+}
+
+double read_score_factor(const JsonField& config) {
+  const RopeObjects rope = lone_rope_object(config);
+  const double weight = rope.nonzero_or("mscale_all_dim", 0);
+  if (weight == 0 || rope.type() == "default") return 1;
+  return std::pow(yarn_amplitude(positive(rope["factor"]), weight), 2);
+}
+
+void write_score_factor(double factor, const RotaryConfig& rotary, OrderedJson& config) {
+  const double stretch = config["rope_parameters"].value("factor", 1.0);
+  if (stretch <= 1) return;
+  // The inverse of yarn_amplitude, without the last digits, which are only rounding.
+  const auto weight_for = [&](double amplitude) {
+    return std::round((amplitude - 1) / (yarn_amplitude(stretch) - 1) * 1e9) / 1e9;
+  };
+  const double below = weight_for(std::sqrt(factor));
+  if (below <= 0) return;
+  OrderedJson members{{"mscale_all_dim", below}};
+  if (const auto& yarn = rotary.yarn) {
+    const double above = weight_for(yarn->amplitude * std::sqrt(factor));
+    if (above > 0) members["mscale"] = above;
+    members["attention_factor"] = yarn->amplitude;
+  }
+  for (const char* place : {"rope_scaling", "rope_parameters"}) config[place].update(members);
+}
+
+bool has_rotary_object(const JsonField& config) {
+  return !lone_rope_object(config).empty() || config.find("rope_parameters");
 }
 
 void fit_rotary(const RotaryKeys& keys, ModelSpec& model) {

@@ -22,6 +22,12 @@ struct RotaryKeys {
 
 /// Sets `rotary` and `window_rotary`. Dynamic scaling also raises max_positions by its factor.
 void read_rotary_keys(const JsonField& config, const RotaryKeys& keys, ModelSpec& model);
+/// What a scaling's mscale_all_dim multiplies the scores of latent attention by.
+double read_score_factor(const JsonField& config);
+/// After write_rotary_keys. It changes nothing where those keys cannot give `factor`.
+void write_score_factor(double factor, const RotaryConfig& rotary, OrderedJson& config);
+/// Whether any object describes the rotation.
+bool has_rotary_object(const JsonField& config);
 /// For Family::fit.
 void fit_rotary(const RotaryKeys& keys, ModelSpec& model);
 /// Also writes max_position_embeddings.

@@ -1,25 +1,48 @@
 #include "formats/hugging_face/tensors.h"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "models/vision/tensors.h"
 
 namespace bevatron::hugging_face {
 namespace {
 
-std::pair<std::string, Family::Form> their_name(std::string_view ours, const Family& family) {
+constexpr std::string_view kExpertsPrefix = "mlp.experts.";
+
+std::string with_expert(std::string_view pattern, int64_t expert) {
+  std::string name(pattern);
+  const size_t star = name.find('*');
+  return star == name.npos ? name : name.replace(star, 1, std::to_string(expert));
+}
+
+/// The family's names, behind those that the folder has in their place.
+std::vector<Family::Name> names_in_use(const ModelConfig& config) {
+  std::vector<Family::Name> names;
+  for (const Family::Name& name : config.family->other_names) {
+    if (config.other_names.contains(std::string(name.theirs))) names.push_back(name);
+  }
+  names.insert(names.end(), config.family->names.begin(), config.family->names.end());
+  return names;
+}
+
+std::pair<std::string, Family::Form> their_name(std::string_view ours, const Family& family,
+                                                const std::vector<Family::Name>& names) {
   if (ours == "output.weight") return {std::string(family.output_name), Family::Form::stacked};
   std::string name(family.body_prefix);
   if (const auto within = split_layer_name(ours, "layers.")) {
     name += fmt::format("{}{}.", family.layer_prefix, within->layer);
     ours = within->rest;
   }
-  const std::string_view module = ours.substr(0, ours.rfind('.'));
-  const auto known = std::ranges::find_if(family.names, [&](const Family::Name& each) {
-    return each.ours == ours || each.ours == module;
-  });
-  require(known != family.names.end(), "a tensor has no name in transformers");
-  return {name.append(known->theirs).append(ours.substr(known->ours.size())), known->form};
+  const auto expert = split_layer_name(ours, kExpertsPrefix);
+  const std::string pattern =
+      expert ? fmt::format("{}*.{}", kExpertsPrefix, expert->rest) : std::string(ours);
+  const std::string module = pattern.substr(0, pattern.rfind('.'));
+  const auto known = std::ranges::find_if(
+      names, [&](const Family::Name& each) { return each.ours == pattern || each.ours == module; });
+  require(known != names.end(), "a tensor has no name in transformers");
+  name += with_expert(known->theirs, expert ? expert->layer : 0);
+  return {name + pattern.substr(known->ours.size()), known->form};
 }
 
 /// Deals the rows of its segments, which have `heads` heads each, into the order of Form::by_head.
@@ -34,30 +57,76 @@ void interleave_heads(ForeignTensor& tensor, int64_t heads) {
   tensor.segments = std::move(segments);
 }
 
+/// For a tensor that has all of its segments.
+void give_form(ForeignTensor& tensor, Family::Form form, const ModelSpec& model) {
+  const auto [rows, cols] = tensor.shape;
+  const int64_t experts = model.mixture.experts;
+  switch (form) {
+    case Family::Form::stacked: return;
+    case Family::Form::by_head: return interleave_heads(tensor, model.heads);
+    case Family::Form::convolution: tensor.dims = {rows, 1, cols}; return;
+    case Family::Form::fused: tensor.dims = {experts, rows / experts, cols}; return;
+    case Family::Form::turned:
+      tensor.turned_matrices = experts;
+      tensor.dims = {experts, cols, rows / experts};
+      if (tensor.segments.front().name.ends_with(".bias")) tensor.dims = {experts, rows / experts};
+  }
+}
+
 }  // namespace
 
 std::vector<ForeignTensor> model_tensors(const ModelConfig& config) {
+  const std::vector<Family::Name> names = names_in_use(config);
   std::vector<ForeignTensor> tensors;
   std::vector<Family::Form> forms;
+  std::unordered_map<std::string, size_t> places;
   for (const auto& [ours, shape] : logical_tensors(config.model)) {
     if (is_vision_tensor(ours)) continue;
-    const auto [name, form] = their_name(ours, *config.family);
-    auto tensor = std::ranges::find(tensors.rbegin(), tensors.rend(), name, &ForeignTensor::name);
-    if (tensor == tensors.rend()) {
+    const auto [name, form] = their_name(ours, *config.family, names);
+    const auto [place, is_new] = places.emplace(name, tensors.size());
+    if (is_new) {
       const bool vector = shape.cols == 1 && form != Family::Form::convolution;
       const bool transposed =
           config.family->transposes_layers && ours.starts_with("layers.") && !vector;
       tensors.push_back({.name = name, .vector = vector, .transposed = transposed});
       forms.push_back(form);
-      tensor = tensors.rbegin();
     }
-    tensor->stack(ours, {0, 0, shape});
+    tensors[place->second].stack(ours, {0, 0, shape});
   }
   for (size_t index = 0; index < tensors.size(); ++index) {
-    ForeignTensor& tensor = tensors[index];
-    if (forms[index] == Family::Form::by_head) interleave_heads(tensor, config.model.heads);
-    if (forms[index] == Family::Form::convolution)
-      tensor.dims = {tensor.shape.rows, 1, tensor.shape.cols};
+    give_form(tensors[index], forms[index], config.model);
+  }
+  return tensors;
+}
+
+std::set<std::string> other_names_among(const FoundTensors& found, const ModelConfig& config) {
+  std::set<std::string> used;
+  if (!config.model.has_experts()) return used;
+  const Family& family = *config.family;
+  for (const Family::Name& other : family.other_names) {
+    const std::string name =
+        fmt::format("{}{}{}.{}", family.body_prefix, family.layer_prefix,
+                    config.model.expert_layers.numbers.front(), with_expert(other.theirs, 0));
+    if (found.matrices.contains(name) || found.matrices.contains(name + ".weight")) {
+      used.emplace(other.theirs);
+    }
+  }
+  return used;
+}
+
+std::vector<ForeignTensor> empty_tensors(const ModelConfig& config) {
+  const ModelSpec& model = config.model;
+  const std::vector<Family::Name>& names = config.family->names;
+  std::vector<ForeignTensor> tensors;
+  for (const Family::Name& name : names) {
+    if (model.mixture.shared_width > 0 || !name.ours.starts_with("mlp.shared.")) continue;
+    for (const int64_t layer : model.expert_layers.numbers) {
+      const std::string ours = fmt::format("layers.{}.{}.weight", layer, name.ours);
+      tensors.push_back({.name = their_name(ours, *config.family, names).first});
+      tensors.back().stack(
+          "",
+          {0, 0, name.ours.ends_with("down") ? Shape{model.hidden, 0} : Shape{0, model.hidden}});
+    }
   }
   return tensors;
 }

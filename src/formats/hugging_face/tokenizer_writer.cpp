@@ -246,7 +246,9 @@ DeclaredIds write_tokenizer(const CheckpointInfo& info, const ModelConfig& confi
     if (std::ranges::count(stops, eod) == 0) stops.push_back(eod);
     copy = exported_files(*spec, *tokenizer, config, log);
     if (info.heritage) restore_generation_config(copy, *info.heritage, stops);
-    if (model_type(config) == "qwen3_5" && !runs_as(TokenizerClass::qwen3_5, *spec)) {
+    const bool has_qwen_rules =
+        model_type(config) == "qwen3_5" || model_type(config).starts_with("qwen3_5_moe");
+    if (has_qwen_rules && !runs_as(TokenizerClass::qwen3_5, *spec)) {
       log.warn(
           "beside this model AutoTokenizer applies Qwen3.5's rules to any vocabulary; load this "
           "one with PreTrainedTokenizerFast");

@@ -13,6 +13,7 @@ namespace {
 constexpr Wrapper kWrappers[] = {
     {.model_type = "gemma3", .text_type = "gemma3_text", .ties_by_default = true},
     {.model_type = "qwen3_5", .text_type = "qwen3_5_text", .carries_beside_text = true},
+    {.model_type = "qwen3_5_moe", .text_type = "qwen3_5_moe_text", .carries_beside_text = true},
 };
 
 constexpr std::string_view kPlainPrefix = "model.";

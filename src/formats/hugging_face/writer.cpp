@@ -3,11 +3,13 @@
 #include <nlohmann/json.hpp>
 
 #include <algorithm>
+#include <iterator>
 
 #include "checkpoint/folders.h"
 #include "checkpoint/safetensors.h"
 #include "formats/foreign/differences.h"
 #include "formats/foreign/file_matrix.h"
+#include "formats/hugging_face/carried_export.h"
 #include "formats/hugging_face/image_token_writer.h"
 #include "formats/hugging_face/kept_config.h"
 #include "formats/hugging_face/tensors.h"
@@ -64,9 +66,13 @@ class Exporter {
       : source_(source),
         model_(model),
         adds_one_(model.norm.zero_centered && !target.norm.zero_centered),
+        splits_pairs_(model.positions == PositionKind::rotary && model.rotary.interleaved &&
+                      !target.rotary.interleaved),
         dtype_(dtype) {}
 
   SafetensorsEntry entry_of(const ForeignTensor& tensor) const {
+    if (is_buffer(tensor.segments.front().name))
+      return {tensor.name, DType::f32, tensor.stored_dims()};
     // A 16-bit type would round away most of what a zero-centred gain holds.
     const DType dtype = needs_one_added(tensor)
                             ? dtype_.value_or(DType::f32)
@@ -76,7 +82,12 @@ class Exporter {
 
   void write(const ForeignTensor& tensor, SafetensorsWriter& writer) {
     const DType dtype = entry_of(tensor).dtype;
-    if (needs_one_added(tensor)) {
+    if (tensor.shape.count() == 0) return;
+    if (tensor.turned_matrices > 0) {
+      for (int64_t index = 0; index < tensor.turned_matrices; ++index) {
+        write_transposed(with_rows_alternating(tensor.turned_matrix(index), dtype), writer);
+      }
+    } else if (needs_one_added(tensor)) {
       const Tensor gain = with_pairs_split(tensor, DType::f32);
       for (float& value : gain.values<float>()) value += 1;
       const Tensor stored = run_.take(dtype, gain.shape());
@@ -110,8 +121,7 @@ class Exporter {
   /// That includes the gains of query_norm and key_norm, which have a row for each channel of a
   /// head.
   bool needs_pairs_split(const std::string& name) const {
-    return model_.positions == PositionKind::rotary && model_.rotary.interleaved &&
-           !is_vision_tensor(name) &&
+    return splits_pairs_ && !is_vision_tensor(name) &&
            (is_module(name, "attention.query") || is_module(name, "attention.key"));
   }
 
@@ -137,6 +147,18 @@ class Exporter {
     return values;
   }
 
+  Tensor with_rows_alternating(const ForeignTensor& tensor, DType dtype) {
+    const Tensor stacked = whole(tensor, dtype);
+    const int64_t parts = std::ssize(tensor.segments);
+    const Shape part{stacked.rows() / parts, stacked.cols()};
+    const Tensor side_by_side = alternating_.take(dtype, {part.rows, parts * part.cols});
+    for (int64_t i = 0; i < parts; ++i) {
+      copy_on_host(stacked.slice_rows(i * part.rows, part.rows),
+                   side_by_side.slice_cols(i * part.cols, part.cols));
+    }
+    return side_by_side.reshape(stacked.shape());
+  }
+
   void write_transposed(const Tensor& values, SafetensorsWriter& writer) {
     const int64_t step = rows_per_run({values.cols(), values.rows()}, values.dtype());
     for (int64_t col = 0; col < values.cols(); col += step) {
@@ -150,8 +172,10 @@ class Exporter {
   const Checkpoint& source_;
   ModelSpec model_;
   bool adds_one_;  ///< To the gains of the norms.
+  bool splits_pairs_;
   std::optional<DType> dtype_;
   RunBuffer whole_;
+  RunBuffer alternating_;
   RunBuffer run_;
 };
 
@@ -160,11 +184,11 @@ void write_json(const Path& file, const OrderedJson& json) {
 }
 
 void write_weights(Exporter& exporter, const std::vector<ForeignTensor>& tensors,
-                   const CarriedTensors& carried, const Path& folder, int64_t max_shard_bytes) {
+                   const CarriedExport& carried, const Path& folder, int64_t max_shard_bytes) {
   std::vector<SafetensorsEntry> entries;
-  entries.reserve(tensors.size() + carried.all().size());
+  entries.reserve(tensors.size());
   for (const ForeignTensor& tensor : tensors) entries.push_back(exporter.entry_of(tensor));
-  for (const CarriedTensor& tensor : carried.all()) entries.push_back(tensor.entry);
+  std::ranges::move(carried.entries(), std::back_inserter(entries));
   std::vector<std::vector<SafetensorsEntry>> shards(1);
   int64_t shard_bytes = 0;
   int64_t total_bytes = 0;
@@ -180,7 +204,7 @@ void write_weights(Exporter& exporter, const std::vector<ForeignTensor>& tensors
 
   std::map<std::string, std::string> weight_map;
   auto tensor = tensors.begin();
-  auto other = carried.all().begin();
+  size_t other = 0;
   for (size_t index = 0; index < shards.size(); ++index) {
     const std::string file = shards.size() == 1 ? "model.safetensors"
                                                 : fmt::format("model-{:05}-of-{:05}.safetensors",
@@ -190,7 +214,7 @@ void write_weights(Exporter& exporter, const std::vector<ForeignTensor>& tensors
       if (tensor != tensors.end()) {
         exporter.write(*tensor++, writer);
       } else {
-        writer.append(carried.read(*other++));
+        carried.write(other++, writer);
       }
       weight_map.emplace(entry.name, file);
     }
@@ -222,10 +246,11 @@ void find_image_differences(const ModelConfig& config, const ImageFormat& format
   }
 }
 
-/// No family with norms on queries and keys has biases in its MLP, but an export to Megatron adds
-/// some of zero beside those of attention.
+/// Hardly a family with experts, or with norms on queries and keys, has biases in its MLP, but an
+/// export to Megatron adds some of zero beside those of attention.
 ModelSpec without_added_biases(const Checkpoint& source, ModelSpec model) {
-  if (!model.linear_bias || !(model.qk_norm || model.wide_qk_norm)) return model;
+  if (!model.linear_bias || !(model.qk_norm || model.wide_qk_norm || model.has_experts()))
+    return model;
   bool all_zero = true;
   for (const auto& [name, shape] : logical_tensors(model)) {
     if (is_vision_tensor(name) || !is_module(name, ".mlp.") || !name.ends_with(".bias")) continue;
@@ -237,7 +262,7 @@ ModelSpec without_added_biases(const Checkpoint& source, ModelSpec model) {
     if (!all_zero) return model;
   }
   if (model.has_output_bias()) model.output_bias = OutputBias::present;
-  model.linear_bias = false;
+  model.linear_bias = model.mixture.router_bias = false;
   simplify_options(model);
   return model;
 }
@@ -254,24 +279,32 @@ void add_vocabulary_row(ModelConfig& config, std::vector<ForeignTensor>& tensors
 
 /// Puts the decoder's tensors where they were in the source, and returns those that were beside
 /// them.
-CarriedTensors restore_surroundings(const CheckpointInfo& info, const ModelConfig& config,
-                                    std::vector<ForeignTensor>& tensors, const Path& folder,
-                                    const Log& log) {
-  if (!info.heritage || (info.heritage->tensors.empty() && config.wrapper == nullptr))
-    return CarriedTensors({});
+CarriedExport restore_surroundings(const CheckpointInfo& info, const ModelConfig& config,
+                                   std::vector<ForeignTensor>& tensors, const Path& folder,
+                                   const Log& log) {
+  if (!info.heritage || (info.heritage->tensors.empty() && config.wrapper == nullptr)) return {};
   const Heritage& heritage = *info.heritage;
   const bool was_wrapped = find_wrapper(source_type(heritage)) != nullptr;
   if (was_wrapped ? config.wrapper == nullptr : model_type(config) != info.family) {
     log.warn("the model is no longer of the kind that it came as, so {} and the like are left out",
              heritage.tensors.front().entry.name);
-    return CarriedTensors({});
+    return {};
   }
   for (ForeignTensor& tensor : tensors)
     tensor.name = name_in_wrapper(tensor.name, heritage.body_prefix);
   for (const auto& [name, contents] : heritage.files) {
     if (name != kConfigName && name != kGenerationConfig) write_durably(folder / name, contents);
   }
-  return CarriedTensors(heritage.tensors);
+  return CarriedExport(heritage);
+}
+
+/// The part of the model that transformers runs.
+ModelSpec without_look_ahead(ModelSpec model, const Log& log) {
+  if (model.look_ahead.depths > 0) {
+    log.info("Leaving out the layers of multi-token prediction, which only training uses.");
+  }
+  model.look_ahead = {};
+  return model;
 }
 
 }  // namespace
@@ -280,8 +313,13 @@ void write(const Checkpoint& source, const CheckpointInfo& info, const Path& fol
            const ConvertOptions& options, const Log& log) {
   Differences differences;
   ModelConfig config = fitted_to_tokenizer(
-      nearest_config(without_added_biases(source, info.model), info.family), info.tokenizer);
-  if (info.heritage) config.wrapper = wrapper_to_keep(*info.heritage, config);
+      nearest_config(without_added_biases(source, without_look_ahead(info.model, log)),
+                     info.family),
+      info.tokenizer);
+  if (info.heritage) {
+    config.wrapper = wrapper_to_keep(*info.heritage, config);
+    config.other_names = info.heritage->other_names;
+  }
   std::optional<ImageFormat> images;
   if (config.model.vision) {
     images = info.image_format.value_or(standard_image_format(*config.model.vision));
@@ -293,6 +331,7 @@ void write(const Checkpoint& source, const CheckpointInfo& info, const Path& fol
   if (config.model.kv_groups != info.model.kv_groups) {
     for (ForeignTensor& tensor : tensors) repeat_kv_heads(tensor, info.model);
   }
+  std::ranges::move(empty_tensors(config), std::back_inserter(tensors));
   const DeclaredIds ids = write_tokenizer(info, config, folder, log);
   if (info.chat_template) write_template_copy(*info.chat_template, folder);
   const int32_t image_id = images ? provide_image_token(info, config.layout, folder, log) : 0;
@@ -308,7 +347,7 @@ void write(const Checkpoint& source, const CheckpointInfo& info, const Path& fol
     log.info("transformers has no class for this layout; it needs the model's published code.");
   }
   Exporter exporter(source, info.model, config.model, options.dtype);
-  const CarriedTensors carried = restore_surroundings(info, config, tensors, folder, log);
+  const CarriedExport carried = restore_surroundings(info, config, tensors, folder, log);
   write_weights(exporter, tensors, carried, folder, options.max_shard_bytes);
   const DType dtype = exporter.entry_of(tensors.front()).dtype;
   OrderedJson json = config_json(config, dtype, ids);
@@ -316,6 +355,14 @@ void write(const Checkpoint& source, const CheckpointInfo& info, const Path& fol
     json = vision_config_json(config, json, image_id);
   } else if (info.heritage) {
     json = with_kept_keys(json, config, *info.heritage);
+  }
+  if (config.family->has_draft_layers && carried.entries().empty() &&
+      !json.contains("num_mtp_layers")) {
+    json.emplace("num_nextn_predict_layers", 0);
+  }
+  if (config.model.mixture.balancing.capacity > 0) {
+    log.info(
+        "transformers gives experts no capacity, so it drops no token, as in generation here.");
   }
   if (info.training && info.heritage && !options.dtype && dtype != DType::f32) {
     log.info("The weights are rounded to {}, as the model came; --dtype fp32 keeps them exact.",

@@ -1,7 +1,7 @@
 #include <nlohmann/json.hpp>
 
 #include "formats/hugging_face/config_fields.h"
-#include "formats/hugging_face/llama_like.h"
+#include "formats/hugging_face/families/qwen3_5.h"
 
 namespace bevatron::hugging_face {
 namespace {
@@ -17,6 +17,8 @@ LayerSet read_delta_net_layers(const JsonField& config, int64_t layers) {
   if (const auto listed = listed_layers(config, layers, "linear_attention")) return *listed;
   return LayerSet::every(layers, size(config, "full_attention_interval", 4)).others(layers);
 }
+
+}  // namespace
 
 void read_qwen3_5(const JsonField& config, ModelSpec& model) {
   model.norm.zero_centered = model.qk_norm = model.attention_gate = true;
@@ -44,19 +46,8 @@ void write_qwen3_5(const ModelSpec& model, OrderedJson& config) {
   for (const auto& [key, member] : kDeltaNetKeys) config[key] = model.delta_net.*member;
 }
 
-}  // namespace
-
-Family qwen3_5_text() {
+void add_qwen3_5_mixers(Family& family) {
   using enum Family::Form;
-  const LlamaDefaults defaults{.ffn_hidden = 12288,
-                               .heads = 16,
-                               .kv_groups = 4,
-                               .head_size = 256,
-                               .vocab_size = 248320,
-                               .max_positions = 32768,
-                               .rotary = {.percent = 0.25}};
-  Family family =
-      llama_like("qwen3_5_text", "Qwen3_5ForCausalLM", defaults, {read_qwen3_5, write_qwen3_5});
   name_query_key_norms(family);
   for (const Family::Name& name : std::initializer_list<Family::Name>{
            {"attention.query", "self_attn.q_proj", by_head},
@@ -76,14 +67,29 @@ Family qwen3_5_text() {
            {"delta_net.output", "linear_attn.out_proj"}}) {
     family.name(name);
   }
-  family.fit = [fit = family.fit](ModelSpec& model) {
-    need(!model.rotary.interleaved, "--rotary-interleaved, unlike qwen3_5_text");
+  family.fit = [fit = family.fit, type = family.model_type](ModelSpec& model) {
+    need(!model.rotary.interleaved, fmt::format("--rotary-interleaved, unlike {}", type));
     fit(model);
   };
-  family.suits = [](const ModelSpec& model) {
-    return model.norm.kind == NormKind::rms &&
-           ((model.attention_gate && model.qk_norm) || !model.delta_net_layers.empty());
-  };
+}
+
+bool has_qwen3_5_mixers(const ModelSpec& model) {
+  return model.norm.kind == NormKind::rms &&
+         ((model.attention_gate && model.qk_norm) || !model.delta_net_layers.empty());
+}
+
+Family qwen3_5_text() {
+  const LlamaDefaults defaults{.ffn_hidden = 12288,
+                               .heads = 16,
+                               .kv_groups = 4,
+                               .head_size = 256,
+                               .vocab_size = 248320,
+                               .max_positions = 32768,
+                               .rotary = {.percent = 0.25}};
+  Family family =
+      llama_like("qwen3_5_text", "Qwen3_5ForCausalLM", defaults, {read_qwen3_5, write_qwen3_5});
+  add_qwen3_5_mixers(family);
+  family.suits = has_qwen3_5_mixers;
   return family;
 }
 
