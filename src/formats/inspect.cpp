@@ -101,7 +101,7 @@ void expect_complete(const Checkpoint& checkpoint) {
   const CheckpointInfo& info = checkpoint.info();
   for (const auto& [name, shape] : logical_tensors(info.model)) {
     expect_tensor(checkpoint, name, shape);
-    if (!info.training || !info.training->optimizer) continue;
+    if (!info.training || !info.training->optimizer || is_buffer(name)) continue;
     const bool may_be_frozen = info.model.vision && !name.starts_with(kProjectorPrefix);
     for (const std::string_view prefix : info.training->optimizer->rule().states) {
       if (may_be_frozen && !checkpoint.find(std::string(prefix) + name)) continue;
