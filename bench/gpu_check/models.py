@@ -111,6 +111,10 @@ DELTA_NET = LLAMA.plus(
     "--linear-num-key-heads 1 --linear-num-value-heads 2 --linear-key-head-dim 64 "
     "--linear-value-head-dim 16 --norm-epsilon 1e-3"
 )
+EXPERTS = LLAMA.plus(
+    "--num-experts 4 --moe-ffn-hidden-size 64 --moe-shared-expert-intermediate-size 64 "
+    "--moe-aux-loss-coeff 0.01"
+)
 RETRO = Model(
     f"{SMALL} --retro-project-dir project --retro-add-retriever --retro-encoder-layers 1 "
     "--num-layers 6 --hidden-size 64 --ffn-hidden-size 64 --init-method-std 0.12 "

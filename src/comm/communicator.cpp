@@ -1,19 +1,7 @@
 #include "comm/communicator.h"
-#include <algorithm>
-#include <vector>
 
 namespace bevatron {
 namespace {
-
-class SeveralMessages final : public Pending::Work {
- public:
-  bool done() const override { return std::ranges::all_of(messages, &Pending::done); }
-  void wait() override {
-    for (Pending& message : messages) message.wait();
-  }
-
-  std::vector<Pending> messages;
-};
 
 class LoneCommunicator final : public Communicator {
  public:
@@ -34,23 +22,10 @@ class LoneCommunicator final : public Communicator {
 
 }  // namespace
 
-// In each round the ranks pair off, and the lower of a pair sends first. That is one common order,
-// so it also suits messages that block.
-Pending Communicator::all_to_all(std::span<const Tensor> sent, std::span<const Tensor> received,
-                                 std::string_view what) {
-  require(std::ssize(sent) == size() && std::ssize(received) == size(), "a tensor for each rank");
-  auto work = std::make_unique<SeveralMessages>();
-  for (int round = 0; round < size(); ++round) {
-    const int peer = (round + size() - rank()) % size();
-    if (peer == rank()) continue;
-    for (const bool sends : {rank() < peer, rank() > peer}) {
-      const Tensor& values = sends ? sent[peer] : received[peer];
-      if (values.count() == 0) continue;
-      work->messages.push_back(sends ? send(values, peer, Channel::forward, what)
-                                     : receive(values, peer, Channel::forward, what));
-    }
-  }
-  return Pending(std::move(work));
+Pending Communicator::all_to_all(std::span<const Tensor> /*sent*/,
+                                 std::span<const Tensor> /*received*/, std::string_view /*what*/) {
+  require(size() == 1, "a group of several ranks has an all-to-all of its own");
+  return {};
 }
 
 std::unique_ptr<Communicator> make_lone_communicator() {

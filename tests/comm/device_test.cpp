@@ -55,7 +55,7 @@ TEST(DeviceLinks, AllToAllMovesBlocksOfAnySize) {
     return std::vector<float>(from * (1 + 2 * to), 10.0F * from + to);
   };
   for (const DeviceLinks links : {DeviceLinks::gloo, DeviceLinks::nccl}) {
-    SimulatedCluster{.links = links}.run({.dp = 4}, [&](Job& job, Backend& backend) {
+    SimulatedCluster{.links = links}.run({.dp = 4}, [&](Job& job, AsyncBackend& backend) {
       Communicator& group = *job.mesh().batch;
       std::vector<Tensor> sent;
       std::vector<Tensor> received;
@@ -64,7 +64,9 @@ TEST(DeviceLinks, AllToAllMovesBlocksOfAnySize) {
         sent.push_back(backend.upload(Tensor::borrow(std::span(values))));
         received.push_back(backend.zeros(DType::f32, {std::ssize(block(peer, group.rank()))}));
       }
+      const int64_t waits = device_of(backend).synchronisations();
       group.all_to_all(sent, received, "the test's blocks").wait();
+      EXPECT_EQ(device_of(backend).synchronisations() - waits, links == DeviceLinks::gloo ? 1 : 0);
       for (int peer = 0; peer < group.size(); ++peer) {
         if (peer == group.rank()) continue;
         const Tensor host = backend.to_host(received[peer]);
@@ -135,6 +137,21 @@ TEST(Nccl, WrongValuesAtStartUpAreAnError) {
   cluster.nccl.all_gather = [](auto...) { return nccl::Result::success; };
   EXPECT_TRUE(mentions(error_of([&] { cluster.run({.tp = 2}, [](Job&, Backend&) {}); }),
                        {"corrupt data", "an all-gather in the world group"}));
+}
+
+TEST(Nccl, TheExpertsAllToAllIsTriedAtStartUp) {
+  const auto start = [](const SimulatedCluster& cluster) {
+    return error_of(
+        [&] { cluster.run({.dp = 3, .experts = ExpertGrid{.ep = 3}}, [](Job&, Backend&) {}); });
+  };
+  SimulatedCluster cluster;
+  cluster.nccl.send = [](auto...) { return nccl::Result::success; };
+  cluster.nccl.recv = [](auto...) { return nccl::Result::success; };
+  EXPECT_TRUE(
+      mentions(start(cluster), {"corrupt data", "an all-to-all in the expert-parallel group"}));
+  cluster.nccl.recv = [](auto...) { return nccl::Result{2}; };
+  EXPECT_TRUE(
+      mentions(start(cluster), {"ncclRecv in the expert-parallel group", "a simulated error"}));
 }
 
 TEST(Nccl, AFailedCallIsNamed) {

@@ -73,6 +73,8 @@ static_assert(kSame<decltype(Api::all_gather), decltype(ncclAllGather)>);
 static_assert(kSame<decltype(Api::broadcast), decltype(ncclBroadcast)>);
 static_assert(kSame<decltype(Api::send), decltype(ncclSend)>);
 static_assert(kSame<decltype(Api::recv), decltype(ncclRecv)>);
+static_assert(kSame<decltype(Api::group_start), decltype(ncclGroupStart)>);
+static_assert(kSame<decltype(Api::group_end), decltype(ncclGroupEnd)>);
 
 template <class Ours>
 constexpr bool equal(Ours ours, typename Theirs<Ours>::type theirs) {

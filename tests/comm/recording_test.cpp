@@ -105,6 +105,19 @@ TEST(Recording, AnErrorOnOneStageEndsThoseThatAwaitIt) {
             "out of luck");
 }
 
+TEST(Recording, AnAllToAllLastsAsLongAsItsBusiestRankAndItsSlowerLinks) {
+  const auto body = [](Mesh& mesh, Recorder& recorder) {
+    const std::vector sent(4, floats(25));
+    const std::vector received(4, floats(mesh.batch->rank() == 1 ? 50 : 25));
+    mesh.batch->all_to_all(sent, received, "tokens").wait();
+    recorder.mark();
+  };
+  // Rank 1 gets 200 bytes from each of three others.
+  EXPECT_EQ(record_and_replay({.dp = 4}, body, {4, 100, 10}), std::vector{3 * 200.0 / 100});
+  EXPECT_EQ(record_and_replay({.dp = 4}, body, {2, 100, 10}), std::vector{2 * 200.0 / 10});
+  EXPECT_EQ(record_and_replay({.dp = 4}, body, {1, 100, 10}), std::vector{3 * 200.0 / 10});
+}
+
 TEST(Recording, ACollectiveStartsWithItsLastRankAndOverlapsWhatPrecedesTheWait) {
   const auto body = [](Mesh& mesh, Recorder& recorder) {
     double busy = mesh.batch->rank() == 0 ? 1 : 3;

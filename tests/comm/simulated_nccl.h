@@ -103,6 +103,36 @@ inline void hold(const std::map<int, Arrival>& arrivals) {
   }
 }
 
+/// The calls of this thread since it started a group.
+struct OpenGroup {
+  bool open = false;
+  deferred::DeferredStream* stream = nullptr;
+  std::vector<deferred::Task> parts;
+};
+inline thread_local OpenGroup open_group;
+
+inline Result start_group() {
+  require(!std::exchange(open_group.open, true), "NCCL groups are nested");
+  return Result::success;
+}
+
+/// All parts arrive at once, and the stream goes on when the last has been met.
+inline Result end_group() {
+  const OpenGroup group = std::exchange(open_group, {});
+  require(group.open, "no NCCL group is open");
+  if (group.parts.empty()) return Result::success;
+  const auto arrive = [parts = group.parts] {
+    bool all_met = true;
+    for (const deferred::Task& part : parts) all_met &= part.ready();
+    return all_met;
+  };
+  const auto run = [parts = group.parts] {
+    for (const deferred::Task& part : parts) part.run();
+  };
+  group.stream->submit({arrive, run});
+  return Result::success;
+}
+
 inline Result queue(Comm comm, StreamHandle handle, Terms terms, const void* from, void* to,
                     Route route = kAll) {
   Member& member = *reinterpret_cast<Member*>(comm);
@@ -126,7 +156,12 @@ inline Result queue(Comm comm, StreamHandle handle, Terms terms, const void* fro
     Meeting& meeting = clique->meetings[key];
     if (!std::exchange(meeting.held, true) && !*aborted) hold(meeting.arrivals);
   };
-  stream.submit({arrive, run});
+  if (open_group.open) {
+    open_group.stream = &stream;
+    open_group.parts.push_back({arrive, run});
+  } else {
+    stream.submit({arrive, run});
+  }
   return Result::success;
 }
 
@@ -196,7 +231,9 @@ inline nccl::Api api() {
               [](void* to, size_t count, Type type, int peer, Comm comm, StreamHandle on) {
                 return queue(comm, on, {Kind::message, count, type, {}, peer}, nullptr, to,
                              {peer, rank_of(comm)});
-              }};
+              },
+          .group_start = start_group,
+          .group_end = end_group};
 }
 
 }  // namespace simulated

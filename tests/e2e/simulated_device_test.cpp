@@ -85,7 +85,8 @@ class SimulatedDevice : public ::testing::Test {
     return expected;
   }
 
-  void expect_one_wait_per_step(DeviceLayout layout) {
+  /// Besides the `routings` of a step on each rank.
+  void expect_one_wait_per_step(DeviceLayout layout, int routings = 0) {
     layout.flags += " --eval-interval 100";
     std::vector<std::vector<int64_t>> counts(layout.ranks);
     on({}, layout, [&](int rank, AsyncBackend& backend) {
@@ -93,7 +94,7 @@ class SimulatedDevice : public ::testing::Test {
     });
     for (const std::vector<int64_t>& count : counts) {
       ASSERT_EQ(count.size(), 4);
-      EXPECT_EQ(count.back() - count.front(), 3) << layout.flags;
+      EXPECT_EQ(count.back() - count.front(), 3 * (1 + routings)) << layout.flags;
     }
   }
 
@@ -120,6 +121,25 @@ TEST_F(SimulatedDevice, EveryLayoutGivesTheBitsOfTheCpuOnEveryKindOfLink) {
 
 TEST_F(SimulatedDevice, TheHostWaitsOncePerStep) {
   for (const DeviceLayout& layout : device_layouts()) expect_one_wait_per_step(layout);
+}
+
+TEST_F(SimulatedDevice, MixturesKeepTheRulesAndWaitOnceForEachRouting) {
+  const std::string mixture = "--num-experts 4 --global-batch-size 4 --moe-z-loss-coeff 0.01 ";
+  const std::string steered =
+      "--moe-router-score-function sigmoid --moe-router-enable-expert-bias "
+      "--moe-expert-capacity-factor 1 --moe-aux-loss-coeff 0.1 ";
+  const std::string spread = "--expert-model-parallel-size 2";
+  // A rank's layers, times its microbatches, times its forward passes.
+  const std::pair<DeviceLayout, int> cases[] = {
+      {{1, mixture + "--moe-router-load-balancing-type sinkhorn --recompute-granularity full"},
+       4 * 4 * 2},
+      {{4, mixture + steered + "--expert-model-parallel-size 4 --bf16"}, 4 * 1},
+      {{4, mixture + spread + kPp + kInterleaved}, 2 * 2},
+      {{8, mixture + steered + spread + kTp + kPp + kSharded}, 2 * 2}};
+  for (const auto& [layout, routings] : cases) {
+    expect_bits_of_the_cpu(layout);
+    expect_one_wait_per_step(layout, routings);
+  }
 }
 
 TEST_F(SimulatedDevice, RetroKeepsTheRules) {

@@ -5,7 +5,7 @@ from functools import partial
 
 from gpu_check.comparison import Outcome, Reference
 from gpu_check.errors import CannotRunError
-from gpu_check.models import BF16, GPT, LLAMA, Model
+from gpu_check.models import BF16, EXPERTS, GPT, LLAMA, Model
 from gpu_check.trial import Check, Trial, find
 
 LINKS = {"nccl": "NCCL", "gloo": "Gloo"}
@@ -46,6 +46,7 @@ CHECKS = [
         ("data", GPT, DATA),
         ("tensor", GPT, TENSOR),
         ("pipeline", GPT, PIPELINE),
+        ("experts", EXPERTS, "--expert-model-parallel-size 2"),
         ("tensor-bf16", LLAMA.plus(BF16), TENSOR),
     )
 ]

@@ -7,6 +7,7 @@ from gpu_check.models import (
     BF16,
     BOTH_DROPOUTS,
     DELTA_NET,
+    EXPERTS,
     FP8,
     FP16,
     GPT,
@@ -47,6 +48,7 @@ OLMO_PARTS = (
     "--softmax-type learnable --attn-logit-softcapping 3 --residual-multiplier 0.5 "
     "--original-max-position-embeddings 32"
 )
+STEERED = "--moe-router-score-function sigmoid --moe-router-enable-expert-bias"
 
 CASES = {
     "precision/bf16": Case(LLAMA.plus(BF16), "", wrong=NO_UPDATE),
@@ -65,6 +67,8 @@ CASES = {
     # Composed attention, which fp32 takes, draws the CPU's bits.
     "dropout/fp32": Case(GPT, BOTH_DROPOUTS, wrong="--hidden-dropout 0.1"),
     "dropout/hidden": Case(GPT.plus(BF16), "--hidden-dropout 0.1", wrong=""),
+    "experts/bf16": Case(EXPERTS.plus(BF16), "", wrong=NO_UPDATE),
+    "experts/fp32": Case(EXPERTS.plus(STEERED), "--moe-expert-capacity-factor 1", wrong=""),
     "retro/bf16": Case(RETRO.plus(BF16), "", wrong="--retro-shuffle-neighbors"),
     "retro/fp32": Case(RETRO, "", wrong="--retro-shuffle-neighbors"),
     "images/bf16": Case(VISION.plus(BF16), "", wrong="--data-path other"),

@@ -46,7 +46,10 @@ class DeferredStream::Point final : public Event {
   bool done() const override { return queue_->completed >= count_; }
 
   void wait() const override {
-    ++device_->synchronisations_;
+    if (count_ > queue_->awaited) {
+      queue_->awaited = count_;
+      ++device_->synchronisations_;
+    }
     if (device_->loses_wait(host_thread, stream_)) return;
     device_->scheduler().run_until(*queue_, count_);
     device_->scheduler().check();

@@ -28,6 +28,7 @@ class Scheduler {
     std::deque<std::pair<int64_t, Task>> tasks;  ///< Numbered in the order of submission.
     std::atomic<int64_t> submitted = 0;
     std::atomic<int64_t> completed = 0;
+    std::atomic<int64_t> awaited = 0;  ///< The host has waited for this many to complete.
   };
 
   /// With `in_issue_order`, a task that is not ready holds up all later ones of its device, as it

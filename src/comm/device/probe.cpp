@@ -39,6 +39,21 @@ class Probe {
            [&](int64_t index) { return sum(first + index); });
   }
 
+  void all_to_all() {
+    const Tensor own = own_values();
+    const Tensor values = own_values();
+    std::vector<Tensor> sent;
+    std::vector<Tensor> received;
+    for (int peer = 0; peer < group_.size(); ++peer) {
+      sent.push_back(own.slice_rows(kBlock * peer, kBlock));
+      received.push_back(values.slice_rows(kBlock * peer, kBlock));
+    }
+    group_.all_to_all(sent, received, kWhat).wait();
+    const int64_t first = kBlock * group_.rank();
+    expect("an all-to-all", values,
+           [&](int64_t index) { return value_of(index / kBlock, first + index % kBlock); });
+  }
+
   /// Both ways between neighbours of the ring, one after the other.
   void messages() {
     for (int rank = 0; rank < group_.size(); ++rank) {
@@ -94,6 +109,7 @@ void probe_mesh(Mesh& mesh, Backend& backend) {
     Probe probe(mesh[spec.purpose], spec.name, backend);
     probe.collectives();
     if (spec.purpose == Group::pipeline) probe.messages();
+    if (spec.purpose == Group::experts) probe.all_to_all();
   }
 }
 

@@ -1,19 +1,23 @@
 #include "comm/device/staged_mesh.h"
 
+#include <vector>
+
 #include "comm/device/device_group.h"
 
 namespace bevatron {
 namespace {
 
-/// A transfer between hosts, whose result then goes back to the device.
+/// Pinned memory that a transfer fills, and its place on the device.
+struct Landing {
+  Tensor arrived;
+  Tensor target;
+};
+
+/// A transfer between hosts, whose results then go back to the device.
 class StagedWork final : public Pending::Work {
  public:
-  /// `arrived` and `target` are absent where nothing arrives.
-  StagedWork(AsyncBackend& backend, Pending transfer, Tensor arrived, Tensor target)
-      : backend_(backend),
-        transfer_(std::move(transfer)),
-        arrived_(std::move(arrived)),
-        target_(std::move(target)) {}
+  StagedWork(AsyncBackend& backend, Pending transfer, std::vector<Landing> landings)
+      : backend_(backend), transfer_(std::move(transfer)), landings_(std::move(landings)) {}
 
   ~StagedWork() override {
     if (std::uncaught_exceptions() > exceptions_at_start_) return;
@@ -26,16 +30,15 @@ class StagedWork final : public Pending::Work {
   bool done() const override { return transfer_.done(); }
 
   void wait() override {
-    const Tensor target = std::exchange(target_, {});
+    const std::vector<Landing> landings = std::exchange(landings_, {});
     transfer_.wait();
-    if (target) backend_.from_pinned(arrived_, target);
+    for (const auto& [arrived, target] : landings) backend_.from_pinned(arrived, target);
   }
 
  private:
   AsyncBackend& backend_;
   Pending transfer_;
-  Tensor arrived_;
-  Tensor target_;
+  std::vector<Landing> landings_;
   int exceptions_at_start_ = std::uncaught_exceptions();
 };
 
@@ -55,6 +58,23 @@ class StagedGroup final : public DeviceGroup {
   Pending reduce_scatter(Tensor whole, std::string_view what) override {
     return stage(whole, Part::all, Part::own,
                  [&](const Tensor& staging) { return on_host().reduce_scatter(staging, what); });
+  }
+  Pending all_to_all(std::span<const Tensor> sent, std::span<const Tensor> received,
+                     std::string_view what) override {
+    require(std::ssize(sent) == size() && std::ssize(received) == size(), "a tensor for each rank");
+    std::vector<Tensor> leaving(size());
+    std::vector<Tensor> arriving(size());
+    std::vector<Landing> landings;
+    for (int peer = 0; peer < size(); ++peer) {
+      if (peer == rank()) continue;
+      leaving[peer] = backend_.pinned(sent[peer].dtype(), sent[peer].shape());
+      backend_.device().compute().copy(sent[peer], leaving[peer]);
+      arriving[peer] = backend_.pinned(received[peer].dtype(), received[peer].shape());
+      landings.push_back({arriving[peer], received[peer]});
+    }
+    backend_.synchronize();
+    return Pending(std::make_unique<StagedWork>(
+        backend_, on_host().all_to_all(leaving, arriving, what), std::move(landings)));
   }
   Pending broadcast(Tensor values, int root, std::string_view what) override {
     const bool sends = rank() == root;
@@ -87,8 +107,10 @@ class StagedGroup final : public DeviceGroup {
       backend_.device().compute().copy(part_of(tensor, leaving), part_of(staging, leaving));
       backend_.synchronize();
     }
-    return Pending(std::make_unique<StagedWork>(
-        backend_, transfer(staging), part_of(staging, arriving), part_of(tensor, arriving)));
+    std::vector<Landing> landings;
+    if (arriving != Part::none)
+      landings.push_back({part_of(staging, arriving), part_of(tensor, arriving)});
+    return Pending(std::make_unique<StagedWork>(backend_, transfer(staging), std::move(landings)));
   }
 
   AsyncBackend& backend_;

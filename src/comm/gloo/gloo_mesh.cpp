@@ -44,6 +44,29 @@ class GlooCommunicator final : public Communicator {
                       [](Algorithms& run, const Call& call) { run.reduce_scatter(call); });
   }
 
+  // Each rank starts with the next, so that not everyone turns to rank 0 first.
+  Pending all_to_all(std::span<const Tensor> sent, std::span<const Tensor> received,
+                     std::string_view what) override {
+    require(std::ssize(sent) == size() && std::ssize(received) == size(), "a tensor for each rank");
+    constexpr const char* kKind = "all-to-all";
+    std::vector<Tensor> held;
+    std::vector<Block> blocks;
+    int64_t sent_bytes = 0;
+    for (int step = 1; step < size(); ++step) {
+      const int peer = (rank_ + step) % size();
+      for (const bool sending : {false, true}) {
+        const std::span<std::byte> bytes =
+            held.emplace_back(sending ? sent[peer] : received[peer]).bytes();
+        blocks.push_back({bytes, members_[peer], tag_for(bytes).with(kKind).value, sending});
+      }
+      sent_bytes += sent[peer].byte_count();
+    }
+    return lane({}).submit({std::string(what), kKind, name_, sent_bytes}, std::move(held),
+                           [blocks = std::move(blocks)](Transfers& transfers) {
+                             for (const Block& block : blocks) block.post(transfers);
+                           });
+  }
+
   Pending broadcast(Tensor values, int root, std::string_view what) override {
     require(root >= 0 && root < size(), "broadcast from outside the group");
     return collective("broadcast", root, values, what,
@@ -70,6 +93,18 @@ class GlooCommunicator final : public Communicator {
     auto operator<=>(const Route&) const = default;
   };
 
+  /// Bytes on their way to or from a rank of the world.
+  struct Block {
+    std::span<std::byte> bytes;
+    int peer = kNoRank;
+    uint64_t tag = 0;
+    bool sending = false;
+
+    void post(Transfers& transfers) const {
+      sending ? transfers.send(bytes, peer, tag) : transfers.receive(bytes, peer, tag);
+    }
+  };
+
   template <class Algorithm>
   Pending collective(const char* kind, int root, const Tensor& tensor, std::string_view what,
                      Algorithm algorithm) {
@@ -77,7 +112,7 @@ class GlooCommunicator final : public Communicator {
     if (bytes.empty()) return {};
     const DType dtype = tensor.dtype();
     const RandomKey tag = tag_for(bytes).with(kind).with(root).with(name_of(dtype));
-    return lane({}).submit({std::string(what), kind, name_, tensor.byte_count()}, tensor,
+    return lane({}).submit({std::string(what), kind, name_, tensor.byte_count()}, {tensor},
                            [=, algorithms = algorithms_](Transfers& transfers) {
                              algorithm(*algorithms, {transfers, tag, bytes, dtype});
                            });
@@ -89,9 +124,10 @@ class GlooCommunicator final : public Communicator {
     if (bytes.empty()) return {};
     const uint64_t tag = tag_for(bytes).with(static_cast<uint64_t>(route.channel)).value;
     return lane(route).submit(
-        {std::string(what), route.sending ? "send" : "receive", name_, tensor.byte_count()}, tensor,
-        [=, peer = members_[route.peer]](Transfers& transfers) {
-          route.sending ? transfers.send(bytes, peer, tag) : transfers.receive(bytes, peer, tag);
+        {std::string(what), route.sending ? "send" : "receive", name_, tensor.byte_count()},
+        {tensor},
+        [block = Block{bytes, members_[route.peer], tag, route.sending}](Transfers& transfers) {
+          block.post(transfers);
         });
   }
 

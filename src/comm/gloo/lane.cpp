@@ -6,11 +6,12 @@ namespace bevatron {
 
 class Lane::Ticket final : public Pending::Work {
  public:
-  Ticket(std::shared_ptr<Lane> lane, int64_t number, Operation operation, Tensor tensor)
+  Ticket(std::shared_ptr<Lane> lane, int64_t number, Operation operation,
+         std::vector<Tensor> tensors)
       : lane_(std::move(lane)),
         number_(number),
         operation_(std::move(operation)),
-        tensor_(std::move(tensor)) {}
+        tensors_(std::move(tensors)) {}
 
   ~Ticket() override {
     if (done()) return;
@@ -39,7 +40,7 @@ class Lane::Ticket final : public Pending::Work {
   std::shared_ptr<Lane> lane_;
   int64_t number_;
   Operation operation_;
-  Tensor tensor_;
+  std::vector<Tensor> tensors_;
   int exceptions_at_start_ = std::uncaught_exceptions();
 };
 
@@ -52,14 +53,14 @@ Lane::~Lane() {
   submitted_.notify_one();
 }
 
-Pending Lane::submit(Operation operation, Tensor tensor, Task task) {
+Pending Lane::submit(Operation operation, std::vector<Tensor> tensors, Task task) {
   std::unique_lock lock(mutex_);
   queue_.push_back(std::move(task));
   const int64_t number = submitted_count_++;
   lock.unlock();
   submitted_.notify_one();
   return Pending(std::make_unique<Ticket>(shared_from_this(), number, std::move(operation),
-                                          std::move(tensor)));
+                                          std::move(tensors)));
 }
 
 void Lane::run() {

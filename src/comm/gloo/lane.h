@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <thread>
+#include <vector>
 
 #include "comm/communicator.h"
 #include "comm/gloo/transport.h"
@@ -21,8 +22,8 @@ class Lane : public std::enable_shared_from_this<Lane> {
   explicit Lane(std::shared_ptr<Transport> transport);
   ~Lane();
 
-  /// The result keeps `tensor` and this lane alive.
-  Pending submit(Operation operation, Tensor tensor, Task task);
+  /// The result keeps `tensors` and this lane alive.
+  Pending submit(Operation operation, std::vector<Tensor> tensors, Task task);
 
  private:
   class Ticket;

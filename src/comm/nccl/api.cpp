@@ -34,6 +34,8 @@ Api bind(const SharedLibrary& library) {
   find(api.broadcast, "ncclBroadcast");
   find(api.send, "ncclSend");
   find(api.recv, "ncclRecv");
+  find(api.group_start, "ncclGroupStart");
+  find(api.group_end, "ncclGroupEnd");
   return api;
 }
 

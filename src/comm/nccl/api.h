@@ -41,6 +41,10 @@ struct Api {
   Result (*broadcast)(const void* from, void* to, size_t count, Type, int root, Comm, StreamHandle);
   Result (*send)(const void* from, size_t count, Type, int peer, Comm, StreamHandle);
   Result (*recv)(void* to, size_t count, Type, int peer, Comm, StreamHandle);
+  /// The calls of one thread between these two are queued at the end, as one operation whose
+  /// messages do not wait for each other.
+  Result (*group_start)();
+  Result (*group_end)();
 };
 
 /// Opens libnccl.so.2 for good. Throws if it is missing or too old.

@@ -1,5 +1,8 @@
 #include "comm/nccl/nccl_mesh.h"
 
+#include <algorithm>
+#include <vector>
+
 #include "comm/device/device_group.h"
 
 namespace bevatron::nccl {
@@ -15,11 +18,11 @@ Type type_to_reduce(DType dtype) {
   }
 }
 
-/// Work on another stream. Its tensor stays taken until the compute stream has waited for it.
+/// Work on another stream. Its tensors stay taken until the compute stream has waited for it.
 class StreamWork final : public Pending::Work {
  public:
-  StreamWork(Stream& compute, std::shared_ptr<Event> end, Tensor tensor)
-      : compute_(compute), end_(std::move(end)), tensor_(std::move(tensor)) {}
+  StreamWork(Stream& compute, std::shared_ptr<Event> end, std::vector<Tensor> tensors)
+      : compute_(compute), end_(std::move(end)), tensors_(std::move(tensors)) {}
 
   ~StreamWork() override {
     try {
@@ -37,10 +40,10 @@ class StreamWork final : public Pending::Work {
  private:
   Stream& compute_;
   std::shared_ptr<Event> end_;
-  Tensor tensor_;
+  std::vector<Tensor> tensors_;
 };
 
-/// Every operation is in place, and those that only move data count it in bytes.
+/// Collectives of one tensor are in place, and operations that only move data count it in bytes.
 class NcclGroup final : public DeviceGroup {
  public:
   NcclGroup(Communicator& host, const char* name, std::shared_ptr<Session> session)
@@ -65,6 +68,18 @@ class NcclGroup final : public DeviceGroup {
     const Tensor own = own_block(whole);
     return queue(what, "ncclReduceScatter", whole, api_.reduce_scatter, whole.address(),
                  own.address(), own.count(), type_to_reduce(whole.dtype()), Operator::sum);
+  }
+  Pending all_to_all(std::span<const Tensor> sent, std::span<const Tensor> received,
+                     std::string_view what) override {
+    require(std::ssize(sent) == size() && std::ssize(received) == size(), "a tensor for each rank");
+    std::vector<Tensor> held(sent.begin(), sent.end());
+    held.insert(held.end(), received.begin(), received.end());
+    return queue_call(what, "ncclSend and ncclRecv", std::move(held), [&](StreamHandle stream) {
+      if (const Result start = api_.group_start(); start != Result::success) return start;
+      const Result posted = post_messages(sent, received, stream);
+      const Result end = api_.group_end();  // Even after a failure, or the group would stay open.
+      return posted != Result::success ? posted : end;
+    });
   }
   Pending broadcast(Tensor values, int root, std::string_view what) override {
     return queue(what, "ncclBroadcast", values, api_.broadcast, values.address(), values.address(),
@@ -91,21 +106,44 @@ class NcclGroup final : public DeviceGroup {
     return id;
   }
 
+  Result post_messages(std::span<const Tensor> sent, std::span<const Tensor> received,
+                       StreamHandle stream) const {
+    Result result = Result::success;
+    for (int peer = 0; peer < size() && result == Result::success; ++peer) {
+      if (peer == rank()) continue;
+      const Tensor& out = sent[peer];
+      const Tensor& in = received[peer];
+      if (out.count() > 0) {
+        result = api_.send(out.address(), out.byte_count(), Type::u8, peer, link_.comm, stream);
+      }
+      if (in.count() > 0 && result == Result::success) {
+        result = api_.recv(in.address(), in.byte_count(), Type::u8, peer, link_.comm, stream);
+      }
+    }
+    return result;
+  }
+
   template <class Function, class... Arguments>
   Pending queue(std::string_view what, const char* name, const Tensor& tensor, Function function,
                 Arguments... arguments) {
-    require(tensor.contiguous(), "a strided tensor cannot travel");
     if (tensor.count() == 0) return {};
+    return queue_call(what, name, {tensor}, [&](StreamHandle stream) {
+      return function(arguments..., link_.comm, stream);
+    });
+  }
+
+  /// Has the work of `call` run on this group's stream, after the ops that are queued so far.
+  Pending queue_call(std::string_view what, const char* name, std::vector<Tensor> tensors,
+                     const std::function<Result(StreamHandle)>& call) {
+    require(std::ranges::all_of(tensors, &Tensor::contiguous), "a strided tensor cannot travel");
     const Label label{what, name, link_.group};
     Stream& compute = session_->device().compute();
     Stream& stream = *link_.stream;
     stream.wait(*compute.record());
-    session_->call(label, [&] {
-      return function(arguments..., link_.comm, static_cast<StreamHandle>(stream.handle()));
-    });
+    session_->call(label, [&] { return call(static_cast<StreamHandle>(stream.handle())); });
     const std::shared_ptr<Event> end = stream.record();
     session_->await(label, end);
-    return Pending(std::make_unique<StreamWork>(compute, end, tensor));
+    return Pending(std::make_unique<StreamWork>(compute, end, std::move(tensors)));
   }
 
   std::shared_ptr<Session> session_;

@@ -142,12 +142,19 @@ class RecordingCommunicator final : public Communicator {
   }
   Pending all_to_all(std::span<const Tensor> sent, std::span<const Tensor> received,
                      std::string_view what) override {
-    Transfer transfer{.group = purpose_, .kind = TransferKind::all_to_all, .what = what};
+    require(std::ssize(sent) == size() && std::ssize(received) == size(), "a tensor for each rank");
+    Transfer transfer{.group = purpose_,
+                      .kind = TransferKind::all_to_all,
+                      .dtype = sent[0].dtype(),
+                      .what = what};
     for (int peer = 0; peer < size(); ++peer) {
-      if (peer != rank()) transfer.scattered_bytes += sent[peer].byte_count();
+      if (peer == rank()) continue;
+      transfer.scattered_bytes += sent[peer].byte_count();
+      transfer.gathered_bytes += received[peer].byte_count();
     }
-    std::vector<Tensor> held(sent.begin(), sent.end());
-    held.insert(held.end(), received.begin(), received.end());
+    std::vector<Tensor> held;
+    held.reserve(2 * sent.size());
+    for (const auto& side : {sent, received}) held.insert(held.end(), side.begin(), side.end());
     return Pending(
         std::make_unique<RecordedWork>(recorder_, transfer, std::move(held), Delivery{}));
   }

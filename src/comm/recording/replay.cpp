@@ -15,6 +15,7 @@ struct Meeting {
   int first_rank;
   int absent;  ///< Ranks that have yet to issue it.
   double start = 0;
+  double seconds = 0;  ///< Those of the rank that has most to move.
   std::optional<double> end;
 };
 
@@ -114,9 +115,9 @@ class Replay {
            meeting.first_rank, meeting.transfer->description(), rank, transfer.description());
     }
     if (transfer.kind != TransferKind::receive) meeting.start = std::max(meeting.start, now);
+    meeting.seconds = std::max(meeting.seconds, network_.seconds_for(transfer, lane.group));
     if (--meeting.absent == 0) {
-      meeting.end = lane.free_from =
-          std::max(meeting.start, lane.free_from) + network_.seconds_for(transfer, lane.group);
+      meeting.end = lane.free_from = std::max(meeting.start, lane.free_from) + meeting.seconds;
     }
     return meeting;
   }
@@ -137,9 +138,27 @@ class Replay {
   std::vector<double> marks_;
 };
 
+/// Each block goes straight to its rank: within the host, or at the same time through the sender's
+/// own adapter. The host with the fewest of the group's ranks sends most that way.
+double all_to_all_seconds(const Network& network, const Transfer& transfer,
+                          const RankGroup& group) {
+  const int host = network.ranks_per_host;
+  const int last = group.member(group.size - 1);
+  const int on_first_host = (host - 1 - group.first % host) / group.stride + 1;
+  const int on_last_host = last % host / group.stride + 1;
+  const int neighbours = std::min({on_first_host, on_last_host, group.size}) - 1;
+  const double block =
+      static_cast<double>(std::max(transfer.scattered_bytes, transfer.gathered_bytes)) /
+      (group.size - 1);
+  return std::max(block * neighbours / network.bytes_per_second_inside,
+                  block * (group.size - 1 - neighbours) / network.bytes_per_second_between);
+}
+
 }  // namespace
 
 double Network::seconds_for(const Transfer& transfer, const RankGroup& group) const {
+  if (transfer.kind == TransferKind::all_to_all)
+    return latency_seconds + all_to_all_seconds(*this, transfer, group);
   Transfer sent = transfer;
   if (sent.is_message()) sent.kind = TransferKind::send;
   double rate = bytes_per_second_inside;

@@ -20,8 +20,10 @@ std::string Transfer::description() const {
   constexpr std::string_view kNames[] = {"a sum",           "a maximum",     "a gather",
                                          "a scattered sum", "an all-to-all", "a broadcast",
                                          "a send",          "a receive"};
-  return fmt::format("{} of {} {} values for {}", kNames[static_cast<int>(kind)], count,
-                     name_of(dtype), what);
+  const std::string_view name = kNames[static_cast<int>(kind)];
+  if (kind == TransferKind::all_to_all)
+    return fmt::format("{} of {} values for {}", name, name_of(dtype), what);
+  return fmt::format("{} of {} {} values for {}", name, count, name_of(dtype), what);
 }
 
 }  // namespace bevatron

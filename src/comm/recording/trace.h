@@ -25,6 +25,7 @@ struct Transfer {
   DType dtype = DType::f32;
   int64_t count = 0;            ///< 0 for an all-to-all, whose sizes differ among the ranks.
   int64_t scattered_bytes = 0;  ///< What an all-to-all sends to others.
+  int64_t gathered_bytes = 0;   ///< What it receives from them.
   int peer = 0;  ///< In the group: a broadcast's root, or the other end of a message.
   Channel channel = Channel::forward;
   std::string_view what;

@@ -129,6 +129,14 @@ TEST_F(ProgramOnStandIns, RanksThatShareAGpuTalkThroughGloo) {
   EXPECT_TRUE(mentions(outcome.err, {"ranks 0 and 2 share a GPU"}));
 }
 
+TEST_F(ProgramOnStandIns, AMixtureFollowsTheCpuWithItsExpertsSpreadOverRanks) {
+  const Outcome outcome = expect_small_run_as_on_cpu(
+      "--attention-dropout 0 --num-experts 8 --moe-aux-loss-coeff 0.01 --nproc 8 "
+      "--expert-model-parallel-size 4 --pipeline-model-parallel-size 2",
+      "");
+  EXPECT_TRUE(mentions(outcome.out, {"links: NCCL", "expert 4"}));
+}
+
 TEST_F(ProgramOnStandIns, AttentionThatCudnnRefusesIsComposed) {
   const Outcome outcome = expect_small_run_as_on_cpu("", "BEVATRON_STAND_IN_FAULT=cudnn_refuses");
   EXPECT_TRUE(mentions(outcome.err, {"composed"}));

@@ -136,10 +136,51 @@ void write_result(const Member& member, const Operation& op) {
   test::simulated::hold(arrivals);
 }
 
+/// Operations of one communicator and stream that start together.
+struct Launch {
+  Comm comm = nullptr;
+  StreamHandle stream = nullptr;
+  std::vector<Operation> ops;
+};
+
+/// What this thread has called since ncclGroupStart.
+std::optional<Launch>& open_group() {
+  thread_local std::optional<Launch> group;
+  return group;
+}
+
+void start(const Call& call, Launch launch) {
+  const std::shared_ptr<Member> member = library().members.at(launch.comm, call.name());
+  Latest& latest = library().latest[member->gpu];
+  const StreamState& stream = call.stream(reinterpret_cast<cudaStream_t>(launch.stream));
+  call.insist(variable("NCCL_LAUNCH_ORDER_IMPLICIT") == "1" || latest.comm == launch.comm ||
+                  latest.end.is_reached(),
+              "two communicators at once may deadlock without NCCL_LAUNCH_ORDER_IMPLICIT=1");
+  // Both ends of a wire then take its messages in the same order.
+  std::ranges::stable_sort(launch.ops, {}, [](const Operation& op) { return op.terms.root; });
+
+  const auto is_next = [before = latest.start, end = member->last_end] {
+    return before.is_reached() && end.is_reached();
+  };
+  const auto send_parts = [member, ops = launch.ops] {
+    if (member->aborted) return;
+    for (const Operation& op : ops) send_part(*member, op);
+  };
+  call.submit(stream, {is_next, send_parts});
+  latest.start = Point::end_of(stream);
+  for (const Operation& op : launch.ops) {
+    call.submit(stream, {[=] { return member->aborted || has_all_parts(*member, op); },
+                         [=] {
+                           if (!member->aborted) write_result(*member, op);
+                         }});
+  }
+  latest.end = member->last_end = Point::end_of(stream);
+  latest.comm = launch.comm;
+}
+
 Result queue(const char* name, Comm comm, StreamHandle handle, Operation op) {
   const Call call(name);
   const std::shared_ptr<Member> member = library().members.at(comm, name);
-  Latest& latest = library().latest[member->gpu];
   const StreamState& stream = call.stream(reinterpret_cast<cudaStream_t>(handle));
   call.insist(stream.gpu == member->gpu, "the stream is not on the communicator's GPU");
   if (op.peer) {
@@ -150,24 +191,15 @@ Result queue(const char* name, Comm comm, StreamHandle handle, Operation op) {
   if (op.terms.kind == Kind::broadcast && op.terms.root != member->rank) op.from = nullptr;
   if (op.terms.count == 0) return Result::success;
   check_buffers(call, *member, op);
-  call.insist(variable("NCCL_LAUNCH_ORDER_IMPLICIT") == "1" || latest.comm == comm ||
-                  latest.end.is_reached(),
-              "two communicators at once may deadlock without NCCL_LAUNCH_ORDER_IMPLICIT=1");
-
-  const auto is_next = [launch = latest.start, end = member->last_end] {
-    return launch.is_reached() && end.is_reached();
-  };
-  const auto unless_aborted = [=](auto step) {
-    return [=] {
-      if (!member->aborted) step(*member, op);
-    };
-  };
-  call.submit(stream, {is_next, unless_aborted(send_part)});
-  latest.start = Point::end_of(stream);
-  call.submit(stream, {[=] { return member->aborted || has_all_parts(*member, op); },
-                       unless_aborted(write_result)});
-  latest.end = member->last_end = Point::end_of(stream);
-  latest.comm = comm;
+  std::optional<Launch>& group = open_group();
+  if (!group) {
+    start(call, {comm, handle, {op}});
+    return Result::success;
+  }
+  if (group->ops.empty()) group = Launch{comm, handle};
+  call.insist(op.peer && group->comm == comm && group->stream == handle,
+              "a group may hold only messages of one communicator and stream");
+  group->ops.push_back(op);
   return Result::success;
 }
 
@@ -274,6 +306,20 @@ Result ncclSend(const void* from, size_t count, Type type, int peer, Comm comm,
 Result ncclRecv(void* to, size_t count, Type type, int peer, Comm comm, StreamHandle stream) {
   insist(to != nullptr, __func__, "an address is null");
   return queue(__func__, comm, stream, {{Kind::message, count, type}, nullptr, to, peer});
+}
+
+Result ncclGroupStart() {
+  insist(!open_group(), __func__, "a group is open already");
+  open_group().emplace();
+  return Result::success;
+}
+
+Result ncclGroupEnd() {
+  const Call call(__func__);
+  const std::optional<Launch> group = std::exchange(open_group(), std::nullopt);
+  call.insist(group.has_value(), "no group is open");
+  if (group && !group->ops.empty()) start(call, *group);
+  return Result::success;
 }
 
 }  // extern "C"
