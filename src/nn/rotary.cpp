@@ -118,6 +118,7 @@ Tensor RotaryTable::covering(int64_t positions) {
 
 Tensor RotaryTable::tabulate(std::span<const Place> places) const {
   const int64_t pairs = config_.pairs(head_size_);
+  if (!backend_.computes()) return backend_.empty(DType::f32, {std::ssize(places), 2 * pairs});
   const double amplitude = amplitude_of(config_);
   const Tensor table = Tensor::on_host(DType::f32, {std::ssize(places), 2 * pairs});
   std::vector<double> frequencies;

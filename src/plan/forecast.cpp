@@ -12,15 +12,15 @@ namespace {
 constexpr int64_t kMaxRehearsedLayerPasses = 30'000;
 /// What it takes to set a pipeline up, in the same unit for each layer.
 constexpr int64_t kSetupPasses = 3;
+/// A layer with experts counts twice, and once more for each so many ranks that trade tokens.
+constexpr int kTradersPerPass = 32;
 
 /// The first-stage rank of each pipeline to rehearse.
-std::vector<int> pipelines_of(const TrainConfig& config, const Rehearsal& rehearsal,
-                              Coverage coverage) {
+std::vector<int> pipelines_of(const TrainConfig& config, Coverage coverage) {
   if (coverage == Coverage::one_pipeline) return {0};
   const MeshShape& mesh = config.mesh;
   const int pipelines = mesh.world_size() / mesh.pp;
-  const int64_t passes = config.model.layers * (rehearsal.microbatches_run() + kSetupPasses);
-  if (passes > kMaxRehearsedLayerPasses / pipelines) {
+  if (rehearsal_cost(config) > kMaxRehearsedLayerPasses / pipelines) {
     const std::set ends{0, mesh.tp - 1, pipelines - mesh.tp};
     return {ends.begin(), ends.end()};
   }
@@ -45,13 +45,11 @@ Traffic traffic_of(const Trace& trace, const MeshShape& mesh, const Rehearsal& r
     return rehearsal.per_step(at_marks[static_cast<int>(group)]);
   };
   return {along(Group::tensor), along(Group::pipeline) + along(Group::pipeline_ends),
-          along(Group::batch)};
+          along(Group::batch), along(Group::experts), along(Group::expert_copies)};
 }
 
 double bubble_of(const TrainConfig& config) {
-  const RunSchedule& schedule = config.schedule;
-  const int64_t passes = schedule.global_batch / schedule.micro_batch / config.mesh.dp *
-                         config.execution.pipeline.chunks_per_rank;
+  const int64_t passes = microbatches_per_rank(config) * config.execution.pipeline.chunks_per_rank;
   const int idle = config.mesh.pp - 1;
   return idle / static_cast<double>(passes + idle);
 }
@@ -72,9 +70,12 @@ Forecast forecast_run(const TrainConfig& config, std::span<const Sample> samples
                       const Hardware& hardware, Coverage coverage) {
   const MeshShape& mesh = config.mesh;
   const Rehearsal rehearsal(config, samples, hardware.rates);
-  Forecast forecast{.stages = std::vector<RankMemory>(mesh.pp), .bubble = bubble_of(config)};
+  Forecast forecast{.stages = std::vector<RankMemory>(mesh.pp),
+                    .bubble = bubble_of(config),
+                    .imbalance = std::min<double>(config.execution.assumed_imbalance,
+                                                  mesh.experts.value_or(ExpertGrid()).ep)};
   std::vector<Trace> traces;
-  for (const int first_rank : pipelines_of(config, rehearsal, coverage)) {
+  for (const int first_rank : pipelines_of(config, coverage)) {
     auto fullest = forecast.stages.begin();
     for (RehearsedRank& rank : rehearsal.run_pipeline(first_rank)) {
       if (rank.memory.peak() > fullest->peak()) *fullest = rank.memory;
@@ -84,7 +85,8 @@ Forecast forecast_run(const TrainConfig& config, std::span<const Sample> samples
       const Traffic own = traffic_of(rank.trace, mesh, rehearsal);
       const Traffic& most = forecast.traffic;
       forecast.traffic = {std::max(most.tp, own.tp), std::max(most.pp, own.pp),
-                          std::max(most.dp, own.dp)};
+                          std::max(most.dp, own.dp), std::max(most.all_to_all, own.all_to_all),
+                          std::max(most.expert_dp, own.expert_dp)};
       traces.push_back(std::move(rank.trace));
     }
   }
@@ -92,6 +94,28 @@ Forecast forecast_run(const TrainConfig& config, std::span<const Sample> samples
   forecast.executed_flops *= static_cast<double>(mesh.world_size()) / forecast.compared_ranks;
   forecast.estimated_seconds = rehearsal.per_step(replay(mesh, traces, hardware.network));
   return forecast;
+}
+
+void discount_imbalance(Forecast& forecast, const TrainConfig& config,
+                        std::span<const Sample> samples) {
+  if (forecast.imbalance == 1) return;
+  // Every microbatch has the same FLOPs, so the fewest that the schedule allows will do.
+  const int64_t fewest = config.execution.pipeline.chunks_per_rank > 1 ? config.mesh.pp : 1;
+  TrainConfig even = config;
+  even.execution.assumed_imbalance = 1;
+  even.schedule.global_batch = fewest * config.schedule.micro_batch * config.mesh.dp;
+  even.schedule.rampup.reset();
+  const double flops = forecast_run(even, samples, {}, Coverage::one_pipeline).executed_flops;
+  forecast.executed_flops =
+      flops * static_cast<double>(microbatches_per_rank(config)) / static_cast<double>(fewest);
+}
+
+int64_t rehearsal_cost(const TrainConfig& config) {
+  const int traders = config.mesh.experts.value_or(ExpertGrid()).size();
+  const int64_t pass =
+      config.model.layers + config.model.expert_layers.size() * (1 + traders / kTradersPerPass);
+  const std::vector<int64_t> steps = rehearsed_steps(config);
+  return pass * std::reduce(steps.begin(), steps.end(), kSetupPasses);
 }
 
 }  // namespace bevatron

@@ -12,6 +12,8 @@ struct Traffic {
   double tp = 0;
   double pp = 0;
   double dp = 0;
+  double all_to_all = 0;  ///< Tokens on their way to experts and back.
+  double expert_dp = 0;   ///< The experts' gradients, and their updated weights.
 };
 
 /// What the largest step of a run needs.
@@ -22,6 +24,7 @@ struct Forecast {
   double bubble = 0;  ///< The share of a step that the schedule leaves each stage idle.
   double estimated_seconds = 0;
   std::vector<double> busy_seconds;  ///< The part of that in which each stage computes.
+  double imbalance = 1;              ///< What each rank's experts are given, over an even share.
   int compared_ranks = 0;            ///< Those whose transfers were checked against each other.
 
   int64_t peak_bytes() const;
@@ -39,5 +42,13 @@ enum class Coverage {
 /// transfers do not match.
 Forecast forecast_run(const TrainConfig& config, std::span<const Sample> samples,
                       const Hardware& hardware, Coverage coverage);
+
+/// A forecast treats every rank as the one whose experts are busiest, but a job's FLOPs do not
+/// depend on where tokens go. This counts them again with even loads, if that makes a difference.
+void discount_imbalance(Forecast& forecast, const TrainConfig& config,
+                        std::span<const Sample> samples);
+
+/// The work of rehearsing one pipeline, in passes through a dense layer.
+int64_t rehearsal_cost(const TrainConfig& config);
 
 }  // namespace bevatron

@@ -1,24 +1,34 @@
 #include "plan/layouts.h"
 
 #include <algorithm>
+#include <limits>
 
 #include "config/execution_settings.h"
 #include "config/flags/flag_table.h"
 #include "config/flags/words.h"
 #include "config/schedule_settings.h"
+#include "plan/candidates.h"
+#include "plan/sketch.h"
 
 namespace bevatron {
 namespace {
 
-constexpr int kMaxStages = 32;
 /// Interleaving is tried where the bubble is at least this.
 constexpr double kNotableBubble = 0.05;
+/// Shares of the memory: a sketch beyond the first rules a layout out, and one within the second
+/// rules out the slower forms of the same mesh.
+constexpr double kNeverFits = 1.05;
+constexpr double kSurelyFits = 0.85;
+/// Once it has enough layouts, the search rehearses more only up to this rehearsal_cost() in all.
+constexpr int64_t kSearchBudget = 30'000;
 
 /// The run's flags, with `layout` in place of those on parallelism and recomputation.
 Flags with_layout(const Flags& flags, std::string_view layout) {
   std::vector<std::string> words;
   for (const Flags::Given& given : flags.given()) {
-    if (given.spec->group == "Parallelism" || given.spec->group == "Recomputation") continue;
+    const std::string_view group = given.spec->group;
+    if (group == "Parallelism" || group == "Expert parallelism" || group == "Recomputation")
+      continue;
     words.push_back(given.spelling);
     words.insert(words.end(), given.values.begin(), given.values.end());
   }
@@ -26,39 +36,110 @@ Flags with_layout(const Flags& flags, std::string_view layout) {
   return {Command::plan, std::move(words)};
 }
 
+/// What one copy of the experts' weights and gradients takes at least.
+double least_expert_bytes(const TrainConfig& config) {
+  const bool whole_gradients = config.optimizer.sharding != OptimizerSharding::gradients;
+  const int64_t each =
+      size_of(config.execution.dtype) + (whole_gradients ? size_of(DType::f32) : 0);
+  const int64_t idle = parameter_count(config.model) - active_parameter_count(config.model);
+  return config.model.vision ? 0 : static_cast<double>(idle * each);  // Those may be frozen.
+}
+
+/// A layout that may fit, going by its sketch.
+struct Prospect {
+  MeshShape mesh;
+  std::string flags;
+  double seconds = 0;  ///< 0 if there is no sketch.
+};
+
 class LayoutSearch {
  public:
   LayoutSearch(const Flags& flags, const TrainConfig& config, std::span<const Sample> samples,
                const Hardware& hardware)
       : flags_(flags), config_(config), samples_(samples), hardware_(hardware) {}
 
-  /// The best variant of `mesh` that fits, if any does.
-  std::optional<Layout> best_of(const MeshShape& mesh) const {
-    std::string base =
-        fmt::format("--tensor-model-parallel-size {} --pipeline-model-parallel-size {}{}", mesh.tp,
-                    mesh.pp, mesh.dp > 1 ? " --use-distributed-optimizer" : "");
-    if (mesh.tp > 1 && configure(mesh, base + " --sequence-parallel"))
-      base += " --sequence-parallel";
-    std::optional<Layout> layout = try_out(mesh, base);
-    if (!layout) return std::nullopt;
-    const auto& stages = layout->forecast.stages;
-    if (std::ranges::max(stages, {}, &RankMemory::state).state() > hardware_.usable_bytes) {
-      return std::nullopt;
+  /// Sketches every layout, and rehearses the most promising. Of those that differ only in their
+  /// experts' grid or in recomputation, the first that fits stands for all.
+  std::vector<Layout> find(int64_t wanted) {
+    std::vector<Layout> layouts;
+    for (const Prospect& prospect : prospects()) {
+      const bool unsketched = prospect.seconds == 0;
+      if (std::ssize(layouts) >= wanted && spent_ > kSearchBudget && !unsketched) break;
+      const auto is_alike = [&](const Layout& found) {
+        return found.mesh.tp == prospect.mesh.tp && found.mesh.pp == prospect.mesh.pp;
+      };
+      if (std::ranges::any_of(layouts, is_alike)) continue;
+      if (auto layout = best_form_of(prospect)) layouts.push_back(std::move(*layout));
     }
-    if (!fits(layout)) layout = try_out(mesh, base += " --recompute-granularity full");
-    if (!fits(layout)) return std::nullopt;
-    if (layout->forecast.bubble < kNotableBubble) return layout;
-
-    const auto interleaved = try_out(mesh, base + " --num-virtual-stages-per-pipeline-rank 2");
-    return fits(interleaved) &&
-                   interleaved->forecast.estimated_seconds < layout->forecast.estimated_seconds
-               ? interleaved
-               : layout;
+    std::ranges::stable_sort(layouts, {}, [](auto& one) { return one.forecast.estimated_seconds; });
+    if (std::ssize(layouts) > wanted) layouts.resize(wanted);
+    for (Layout& layout : layouts) {
+      if (const auto config = configure(layout.mesh, layout.flags))
+        discount_imbalance(layout.forecast, *config, samples_);
+    }
+    return layouts;
   }
 
  private:
-  bool fits(const std::optional<Layout>& layout) const {
-    return layout && layout->forecast.fits(hardware_);
+  std::vector<Prospect> prospects() const {
+    std::vector<Prospect> all;
+    for (const MeshShape& mesh : candidate_meshes(config_, hardware_.network.ranks_per_host))
+      add_prospects(mesh, all);
+    std::ranges::stable_sort(all, {}, &Prospect::seconds);
+    return all;
+  }
+
+  /// For each grid of experts, without recomputation and then with it.
+  void add_prospects(const MeshShape& plain, std::vector<Prospect>& all) const {
+    const int host = hardware_.network.ranks_per_host;
+    const auto room = static_cast<double>(hardware_.usable_bytes);
+    double to_beat = std::numeric_limits<double>::infinity();
+    int exhausted_tp = 0;
+    for (const MeshShape& mesh : with_expert_grids(plain, config_.model, host)) {
+      const ExpertGrid grid = mesh.experts.value_or(ExpertGrid());
+      if (grid.tp == exhausted_tp || least_expert_bytes_ / (mesh.pp * grid.size()) > room) continue;
+      const std::string flags = usual_flags(mesh);
+      for (const std::string& variant : {flags, flags + " --recompute-granularity full"}) {
+        const std::optional<TrainConfig> config = configure(mesh, variant);
+        if (!config) break;
+        const std::optional<Sketch> sketch = sketch_run(*config, samples_, hardware_);
+        if (!sketch) {
+          all.push_back({mesh, variant});
+          continue;
+        }
+        if (sketch->seconds >= to_beat) {
+          // Spreading the experts over yet more hosts only sends more tokens between them.
+          if (variant == flags && grid.size() > host) exhausted_tp = grid.tp;
+          break;
+        }
+        if (sketch->peak_bytes <= room * kNeverFits)
+          all.push_back({mesh, variant, sketch->seconds});
+        if (sketch->peak_bytes <= room * kSurelyFits) to_beat = sketch->seconds;
+        if (sketch->peak_bytes <= room * kSurelyFits || sketch->state_bytes > room * kNeverFits)
+          break;
+      }
+    }
+  }
+
+  /// With the distributed optimizer and sequence parallelism, where they apply.
+  std::string usual_flags(const MeshShape& mesh) const {
+    std::string flags = mesh_flags(mesh, config_.model.layers);
+    const bool copies_experts = mesh.experts && mesh.experts->size() < mesh.tp * mesh.dp;
+    if (mesh.dp > 1 || copies_experts) flags += " --use-distributed-optimizer";
+    if (mesh.tp > 1 && configure(mesh, flags + " --sequence-parallel"))
+      flags += " --sequence-parallel";
+    return flags;
+  }
+
+  /// Interleaved where that is faster. Nothing if it does not fit.
+  std::optional<Layout> best_form_of(const Prospect& prospect) {
+    std::optional<Layout> layout = if_it_fits(prospect.mesh, prospect.flags);
+    if (!layout || layout->forecast.bubble < kNotableBubble) return layout;
+    std::optional<Layout> interleaved =
+        if_it_fits(prospect.mesh, prospect.flags + " --num-virtual-stages-per-pipeline-rank 2");
+    const bool faster =
+        interleaved && interleaved->forecast.estimated_seconds < layout->forecast.estimated_seconds;
+    return faster ? interleaved : layout;
   }
 
   /// Nothing if `train` would refuse that layout.
@@ -69,6 +150,7 @@ class LayoutSearch {
     TrainConfig config = config_;
     config.mesh = mesh;
     config.execution = read_execution(flags, deepspeed, config.model, mesh, findings);
+    config.execution.assumed_imbalance = config_.execution.assumed_imbalance;
     config.optimizer.sharding = std::max(config.optimizer.sharding, OptimizerSharding::state);
     if (config.execution.pipeline.chunks_per_rank > 1) {
       check_interleaving(config.schedule, mesh, findings);
@@ -76,46 +158,29 @@ class LayoutSearch {
     return findings.clean() ? std::optional(std::move(config)) : std::nullopt;
   }
 
-  std::optional<Layout> try_out(const MeshShape& mesh, const std::string& layout) const {
+  std::optional<Layout> if_it_fits(const MeshShape& mesh, const std::string& layout) {
     const std::optional<TrainConfig> config = configure(mesh, layout);
     if (!config) return std::nullopt;
-    return Layout{mesh, layout, forecast_run(*config, samples_, hardware_, Coverage::one_pipeline)};
+    spent_ += rehearsal_cost(*config);
+    Forecast forecast = forecast_run(*config, samples_, hardware_, Coverage::one_pipeline);
+    if (!forecast.fits(hardware_)) return std::nullopt;
+    return Layout{mesh, layout, std::move(forecast)};
   }
 
   const Flags& flags_;
   const TrainConfig& config_;
   std::span<const Sample> samples_;
   const Hardware& hardware_;
+  double least_expert_bytes_ = least_expert_bytes(config_);
+  int64_t spent_ = 0;
 };
-
-/// Whether every global batch of the run deals out evenly to `replicas`.
-bool batches_divide(const RunSchedule& schedule, int replicas) {
-  const int64_t round = schedule.micro_batch * replicas;
-  const auto& ramp = schedule.rampup;
-  return schedule.global_batch % round == 0 &&
-         (!ramp || (ramp->start % round == 0 && ramp->increment % round == 0));
-}
 
 }  // namespace
 
 std::vector<Layout> rank_layouts(const Flags& flags, const TrainConfig& config,
-                                 std::span<const Sample> samples, const Hardware& hardware) {
-  const LayoutSearch search(flags, config, samples, hardware);
-  const int ranks = config.mesh.world_size();
-  std::vector<Layout> layouts;
-  // A layer's shards stay on one host.
-  for (int tp = 1; tp <= hardware.network.ranks_per_host; ++tp) {
-    if (hardware.network.ranks_per_host % tp != 0 && ranks > hardware.network.ranks_per_host)
-      continue;
-    for (int pp = 1; pp <= kMaxStages; ++pp) {
-      if (ranks % (tp * pp) != 0 || !batches_divide(config.schedule, ranks / (tp * pp))) continue;
-      if (auto layout = search.best_of({tp, pp, ranks / (tp * pp)})) {
-        layouts.push_back(std::move(*layout));
-      }
-    }
-  }
-  std::ranges::stable_sort(layouts, {}, [](auto& one) { return one.forecast.estimated_seconds; });
-  return layouts;
+                                 std::span<const Sample> samples, const Hardware& hardware,
+                                 int64_t wanted) {
+  return LayoutSearch(flags, config, samples, hardware).find(wanted);
 }
 
 }  // namespace bevatron

@@ -16,8 +16,10 @@ struct Layout {
   Forecast forecast;
 };
 
-/// The layouts of the same model, batch and rank count that fit `hardware`, fastest first.
+/// At most `wanted` layouts of the same model, batch and rank count that fit `hardware`, fastest
+/// first.
 std::vector<Layout> rank_layouts(const Flags& flags, const TrainConfig& config,
-                                 std::span<const Sample> samples, const Hardware& hardware);
+                                 std::span<const Sample> samples, const Hardware& hardware,
+                                 int64_t wanted);
 
 }  // namespace bevatron

@@ -1,8 +1,11 @@
 #include "plan/plan.h"
 
+#include <numeric>
+
 #include "base/numbers.h"
 #include "config/configs.h"
 #include "config/device.h"
+#include "config/flags/flag_table.h"
 #include "config/gpus.h"
 #include "models/vision/tensors.h"
 #include "train/largest_batch.h"
@@ -14,9 +17,23 @@ constexpr std::string_view kUsualGpu = "h100";
 constexpr int64_t kUsualLayouts = 5;
 
 int world_size_of(const Flags& flags) {
-  const int64_t replica = *flags.integer("--tensor-model-parallel-size") *
-                          *flags.integer("--pipeline-model-parallel-size");
+  const int64_t tp = *flags.integer("--tensor-model-parallel-size");
+  const int64_t experts = *flags.integer("--expert-model-parallel-size") *
+                          flags.integer("--expert-tensor-parallel-size").value_or(tp);
+  const int64_t replica = std::lcm(tp, experts) * *flags.integer("--pipeline-model-parallel-size");
+  if (!flags.has("--world-size") && replica > kMaxRanks) {
+    fail<UsageError>("the parallel sizes need {} ranks, but a job has at most {}; lower them",
+                     replica, kMaxRanks);
+  }
   return static_cast<int>(flags.integer("--world-size").value_or(replica));
+}
+
+/// A capacity bounds the load that is assumed by default.
+void assume_imbalance(const Flags& flags, TrainConfig& config) {
+  double& imbalance = config.execution.assumed_imbalance;
+  const double capacity = config.model.mixture.balancing.capacity;
+  if (capacity > 0) imbalance = std::clamp(capacity, 1.0, imbalance);
+  imbalance = flags.real("--expert-imbalance").value_or(imbalance);
 }
 
 Hardware choose_hardware(const Flags& flags, const TrainConfig& config,
@@ -44,6 +61,7 @@ void count_model(Plan& plan, std::span<const Sample> samples) {
   const TrainConfig& config = plan.config;
   plan.parameters = parameter_count(config.model);
   plan.trainable_parameters = trainable_parameter_count(config.model, config.execution.frozen);
+  plan.active_parameters = active_parameter_count(config.model);
 
   // A step of the run is so many repeats of these.
   const std::vector largest{largest_sample(config, longest_step(config.schedule))};
@@ -72,10 +90,12 @@ Plan make_plan(const Flags& flags, const Log& log) {
                    plan.warnings.emplace_back(line);
                  });
   plan.config = train_config(flags, world_size_of(flags), kept);
+  assume_imbalance(flags, plan.config);
   const std::vector<Sample> samples = fullest_microbatch(plan.config);
   count_model(plan, samples);
   plan.hardware = choose_hardware(flags, plan.config, samples);
   plan.forecast = forecast_run(plan.config, samples, plan.hardware, Coverage::all_ranks);
+  discount_imbalance(plan.forecast, plan.config, samples);
   if (!plan.forecast.fits(plan.hardware)) {
     kept.warn("the run does not fit {}: a rank needs {}, and has {}", plan.hardware.name,
               format_bytes(static_cast<double>(plan.forecast.bytes_on(plan.hardware))),
@@ -84,10 +104,7 @@ Plan make_plan(const Flags& flags, const Log& log) {
 
   const bool names_cluster = find_gpu(flags.text("--device")) && flags.has("--world-size");
   const int64_t listed = flags.integer("--layouts").value_or(names_cluster ? kUsualLayouts : 0);
-  if (listed > 0) {
-    plan.layouts = rank_layouts(flags, plan.config, samples, plan.hardware);
-    if (std::ssize(*plan.layouts) > listed) plan.layouts->resize(listed);
-  }
+  if (listed > 0) plan.layouts = rank_layouts(flags, plan.config, samples, plan.hardware, listed);
   return plan;
 }
 

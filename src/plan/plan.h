@@ -13,8 +13,9 @@ struct Plan {
   TrainConfig config;
   int64_t parameters = 0;
   int64_t trainable_parameters = 0;
-  int64_t seq_length = 0;  ///< Of the step that is forecast.
-  double model_flops = 0;  ///< Of that step, as the training log counts them.
+  int64_t active_parameters = 0;  ///< Those that one token goes through.
+  int64_t seq_length = 0;         ///< Of the step that is forecast.
+  double model_flops = 0;         ///< Of that step, as the training log counts them.
   Hardware hardware;
   Forecast forecast;
   std::optional<std::vector<Layout>> layouts;  ///< If they were asked for.

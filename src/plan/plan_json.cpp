@@ -22,18 +22,27 @@ OrderedJson stages_of(const Forecast& forecast) {
 /// The fields that the run's own layout and the ranked ones share.
 OrderedJson layout_of(const MeshShape& mesh, const Forecast& forecast, const Hardware& hardware) {
   const Traffic& sent = forecast.traffic;
-  return {{"tp", mesh.tp},
-          {"pp", mesh.pp},
-          {"dp", mesh.dp},
-          {"peak_bytes_per_rank", forecast.peak_bytes()},
-          {"device_bytes_per_rank", forecast.bytes_on(hardware)},
-          {"executed_flops_per_step", forecast.executed_flops},
-          {"sent_bytes_per_step",
-           {{"tp", std::llround(sent.tp)},
-            {"pp", std::llround(sent.pp)},
-            {"dp", std::llround(sent.dp)}}},
-          {"pipeline_bubble", forecast.bubble},
-          {"estimated_step_seconds", forecast.estimated_seconds}};
+  OrderedJson fields{{"tp", mesh.tp},
+                     {"pp", mesh.pp},
+                     {"dp", mesh.dp},
+                     {"peak_bytes_per_rank", forecast.peak_bytes()},
+                     {"device_bytes_per_rank", forecast.bytes_on(hardware)},
+                     {"executed_flops_per_step", forecast.executed_flops},
+                     {"sent_bytes_per_step",
+                      {{"tp", std::llround(sent.tp)},
+                       {"pp", std::llround(sent.pp)},
+                       {"dp", std::llround(sent.dp)}}},
+                     {"pipeline_bubble", forecast.bubble},
+                     {"estimated_step_seconds", forecast.estimated_seconds}};
+  if (const auto grid = mesh.experts) {
+    fields.update({{"ep", grid->ep},
+                   {"expert_tp", grid->tp},
+                   {"expert_dp", mesh.tp * mesh.dp / grid->size()},
+                   {"expert_imbalance", forecast.imbalance}});
+    fields["sent_bytes_per_step"].update({{"all_to_all", std::llround(sent.all_to_all)},
+                                          {"expert_dp", std::llround(sent.expert_dp)}});
+  }
+  return fields;
 }
 
 }  // namespace
@@ -42,6 +51,7 @@ std::string plan_as_json(const Plan& plan) {
   OrderedJson root = layout_of(plan.config.mesh, plan.forecast, plan.hardware);
   root.update({{"parameters", plan.parameters},
                {"trainable_parameters", plan.trainable_parameters},
+               {"active_parameters", plan.active_parameters},
                {"world_size", plan.config.mesh.world_size()},
                {"flops_per_step", plan.model_flops},
                {"stages", stages_of(plan.forecast)},

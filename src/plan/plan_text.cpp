@@ -17,6 +17,22 @@ std::string line(std::string_view label, std::string_view text) {
   return fmt::format("{:<12}{}\n", label, text);
 }
 
+std::string describe_experts(const Plan& plan) {
+  const MeshShape& mesh = plan.config.mesh;
+  if (!mesh.experts) return "";
+  const ExpertGrid grid = *mesh.experts;
+  const Mixture& mixture = plan.config.model.mixture;
+  return line("experts", fmt::format("{} of {} for a token, so {} parameters are active",
+                                     mixture.router.chosen, mixture.experts,
+                                     format_count(plan.active_parameters))) +
+         line("", fmt::format("a stage's {} = tensor {} x expert {} x data {}", mesh.tp * mesh.dp,
+                              grid.tp, grid.ep, mesh.tp * mesh.dp / grid.size())) +
+         line("imbalance", grid.ep == 1 ? "none matters, since every rank has all experts"
+                                        : fmt::format("a rank's experts are assumed to get {:g} "
+                                                      "times an even share (--expert-imbalance)",
+                                                      plan.forecast.imbalance));
+}
+
 std::string describe_run(const Plan& plan) {
   const TrainConfig& config = plan.config;
   const MeshShape& mesh = config.mesh;
@@ -30,6 +46,7 @@ std::string describe_run(const Plan& plan) {
                                    config.execution.fp8 ? " with fp8 products" : "")) +
          line("ranks", fmt::format("{} = tensor {} x pipeline {} x data {}", mesh.world_size(),
                                    mesh.tp, mesh.pp, mesh.dp)) +
+         describe_experts(plan) +
          line("step", fmt::format("{} samples of {} tokens; each replica takes {} x {}",
                                   schedule.global_batch, plan.seq_length,
                                   schedule.global_batch / schedule.micro_batch / mesh.dp,
@@ -61,6 +78,10 @@ std::string describe_work(const Plan& plan) {
   if (ranks == 1) return text;
   text += line("traffic", fmt::format("tensor {}, pipeline {}, data {} from a rank in a step",
                                       bytes(sent.tp), bytes(sent.pp), bytes(sent.dp)));
+  if (plan.config.mesh.experts) {
+    text += line("", fmt::format("for the experts: all-to-all {}, data {}", bytes(sent.all_to_all),
+                                 bytes(sent.expert_dp)));
+  }
   if (plan.config.mesh.pp > 1) {
     text += line("bubble", fmt::format("{:.1f}% of a step", 100 * forecast.bubble));
   }

@@ -22,20 +22,34 @@ RankMemory rehearsed_memory(const TrainConfig& config, std::span<const Sample> s
   return Rehearsal(config, samples, {}).run_pipeline(mesh.world->rank())[mesh.pp->rank()].memory;
 }
 
+/// The imbalance is only assumed, and so is no ground for a refusal.
+bool fits_with_even_loads(TrainConfig config, std::span<const Sample> samples, const Mesh& mesh,
+                          int64_t available) {
+  if (mesh.experts->size() == 1) return false;
+  config.execution.assumed_imbalance = 1;
+  return rehearsed_memory(config, samples, mesh).peak() <= available;
+}
+
 }  // namespace
 
 void check_training_memory(const TrainConfig& config, const Backend& backend, const Mesh& mesh,
                            int sharing_ranks, const Log& log) {
   const int64_t available = backend.memory_available() / sharing_ranks;
   RankMemory memory = rehearsed_memory(config, {}, mesh);
+  if (memory.peak() <= available) return;
   // Finding the fullest microbatch takes a pass over the run, which is seldom needed.
-  if (memory.peak() > available) {
-    const std::vector<Sample> fullest = fullest_microbatch(config);
-    if (!fullest.empty()) memory = rehearsed_memory(config, fullest, mesh);
-  }
+  const std::vector<Sample> fullest = fullest_microbatch(config);
+  if (!fullest.empty()) memory = rehearsed_memory(config, fullest, mesh);
   if (memory.peak() <= available) return;
 
   const std::string needs = shortage(memory.peak(), available, sharing_ranks);
+  if (fits_with_even_loads(config, fullest, mesh, available)) {
+    log.warn(
+        "the run fits only while the experts' loads are nearly even: at {:g} times an even share "
+        "it needs {}",
+        config.execution.assumed_imbalance, needs);
+    return;
+  }
   if (attachments_vary(config.model) && memory.state() < available) {
     log.warn("the longest samples with the most tiles would need {}", needs);
     return;
@@ -44,9 +58,12 @@ void check_training_memory(const TrainConfig& config, const Backend& backend, co
       "not enough memory: this run needs {}. Weights, gradients and optimizer take {}: lower "
       "--num-layers or --hidden-size, or spread them over more hosts with "
       "--tensor-model-parallel-size, --pipeline-model-parallel-size or "
-      "--use-distributed-optimizer. Activations take {}: lower --micro-batch-size or --seq-length, "
+      "--use-distributed-optimizer{}. Activations take {}: lower --micro-batch-size or "
+      "--seq-length, "
       "or use --bf16 or --recompute-granularity full. `bevatron plan` forecasts such changes",
-      needs, as_bytes(memory.state()), as_bytes(memory.activations));
+      needs, as_bytes(memory.state()),
+      config.model.has_experts() ? ", and the experts with --expert-model-parallel-size" : "",
+      as_bytes(memory.activations));
 }
 
 ExecutionConfig with_spare_memory_used(const TrainConfig& config, Backend& backend,

@@ -47,9 +47,22 @@ int64_t scaled(int64_t bytes, double factor) {
 
 }  // namespace
 
+int64_t microbatches_per_rank(const TrainConfig& config) {
+  return config.schedule.global_batch / config.schedule.micro_batch / config.mesh.dp;
+}
+
+std::vector<int64_t> rehearsed_steps(const TrainConfig& config) {
+  const int64_t microbatches = microbatches_per_rank(config);
+  const int64_t stages = config.mesh.pp;
+  return microbatches > 2 * stages ? std::vector{stages, 2 * stages} : std::vector{microbatches};
+}
+
 Rehearsal::Rehearsal(const TrainConfig& config, std::span<const Sample> samples,
                      const DeviceRates& rates)
-    : config_(config), rates_(rates), samples_(samples.begin(), samples.end()) {
+    : config_(config),
+      rates_(rates),
+      samples_(samples.begin(), samples.end()),
+      steps_(rehearsed_steps(config)) {
   const RunSchedule& schedule = config.schedule;
   if (samples_.empty()) {
     const int64_t length = config.skip_training ? schedule.seq_length : longest_step(schedule);
@@ -58,10 +71,7 @@ Rehearsal::Rehearsal(const TrainConfig& config, std::span<const Sample> samples,
     samples_.assign(count, largest_sample(config, length));
     shrunk_by_ = static_cast<double>(schedule.micro_batch) / static_cast<double>(count);
   }
-  const int64_t microbatches = schedule.global_batch / schedule.micro_batch / config.mesh.dp;
-  const int64_t stages = config.mesh.pp;
-  microbatches_ = static_cast<double>(microbatches) * shrunk_by_;
-  steps_ = microbatches > 2 * stages ? std::vector{stages, 2 * stages} : std::vector{microbatches};
+  microbatches_ = static_cast<double>(microbatches_per_rank(config)) * shrunk_by_;
 }
 
 std::vector<RehearsedRank> Rehearsal::run_pipeline(int rank) const {

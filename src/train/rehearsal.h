@@ -1,7 +1,6 @@
 #pragma once
 
 #include <mutex>
-#include <numeric>
 #include <span>
 #include <vector>
 
@@ -32,6 +31,11 @@ struct RehearsedRank {
   Trace trace;
 };
 
+/// Of the run's largest step.
+int64_t microbatches_per_rank(const TrainConfig& config);
+/// The microbatches of each step that a Rehearsal runs.
+std::vector<int64_t> rehearsed_steps(const TrainConfig& config);
+
 /// A run's real model, optimizer and schedule on the meta backend and a recording mesh.
 ///
 /// A pipeline repeats itself once it is full, so a long step is stood in for by two short ones. The
@@ -45,7 +49,6 @@ class Rehearsal {
   /// The stages of the pipeline that holds the world rank `rank`, in order.
   std::vector<RehearsedRank> run_pipeline(int rank) const;
 
-  int64_t microbatches_run() const { return std::reduce(steps_.begin(), steps_.end()); }
   /// From a running total at each mark, how much it grows in a whole step.
   double per_step(std::span<const double> at_marks) const;
 

@@ -20,6 +20,18 @@ constexpr std::string_view kLlama7B =
     "--disable-bias-linear --seq-length 4096 --max-position-embeddings 4096 --micro-batch-size 1 "
     "--global-batch-size 64 --bf16 ";
 
+constexpr std::string_view kLargeMixture =
+    "--swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear "
+    "--untie-embeddings-and-output-weights --seq-length 4096 --max-position-embeddings 4096 "
+    "--micro-batch-size 1 --bf16 --use-distributed-optimizer ";
+constexpr std::string_view kMixtral8x22B =
+    "--num-layers 56 --hidden-size 6144 --ffn-hidden-size 16384 --num-attention-heads 48 "
+    "--group-query-attention --num-query-groups 8 --vocab-size 32000 --num-experts 8 ";
+constexpr std::string_view kQwen235B =
+    "--num-layers 94 --hidden-size 4096 --num-attention-heads 64 --kv-channels 128 "
+    "--group-query-attention --num-query-groups 4 --qk-layernorm --vocab-size 151936 "
+    "--num-experts 128 --moe-router-topk 8 --moe-ffn-hidden-size 1536 ";
+
 class Plan : public ::testing::Test, protected TempFolder {
  protected:
   Outcome bevatron(const std::string& words) const { return run("bevatron " + words, path()); }
@@ -31,12 +43,14 @@ class Plan : public ::testing::Test, protected TempFolder {
     return parse_json(outcome.out, "the plan");
   }
 
-  void expect_forecast_of_the_peak(const std::string& flags) const {
+  void expect_forecast_of_the_peak(const std::string& flags,
+                                   const std::string& assumed = "") const {
     const Outcome outcome = bevatron(fmt::format("train {} {}", kRun, flags));
     constexpr std::string_view kLabel = "peak tensor memory of any rank: ";
     ASSERT_TRUE(mentions(outcome.out, {kLabel})) << flags << "\n" << outcome.err;
     const double measured = std::stod(outcome.out.substr(outcome.out.find(kLabel) + kLabel.size()));
-    const double forecast = plan(kRun, flags)["peak_bytes_per_rank"].get<double>() / 0x1p20;
+    const double forecast =
+        plan(kRun, flags + " " + assumed)["peak_bytes_per_rank"].get<double>() / 0x1p20;
     fmt::print("{:6.1f} MiB, forecast {:+.1f}%: {}\n", measured, 100 * (forecast / measured - 1),
                flags);
     EXPECT_NEAR(forecast, measured, 0.05 * measured) << flags;
@@ -71,6 +85,21 @@ TEST_F(Plan, ForecastsThePeakOfPretraining) {
            llama + "--nproc 8 --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 "
                    "--use-distributed-optimizer --global-batch-size 24"}) {
     expect_forecast_of_the_peak(std::string(kMock) + flags);
+  }
+}
+
+TEST_F(Plan, ForecastsThePeakOfMixtures) {
+  const std::string mixture =
+      fmt::format("{} {} --num-experts 8 --moe-ffn-hidden-size 128 ", kMock, kLlama);
+  // Sinkhorn's router evens the loads, as far as anything can on the first step.
+  const std::string even = "--moe-router-load-balancing-type sinkhorn ";
+  for (const std::string& flags : std::initializer_list<std::string>{
+           "--moe-shared-expert-intermediate-size 256 --moe-aux-loss-coeff 0.01",
+           "--bf16 --recompute-granularity full --moe-layer-freq 2",
+           "--nproc 2 --tensor-model-parallel-size 2",
+           even + "--nproc 4 --expert-model-parallel-size 2 --use-distributed-optimizer "
+                  "--micro-batch-size 2"}) {
+    expect_forecast_of_the_peak(mixture + flags, "--expert-imbalance 1");
   }
 }
 
@@ -189,6 +218,57 @@ TEST_F(Plan, RanksTheLayoutsThatFitWithFlagsThatGiveThem) {
                        {"does not fit", "No layout fits 1 x a100-40gb", "not measured"}));
 }
 
+TEST_F(Plan, CountsTheWorkAndTrafficOfExperts) {
+  const std::string run = fmt::format(
+      "{} --world-size 128 --pipeline-model-parallel-size 8 --expert-model-parallel-size 8 "
+      "--global-batch-size 256 --recompute-granularity selective ",
+      kMixtral8x22B);
+  const Json even = plan(kLargeMixture, run + "--expert-imbalance 1");
+  EXPECT_EQ(even["parameters"], 140'620'634'112);  // As published.
+  constexpr int64_t kExpert = 3L * 6144 * 16384;
+  EXPECT_EQ(even["active_parameters"], 140'620'634'112 - 56L * 6 * kExpert);
+  EXPECT_EQ(even["expert_dp"], 2);
+
+  // Each of a rank's 16 microbatches sends two rows for a token through 7 layers: there and back,
+  // forwards and backwards. An eighth stays at home.
+  const double rows = 16.0 * 4096 * 2 * 7 * 4 * 7 / 8;
+  const Json& sent = even["sent_bytes_per_step"];
+  EXPECT_NEAR(sent["all_to_all"].get<double>() / (rows * 6144 * 2), 1, 1e-3);
+  // Half of the gradients in fp32, and of the weights in bf16.
+  EXPECT_NEAR(sent["expert_dp"].get<double>() / (7.0 * kExpert * (4 + 2) / 2), 1, 1e-6);
+
+  const Json uneven = plan(kLargeMixture, run);
+  EXPECT_EQ(uneven["expert_imbalance"], 1.25);
+  EXPECT_GT(uneven["peak_bytes_per_rank"], even["peak_bytes_per_rank"]);
+  EXPECT_GT(uneven["estimated_step_seconds"], even["estimated_step_seconds"]);
+  EXPECT_NEAR(uneven["executed_flops_per_step"].get<double>() /
+                  even["executed_flops_per_step"].get<double>(),
+              1, 1e-9);
+  EXPECT_TRUE(
+      mentions(bevatron(fmt::format("plan --layouts 0 {} {} --moe-expert-capacity-factor 1.1",
+                                    kLargeMixture, run))
+                   .out,
+               {"39,152,031,744 parameters are active", "tensor 1 x expert 8 x data 2",
+                "1.1 times an even share", "all-to-all"}));
+}
+
+TEST_F(Plan, SearchesExpertGridsAndUnevenStages) {
+  const std::string cluster =
+      fmt::format("{} --world-size 256 --global-batch-size 1024 ", kQwen235B);
+  const Json json = plan(kLargeMixture, cluster + "--expert-model-parallel-size 128 --layouts 3");
+  EXPECT_EQ(json["parameters"], 235'093'634'560);  // As published.
+  EXPECT_EQ(json["fits"], false);
+  ASSERT_EQ(json["layouts"].size(), 3U);
+  const Json& best = json["layouts"][0];
+  EXPECT_GT(best["ep"], 1);
+  EXPECT_TRUE(mentions(best["flags"].get<std::string>(), {"--decoder-first-pipeline-num-layers"}));
+  const Json again = plan(kLargeMixture, cluster + best["flags"].get<std::string>());
+  EXPECT_EQ(again["fits"], true);
+  for (const char* field : {"ep", "expert_tp", "peak_bytes_per_rank", "sent_bytes_per_step"}) {
+    EXPECT_EQ(again[field], best[field]) << field;
+  }
+}
+
 TEST_F(Plan, AHugeJobIsComparedAtTheEndsOfItsAxes) {
   const std::string layout =
       "--vocab-size 32768 --tensor-model-parallel-size 4 --pipeline-model-parallel-size 2 ";
@@ -203,7 +283,8 @@ TEST_F(Plan, AHugeJobIsComparedAtTheEndsOfItsAxes) {
 
 TEST_F(Plan, RefusesWhatTrainRefuses) {
   for (const char* flags : {"--tensor-model-parallel-size 3 --nproc 3", "--global-batch-size 6",
-                            "--pipeline-model-parallel-size 4 --nproc 2", "--num-experts 8"}) {
+                            "--pipeline-model-parallel-size 4 --nproc 2",
+                            "--num-experts 8 --expert-model-parallel-size 3 --nproc 3"}) {
     const Outcome planned = bevatron(fmt::format("plan --json {} {} {}", kRun, kMock, flags));
     EXPECT_EQ(planned.status, 2) << flags;
     EXPECT_EQ(planned.out, "");

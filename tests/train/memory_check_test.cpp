@@ -4,6 +4,8 @@
 
 #include "backend/deferred/deferred_backend.h"
 #include "backend/deferred/scheduler.h"
+#include "support/messages.h"
+#include "train/rehearsal.h"
 #include "train/rig.h"
 
 namespace bevatron::test {
@@ -25,6 +27,34 @@ TEST(SpareMemory, KeepingCheapValuesTakesMemoryAndChangesNoBit) {
     EXPECT_TRUE(kept == replayed);
     EXPECT_GT(more, less);
   }
+}
+
+TEST(MemoryCheck, AnAssumedImbalanceWarnsButNeverRefuses) {
+  TrainConfig config = small_llama();
+  config.model.expert_layers = LayerSet::every(config.model.layers, 1);
+  config.model.mixture = {.experts = 8, .width = 512, .router = {.chosen = 4}};
+  config.mesh = {.dp = 8, .experts = ExpertGrid{.ep = 8}};
+  config.schedule.micro_batch = 64;
+  config.schedule.global_batch = 8 * config.schedule.micro_batch;
+  const auto peak_at = [&](double imbalance) {
+    config.execution.assumed_imbalance = imbalance;
+    return Rehearsal(config, {}, {}).run_pipeline(0).front().memory.peak();
+  };
+  const int64_t even = peak_at(1);
+  ASSERT_GT(peak_at(8), 4 * even);
+
+  const cpu::CpuBackend backend(1);
+  const auto warnings_with = [&](int64_t room) {
+    RecordedLog recorded;
+    record_pipeline(config.mesh, 0, [&](Mesh& mesh, Recorder&) {
+      check_training_memory(config, backend, mesh,
+                            static_cast<int>(backend.memory_available() / room), recorded.log());
+    });
+    return recorded.warnings;
+  };
+  EXPECT_TRUE(mentions(warnings_with(2 * even), {"nearly even", "8 times"}));
+  EXPECT_TRUE(mentions(error_of([&] { warnings_with(even / 2); }),
+                       {"not enough memory", "--expert-model-parallel-size"}));
 }
 
 TEST(SpareMemory, IsUsedOnlyOnADeviceWithRoomAndWithoutRecomputation) {

@@ -9,12 +9,13 @@ constexpr ForeignFlags kNoEffect[] = {
      "--use-flash-attn-builder --attention-backend --no-masked-softmax-fusion "
      "--no-bias-dropout-fusion --no-bias-swiglu-fusion --no-rope-fusion --no-persist-layer-norm "
      "--no-gradient-accumulation-fusion --cross-entropy-loss-fusion --cross-entropy-fusion-impl "
-     "--disable-mem-efficient-ln --enable-cuda-graph --cuda-graph-warmup-steps",
+     "--disable-mem-efficient-ln --enable-cuda-graph --cuda-graph-warmup-steps "
+     "--cuda-graph-impl --cuda-graph-modules --te-rng-tracker --use-transformer-engine-op-fuser",
      "bevatron picks its own fused kernels"},
     {"--transformer-impl", "there is one implementation of the model",
      CommandSet::all().without(Command::convert)},
     {"--use-te --use-mcore-models --use-legacy-models --no-pipeline-parallel "
-     "--DDP-impl",
+     "--DDP-impl --enable-experimental",
      "there is one implementation of the model"},
     {"--attention-softmax-in-fp32 --accumulate-allreduce-grads-in-fp32 --fp16-lm-cross-entropy "
      "--disable-bf16-reduced-precision-matmul",
@@ -29,13 +30,15 @@ constexpr ForeignFlags kNoEffect[] = {
      "--ddp-num-buckets --ddp-pad-buckets-for-high-nccl-busbw --defer-embedding-wgrad-compute "
      "--wgrad-deferral-limit --nccl-communicator-config-path --use-tp-pp-dp-mapping "
      "--disable-gloo-process-groups --use-sharp --zero-reduce-scatter --zero-reduce-bucket-size "
-     "--zero-allgather-bucket-size",
+     "--zero-allgather-bucket-size --delay-wgrad-compute",
      "bevatron schedules its own communication"},
     {"--empty-unused-memory-level --manual-gc --manual-gc-interval --no-manual-gc-eval "
      "--use-contiguous-buffers-in-ddp --no-contiguous-buffers-in-local-ddp "
      "--zero-contigious-gradients --contigious-checkpointing --synchronize-each-layer "
      "--use-pin-memory",
      "memory comes from one arena"},
+    {"--fine-grained-activation-offloading --offload-modules",
+     "activations stay on the device; --recompute-granularity full saves their memory"},
     {"--deepspeed-activation-checkpointing",
      "recomputation is the same with and without DeepSpeed"},
     {"--use-cpu-initialization --lazy-mpu-init --no-initialization",
@@ -64,8 +67,11 @@ constexpr ForeignFlags kNoEffect[] = {
      "training saves the native format; `bevatron convert` writes Megatron's or Hugging Face's"},
     {"--auto-detect-ckpt-format --ckpt-fully-parallel-save --no-ckpt-fully-parallel-save "
      "--ckpt-fully-parallel-load --ckpt-assume-constant-structure --dist-ckpt-strictness "
-     "--universal-checkpoint --no-use-tokenizer-model-from-checkpoint-args",
+     "--universal-checkpoint --no-use-tokenizer-model-from-checkpoint-args "
+     "--dist-ckpt-optim-fully-reshardable",
      "any checkpoint is recognised, and loads on any layout"},
+    {"--use-persistent-ckpt-worker --async-strategy --async-ckpt-use-cpu-shm",
+     "--async-save writes from a thread of each rank"},
     {"--no-save-rng", "the random state is only the seed"},
     {"--exit-signal-handler", "with --save, a signal to stop always saves first"},
     {"--no-check-for-nan-in-loss-and-grad --check-for-spiky-loss --check-for-large-grads "

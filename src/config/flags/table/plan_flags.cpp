@@ -15,6 +15,9 @@ constexpr FlagSpec kPlan[] = {
     flag("--layouts", integer(0, 1000),
          "List the N fastest layouts that fit. The default is 5 if --device names a GPU and "
          "--world-size is given."),
+    flag("--expert-imbalance", {ValueKind::real, "X", 1, 4096},
+         "Assume that the experts of a rank get X times an even share of the tokens; by default "
+         "1.25."),
     toggle("--json", "Print the plan as one JSON object."),
 };
 
