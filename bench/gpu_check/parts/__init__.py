@@ -8,7 +8,7 @@ from gpu_check.trial import Check
 # long.
 PARTS = (
     "selftest", "speed", "precision", "text", "resume", "ranks", "packed", "dropout", "options",
-    "recompute", "eval", "generate", "retro", "images", "profile", "sanitizer",
+    "recompute", "eval", "generate", "experts", "retro", "images", "profile", "sanitizer",
 )  # fmt: skip
 
 
