@@ -115,6 +115,10 @@ EXPERTS = LLAMA.plus(
     "--num-experts 4 --moe-ffn-hidden-size 64 --moe-shared-expert-intermediate-size 64 "
     "--moe-aux-loss-coeff 0.01"
 )
+LATENT = GPT.plus(
+    f"{LLAMA_PARTS} --multi-latent-attention --q-lora-rank 48 --kv-lora-rank 32 --qk-layernorm "
+    "--qk-head-dim 32 --qk-pos-emb-head-dim 16 --v-head-dim 32 --mtp-num-layers 1"
+)
 RETRO = Model(
     f"{SMALL} --retro-project-dir project --retro-add-retriever --retro-encoder-layers 1 "
     "--num-layers 6 --hidden-size 64 --ffn-hidden-size 64 --init-method-std 0.12 "

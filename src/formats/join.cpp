@@ -17,6 +17,7 @@ class JoinedCheckpoint final : public Checkpoint {
     const CheckpointInfo& images = tower_->info();
     info_.training.reset();
     info_.model.vision = VisionConfig{images.model.vision.value().tower};
+    info_.model.look_ahead = {};
     // How a tile is made belongs to the tower; the rest is up to the run that trains the pair.
     ImageFormat& format = info_.image_format.emplace(standard_image_format(*info_.model.vision));
     if (images.image_format) {
@@ -73,6 +74,9 @@ std::unique_ptr<Checkpoint> join_tower(std::unique_ptr<Checkpoint> decoder,
     log.info("Taking only the language model of {}, without its tower and projector.",
              info.folder.string());
   }
+  if (info.model.look_ahead.depths > 0)
+    log.info(
+        "Leaving out the modules of multi-token prediction, which an image model cannot have.");
   std::unique_ptr<Checkpoint> tower = hugging_face::open_lone_tower(tower_folder);
   if (!tower) tower = open_best_checkpoint(tower_folder, log);
   if (!tower->info().model.vision) {

@@ -61,7 +61,11 @@ void load_first_intact(const std::vector<Path>& candidates, Communicator& world,
 void read_fp8_scales(const Checkpoint& checkpoint, Backend& backend, const Model& model,
                      const Log& log) {
   if (model.fp8() == nullptr) return;
-  const auto pieces = with_prefix(kFp8HistoryPrefix, model.fp8()->pieces());
+  std::vector<TensorPiece> pieces = model.fp8()->pieces();
+  std::erase_if(pieces, [&](const TensorPiece& piece) {
+    return lacks_part_of(checkpoint.info().model, piece.name);
+  });
+  pieces = with_prefix(kFp8HistoryPrefix, std::move(pieces));
   const auto stored = checkpoint.find(pieces.front().name);
   if (stored && stored->shape == pieces.front().logical_shape) {
     read_pieces(checkpoint, backend, pieces);

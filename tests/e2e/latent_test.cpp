@@ -81,7 +81,8 @@ TEST_F(LatentRuns, DetachedModulesLeaveTheDecodersTrainingAsItWas) {
   const Metrics detached = fresh("--clip-grad 0 --mtp-detach-heads");
   const Metrics plain = fresh("--clip-grad 0 --mtp-num-layers 0");
   EXPECT_EQ(detached.column("loss"), plain.column("loss"));
-  EXPECT_EQ(detached.validations.back().at("loss"), plain.validations.back().at("loss"));
+  EXPECT_EQ(detached.validations.back().at("valid_loss"),
+            plain.validations.back().at("valid_loss"));
   EXPECT_NE(fresh("--clip-grad 0").column("loss"), plain.column("loss"));
 }
 
@@ -98,7 +99,13 @@ TEST_F(LatentRuns, ModulesAreAddedToACheckpointAndDroppedFromIt) {
   const Outcome shrunk = succeed(command("run", saving(experts + "--mtp-num-layers 0")));
   EXPECT_TRUE(mentions(shrunk.err, {"2 modules", "keep 0"}));
   EXPECT_FALSE(metrics("run").steps.back().contains("mtp_1 loss"));
-  EXPECT_EQ(succeed("bevatron inspect run").out.find("--mtp"), std::string::npos);
+  EXPECT_EQ(succeed("bevatron inspect run").out.find("--mtp-loss-scaling"), std::string::npos);
+}
+
+TEST_F(LatentRuns, NewModulesStartFp8ScalesOfTheirOwn) {
+  train("run", saving("--bf16 --fp8-format hybrid --mtp-num-layers 1 --exit-interval 2"));
+  const Metrics grown = train("run", saving("--bf16 --fp8-format hybrid --no-load-optim"));
+  EXPECT_NEAR(grown.steps.at(2).at("mtp_2 loss"), std::log(257), 0.3);
 }
 
 TEST_F(LatentRuns, AnExportForTransformersGoesWithoutTheModules) {

@@ -45,10 +45,10 @@ def weights_in(folder):
     return {name: value.squeeze(-1) for name, value in tensors.items()}
 
 
-def trained_model(bevatron, folder, data, flags):
+def trained_model(bevatron, folder, flags):
     """Two large steps take the gains and biases away from where they start."""
-    steps = "--train-iters 2 --lr 0.05 --no-save-optim --data-path"
-    bevatron("train", SIZES, flags, RUN, steps, data, "--save", folder)
+    steps = "--train-iters 2 --lr 0.05 --no-save-optim --mock-data"
+    bevatron("train", SIZES, flags, RUN, steps, "--save", folder)
     return weights_in(folder)
 
 
@@ -121,7 +121,7 @@ MEGATRON_DEEPSEEK = dict(
     ids=["deepseek", "plain-rope", "defaults"],
 )
 def test_losses_and_gradients_are_megatrons(bevatron, megatron, tmp_path, data, flags, settings):
-    weights = trained_model(bevatron, tmp_path / "start", data, flags)
+    weights = trained_model(bevatron, tmp_path / "start", flags)
     batch, losses, gradients = one_step(bevatron, tmp_path, data, "")
     settings = MEGATRON_SIZES | dict(normalization="LayerNorm") | settings
     their_losses, theirs = megatron(settings, weights, batch)
@@ -220,7 +220,7 @@ class Formulas:
 )
 def test_each_depth_is_averaged_over_its_own_tokens(bevatron, tmp_path, data, variant):
     flags = f"{DEEPSEEK} --v-head-dim 5 --mtp-num-layers 3 --mtp-loss-scaling-factor 0.9 {variant}"
-    weights = trained_model(bevatron, tmp_path / "start", data, flags)
+    weights = trained_model(bevatron, tmp_path / "start", flags)
     step = f"{PACKED} --global-batch-size 6 {variant}"
     batch, losses, gradients = one_step(bevatron, tmp_path, data, step)
 
@@ -248,9 +248,9 @@ def test_each_depth_is_averaged_over_its_own_tokens(bevatron, tmp_path, data, va
     ],
 )
 def test_the_cache_of_latents_gives_the_logits_of_the_whole_text(
-    bevatron, tmp_path, data, length, flags, options
+    bevatron, tmp_path, length, flags, options
 ):
-    weights = trained_model(bevatron, tmp_path / "run", data, f"{DEEPSEEK} {flags}")
+    weights = trained_model(bevatron, tmp_path / "run", f"{DEEPSEEK} {flags}")
     prompt = ("latent" * 90)[:length]
     ours, logits = greedy(bevatron, tmp_path / "run", prompt, 20, tmp_path / "logits")
     tokens = torch.tensor([*prompt.encode(), *ours["token_ids"][:-1]])

@@ -17,6 +17,7 @@ from gpu_check.models import (
     DELTA_NET,
     FP32,
     GPT,
+    LATENT,
     LLAMA,
     RETRO,
     TEXT,
@@ -109,6 +110,7 @@ CHECKS = [
     Check("generate/bf16", partial(generates, RECITER, f"{PROMPT} {BF16}")),
     Check("generate/fp32", partial(generates, GPT, PROMPT)),
     Check("generate/delta-net", partial(generates, DELTA_NET, PROMPT)),
+    Check("generate/latent", partial(generates, LATENT, PROMPT)),
     Check("retro/generate", partial(generates, RETRO, f"{PROMPT} --retro-project-dir project")),
     Check("images/generate", partial(generates, VISION, f"{PROMPT} --image seen-files/1.png")),
 ]
