@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from checkpoint_support import json_lines, read_native
 from test_transformers import greedy
+from torch.utils.flop_counter import FlopCounterMode
 
 END_OF_DOCUMENT = 256
 SIZES = """--num-layers 2 --hidden-size 24 --ffn-hidden-size 40 --num-attention-heads 4
@@ -257,3 +258,21 @@ def test_the_cache_of_latents_gives_the_logits_of_the_whole_text(
     model = Formulas({name: value.double() for name, value in weights.items()}, **options)
     assert len(logits) == 20
     assert (logits - next(model.logits(tokens))[-20:]).abs().max() < 1e-4
+
+
+def test_the_planned_flops_are_those_that_pytorch_counts(bevatron, tmp_path):
+    weights = trained_model(bevatron, tmp_path / "run", f"{DEEPSEEK} --v-head-dim 5")
+    model = Formulas({name: value.double() for name, value in weights.items()})
+
+    def planned(depths):
+        flags = f"--json --device h100 --layouts 0 --micro-batch-size 1 --mtp-num-layers {depths}"
+        plan = bevatron("plan --finetune --seq-length 33", flags, "--load", tmp_path / "run")
+        return json.loads(plan.stdout)["flops_per_step"]
+
+    with FlopCounterMode(display=False) as decoder:
+        next(model.logits(torch.arange(33)))
+    with FlopCounterMode(display=False) as layer:
+        model.layer("layers.0.", torch.ones(33, 24).double())
+    assert planned(0) == 3 * decoder.get_total_flops()
+    module = layer.get_total_flops() + 2 * 33 * 24 * (2 * 24 + 257)
+    assert planned(2) - planned(0) == 2 * 3 * module
