@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <limits>
+#include <map>
 
 #include "config/execution_settings.h"
 #include "config/flags/flag_table.h"
@@ -20,7 +21,7 @@ constexpr double kNotableBubble = 0.05;
 constexpr double kNeverFits = 1.05;
 constexpr double kSurelyFits = 0.85;
 /// Once it has enough layouts, the search rehearses more only up to this rehearsal_cost() in all.
-constexpr int64_t kSearchBudget = 30'000;
+constexpr int64_t kSearchBudget = 20'000;
 
 /// The run's flags, with `layout` in place of those on parallelism and recomputation.
 Flags with_layout(const Flags& flags, std::string_view layout) {
@@ -49,7 +50,9 @@ double least_expert_bytes(const TrainConfig& config) {
 struct Prospect {
   MeshShape mesh;
   std::string flags;
-  double seconds = 0;  ///< 0 if there is no sketch.
+  std::optional<Sketch> sketch;
+
+  double seconds() const { return sketch ? sketch->seconds : 0; }
 };
 
 class LayoutSearch {
@@ -62,14 +65,25 @@ class LayoutSearch {
   /// experts' grid or in recomputation, the first that fits stands for all.
   std::vector<Layout> find(int64_t wanted) {
     std::vector<Layout> layouts;
-    for (const Prospect& prospect : prospects()) {
-      const bool unsketched = prospect.seconds == 0;
-      if (std::ssize(layouts) >= wanted && spent_ > kSearchBudget && !unsketched) break;
+    // By tensor and pipeline size: how much more memory than its sketch the last layout took.
+    std::map<std::pair<int, int>, double> underrated;
+    for (const auto& [mesh, flags, sketch] : prospects()) {
+      if (sketch && std::ssize(layouts) >= wanted && spent_ > kSearchBudget) break;
+      const std::pair sizes(mesh.tp, mesh.pp);
       const auto is_alike = [&](const Layout& found) {
-        return found.mesh.tp == prospect.mesh.tp && found.mesh.pp == prospect.mesh.pp;
+        return std::pair(found.mesh.tp, found.mesh.pp) == sizes;
       };
       if (std::ranges::any_of(layouts, is_alike)) continue;
-      if (auto layout = best_form_of(prospect)) layouts.push_back(std::move(*layout));
+      if (sketch && underrated.contains(sizes) && sketch->peak_bytes + underrated[sizes] > room())
+        continue;
+      std::optional<Layout> layout = try_out(mesh, flags);
+      if (!layout) continue;
+      if (layout->forecast.fits(hardware_)) {
+        layouts.push_back(interleaved_if_faster(std::move(*layout)));
+      } else if (sketch) {
+        underrated[sizes] =
+            static_cast<double>(layout->forecast.bytes_on(hardware_)) - sketch->peak_bytes;
+      }
     }
     std::ranges::stable_sort(layouts, {}, [](auto& one) { return one.forecast.estimated_seconds; });
     if (std::ssize(layouts) > wanted) layouts.resize(wanted);
@@ -81,6 +95,8 @@ class LayoutSearch {
   }
 
  private:
+  double room() const { return static_cast<double>(hardware_.usable_bytes); }
+
   std::vector<Prospect> prospects() const {
     std::vector<Prospect> all;
     for (const MeshShape& mesh : candidate_meshes(config_, hardware_.network.ranks_per_host))
@@ -92,12 +108,12 @@ class LayoutSearch {
   /// For each grid of experts, without recomputation and then with it.
   void add_prospects(const MeshShape& plain, std::vector<Prospect>& all) const {
     const int host = hardware_.network.ranks_per_host;
-    const auto room = static_cast<double>(hardware_.usable_bytes);
     double to_beat = std::numeric_limits<double>::infinity();
     int exhausted_tp = 0;
     for (const MeshShape& mesh : with_expert_grids(plain, config_.model, host)) {
       const ExpertGrid grid = mesh.experts.value_or(ExpertGrid());
-      if (grid.tp == exhausted_tp || least_expert_bytes_ / (mesh.pp * grid.size()) > room) continue;
+      if (grid.tp == exhausted_tp || least_expert_bytes_ / (mesh.pp * grid.size()) > room())
+        continue;
       const std::string flags = usual_flags(mesh);
       for (const std::string& variant : {flags, flags + " --recompute-granularity full"}) {
         const std::optional<TrainConfig> config = configure(mesh, variant);
@@ -112,10 +128,9 @@ class LayoutSearch {
           if (variant == flags && grid.size() > host) exhausted_tp = grid.tp;
           break;
         }
-        if (sketch->peak_bytes <= room * kNeverFits)
-          all.push_back({mesh, variant, sketch->seconds});
-        if (sketch->peak_bytes <= room * kSurelyFits) to_beat = sketch->seconds;
-        if (sketch->peak_bytes <= room * kSurelyFits || sketch->state_bytes > room * kNeverFits)
+        if (sketch->peak_bytes <= room() * kNeverFits) all.push_back({mesh, variant, sketch});
+        if (sketch->peak_bytes <= room() * kSurelyFits) to_beat = sketch->seconds;
+        if (sketch->peak_bytes <= room() * kSurelyFits || sketch->state_bytes > room() * kNeverFits)
           break;
       }
     }
@@ -131,15 +146,13 @@ class LayoutSearch {
     return flags;
   }
 
-  /// Interleaved where that is faster. Nothing if it does not fit.
-  std::optional<Layout> best_form_of(const Prospect& prospect) {
-    std::optional<Layout> layout = if_it_fits(prospect.mesh, prospect.flags);
-    if (!layout || layout->forecast.bubble < kNotableBubble) return layout;
-    std::optional<Layout> interleaved =
-        if_it_fits(prospect.mesh, prospect.flags + " --num-virtual-stages-per-pipeline-rank 2");
-    const bool faster =
-        interleaved && interleaved->forecast.estimated_seconds < layout->forecast.estimated_seconds;
-    return faster ? interleaved : layout;
+  Layout interleaved_if_faster(Layout layout) {
+    if (layout.forecast.bubble < kNotableBubble) return layout;
+    const std::optional<Layout> interleaved =
+        try_out(layout.mesh, layout.flags + " --num-virtual-stages-per-pipeline-rank 2");
+    const bool better = interleaved && interleaved->forecast.fits(hardware_) &&
+                        interleaved->forecast.estimated_seconds < layout.forecast.estimated_seconds;
+    return better ? *interleaved : layout;
   }
 
   /// Nothing if `train` would refuse that layout.
@@ -158,13 +171,11 @@ class LayoutSearch {
     return findings.clean() ? std::optional(std::move(config)) : std::nullopt;
   }
 
-  std::optional<Layout> if_it_fits(const MeshShape& mesh, const std::string& layout) {
+  std::optional<Layout> try_out(const MeshShape& mesh, const std::string& layout) {
     const std::optional<TrainConfig> config = configure(mesh, layout);
     if (!config) return std::nullopt;
     spent_ += rehearsal_cost(*config);
-    Forecast forecast = forecast_run(*config, samples_, hardware_, Coverage::one_pipeline);
-    if (!forecast.fits(hardware_)) return std::nullopt;
-    return Layout{mesh, layout, std::move(forecast)};
+    return Layout{mesh, layout, forecast_run(*config, samples_, hardware_, Coverage::one_pipeline)};
   }
 
   const Flags& flags_;

@@ -45,8 +45,9 @@ std::optional<Sketch> sketch_run(const TrainConfig& config, std::span<const Samp
     return cost_of_stub(config, 2, with_experts, samples, hardware).plus(-1, one);
   };
   const PartCost mixture = model.has_experts() ? second_layer(2) : PartCost();
-  const PartCost dense =
-      model.expert_layers.size() < model.layers ? second_layer(routed) : PartCost();
+  // A few dense layers are not worth a rehearsal, and are taken to be like the others.
+  const bool few_dense = 10 * (model.layers - model.expert_layers.size()) < model.layers;
+  const PartCost dense = few_dense ? mixture : second_layer(routed);
   // The embedding and the output layer, and the memory that a layer needs only while it runs.
   const PartCost rest = one.plus(-1, model.has_experts() ? mixture : dense);
 

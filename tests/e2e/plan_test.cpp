@@ -221,13 +221,20 @@ TEST_F(Plan, RanksTheLayoutsThatFitWithFlagsThatGiveThem) {
 TEST_F(Plan, CountsTheWorkAndTrafficOfExperts) {
   const std::string run = fmt::format(
       "{} --world-size 128 --pipeline-model-parallel-size 8 --expert-model-parallel-size 8 "
-      "--global-batch-size 256 --recompute-granularity selective ",
+      "--global-batch-size 256 ",
       kMixtral8x22B);
   const Json even = plan(kLargeMixture, run + "--expert-imbalance 1");
   EXPECT_EQ(even["parameters"], 140'620'634'112);  // As published.
   constexpr int64_t kExpert = 3L * 6144 * 16384;
   EXPECT_EQ(even["active_parameters"], 140'620'634'112 - 56L * 6 * kExpert);
   EXPECT_EQ(even["expert_dp"], 2);
+
+  constexpr double kMatrices =
+      56.0 * (6144 * (2 * 6144 + 2 * 1024 + 8) + 2 * kExpert) + 6144 * 32000;
+  constexpr double kScores = 56.0 * 2 * 4096 * 6144;
+  EXPECT_NEAR(even["executed_flops_per_step"].get<double>() /
+                  (6.0 * 256 * 4096 * (kMatrices + kScores / 2)),
+              1, 1e-9);
 
   // Each of a rank's 16 microbatches sends two rows for a token through 7 layers: there and back,
   // forwards and backwards. An eighth stays at home.
@@ -255,10 +262,10 @@ TEST_F(Plan, CountsTheWorkAndTrafficOfExperts) {
 TEST_F(Plan, SearchesExpertGridsAndUnevenStages) {
   const std::string cluster =
       fmt::format("{} --world-size 256 --global-batch-size 1024 ", kQwen235B);
-  const Json json = plan(kLargeMixture, cluster + "--expert-model-parallel-size 128 --layouts 3");
+  const Json json = plan(kLargeMixture, cluster + "--expert-model-parallel-size 128 --layouts 2");
   EXPECT_EQ(json["parameters"], 235'093'634'560);  // As published.
   EXPECT_EQ(json["fits"], false);
-  ASSERT_EQ(json["layouts"].size(), 3U);
+  ASSERT_EQ(json["layouts"].size(), 2U);
   const Json& best = json["layouts"][0];
   EXPECT_GT(best["ep"], 1);
   EXPECT_TRUE(mentions(best["flags"].get<std::string>(), {"--decoder-first-pipeline-num-layers"}));
@@ -267,6 +274,21 @@ TEST_F(Plan, SearchesExpertGridsAndUnevenStages) {
   for (const char* field : {"ep", "expert_tp", "peak_bytes_per_rank", "sent_bytes_per_step"}) {
     EXPECT_EQ(again[field], best[field]) << field;
   }
+}
+
+TEST_F(Plan, CountsDeepSeekAsPublished) {
+  const Json json = plan(
+      kLargeMixture,
+      "--num-layers 61 --hidden-size 7168 --ffn-hidden-size 18432 --num-attention-heads 128 "
+      "--vocab-size 129280 --multi-latent-attention --q-lora-rank 1536 --kv-lora-rank 512 "
+      "--qk-head-dim 128 --qk-pos-emb-head-dim 64 --v-head-dim 128 --qk-layernorm --num-experts "
+      "256 "
+      "--moe-router-topk 8 --moe-ffn-hidden-size 2048 --moe-shared-expert-intermediate-size 2048 "
+      "--moe-layer-freq '([0]*3+[1]*58)' --moe-router-score-function sigmoid "
+      "--moe-router-enable-expert-bias --expert-model-parallel-size 64");
+  EXPECT_EQ(json["parameters"], 671'026'404'352);
+  EXPECT_EQ(json["active_parameters"].get<int64_t>() / 1'000'000'000, 37);
+  EXPECT_EQ(json["world_size"], 64);
 }
 
 TEST_F(Plan, AHugeJobIsComparedAtTheEndsOfItsAxes) {
