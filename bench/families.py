@@ -61,22 +61,24 @@ COMPILED = {"qwen3": "eager", "gemma3_text": "eager", "qwen3_5_text": "sdpa"}
 LARGEST_LOSS_GAP = {"fp32": 1e-3, "bf16": 1e-2}
 
 
-def write_model(family: str, folder: Path) -> int:
+def write_model(family: str, sizes: dict[str, int], folder: Path) -> int:
     """Returns the number of parameters."""
     library: Any = transformers
     torch.manual_seed(0)
-    config = library.AutoConfig.for_model(family, **COMMON, **FAMILIES[family])
+    config = library.AutoConfig.for_model(family, **COMMON, **sizes)
     model = library.AutoModelForCausalLM.from_config(config)
     model.save_pretrained(folder)
     return int(model.num_parameters())
 
 
 class Baseline:
-    """transformers in one mode. Every run starts from the folder's weights."""
+    """transformers in a mode ATTENTION[+EXPERTS][-compiled], always from the folder's weights."""
 
     def __init__(self, folder: Path, mode: str, precision: str) -> None:
+        attention, _, experts = mode.removesuffix("-compiled").partition("+")
+        chosen = dict(experts_implementation=experts) if experts else {}
         self.model: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, attn_implementation=mode.removesuffix("-compiled")
+            folder, dtype=torch.float32, attn_implementation=attention, **chosen
         )
         self.start = {name: value.clone() for name, value in self.model.state_dict().items()}
         self.autocast = precision == "bf16"
@@ -143,12 +145,10 @@ def compare(folder: Path, precision: str, modes: list[str], arguments: argparse.
     )
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("families", nargs="*", default=list(FAMILIES), help=", ".join(FAMILIES))
+def read_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
+    """Adds the options that compare() takes, and sets PyTorch up by them."""
     precisions = list(LARGEST_LOSS_GAP)
     parser.add_argument("--precisions", nargs="+", choices=precisions, default=precisions)
-    parser.add_argument("--modes", nargs="+", choices=MODES)
     parser.add_argument("--length", type=int, default=1024)
     parser.add_argument("--batch", type=int, default=1)
     parser.add_argument("--steps", type=int, default=3)
@@ -160,13 +160,27 @@ def main() -> None:
     torch.set_num_threads(arguments.threads)
     library: Any = transformers
     library.logging.disable_progress_bar()
+    return arguments
+
+
+def report(
+    family: str, sizes: dict[str, int], modes: list[str], arguments: argparse.Namespace
+) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        print(f"{family}, {write_model(family, sizes, Path(folder)) / 1e6:.1f}M parameters")
+        for precision in arguments.precisions:
+            result = compare(Path(folder), precision, modes, arguments)
+            print(f"  {precision}: {result}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("families", nargs="*", default=list(FAMILIES), help=", ".join(FAMILIES))
+    parser.add_argument("--modes", nargs="+", choices=MODES)
+    arguments = read_arguments(parser)
     for family in arguments.families:
         modes = arguments.modes or ["sdpa", "eager", f"{COMPILED[family]}-compiled"]
-        with tempfile.TemporaryDirectory() as folder:
-            print(f"{family}, {write_model(family, Path(folder)) / 1e6:.1f}M parameters")
-            for precision in arguments.precisions:
-                result = compare(Path(folder), precision, modes, arguments)
-                print(f"  {precision}: {result}", flush=True)
+        report(family, FAMILIES[family], modes, arguments)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """What tests need from outside the repository. Without it they are skipped, or in CI they fail."""
 
 import os
+from fnmatch import fnmatch
 from pathlib import Path
 
 import pytest
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, list_repo_files
 
 
 def do_without(reason):
@@ -14,7 +15,10 @@ def do_without(reason):
 def download(name, *files):
     """Returns a folder with at least those files of the model that match the patterns."""
     try:
-        return Path(snapshot_download(name, allow_patterns=list(files)))
+        # File by file, since a mirror may list only branches, and snapshot_download lists a commit.
+        wanted = [path for path in list_repo_files(name) if any(fnmatch(path, p) for p in files)]
+        paths = [hf_hub_download(name, path) for path in wanted]
+        return Path(paths[0].removesuffix(wanted[0]))
     except OSError as error:
         do_without(f"cannot download {name}: {error}")
 

@@ -1,63 +1,14 @@
-// Layouts against one rank, with ranks as threads; tests/e2e repeats the main ones with processes.
+// Layouts against one rank.
 
 #include <gtest/gtest.h>
 
 #include <random>
 
 #include "support/local_mesh.h"
-#include "train/rig.h"
+#include "train/layouts.h"
 
 namespace bevatron::test {
 namespace {
-
-struct RankResult {
-  std::vector<StepRecord> steps;
-  double valid_loss = 0;
-  NamedValues weights;
-  int64_t peak_bytes = 0;
-};
-
-std::vector<RankResult> run(const TrainConfig& config, const BatchSource& source, int steps = 3) {
-  std::vector<RankResult> results(config.mesh.world_size());
-  run_on_local_mesh(config.mesh, [&](Mesh& mesh) {
-    Rig rig(config, mesh);
-    RankResult& result = results[mesh.world->rank()];
-    for (int step = 0; step < steps; ++step) result.steps.push_back(rig.step(source));
-    result.valid_loss = rig.evaluate(source);
-    result.weights = rig.values(StateKind::master);
-    result.peak_bytes = rig.backend.memory_use().peak;
-  });
-  return results;
-}
-
-TrainConfig on_one_rank(TrainConfig config) {
-  config.mesh = {};
-  config.execution = {.dtype = config.execution.dtype};
-  config.optimizer.sharding = OptimizerSharding::none;
-  return config;
-}
-
-/// Returns the ranks' results.
-std::vector<RankResult> expect_same_as_one_rank(const TrainConfig& config,
-                                                const BatchSource& source) {
-  const RankResult expected = run(on_one_rank(config), source).front();
-  std::vector<RankResult> ranks = run(config, source);
-  for (const RankResult& rank : ranks) {
-    for (size_t step = 0; step < expected.steps.size(); ++step) {
-      EXPECT_NEAR(rank.steps[step].loss / expected.steps[step].loss, 1, 1e-4) << step;
-      EXPECT_NEAR(rank.steps[step].grad_norm / expected.steps[step].grad_norm, 1, 1e-4) << step;
-    }
-    EXPECT_NEAR(rank.valid_loss / expected.valid_loss, 1, 1e-4);
-    for (const auto& [name, values] : rank.weights) {
-      for (size_t i = 0; i < values.size(); ++i) {
-        if (values[i] == 0 || std::abs(values[i] - expected.weights.at(name)[i]) < 2e-4) continue;
-        ADD_FAILURE() << name << " differs at " << i;
-        break;
-      }
-    }
-  }
-  return ranks;
-}
 
 TEST(Parallel, RandomLayoutsAndShapesMatchOneRank) {
   for (unsigned seed = 0; seed < 56; ++seed) {

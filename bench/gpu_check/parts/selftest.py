@@ -11,6 +11,7 @@ from gpu_check.trial import COMPOSED_IN_FP32, NO_FP8_UNITS, Check, Trial, Turn, 
 
 # selftest includes shapes that the libraries do not take, to check what runs in their place.
 FALLBACKS = (
+    "its scores have a soft cap",
     COMPOSED_IN_FP32,
     NO_FP8_UNITS,
     "the fp8 units need widths that are multiples of 16",

@@ -10,6 +10,21 @@
 namespace bevatron {
 namespace {
 
+/// Moves the `count` heaviest of `queue`, which is in order of position, to its front. Tokens with
+/// the same text before them have the same weight but for rounding, which depends on the layout. So
+/// weights that close to the last one kept count as ties.
+void put_heaviest_first(std::vector<int32_t>& queue, size_t count, std::span<const float> weights) {
+  constexpr float kRounding = 1e-5F;
+  const auto weight = [&](int32_t i) { return std::isnan(weights[i]) ? 0 : weights[i]; };
+  std::vector<int32_t> ranked = queue;
+  const auto last = ranked.begin() + static_cast<int64_t>(count) - 1;
+  std::ranges::nth_element(ranked, last, std::greater(), weight);
+  const float border = weight(*last);
+  std::ranges::stable_sort(queue, std::greater(), [&](int32_t i) {
+    return std::abs(weight(i) - border) <= kRounding * border ? border : weight(i);
+  });
+}
+
 /// Megatron's iteration for the factors of the columns.
 std::vector<double> sinkhorn_factors(std::span<const float> logits, int64_t experts) {
   constexpr double kTolerance = 1e-4;
@@ -62,8 +77,7 @@ void drop_beyond_capacity(std::span<int32_t> choices, std::span<const float> wei
   for (std::vector<int32_t>& queue : queues) {
     if (static_cast<double>(queue.size()) <= capacity) continue;
     if (mixture.balancing.drop_policy == DropPolicy::probs) {
-      std::ranges::stable_sort(queue, std::greater(),
-                               [&](int32_t i) { return std::isnan(weights[i]) ? 0 : weights[i]; });
+      put_heaviest_first(queue, static_cast<size_t>(capacity), weights);
     }
     for (const int32_t i : std::span(queue).subspan(static_cast<size_t>(capacity)))
       choices[i] = kNoExpert;

@@ -1,0 +1,93 @@
+#include <gtest/gtest.h>
+
+#include "e2e/workspace.h"
+
+namespace bevatron::test {
+namespace {
+
+const std::string kBalanced =
+    std::string(kLlama) +
+    " --num-experts 8 --moe-ffn-hidden-size 16 --moe-router-score-function sigmoid "
+    "--moe-router-enable-expert-bias --moe-router-bias-update-rate 0.02 "
+    "--moe-expert-capacity-factor 1.1 "
+    "--moe-router-load-balancing-type aux_loss global_aux_loss --moe-aux-loss-coeff 0.01 0.2 "
+    "--moe-input-jitter-eps 0.05 --moe-shared-expert-intermediate-size 8 --moe-shared-expert-gate ";
+
+TEST(Mixture, ARunResumesOnOtherExpertLayouts) {
+  const Workspace work;
+  const Metrics whole = work.train("whole", kBalanced);
+  const std::string saving =
+      kBalanced + "--save saved --load saved --save-interval 2 --exit-interval 2 ";
+  work.train("parts",
+             saving + "--nproc 4 --expert-model-parallel-size 4 --use-distributed-optimizer");
+  work.train("parts",
+             saving + "--nproc 4 --expert-model-parallel-size 2 --tensor-model-parallel-size 2");
+  work.train("parts",
+             saving + "--nproc 4 --expert-model-parallel-size 2 --use-distributed-optimizer");
+  expect_same_training(work.train("parts", saving), whole, 1e-4);
+}
+
+TEST(Mixture, AResumeOnTheSameLayoutRepeatsEveryBit) {
+  const Workspace work;
+  const std::string flags = kBalanced + "--bf16 --nproc 2 --expert-model-parallel-size 2 ";
+  const std::string saving =
+      flags + "--save saved --load saved --save-interval 4 --exit-interval 4";
+  work.train("parts", saving);
+  expect_same_training(work.train("parts", saving), work.train("whole", flags), 0);
+}
+
+TEST(Mixture, NarrowTypesFollowFp32) {
+  const Workspace work;
+  const std::string flags = "--num-experts 4 --moe-router-topk 4 --moe-aux-loss-coeff 0.01 ";
+  const std::vector<double> wide = work.train("fp32", flags).column("loss");
+  for (const auto& [name, precision] :
+       {std::pair{"bf16", "--bf16"}, {"fp16", "--fp16 --loss-scale 512"}}) {
+    const std::vector<double> narrow = work.train(name, flags + precision).column("loss");
+    for (size_t step = 0; step < wide.size(); ++step)
+      EXPECT_NEAR(narrow.at(step) / wide[step], 1, 0.01) << name;
+  }
+}
+
+TEST(Mixture, GenerationDropsNothing) {
+  const Workspace work;
+  work.train("run", kBalanced + "--moe-expert-capacity-factor 0.2 --save saved --save-interval 8");
+  const std::string generate = "bevatron generate --load saved --temperature 0 ";
+  const std::string start = work.succeed(generate + "--prompt t --tokens 4").out;
+  const std::string whole = work.succeed(generate + "--prompt t --tokens 9").out;
+  const std::string prompt = start.substr(0, 5);
+  EXPECT_EQ(work.succeed(generate + "--tokens 5 --prompt '" + prompt + "'").out, whole);
+}
+
+TEST(Mixture, BadFlagsAreRefusedByName) {
+  const Workspace work;
+  const std::string experts = "--num-experts 4 ";
+  for (const auto& [flags, words] : std::vector<std::pair<std::string, std::string>>{
+           {"--expert-model-parallel-size 2", "needs a model with experts"},
+           {experts + "--expert-model-parallel-size 2", "for example with --nproc 2"},
+           {experts + "--expert-model-parallel-size 3 --nproc 3",
+            "--num-experts 4 is not a multiple"},
+           {experts + "--moe-router-topk 5", "--moe-router-topk is 5, but it must be from 1 to 4"},
+           {experts + "--moe-router-topk 1", "add --moe-router-pre-softmax"},
+           {experts + "--moe-router-enable-expert-bias", "--moe-router-score-function sigmoid"},
+           {experts + "--moe-router-num-groups 3 --moe-router-group-topk 1",
+            "--moe-router-num-groups 3"},
+           {experts + "--moe-router-num-groups 4 --moe-router-group-topk 1",
+            "cannot be chosen from"},
+           {experts + "--moe-router-group-topk 1", "--moe-router-num-groups"},
+           {experts + "--moe-layer-freq [1]", "lists 1 layers"},
+           {experts + "--moe-aux-loss-coeff 0.1 0.2", "give one for each"},
+           {experts + "--moe-router-load-balancing-type sinkhorn --moe-aux-loss-coeff 0.1",
+            "must be 0"},
+           {experts + "--moe-expert-capacity-factor 0", "would drop every token"},
+           {experts + "--moe-apply-probs-on-input", "needs --moe-router-topk 1"},
+           {experts + "--moe-shared-expert-gate", "needs --moe-shared-expert-intermediate-size"},
+           {experts + "--topk 1", "Megatron-DeepSpeed's experts"},
+           {experts + "--bf16 --fp8-format hybrid", "does not cover experts"},
+           {"--activation-func-clamp-value 7", "need a gated MLP"},
+           {"--num-experts 4096 --num-layers 10000", "experts that a model may have"}}) {
+    EXPECT_TRUE(mentions(work.failure(flags, 2), words)) << flags;
+  }
+}
+
+}  // namespace
+}  // namespace bevatron::test
