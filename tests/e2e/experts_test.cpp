@@ -85,7 +85,7 @@ TEST(Mixture, BadFlagsAreRefusedByName) {
            {experts + "--bf16 --fp8-format hybrid", "does not cover experts"},
            {"--activation-func-clamp-value 7", "need a gated MLP"},
            {"--num-experts 4096 --num-layers 10000", "experts that a model may have"}}) {
-    EXPECT_TRUE(mentions(work.failure(flags, 2), words)) << flags;
+    EXPECT_TRUE(mentions(work.failure(flags, 2), {words})) << flags;
   }
 }
 
