@@ -34,8 +34,9 @@ class ExpertReader {
     if (experts < 2) return stay_dense();
     if (fresh_ && changes_.saved != nullptr) {
       return findings_.problem(
-          "--num-experts {} is given, but {} is a dense model; remove the flag", experts,
-          changes_.saved->folder.string());
+          "--num-experts {} is given, but {} is a dense model; remove the flag, or train with "
+          "--moe-use-upcycling to make experts of its MLPs",
+          experts, changes_.saved->folder.string());
     }
     refuse_deepspeed();
     changes_.take("--num-experts", mixture_.experts);

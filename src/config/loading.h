@@ -24,9 +24,13 @@ struct Source {
   bool unasked = false;                    ///< It is such a rerun, and no --load named it.
   bool save_is_vacant = false;
   std::string damage;  ///< Of the newest checkpoint, if that had to be passed over.
-  std::optional<int64_t> replaces_from;  ///< As SaveConfig's.
+  std::optional<int64_t> replaces_from;    ///< As SaveConfig's.
+  std::optional<CheckpointInfo> upcycled;  ///< The checkpoint's, with the experts that it will get.
 
-  const CheckpointInfo* info() const { return checkpoint ? &checkpoint->info() : nullptr; }
+  const CheckpointInfo* info() const {
+    if (upcycled) return &*upcycled;
+    return checkpoint ? &checkpoint->info() : nullptr;
+  }
   /// The state of the run that goes on, if one does.
   const TrainingState* resumed() const {
     return checkpoint && !weights_only && info()->training ? &*info()->training : nullptr;

@@ -7,6 +7,7 @@
 #include "config/hub_names.h"
 #include "config/same_run.h"
 #include "config/saved_data.h"
+#include "config/upcycling_settings.h"
 #include "formats/open.h"
 
 namespace bevatron {
@@ -145,7 +146,9 @@ class SourceChooser {
   Source named_source() {
     Source source = load_.empty() ? Source{} : open_named("--load", load_);
     if (source.checkpoint) {
-      source.weights_only = flags_.has("--finetune");
+      const bool upcycles =
+          flags_.has("--moe-use-upcycling") && !source.info()->model.has_experts();
+      source.weights_only = flags_.has("--finetune") || upcycles;
       source.own = loads_own_ && !source.weights_only;
       return source;
     }
@@ -229,6 +232,7 @@ Source read_training_source(const Flags& flags, Findings& findings, const Log& l
   Source source = SourceChooser(flags, findings, log).choose();
   if (source.resumed() == nullptr || flags.has("--skip-train")) keep_to_newest(source, findings);
   settle_doubts(source, flags, findings);
+  read_upcycling(source, flags, findings, log);
   return source;
 }
 

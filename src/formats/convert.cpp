@@ -27,7 +27,9 @@ void check_options(const ConvertOptions& options) {
   if (options.format == CheckpointFormat::native && dtype != DType::f32) {
     fail<UsageError>("--to native always holds fp32 weights, so it cannot be {}", name_of(dtype));
   }
-  if (options.format != CheckpointFormat::megatron && (options.tp != 1 || options.pp != 1)) {
+  if (options.format != CheckpointFormat::megatron &&
+      (options.tp != 1 || options.pp != 1 || options.ep != 1 ||
+       options.expert_tp.value_or(1) != 1)) {
     fail<UsageError>(
         "parallel sizes apply only to --to megatron; other formats load on any layout");
   }

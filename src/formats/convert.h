@@ -23,6 +23,9 @@ struct ConvertOptions {
   std::optional<DType> dtype;
   int tp = 1;  ///< Megatron only: the layout that will load the result.
   int pp = 1;
+  int ep = 1;
+  std::optional<int64_t> expert_tp;         ///< By default `tp`, or 1 for experts with biases.
+  bool grouped_experts = false;             ///< Megatron only: its --moe-grouped-gemm.
   std::optional<bool> local_layers;         ///< Megatron only; by default as the run had them.
   std::optional<int64_t> vocab_multiple;    ///< Megatron only; by default the source's.
   std::optional<TokenizerSpec> tokenizer;   ///< Takes the place of the source's.

@@ -6,6 +6,7 @@
 
 #include "checkpoint/rectangles.h"
 #include "formats/loading.h"
+#include "formats/upcycling.h"
 #include "models/attachments.h"
 
 namespace bevatron {
@@ -223,8 +224,10 @@ TrainingState start_or_resume(const TrainConfig& config, const std::optional<Dat
     const bool has_new_rows = config.model.vocab_size > info.model.vocab_size;
     std::erase_if(pieces, [&](const auto& piece) { return lacks_part_of(info.model, piece.name); });
     const bool has_new_parts = has_more_parts(config.model, info.model);
+    const bool has_new_experts = config.model.has_experts() && !info.model.has_experts();
     // What is not read over is new.
-    if (has_new_parts || has_new_rows) initialize_weights(learner, config.seed);
+    if (has_new_parts || has_new_rows || has_new_experts) initialize_weights(learner, config.seed);
+    if (has_new_experts) upcycle(checkpoint, config.model, config.seed, backend, pieces);
     if (has_new_rows) pieces = within_vocabulary(std::move(pieces), info.model.vocab_size);
     read_pieces(checkpoint, backend, pieces);
   });

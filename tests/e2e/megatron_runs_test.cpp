@@ -13,7 +13,11 @@ class MegatronRuns : public ::testing::Test, protected Workspace {
   void SetUp() override {
     SKIP_WITHOUT_SHARED();
     expected_ = read_json_file(shared_path("reference/megatron/expected.json"));
+    experts_ = expected_["cases"]["moe_dist"];  // It has no optimizer to resume with.
     expected_["cases"].erase("moe_dist");
+    // Megatron keeps its sums after logging the first step, so its second figure is a mean of two.
+    Json& balancing = experts_["finetune"]["load_balancing_loss"];
+    balancing[1] = 2 * balancing[1].get<double>() - balancing[0].get<double>();
     ASSERT_EQ(expected_["cases"].size(), 5);
     succeed(fmt::format("cp -r '{0}'/core/a_u16.* '{0}'/megatron/* . && chmod -R u+w .",
                         shared_path("reference").string()));
@@ -28,7 +32,8 @@ class MegatronRuns : public ::testing::Test, protected Workspace {
     SCOPED_TRACE(fmt::format("{} {}", folder, flags));
     std::filesystem::remove(path() / "steps.jsonl");
     succeed(training(folder, flags) + " --metrics-file steps.jsonl");
-    for (const char* field : {"loss", "grad_norm"}) {
+    for (const char* field : {"loss", "grad_norm", "load_balancing_loss"}) {
+      if (field == std::string_view("load_balancing_loss") && !wanted.contains(field)) continue;
       const std::vector<double> values = metrics("steps").column(field);
       ASSERT_EQ(values.size(), wanted[field].size());
       for (size_t step = 0; step < values.size(); ++step) {
@@ -39,6 +44,7 @@ class MegatronRuns : public ::testing::Test, protected Workspace {
   }
 
   Json expected_;
+  Json experts_;
 };
 
 TEST_F(MegatronRuns, EachResumesAndFineTunesWithTheFlagsOfItsScript) {
@@ -58,6 +64,27 @@ TEST_F(MegatronRuns, EachResumesOnOtherLayouts) {
     expect_steps(name, has_two_layers ? "--nproc 2 --pipeline-model-parallel-size 2" : "--nproc 2",
                  reference["resume"]);
   }
+}
+
+TEST_F(MegatronRuns, AMixtureOfExpertsFineTunesOnAnyLayout) {
+  const std::string script =
+      experts_["model"].get<std::string>() + " " + experts_["tokenizer"].get<std::string>();
+  for (const std::string& flags :
+       {script, std::string("--nproc 2 --expert-model-parallel-size 2"),
+        std::string("--nproc 4 --expert-model-parallel-size 2 --pipeline-model-parallel-size 2"),
+        std::string("--nproc 4 --expert-model-parallel-size 2 --tensor-model-parallel-size 2 "
+                    "--sequence-parallel --use-distributed-optimizer")}) {
+    expect_steps("moe_dist", flags + " --finetune --exit-interval 3", experts_["finetune"]);
+  }
+}
+
+TEST_F(MegatronRuns, AMixtureOfExpertsComesBackFromTheFilesOfItsRanks) {
+  succeed(
+      "bevatron convert --load moe_dist --save ranks --to megatron --tensor-model-parallel-size 2 "
+      "--pipeline-model-parallel-size 2 --expert-model-parallel-size 2 --moe-grouped-gemm "
+      "--transformer-impl transformer_engine");
+  EXPECT_TRUE(std::filesystem::exists(path() / "ranks/iter_0000003/mp_rank_01_001_001"));
+  expect_steps("ranks", "--finetune --exit-interval 3", experts_["finetune"]);
 }
 
 TEST_F(MegatronRuns, AConversionResumesLikeItsSource) {

@@ -1,5 +1,6 @@
 """Fixtures for the tests that compare the executable with independent libraries."""
 
+import importlib
 import os
 import subprocess
 from pathlib import Path
@@ -31,3 +32,10 @@ def bevatron(executable):
         return result
 
     return run
+
+
+@pytest.fixture(scope="session")
+def megatron():
+    """Calls a function of megatron_core_trainer."""
+    with importlib.import_module("megatron_runs").megatron_process() as call:
+        yield call

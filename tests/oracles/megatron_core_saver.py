@@ -19,7 +19,10 @@ import torch.nn.functional as F
 from megatron.core import dist_checkpointing, parallel_state, tensor_parallel
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
 from megatron.core.models.gpt import GPTModel
-from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.gpt.gpt_layer_specs import (
+    get_gpt_decoder_block_spec,
+    get_gpt_layer_local_spec,
+)
 from megatron.core.optimizer import AdamOptimizerConfig, get_megatron_optimizer
 from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.transformer import TransformerConfig
@@ -34,13 +37,33 @@ LAYOUTS = {
     "tp2_dp2": dict(tensor_model_parallel_size=2, bf16=True, params_dtype=torch.bfloat16),
     "pp2_dp2": dict(pipeline_model_parallel_size=2, num_layers_in_first_pipeline_stage=1),
 }
+EXPERTS = dict(
+    num_moe_experts=4,
+    moe_ffn_hidden_size=10,
+    moe_router_score_function="sigmoid",
+    moe_router_enable_expert_bias=True,
+    moe_shared_expert_intermediate_size=14,
+    moe_shared_expert_gate=True,
+    add_bias_linear=False,
+    expert_model_parallel_size=2,
+)
+LAYOUTS |= {
+    "tp2_ep2": EXPERTS | LAYOUTS["tp2_dp2"],
+    "tp2_ep4": EXPERTS
+    | dict(
+        tensor_model_parallel_size=2, expert_model_parallel_size=4, expert_tensor_parallel_size=1
+    ),
+    "pp2_ep2": EXPERTS | LAYOUTS["pp2_dp2"] | dict(moe_layer_freq=[1, 0, 1]),
+}
 
 
-def stepped_model(config, buckets):
+def stepped_model(config, buckets, distributed=True):
     torch.manual_seed(parallel_state.get_pipeline_model_parallel_rank())
     model = GPTModel(
         config,
-        get_gpt_layer_local_spec(),
+        get_gpt_decoder_block_spec(config, False)
+        if config.num_moe_experts
+        else get_gpt_layer_local_spec(),
         38,
         16,
         pre_process=parallel_state.is_pipeline_first_stage(),
@@ -51,22 +74,27 @@ def stepped_model(config, buckets):
         if parameter.dim() == 1:  # They start alike, which would hide a swap.
             place = parallel_state.get_tensor_model_parallel_rank() if "qkv" in name else 0
             parameter.data.normal_(generator=torch.Generator().manual_seed(hash(name) + place))
+        elif ".experts." in name:  # So do the ranks' experts.
+            place = parallel_state.get_expert_tensor_and_model_parallel_rank()
+            parameter.data.normal_(generator=torch.Generator().manual_seed(hash(name) + place))
+    for name, buffer in model.named_buffers():
+        buffer.normal_(generator=torch.Generator().manual_seed(hash(name)))
     buffers = DistributedDataParallelConfig(
-        use_distributed_optimizer=True,
+        use_distributed_optimizer=distributed,
         grad_reduce_in_fp32=True,
         overlap_grad_reduce=buckets,
         bucket_size=BUCKET,
     )
     wrapped = DistributedDataParallel(config, buffers, model)
     settings = AdamOptimizerConfig(
-        lr=0.0, min_lr=0.0, bf16=config.bf16, use_distributed_optimizer=True
+        lr=0.0, min_lr=0.0, bf16=config.bf16, use_distributed_optimizer=distributed
     )
     optimizer = get_megatron_optimizer(settings, [wrapped])
-    (inner,) = optimizer.chained_optimizers
     for parameter in model.parameters():
         parameter.main_grad.copy_(parameter.detach())
-    inner.prepare_grads()
-    inner.optimizer.step()
+    for inner in optimizer.chained_optimizers:
+        inner.prepare_grads()
+        inner.optimizer.step()
     return model, optimizer
 
 
@@ -76,7 +104,12 @@ def common_state(config, optimizer):
         tensor_model_parallel_size=config.tensor_model_parallel_size,
         pipeline_model_parallel_size=config.pipeline_model_parallel_size,
         data_parallel_size=parallel_state.get_data_parallel_world_size(),
-        use_distributed_optimizer=True,
+        **{
+            key: value for key, value in vars(config).items() if key.startswith(("moe_", "expert_"))
+        },
+        num_experts=config.num_moe_experts,
+        use_legacy_models=False,
+        use_distributed_optimizer=optimizer.config.use_distributed_optimizer,
         ddp_bucket_size=BUCKET,
         norm_epsilon=config.layernorm_epsilon,
         max_position_embeddings=16,
@@ -103,9 +136,15 @@ def save_by_rank(folder, config, model, optimizer):
     name = f"mp_rank_{parallel_state.get_tensor_model_parallel_rank():02}"
     if config.pipeline_model_parallel_size > 1:
         name += f"_{parallel_state.get_pipeline_model_parallel_rank():03}"
+    if config.expert_model_parallel_size > 1:
+        name += f"_{parallel_state.get_expert_model_parallel_rank():03}"
     (folder / name).mkdir(parents=True, exist_ok=True)
-    optimizer.save_parameter_state(folder / name / "distrib_optim.pt")
-    if parallel_state.get_data_parallel_rank() == 0:
+    if optimizer.config.use_distributed_optimizer:
+        optimizer.save_parameter_state(folder / name / "distrib_optim.pt")
+    if 0 in (
+        parallel_state.get_data_parallel_rank(),
+        parallel_state.get_expert_data_parallel_rank(),
+    ):
         state = dict(model=model.state_dict(), optimizer=optimizer.state_dict())
         torch.save(common_state(config, optimizer) | state, folder / name / "model_optim_rng.pt")
 
@@ -124,14 +163,21 @@ def run_rank(rank, root):
             use_cpu_initialization=True,
         )
         parallel_state.initialize_model_parallel(
-            config.tensor_model_parallel_size, config.pipeline_model_parallel_size
+            config.tensor_model_parallel_size,
+            config.pipeline_model_parallel_size,
+            expert_model_parallel_size=config.expert_model_parallel_size,
+            expert_tensor_parallel_size=config.expert_tensor_parallel_size,
         )
         with OnCpu():
             stepped = stepped_model(config, buckets=True)
             save_by_rank(root / f"{name}.torch", config, *stepped)
-            for sharding in SHARDINGS:
+            if config.num_moe_experts:
+                save_distributed(root / f"{name}.{SHARDINGS[0]}", config, *stepped, SHARDINGS[0])
+                stepped = stepped_model(config, buckets=False, distributed=False)
+                save_by_rank(root / f"{name}.plain", config, *stepped)
+            for sharding in [] if config.num_moe_experts else SHARDINGS:
                 save_distributed(root / f"{name}.{sharding}", config, *stepped, sharding)
-            if config.pipeline_model_parallel_size == 1:
+            if name == "tp2_dp2":
                 stepped = stepped_model(config, buckets=False)
                 save_distributed(root / f"{name}.one_bucket", config, *stepped, SHARDINGS[-1])
         parallel_state.destroy_model_parallel()

@@ -58,15 +58,21 @@ class TestDistributedOptimizer:
             for layout in ("tp2_dp2", "pp2_dp2")
             for form in ("torch", "dp_reshardable", "dp_zero_gather_scatter")
         ]
-        + ["tp2_dp2.one_bucket"],
+        + ["tp2_dp2.one_bucket"]
+        + [
+            f"{layout}.{form}"
+            for layout in ("tp2_ep2", "tp2_ep4", "pp2_ep2")
+            for form in ("torch", "dp_reshardable", "plain")
+        ],
     )
     def test_each_weight_gets_its_own_state(self, bevatron, saved, tmp_path, name):
         index, tensors = read_native(convert(bevatron, saved / name, tmp_path / "out", "native"))
         optimizer = index["training"]["optimizer"]
         assert (optimizer["adam_steps"], optimizer["schedule_position"]["samples"]) == (1, 4)
         weights = {k: v for k, v in tensors.items() if not k.startswith("adam_")}
-        assert len(tensors) == 3 * len(weights)
-        for key, weight in weights.items():
+        trained = {k: v for k, v in weights.items() if not k.endswith("expert_bias")}
+        assert len(tensors) == len(weights) + 2 * len(trained)
+        for key, weight in trained.items():
             assert weight.all(), key
             close = dict(rtol=1e-5, atol=0)
             torch.testing.assert_close(tensors["adam_mean." + key], 0.1 * weight, **close)
@@ -78,6 +84,29 @@ class TestDistributedOptimizer:
             file.unlink()
         alone = convert(bevatron, plain, tmp_path / "alone", "native", "--no-load-optim")
         assert_same_tensors(weights, read_native(alone)[1])
+
+    @pytest.mark.parametrize("layout, ep, etp", [("tp2_ep2", 2, 2), ("tp2_ep4", 4, 1)])
+    def test_an_export_has_megatrons_own_files(self, bevatron, saved, tmp_path, layout, ep, etp):
+        sizes = f"""--tensor-model-parallel-size 2 --expert-model-parallel-size {ep}
+        --expert-tensor-parallel-size {etp} --dtype {"bf16" if etp == 2 else "fp32"}"""
+        flags = f"{sizes} --transformer-impl local --make-vocab-size-divisible-by 1"
+        out = convert(
+            bevatron, saved / f"{layout}.dp_reshardable", tmp_path / "out", "megatron", flags
+        )
+        files = sorted((saved / f"{layout}.plain").glob("*/model_optim_rng.pt"))
+        assert [f.parent.name for f in files] == sorted(f.name for f in out.glob("*/mp_rank_*"))
+        for file in files:
+            theirs = torch.load(file, weights_only=False)
+            ours = torch.load(next(out.glob(f"*/{file.parent.name}/*.pt")), weights_only=False)
+            for name, tensor in theirs["model"].items():
+                assert tensor is None or torch.equal(ours["model"][name], tensor), name
+            for link, wanted in zip(ours["optimizer"], theirs["optimizer"], strict=True):
+                adam, wanted = link.get("optimizer", link), wanted.get("optimizer", wanted)
+                torch.testing.assert_close(adam["state"], wanted["state"])
+                for key in "params", "is_expert_parallel", "wd_mult":
+                    assert [g[key] for g in adam["param_groups"]] == [
+                        g[key] for g in wanted["param_groups"]
+                    ]
 
     def test_state_that_megatron_saved_out_of_place_is_refused(self, bevatron, saved, tmp_path):
         message = refusal(bevatron, saved / "tp2_dp2.fully_reshardable", tmp_path / "out", status=2)

@@ -20,6 +20,9 @@ namespace {
 ConvertOptions read_options(const Flags& flags, Findings& findings) {
   ConvertOptions options{.tp = static_cast<int>(*flags.integer("--tensor-model-parallel-size")),
                          .pp = static_cast<int>(*flags.integer("--pipeline-model-parallel-size"))};
+  options.ep = static_cast<int>(*flags.integer("--expert-model-parallel-size"));
+  options.expert_tp = flags.integer("--expert-tensor-parallel-size");
+  options.grouped_experts = flags.has("--moe-grouped-gemm");
   if (flags.has("--to")) {
     options.format = flags.choice<CheckpointFormat>("--to");
   } else {

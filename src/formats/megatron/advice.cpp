@@ -6,22 +6,14 @@
 
 #include "base/numbers.h"
 #include "checkpoint/tokenizer_copy.h"
+#include "formats/megatron/expert_arguments.h"
+#include "formats/megatron/latent_arguments.h"
+#include "formats/megatron/look_ahead_arguments.h"
 #include "models/options.h"
 #include "models/vision/presets.h"
 
 namespace bevatron::megatron {
 namespace {
-
-struct CommandLine {
-  void add(const char* flag, const auto& value) {
-    words.insert(words.end(), {flag, fmt::format("{}", value)});
-  }
-  void toggle(const char* flag, bool on = true) {
-    if (on) words.emplace_back(flag);
-  }
-
-  std::vector<std::string> words;
-};
 
 void add_size_flags(CommandLine& line, const ModelSpec& model) {
   line.add("--num-layers", model.layers);
@@ -42,14 +34,15 @@ bool has_whole_base(const ModelSpec& model) {
   return model.rotary.base == std::floor(model.rotary.base);
 }
 
-void add_position_flags(CommandLine& line, const ModelSpec& model) {
+/// `turns` tells whether any channels are rotary ones.
+void add_position_flags(CommandLine& line, const ModelSpec& model, bool turns) {
   constexpr std::array kTypes{"learned_absolute", "rope", "none"};
   line.add("--position-embedding-type",
            model.rotary.yarn ? "yarn" : kTypes.at(static_cast<size_t>(model.positions)));
   if (model.attention_window > 0) {
     line.add("--window-size", fmt::format("{},0", model.attention_window - 1));
   }
-  if (model.positions != PositionKind::rotary) return;
+  if (!turns) return;
   const RotaryConfig& rotary = model.rotary;
   if (has_whole_base(model)) line.add("--rotary-base", fmt::format("{:.0f}", rotary.base));
   line.add("--rotary-percent", rotary.percent);
@@ -76,15 +69,19 @@ void add_position_flags(CommandLine& line, const ModelSpec& model) {
 
 void add_layer_flags(CommandLine& line, const ModelSpec& model) {
   const bool tanh = model.activation == Activation::gelu_tanh;
-  const bool gated = is_gated(model.activation);
+  const bool swiglu = model.activation == Activation::swiglu;
   line.add("--normalization", model.norm.kind == NormKind::rms ? "RMSNorm" : "LayerNorm");
   line.add("--norm-epsilon", model.norm.epsilon);
   line.toggle("--apply-layernorm-1p", model.norm.zero_centered);
-  line.toggle("--swiglu", model.activation == Activation::swiglu);
+  line.toggle("--swiglu", swiglu);
   line.toggle("--quick-geglu", model.activation == Activation::quick_geglu);
   line.toggle("--squared-relu", model.activation == Activation::squared_relu);
   line.toggle("--openai-gelu", tanh && !model.linear_bias);
-  line.toggle("--no-bias-gelu-fusion", !tanh && !gated);
+  line.toggle("--no-bias-gelu-fusion", !tanh && !swiglu);
+  line.toggle("--no-bias-swiglu-fusion", swiglu && !can_fuse_swiglu(model));
+  const auto [clamp, offset] = model.gate_limits;
+  if (clamp > 0) line.add("--activation-func-clamp-value", clamp);
+  if (offset != 0) line.add("--glu-linear-offset", offset);
   line.toggle("--disable-bias-linear", !model.linear_bias);
   line.toggle("--add-qkv-bias", model.qkv_bias && !model.linear_bias);
   line.toggle("--untie-embeddings-and-output-weights", !model.tied_output);
@@ -147,7 +144,7 @@ void add_tokenizer_flags(CommandLine& line, const CheckpointInfo& info, int64_t 
 /// NullTokenizer has one id fewer.
 bool pads_alike(const CheckpointInfo& info, const ExportLayout& layout, int64_t ids) {
   const auto fits = [&](int64_t size) {
-    return round_up(size, info.model.vocab_multiple * layout.tp) == layout.padded_vocab;
+    return round_up(size, info.model.vocab_multiple * layout.grid.tp) == layout.padded_vocab;
   };
   return info.tokenizer && fits(ids) && (!has_no_files(*info.tokenizer) || fits(ids - 1));
 }
@@ -164,6 +161,11 @@ std::string describe_export(const CheckpointInfo& info, const ExportLayout& layo
         "Under --transformer-impl {0}, Megatron would not load the norms; for that, convert with "
         "--transformer-impl {0}.\n",
         local ? "transformer_engine" : "local");
+  }
+  if (info.model.has_experts() && !local) {
+    text += fmt::format(
+        "{0} --moe-grouped-gemm, Megatron would not load the experts; for that, convert {1} it.\n",
+        layout.grouped_experts ? "Without" : "Under", layout.grouped_experts ? "without" : "with");
   }
   if (const int64_t padding = layout.padded_vocab - info.model.vocab_size; padding > 0) {
     text += fmt::format(
@@ -189,11 +191,15 @@ LoadingAdvice loading_advice(const CheckpointInfo& info, const ExportLayout& lay
   line.add("--transformer-impl", transformer_impl(model, layout));
   line.toggle("--bf16", layout.dtype == DType::bf16);
   line.toggle("--fp16", layout.dtype == DType::f16);
-  line.add("--tensor-model-parallel-size", layout.tp);
+  line.add("--tensor-model-parallel-size", layout.grid.tp);
   line.add("--pipeline-model-parallel-size", layout.pp);
-  add_size_flags(line, model);
-  add_position_flags(line, model);
-  add_layer_flags(line, model);
+  const ModelSpec usual = without_latent(model);
+  add_size_flags(line, usual);
+  add_position_flags(line, usual, model.positions == PositionKind::rotary || model.latent);
+  add_layer_flags(line, usual);
+  if (model.has_experts()) add_mixture_flags(line, model, layout);
+  if (model.latent) add_latent_flags(line, model);
+  if (model.look_ahead.depths > 0) add_look_ahead_flags(line, model.look_ahead);
   if (model.retro) add_retro_flags(line, *model.retro);
   if (model.vision) {
     add_vision_flags(line, *model.vision,

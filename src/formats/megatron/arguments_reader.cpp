@@ -7,6 +7,9 @@
 #include "checkpoint/settings.h"
 #include "formats/hugging_face/config.h"
 #include "formats/image_format_copy.h"
+#include "formats/megatron/expert_arguments.h"
+#include "formats/megatron/latent_arguments.h"
+#include "formats/megatron/look_ahead_arguments.h"
 #include "formats/megatron/retro.h"
 #include "formats/megatron/tensors.h"
 #include "formats/megatron/vision.h"
@@ -19,26 +22,10 @@ namespace {
 
 /// Options that change what a model computes but add no tensor by which they would be noticed.
 void refuse_unsupported(const PickleFields& args) {
-  for (const char* key :
-       {"apply_residual_connection_post_layernorm", "use_alibi_mask", "alibi", "qk_l2_norm",
-        "multi_latent_attention", "use_mup", "glu_activation", "softmax_scale",
-        "activation_func_clamp_value", "mtp_num_layers", "num_experts", "hybrid_override_pattern",
-        "encoder_pipeline_model_parallel_size"}) {
-    const PickleValue* value = args.value().find(key);
-    // Megatron-DeepSpeed spells "no experts" as [1].
-    if (value == nullptr || value->integers() == std::vector<int64_t>{1}) continue;
-    const bool whole =
-        value->kind == PickleValue::Kind::boolean || value->kind == PickleValue::Kind::integer;
-    if (whole && value->integer == 0) continue;
-    fail("{} was trained with `{}`, which is not supported", args.origin(), key);
-  }
-  if (args.get("glu_linear_offset", 0.0) != 0) {
-    fail("{} was trained with `glu_linear_offset`, which is not supported", args.origin());
-  }
-  if (args.has("experimental_attention_variant")) {
-    fail("{} was trained with `experimental_attention_variant`, which is not supported",
-         args.origin());
-  }
+  refuse_settings(
+      args, {"apply_residual_connection_post_layernorm", "use_alibi_mask", "alibi", "qk_l2_norm",
+             "use_mup", "glu_activation", "softmax_scale", "hybrid_override_pattern",
+             "encoder_pipeline_model_parallel_size", "experimental_attention_variant"});
 }
 
 PositionKind read_positions(const PickleFields& args, bool has_table) {
@@ -145,7 +132,7 @@ void add_idle_rotary_settings(const PickleFields& args, CheckpointInfo& info) {
 /// The settings that `args` record, although they may have had no effect on the run.
 void add_idle_settings(const PickleFields& args, bool trained, CheckpointInfo& info) {
   const ModelSpec& model = info.model;
-  if (trained && model.positions == PositionKind::rotary && !model.rotary.yarn)
+  if (trained && model.positions == PositionKind::rotary && !model.rotary.yarn && !model.latent)
     add_idle_rotary_settings(args, info);
   if (model.activation == Activation::gelu_erf && ignores_openai_gelu(args)) {
     info.doubts.push_back(Doubt::idle_openai_gelu);
@@ -179,30 +166,53 @@ void read_options(const PickleFields& args, ModelSpec& model) {
   });
 }
 
+GateLimits read_gate_limits(const PickleFields& args, Activation activation) {
+  if (!is_gated(activation)) return {};
+  const GateLimits limits{args.get("activation_func_clamp_value", 0.0),
+                          args.get("glu_linear_offset", 0.0)};
+  // Only the versions that have --mtp-hsm are known to clamp in that kernel.
+  const bool in_doubt = limits.offset != 0 || (limits.clamp > 0 && !args.has("mtp_hsm"));
+  if (in_doubt && activation == Activation::swiglu && args.get("bias_swiglu_fusion", true)) {
+    fail(
+        "{} was trained with `{}` and fused SwiGLU, which may have ignored it; that is not "
+        "supported",
+        args.origin(), limits.offset != 0 ? "glu_linear_offset" : "activation_func_clamp_value");
+  }
+  return limits;
+}
+
+void read_heads(const PickleFields& args, const TensorEvidence& tensors, ModelSpec& model) {
+  const int64_t tp = tensors.grid.tp;
+  const int64_t query_rows = tensors.shape("self_attention.linear_proj.weight").cols * tp;
+  const int64_t gate_rows = args.get("attention_output_gate", false) ? query_rows : 0;
+  const int64_t kv_rows =
+      tensors.shape("self_attention.linear_qkv.weight").rows * tp - query_rows - gate_rows;
+  model.head_size = query_rows / model.heads;
+  model.kv_groups = kv_rows / std::max<int64_t>(1, 2 * model.head_size);
+}
+
 ModelSpec read_model(const PickleFields& args, const TensorEvidence& tensors, ModelSpec model) {
-  const auto in_layer = [](const char* name) { return fmt::format("{}0.{}", kLayerPrefix, name); };
-  const auto has = [&](const char* name) {
-    return tensors.first.matrices.contains(in_layer(name));
-  };
-  const auto shape = [&](const char* name) { return tensors.first.at(in_layer(name)).shape(); };
+  const auto has = [&](std::string_view name) { return tensors.find(name).has_value(); };
+  const int64_t tp = tensors.grid.tp;
+  const bool latent = args.get("multi_latent_attention", false);
 
   model.layers = read_size(args, args.has("num_layers") ? "num_layers" : "encoder_num_layers");
   if (model.layers > kMaxStoredLayers)
     fail("{}: `num_layers` cannot be {}", args.origin(), model.layers);
   model.hidden = read_size(args, "hidden_size");
   model.heads = read_size(args, "num_attention_heads");
-  model.ffn_hidden = shape("mlp.linear_fc2.weight").cols * tensors.tp;
-  const int64_t query_rows = shape("self_attention.linear_proj.weight").cols * tensors.tp;
-  const int64_t gate_rows = args.get("attention_output_gate", false) ? query_rows : 0;
-  const int64_t kv_rows =
-      shape("self_attention.linear_qkv.weight").rows * tensors.tp - query_rows - gate_rows;
-  model.head_size = query_rows / model.heads;
-  model.kv_groups = kv_rows / std::max<int64_t>(1, 2 * model.head_size);
-  model.vocab_size = tensors.first.at(kEmbeddingName).shape().rows * tensors.tp;
+  read_mixture(args, tensors, model);
+  const bool all_experts = model.expert_layers.size() == model.layers;
+  const std::string mlp = all_experts ? fmt::format("{}0.", kExpertPrefix) : "mlp.";
+  const int64_t channels = tensors.shape(mlp + "linear_fc2.weight").cols;
+  model.ffn_hidden =
+      all_experts ? read_size(args, "ffn_hidden_size", model.mixture.width) : channels * tp;
+  if (!latent) read_heads(args, tensors, model);
+  model.vocab_size = tensors.first().at(kEmbeddingName).shape().rows * tp;
   model.vocab_multiple = read_size(args, "make_vocab_size_divisible_by", 128);
 
-  const auto table = tensors.first.matrices.find("embedding.position_embeddings.weight");
-  const bool has_table = table != tensors.first.matrices.end();
+  const auto table = tensors.first().matrices.find("embedding.position_embeddings.weight");
+  const bool has_table = table != tensors.first().matrices.end();
   model.positions = read_positions(args, has_table);
   model.max_positions = has_table ? table->second.shape().rows
                                   : read_size(args, "max_position_embeddings", model.max_positions);
@@ -217,29 +227,32 @@ ModelSpec read_model(const PickleFields& args, const TensorEvidence& tensors, Mo
   model.norm = {norm == "RMSNorm" || norm == "rmsnorm" ? NormKind::rms : NormKind::layer,
                 args.get("norm_epsilon", args.get("layernorm_epsilon", model.norm.epsilon)),
                 args.get("apply_layernorm_1p", args.get("layernorm_zero_centered_gamma", false))};
-  model.linear_bias = args.get("add_bias_linear", has("mlp.linear_fc2.bias"));
+  model.linear_bias = args.get("add_bias_linear", has(mlp + "linear_fc2.bias"));
   model.qkv_bias =
       model.linear_bias || args.get("add_qkv_bias", has("self_attention.linear_qkv.bias"));
-  const bool gated = shape("mlp.linear_fc1.weight").rows * tensors.tp == 2 * model.ffn_hidden;
+  const bool gated = tensors.shape(mlp + "linear_fc1.weight").rows == 2 * channels;
   model.activation = read_activation(args, gated, model.linear_bias);
   if (args.has("language_model_type")) {  // It overrides the flags, and `args` do not show that.
     const auto type = args.get<std::string>("language_model_type");
     if (type.starts_with("nemotron") || type.starts_with("hf://")) {
       fail("{} has language_model_type {}, which is not supported", args.origin(), type);
     }
-    model.linear_bias = has("mlp.linear_fc2.bias");
+    model.linear_bias = has(mlp + "linear_fc2.bias");
     model.qkv_bias = has("self_attention.linear_qkv.bias");
     model.activation = Activation::swiglu;
     model.norm.zero_centered = false;
   }
-  model.tied_output =
-      !args.get("untie_embeddings_and_output_weights", tensors.last.matrices.contains(kOutputName));
+  model.tied_output = !args.get("untie_embeddings_and_output_weights",
+                                tensors.runs.back()->matrices.contains(kOutputName));
   model.hidden_dropout = args.get("hidden_dropout", model.hidden_dropout);
   model.attention_dropout = args.get("attention_dropout", model.attention_dropout);
   model.init_std = args.get("init_method_std", model.init_std);
+  model.gate_limits = read_gate_limits(args, model.activation);
   read_options(args, model);
-  model.vision = read_vision(args, tensors.first, tensors.tp, model);
-  model.retro = read_retro(args, tensors.first, model.layers);
+  if (latent) read_latent(args, model);
+  model.look_ahead = read_look_ahead(args);
+  model.vision = read_vision(args, tensors.first(), tp, model);
+  model.retro = read_retro(args, tensors.first(), model.layers);
   simplify_options(model);
   return model;
 }
@@ -294,6 +307,32 @@ TrainingState read_training(const PickleFields& root) {
 }
 
 }  // namespace
+
+std::optional<Shape> TensorEvidence::find(std::string_view name) const {
+  for (const FoundTensors* run : runs) {
+    for (const auto& [key, matrix] : run->matrices) {
+      const auto within = split_layer_name(key, kLayerPrefix);
+      if (within && within->rest == name) return matrix.shape();
+    }
+  }
+  return std::nullopt;
+}
+
+Shape TensorEvidence::shape(std::string_view name) const {
+  const std::optional<Shape> found = find(name);
+  return found ? *found : first().at(fmt::format("{}0.{}", kLayerPrefix, name)).shape();
+}
+
+void refuse_settings(const PickleFields& args, std::initializer_list<const char*> keys) {
+  for (const char* key : keys) {
+    const PickleValue* value = args.value().find(key);
+    if (value == nullptr) continue;
+    const bool whole =
+        value->kind == PickleValue::Kind::boolean || value->kind == PickleValue::Kind::integer;
+    if (whole && value->integer == 0) continue;
+    fail("{} was trained with `{}`, which is not supported", args.origin(), key);
+  }
+}
 
 int64_t read_size(const PickleFields& args, std::string_view key, std::optional<int64_t> fallback) {
   const auto value = fallback ? args.get(key, *fallback) : args.get<int64_t>(key);

@@ -3,6 +3,9 @@
 #include <cmath>
 
 #include "checkpoint/tokenizer_copy.h"
+#include "formats/megatron/expert_arguments.h"
+#include "formats/megatron/latent_arguments.h"
+#include "formats/megatron/look_ahead_arguments.h"
 #include "formats/megatron/optimizer_writer.h"
 #include "formats/megatron/retro.h"
 #include "formats/megatron/vision.h"
@@ -33,7 +36,7 @@ Entries size_arguments(const ModelSpec& model, const ExportLayout& layout) {
           {"true_vocab_size", model.vocab_size},
           {"padded_vocab_size", layout.padded_vocab},
           {"make_vocab_size_divisible_by", model.vocab_multiple},
-          {"tensor_model_parallel_size", layout.tp},
+          {"tensor_model_parallel_size", layout.grid.tp},
           {"pipeline_model_parallel_size", layout.pp},
           {"virtual_pipeline_model_parallel_size", {}},
           {"params_dtype", Pickled::dtype(layout.dtype)},
@@ -84,6 +87,7 @@ Entries position_arguments(const ModelSpec& model) {
 
 Entries layer_arguments(const ModelSpec& model) {
   const bool tanh = model.activation == Activation::gelu_tanh;
+  const auto [clamp, offset] = model.gate_limits;
   Entries entries{{"normalization", model.norm.kind == NormKind::rms ? "RMSNorm" : "LayerNorm"},
                   {"norm_epsilon", model.norm.epsilon},
                   {"apply_layernorm_1p", model.norm.zero_centered},
@@ -91,6 +95,9 @@ Entries layer_arguments(const ModelSpec& model) {
                   {"quick_geglu", model.activation == Activation::quick_geglu},
                   {"squared_relu", model.activation == Activation::squared_relu},
                   {"bias_gelu_fusion", tanh && model.linear_bias},
+                  {"bias_swiglu_fusion", can_fuse_swiglu(model)},
+                  {"activation_func_clamp_value", clamp > 0 ? Pickled(clamp) : Pickled()},
+                  {"glu_linear_offset", offset},
                   {"openai_gelu", tanh && !model.linear_bias},
                   {"add_bias_linear", model.linear_bias},
                   {"add_qkv_bias", model.qkv_bias},
@@ -172,12 +179,16 @@ const char* transformer_impl(const ModelSpec& model, const ExportLayout& layout)
 }
 
 Pickled pickle_arguments(const CheckpointInfo& info, const ExportLayout& layout) {
-  Entries entries = size_arguments(info.model, layout);
+  const ModelSpec usual = without_latent(info.model);
+  Entries entries = size_arguments(usual, layout);
   const auto add = [&](const Entries& more) {
     entries.insert(entries.end(), more.begin(), more.end());
   };
-  add(position_arguments(info.model));
-  add(layer_arguments(info.model));
+  add(position_arguments(usual));
+  add(layer_arguments(usual));
+  if (info.model.has_experts()) add(mixture_arguments(info.model, layout));
+  if (info.model.latent) add(latent_arguments(info.model));
+  if (info.model.look_ahead.depths > 0) add(look_ahead_arguments(info.model.look_ahead));
   if (info.model.vision) add(vision_arguments(*info.model.vision));
   if (info.model.retro) add(retro_arguments(*info.model.retro));
   if (info.vocab_may_be_padded) add({{"vocab_may_be_padded", true}});
@@ -189,6 +200,10 @@ Pickled pickle_arguments(const CheckpointInfo& info, const ExportLayout& layout)
     add({{"consumed_train_samples", 0}, {"consumed_valid_samples", 0}});
   }
   return Pickled::arguments(entries);
+}
+
+bool can_fuse_swiglu(const ModelSpec& model) {
+  return !model.gate_limits && !(model.has_experts() && model.linear_bias);
 }
 
 double yarn_mscale(const YarnScaling& yarn) {

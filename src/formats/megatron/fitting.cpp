@@ -6,6 +6,8 @@
 #include "base/numbers.h"
 #include "checkpoint/settings.h"
 #include "formats/foreign/differences.h"
+#include "formats/megatron/expert_arguments.h"
+#include "formats/megatron/latent_arguments.h"
 #include "formats/megatron/vision.h"
 #include "models/options.h"
 #include "models/vision/presets.h"
@@ -13,19 +15,53 @@
 namespace bevatron::megatron {
 namespace {
 
-void check_layout(const ModelSpec& model, const ConvertOptions& options) {
-  const auto check = [](const char* flag, int ranks, int64_t size, const char* what) {
-    if (ranks >= 1 && size % ranks == 0) return;
-    fail<UsageError>("{} {} does not divide the model's {} {}; choose a size that does", flag,
-                     ranks, size, what);
+void expect_divides(const char* flag, int64_t ranks, int64_t size, const char* what) {
+  if (ranks >= 1 && size % ranks == 0) return;
+  fail<UsageError>("{} {} does not divide the model's {} {}; choose a size that does", flag, ranks,
+                   size, what);
+}
+
+void check_layout(const ModelSpec& model, const ConvertOptions& options, LayerKind layer_kind) {
+  const auto check = [&](int64_t size, const char* what) {
+    expect_divides("--tensor-model-parallel-size", options.tp, size, what);
   };
-  check("--tensor-model-parallel-size", options.tp, model.kv_groups, "key-value heads");
-  check("--tensor-model-parallel-size", options.tp, model.ffn_hidden, "MLP channels");
-  check("--pipeline-model-parallel-size", options.pp, model.layers, "layers");
+  check(model.kv_groups, "key-value heads");
+  if (model.expert_layers.size() < model.layers) check(model.ffn_hidden, "MLP channels");
+  check(model.mixture.shared_width, "channels of the shared expert");
+  if (model.look_ahead.depths > 0) check(model.hidden, "hidden channels");
+  if (model.latent && layer_kind == LayerKind::local) {
+    check(model.latent->query_rank, "latent channels of the queries");
+    check(model.latent->key_value_rank + model.latent->rotary_size,
+          "latent and rotary channels of the keys");
+  }
+  expect_divides("--pipeline-model-parallel-size", options.pp, model.layers, "layers");
   if (model.retro && options.pp > 1) {
     fail<UsageError>("Megatron's Retro has no pipeline; remove --pipeline-model-parallel-size {}",
                      options.pp);
   }
+}
+
+StageGrid choose_grid(const ModelSpec& model, const ConvertOptions& options) {
+  constexpr const char* kSharers = "--expert-tensor-parallel-size";
+  if (!model.has_experts()) {
+    if (options.ep == 1) return {options.tp, 1, options.tp};
+    fail<UsageError>("--expert-model-parallel-size {}: the model has no experts; remove the flag",
+                     options.ep);
+  }
+  const StageGrid grid{options.tp, options.ep,
+                       options.expert_tp.value_or(model.linear_bias ? 1 : options.tp)};
+  expect_divides("--expert-model-parallel-size", grid.ep, model.mixture.experts, "experts");
+  expect_divides(kSharers, grid.expert_tp, model.mixture.width, "channels of an expert");
+  if (model.linear_bias && grid.expert_tp > 1) {
+    fail<UsageError>("{} {}: Megatron cannot split experts that have biases; give 1", kSharers,
+                     grid.expert_tp);
+  }
+  if (grid.tp % grid.expert_tp != 0) {
+    fail<UsageError>(
+        "{} {} must divide --tensor-model-parallel-size {}, or several ranks would have one file",
+        kSharers, grid.expert_tp, grid.tp);
+  }
+  return grid;
 }
 
 LayerKind choose_layer_kind(const CheckpointInfo& info, std::optional<bool> local) {
@@ -67,7 +103,8 @@ void fit_biases(ModelSpec& model, const Log& log) {
     log.info("Adding biases of zero, without which Megatron Core has no tanh form of GELU.");
     model.linear_bias = true;
   }
-  model.qkv_bias |= model.linear_bias;  // Megatron cannot leave only this one out.
+  // Megatron cannot leave only this one out.
+  if (!model.latent) model.qkv_bias |= model.linear_bias;
 }
 
 /// Megatron's turns whole heads by halves, in a model of text, and never damps them.
@@ -75,6 +112,35 @@ bool has_megatrons_yarn(const ModelSpec& model) {
   const double mscale = yarn_mscale(model.rotary.yarn.value());
   return model.rotary.percent == 1 && !model.rotary.interleaved && !model.vision &&
          std::isfinite(mscale) && mscale >= 0;
+}
+
+/// The model without the options that have functions of their own to check and write them.
+ModelSpec plain_part(const ModelSpec& model) {
+  ModelSpec plain = without_latent(model);
+  plain.expert_layers = {};
+  plain.gate_limits = {};
+  plain.look_ahead = {};
+  return plain;
+}
+
+void find_newer_differences(ModelSpec& model, Differences& differences) {
+  if (model.has_experts() && model.activation == Activation::gelu_tanh) {
+    differences.emplace_back(
+        "the model has the tanh form of GELU, but Megatron's experts have only the exact one");
+    model.activation = Activation::gelu_erf;
+  }
+  if (!model.latent || !model.latent->normed) return;
+  if (const double own = model.latent->norm_epsilon.value_or(model.norm.epsilon);
+      own != model.norm.epsilon) {
+    differences.push_back(
+        fmt::format("the model has --latent-norm-epsilon {}, but Megatron gives all norms its {}",
+                    own, model.norm.epsilon));
+  }
+  if (model.latent->query_rank == 0) {
+    differences.emplace_back(
+        "the model has --qk-layernorm without --q-lora-rank, for which Megatron 0.20, unlike 0.16, "
+        "adds a norm before the queries");
+  }
 }
 
 /// Refuses the options that Megatron lacks, unless the model computes the same without them.
@@ -95,12 +161,17 @@ void fit_options(CheckpointInfo& info, Differences& differences, const Log& log)
     model.output_bias = OutputBias::as_mlp;
   }
 
-  std::vector<std::string> lacking;
+  std::vector<std::string> lacking = unwritable_mixture(model);
+  std::ranges::move(unwritable_latent(model), std::back_inserter(lacking));
+  if (model.activation == Activation::swiglu && model.gate_limits.clamp > 0 &&
+      (!model.has_experts() || model.gate_limits.offset != 0)) {
+    lacking.emplace_back("a clamped SwiGLU that has an offset or no experts");
+  }
   const bool quick_geglu = model.activation == Activation::quick_geglu && !model.retro;
   if (model.activation > Activation::swiglu && !quick_geglu) {
     lacking.push_back(fmt::format("the activation {}", setting_name(model.activation)));
   }
-  for (const SetOption& set : set_options(model)) {
+  for (const SetOption& set : set_options(plain_part(model))) {
     if (set.option.megatron_arg != nullptr) continue;
     if (set.value == "yarn" && has_megatrons_yarn(model)) continue;
     if (!set.option.only_in_training) {
@@ -189,12 +260,19 @@ DType default_dtype(const CheckpointInfo& info, DType stored) {
 ExportLayout fit_export(CheckpointInfo& info, DType stored, const ConvertOptions& options,
                         const Log& log) {
   ModelSpec& model = info.model;
-  check_layout(model, options);
   const LayerKind layer_kind = choose_layer_kind(info, options.local_layers);
+  check_layout(model, options, layer_kind);
+  const bool grouped = options.grouped_experts && model.has_experts();
+  if (grouped && layer_kind == LayerKind::local) {
+    fail<UsageError>(
+        "--moe-grouped-gemm is written only for Transformer Engine's layers; add "
+        "--transformer-impl transformer_engine, or remove the flag");
+  }
   if (info.training) fit_optimizer(info.training->optimizer, model);
   if (model.rotary.llama3 && model.rotary.llama3->factor == 1) model.rotary.llama3.reset();
   Differences differences;
   find_rotary_differences(model, differences);
+  find_newer_differences(model, differences);
   fit_options(info, differences, log);
   if (model.vision) {
     fit_vision(*model.vision, options.tp);
@@ -203,8 +281,12 @@ ExportLayout fit_export(CheckpointInfo& info, DType stored, const ConvertOptions
   settle_differences(differences, options, log);
   fit_biases(model, log);
   model.vocab_multiple = options.vocab_multiple.value_or(model.vocab_multiple);
-  return {options.tp, options.pp, round_up(model.vocab_size, model.vocab_multiple * options.tp),
-          options.dtype.value_or(default_dtype(info, stored)), layer_kind};
+  return {choose_grid(model, options),
+          options.pp,
+          round_up(model.vocab_size, model.vocab_multiple * options.tp),
+          options.dtype.value_or(default_dtype(info, stored)),
+          layer_kind,
+          grouped};
 }
 
 }  // namespace bevatron::megatron

@@ -135,10 +135,10 @@ int64_t StateBuffer::size() const {
   return total;
 }
 
-std::vector<StateBuffer> read_gathered_buffers(const TorchFile& file, const PickleValue& state) {
+std::vector<StateBuffer> read_gathered_buffers(const TorchFile& file,
+                                               std::span<const PickleValue* const> links) {
   std::vector<StateBuffer> buffers;
-  // A list has the states of a chain of optimizers.
-  for (const PickleValue* link : state.items.empty() ? std::vector{&state} : state.items) {
+  for (const PickleValue* link : links) {
     if (link->find("buckets_coalesced") == nullptr) {
       fail("its distributed optimizer has the layout of a Megatron older than 0.8");
     }

@@ -40,8 +40,9 @@ struct StateBuffer {
 };
 
 /// The buffers of one rank, gathered from its data-parallel group: the contents of
-/// distrib_optim.pt, or of the sharding dp_zero_gather_scatter.
-std::vector<StateBuffer> read_gathered_buffers(const TorchFile& file, const PickleValue& state);
+/// distrib_optim.pt, or of the sharding dp_zero_gather_scatter. Each of `links` is an optimizer's.
+std::vector<StateBuffer> read_gathered_buffers(const TorchFile& file,
+                                               std::span<const PickleValue* const> links);
 
 struct FlatParameter {
   TiledMatrix weights;

@@ -4,6 +4,7 @@
 #include <array>
 #include <map>
 
+#include "formats/megatron/names.h"
 #include "formats/megatron/schedule_names.h"
 #include "formats/megatron/vision.h"
 
@@ -72,6 +73,10 @@ int64_t read_adam_steps(const SavedValue& adam) {
 
 }  // namespace
 
+bool holds(Holding holding, std::string_view name) {
+  return holding == Holding::all || is_of_experts(name) == (holding == Holding::experts);
+}
+
 void expect_plain_adam(const PickleFields& args) {
   const auto name = args.get<std::string>("optimizer", "adam");
   if (name != "adam") fail("it is that of --optimizer {}", name);
@@ -84,19 +89,28 @@ void expect_one_buffer_each(const PickleFields& args) {
 }
 
 bool was_trained(std::string_view name, const PickleFields& args) {
+  if (name.ends_with(kExpertBiasName)) return false;
   if (name.starts_with("vision_projection.")) return true;
   return !args.get(name.starts_with(kVisionPrefix) ? "freeze_ViT" : "freeze_LM", false);
 }
 
-std::vector<AdamMatrices> read_numbered_state(const TorchFile& file,
+std::vector<const PickleValue*> chain_links(const PickleValue& optimizer) {
+  std::vector<const PickleValue*> links = optimizer.items;
+  for (const auto& [key, link] : optimizer.entries) {
+    if (key->kind == PickleValue::Kind::integer) links.push_back(link);
+  }
+  return links.empty() ? std::vector{&optimizer} : links;
+}
+
+std::vector<AdamMatrices> read_numbered_state(const TorchFile& file, const PickleValue& link,
                                               std::span<const TorchTensor> parameters) {
-  const PickleFields state(*find_optimizer_parts(file, file.root()).adam.value,
-                           file.root().origin());
+  const PickleValue* inner = link.find("optimizer");
+  const PickleFields state(inner != nullptr ? *inner : link, file.root().origin());
   std::map<int64_t, const PickleValue*> by_number;
   for (const auto& [number, value] : state["state"].value().entries) {
     by_number[number->integer] = value;
   }
-  const PickleValue* masters = file.root()["optimizer"].value().find("fp32_from_fp16_params");
+  const PickleValue* masters = link.find("fp32_from_fp16_params");
   const std::vector<const PickleValue*>& groups = state["param_groups"].value().items;
 
   std::vector<std::optional<AdamMatrices>> found(parameters.size());
@@ -135,12 +149,8 @@ std::vector<AdamMatrices> read_numbered_state(const TorchFile& file,
 }
 
 OptimizerParts find_optimizer_parts(const TorchFile& file, const PickleFields& root) {
-  const PickleValue* outer = &root["optimizer"].value();
-  // A chain of optimizers is a list or a dict by number, and all of them take the same steps.
-  if (!outer->items.empty()) outer = outer->items.front();
-  if (!outer->entries.empty() && outer->entries.front().first->kind == PickleValue::Kind::integer) {
-    outer = outer->entries.front().second;
-  }
+  // All the optimizers of a chain take the same steps.
+  const PickleValue* outer = chain_links(root["optimizer"].value()).front();
   const PickleValue* inner = outer->find("optimizer");
   return {{&file, inner != nullptr ? inner : outer}, {&file, outer->find("grad_scaler")}};
 }

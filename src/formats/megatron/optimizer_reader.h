@@ -25,6 +25,11 @@ struct SavedValue {
   const PickleValue* value = nullptr;
 };
 
+/// The parameters that an optimizer of a chain has.
+enum class Holding { all, dense, experts };
+
+bool holds(Holding holding, std::string_view name);
+
 /// Refuses other optimizers than ours, and forms of Adam that have no place here.
 void expect_plain_adam(const PickleFields& args);
 
@@ -34,9 +39,12 @@ void expect_one_buffer_each(const PickleFields& args);
 /// Whether the run trained the tensor, which has its core_name(). Only those have state.
 bool was_trained(std::string_view name, const PickleFields& args);
 
+/// The optimizers of a chain, which is a list or a dict by number; or the only one.
+std::vector<const PickleValue*> chain_links(const PickleValue& optimizer);
+
 /// The state of each of `parameters`, which are one rank's in model order. The plain optimizer
-/// numbers them within two groups, the matrices (which decay) and the vectors.
-std::vector<AdamMatrices> read_numbered_state(const TorchFile& file,
+/// `link` numbers them within two groups, the matrices (which decay) and the vectors.
+std::vector<AdamMatrices> read_numbered_state(const TorchFile& file, const PickleValue& link,
                                               std::span<const TorchTensor> parameters);
 
 /// PyTorch's state dict and the loss scale, within what Megatron's optimizers wrap around them.

@@ -5,7 +5,7 @@
 namespace bevatron::megatron {
 namespace {
 
-Pickled pickle_group(const OptimizerProgress& progress, bool decays,
+Pickled pickle_group(const OptimizerProgress& progress, bool decays, bool of_experts,
                      const std::vector<Pickled>& numbers) {
   const LrSchedule schedule(progress.schedule, progress.schedule_position);
   return Pickled::dict({{"params", Pickled::list(numbers)},
@@ -19,7 +19,7 @@ Pickled pickle_group(const OptimizerProgress& progress, bool decays,
                         {"weight_decay", decays ? schedule.weight_decay() : 0.0},
                         {"wd_mult", decays ? 1.0 : 0.0},
                         {"lr_mult", 1.0},
-                        {"is_expert_parallel", false},
+                        {"is_expert_parallel", of_experts},
                         {"is_decoupled_lr", false}});
 }
 
@@ -50,43 +50,62 @@ Pickled pickle_scaler(const LossScaleState& state, TorchWriter& writer) {
                         {"hysteresis_tracker", state.hysteresis_left}});
 }
 
-}  // namespace
+/// One of the optimizers that Megatron chains.
+struct Link {
+  bool of_experts = false;
+  bool has_vectors = true;  ///< On any rank, since all have the same groups.
+};
 
-Pickled::Entries optimizer_entries(const OptimizerProgress& progress,
-                                   std::span<const PickledAdamTensors> parameters,
-                                   LayerKind layer_kind, TorchWriter& writer) {
+Pickled pickle_link(const OptimizerProgress& progress,
+                    std::span<const PickledAdamTensors> parameters, const ExportLayout& layout,
+                    Link link, TorchWriter& writer) {
   Pickled::Entries states;
   std::vector<Pickled> groups;
   std::vector<Pickled> master_groups;
   for (const bool vectors : {false, true}) {
+    if (vectors && !link.has_vectors) break;
     std::vector<Pickled> numbers;
     std::vector<Pickled> masters;
     for (const PickledAdamTensors& parameter : parameters) {
-      if (parameter.vector != vectors) continue;
+      const bool apart = parameter.of_experts && layout.grid.ep > 1;
+      if (parameter.vector != vectors || apart != link.of_experts) continue;
       numbers.emplace_back(std::ssize(states));
       Pickled::Entries state{{"exp_avg", parameter.mean}, {"exp_avg_sq", parameter.variance}};
       // PyTorch's AdamW needs a count here, and Transformer Engine's Adam fails on one.
-      if (layer_kind == LayerKind::local) {
+      if (layout.layer_kind == LayerKind::local) {
         state.emplace_back("step", pickle_number(static_cast<float>(progress.steps), {}, writer));
       }
       states.emplace_back(numbers.back(), Pickled::dict(state));
       if (parameter.master) masters.push_back(*parameter.master);
     }
-    groups.push_back(pickle_group(progress, !vectors, numbers));
-    if (!masters.empty()) master_groups.push_back(Pickled::list(masters));
+    groups.push_back(pickle_group(progress, !vectors, link.of_experts, numbers));
+    master_groups.push_back(Pickled::list(masters));
   }
 
   Pickled::Entries optimizer{{"state", Pickled::dict(states)},
                              {"param_groups", Pickled::list(groups)}};
-  if (!master_groups.empty()) {
+  if (layout.dtype != DType::f32) {
     optimizer = {{"optimizer", Pickled::dict(optimizer)},
                  {"fp32_from_fp16_params", Pickled::list(master_groups)}};
   }
   if (progress.loss_scale) {
     optimizer.emplace_back("grad_scaler", pickle_scaler(*progress.loss_scale, writer));
   }
-  return {{"optimizer", Pickled::dict(optimizer)},
-          {"opt_param_scheduler", pickle_schedule(progress)}};
+  return Pickled::dict(optimizer);
+}
+
+}  // namespace
+
+Pickled::Entries optimizer_entries(const OptimizerProgress& progress,
+                                   std::span<const PickledAdamTensors> parameters,
+                                   const ExportLayout& layout, bool experts_have_biases,
+                                   TorchWriter& writer) {
+  Pickled optimizer = pickle_link(progress, parameters, layout, {}, writer);
+  if (layout.grid.ep > 1) {
+    optimizer = Pickled::list({optimizer, pickle_link(progress, parameters, layout,
+                                                      {true, experts_have_biases}, writer)});
+  }
+  return {{"optimizer", optimizer}, {"opt_param_scheduler", pickle_schedule(progress)}};
 }
 
 Pickled::Entries optimizer_arguments(const OptimizerProgress& progress) {

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <deque>
 
 #include "checkpoint/folders.h"
@@ -15,11 +16,19 @@ namespace {
 /// What a legacy model calls the last stage's copy of a tied embedding.
 constexpr const char* kHeadCopy = "word_embeddings_for_head.weight";
 
+using OrderedTensors = std::vector<std::pair<std::string, TorchTensor>>;
+
 /// One rank's run of layers. With interleaving, a rank has several.
 struct Chunk {
   FoundTensors weights;
-  std::vector<std::pair<std::string, TorchTensor>> in_order;  ///< The same, as the file has them.
+  OrderedTensors in_order;  ///< The same, as the file has them.
   std::map<std::string, AdamMatrices> states;
+
+  OrderedTensors held(Holding holding) const {
+    OrderedTensors part = in_order;
+    std::erase_if(part, [&](const auto& named) { return !holds(holding, named.first); });
+    return part;
+  }
 
   int64_t layer_count() const {
     int64_t count = 0;
@@ -44,26 +53,27 @@ class RankFile {
   std::vector<Chunk>& chunks() { return chunks_; }
 
   /// `shares_embedding` tells whether two pipeline stages hold it.
-  void add_states(bool shares_embedding) {
+  void add_states(bool shares_embedding, const StageGrid& grid, int64_t rank) {
     const PickleFields args = file_.root()["args"];
-    std::vector<Chunk*> trained;
+    bool trains = false;
     for (Chunk& chunk : chunks_) {
       std::erase_if(chunk.in_order, [&](auto& named) { return !was_trained(named.first, args); });
-      if (!chunk.in_order.empty()) trained.push_back(&chunk);
+      trains |= !chunk.in_order.empty();
     }
-    if (trained.empty()) return;
-    if (args.get("use_distributed_optimizer", false)) {
-      return add_flat_states(trained, shares_embedding, args);
-    }
-    std::vector<TorchTensor> parameters;
-    for (const Chunk& chunk : chunks_) {
-      for (const auto& [name, tensor] : chunk.in_order) parameters.push_back(tensor);
-    }
-    const std::vector<AdamMatrices> states = read_numbered_state(file_, parameters);
-    auto state = states.begin();
-    for (Chunk& chunk : chunks_) {
-      for (const auto& [name, tensor] : chunk.in_order) chunk.states.emplace(name, *state++);
-    }
+    if (!trains) return;
+    const bool flat = args.get("use_distributed_optimizer", false);
+    if (flat) expect_one_buffer_each(args);
+    const std::optional<TorchFile> gathered = flat ? std::optional(open_gathered()) : std::nullopt;
+    const auto add = [&](Links links, Holding holding) {
+      if (!gathered) return add_numbered_states(*links.front(), holding);
+      add_flat_states(*gathered, links, holding, shares_embedding);
+    };
+    const PickleValue& chain = (gathered ? gathered->root() : file_.root()["optimizer"]).value();
+    const std::vector<const PickleValue*> links =
+        chain.items.empty() ? std::vector{&chain} : chain.items;
+    if (!has_experts_apart(grid, links.size())) return add(links, Holding::all);
+    if (rank < grid.tp) add(Links(links).first(links.size() - 1), Holding::dense);
+    if (rank < grid.expert_ranks()) add(Links(links).last(1), Holding::experts);
   }
 
   void add_records(std::vector<ZipRecord>& all) const {
@@ -72,33 +82,59 @@ class RankFile {
   }
 
  private:
-  void add_flat_states(std::span<Chunk* const> chunks, bool shares_embedding,
-                       const PickleFields& args) {
-    expect_one_buffer_each(args);
-    const Path path = Path(file_.root().origin()).replace_filename("distrib_optim.pt");
-    std::vector<StateBuffer> buffers;
+  using Links = std::span<const PickleValue* const>;
+
+  void add_numbered_states(const PickleValue& link, Holding holding) {
+    std::vector<TorchTensor> parameters;
+    for (const Chunk& chunk : chunks_) {
+      for (const auto& [name, tensor] : chunk.held(holding)) parameters.push_back(tensor);
+    }
+    if (parameters.empty()) return;
+    const std::vector<AdamMatrices> states = read_numbered_state(file_, link, parameters);
+    auto state = states.begin();
+    for (Chunk& chunk : chunks_) {
+      for (const auto& [name, tensor] : chunk.held(holding)) chunk.states.emplace(name, *state++);
+    }
+  }
+
+  TorchFile open_gathered() {
     try {
-      const TorchFile file = TorchFile::open(path);
-      buffers = read_gathered_buffers(file, file.root().value());
+      TorchFile file =
+          TorchFile::open(Path(file_.root().origin()).replace_filename("distrib_optim.pt"));
       state_records_ = file.records();
+      return file;
     } catch (const DamagedCheckpoint& damage) {
       fail("{}", damage.what());  // The weights are whole without this file.
     }
+  }
+
+  void add_flat_states(const TorchFile& file, Links links, Holding holding, bool shares_embedding) {
+    const std::string path = file.root().origin();
+    std::vector<Chunk*> chunks;
+    for (Chunk& chunk : chunks_) {
+      if (!chunk.held(holding).empty()) chunks.push_back(&chunk);
+    }
+    if (chunks.empty()) return;
+    std::vector<StateBuffer> buffers;
+    try {
+      buffers = read_gathered_buffers(file, links);
+    } catch (const DamagedCheckpoint& damage) {
+      fail("{}", damage.what());
+    }
     if (buffers.size() != chunks.size()) {
-      fail("{} has {} buffers for {} runs of layers", path.string(), buffers.size(), chunks.size());
+      fail("{} has {} buffers for {} runs of layers", path, buffers.size(), chunks.size());
     }
     for (size_t index = 0; index < chunks.size(); ++index) {
       Chunk& chunk = *chunks[index];
+      const OrderedTensors held = chunk.held(holding);
       std::vector<FlatParameter> parameters;
-      for (const auto& [name, tensor] : chunk.in_order) {
+      for (const auto& [name, tensor] : held) {
         const bool is_words = name == kEmbeddingName || name == kOutputName || name == kHeadCopy;
         parameters.push_back({chunk.weights.at(name), is_words && shares_embedding});
       }
-      const auto states = split_buffer(buffers[index], parameters, args);
-      if (!states) fail("{} does not hold the weights of the model beside it", path.string());
-      for (size_t i = 0; i < states->size(); ++i) {
-        chunk.states.emplace(chunk.in_order[i].first, (*states)[i]);
-      }
+      const auto states = split_buffer(buffers[index], parameters, file_.root()["args"]);
+      if (!states) fail("{} does not hold the weights of the model beside it", path);
+      for (size_t i = 0; i < states->size(); ++i) chunk.states.emplace(held[i].first, (*states)[i]);
     }
   }
 
@@ -116,7 +152,8 @@ class RankFile {
       if (path.size() > 200 || ++visited_ > 100'000) {
         fail<DamagedCheckpoint>("{} holds no model of a known kind", file_.root().origin());
       }
-      if (is_buffer(path)) continue;
+      const auto newer = newer_name(path);  // Our exports have both names.
+      if (is_dispensable(path) || (newer && dict.find(*newer) != nullptr)) continue;
       const auto tensor = file_.tensor(*value, path);
       if (!tensor) {
         add_tensors(*value, path + ".");
@@ -141,6 +178,9 @@ Path rank_file_in(const Path& folder) {
   return !is_present(usual) && is_present(converted) ? converted : usual;
 }
 
+/// With neither, one or both of a pipeline and sets of experts.
+constexpr std::array kFirstFolders{"mp_rank_00", "mp_rank_00_000", "mp_rank_00_000_000"};
+
 class RankFiles {
  public:
   explicit RankFiles(const Path& folder) {
@@ -150,24 +190,30 @@ class RankFiles {
           "Megatron-DeepSpeed's deepspeed_to_megatron.py first",
           folder.string());
     }
-    const bool staged = !is_present(folder / "mp_rank_00");
-    const auto open = [&](int64_t tp_rank, int64_t stage) {
-      files_.emplace_back(rank_file_in(folder / rank_folder_name(tp_rank, stage, staged)));
-    };
-    open(0, 0);
+    const auto* first = std::ranges::find_if(
+        kFirstFolders, [&](const char* name) { return is_present(folder / name); });
+    const Path first_folder = folder / (first == kFirstFolders.end() ? kFirstFolders[1] : *first);
+    files_.emplace_back(rank_file_in(first_folder));
     const PickleFields args = root()["args"];
-    tp_ = args.get("tensor_model_parallel_size", args.get<int64_t>("model_parallel_size", 1));
+    grid_ = read_grid(args);
+    if (grid_.tp % grid_.expert_tp != 0) {
+      fail(
+          "{} has an `expert_tensor_parallel_size` of {} beside TP {}, so several ranks saved to "
+          "one file; only --ckpt-format torch_dist can hold that",
+          folder.string(), grid_.expert_tp, grid_.tp);
+    }
+    const bool staged = first_folder.filename() != grid_.folder_name(0, 0, false);
     // NVLM's pp_checkpoint_converter.py splits and joins stages, but leaves `args` as they were.
     pp_ = staged ? args.get<int64_t>("pipeline_model_parallel_size", 1) : 1;
     if (staged && pp_ == 1) {
-      while (is_present(folder / rank_folder_name(0, pp_, true))) ++pp_;
+      while (is_present(folder / grid_.folder_name(0, pp_, true))) ++pp_;
     }
-    if (tp_ < 1 || pp_ < 1 || tp_ > 1 << 12 || pp_ > 1 << 12) {
-      fail("{}: its folders do not match the TP {} and PP {} in its args", folder.string(), tp_,
-           pp_);
+    if (pp_ < 1 || pp_ > 1 << 12) {
+      fail("{}: its folders do not match the PP {} in its args", folder.string(), pp_);
     }
-    for (int64_t rank = 1; rank < tp_ * pp_; ++rank) {
-      open(rank % tp_, rank / tp_);
+    for (int64_t rank = 1; rank < stage_ranks() * pp_; ++rank) {
+      files_.emplace_back(rank_file_in(
+          folder / grid_.folder_name(rank % stage_ranks(), rank / stage_ranks(), staged)));
       if (files_.back().chunks().size() != files_.front().chunks().size()) {
         fail("{} has another number of model chunks than the first rank's file",
              files_.back().file().root().origin());
@@ -176,16 +222,19 @@ class RankFiles {
   }
 
   PickleFields root() const { return files_.front().file().root(); }
-  int64_t tp() const { return tp_; }
+  const StageGrid& grid() const { return grid_; }
+  /// Those of a stage's ranks that together hold all of it.
+  int64_t stage_ranks() const { return std::max(grid_.tp, grid_.expert_ranks()); }
   /// The pipeline's runs of layers in model order, which goes round the stages when interleaved.
   int64_t run_count() { return pp_ * std::ssize(files_.front().chunks()); }
-  Chunk& chunk(int64_t run, int64_t tp_rank) {
-    return files_[run % pp_ * tp_ + tp_rank].chunks()[run / pp_];
+  Chunk& chunk(int64_t run, int64_t rank) {
+    return files_[run % pp_ * stage_ranks() + rank].chunks()[run / pp_];
   }
 
   OptimizerProgress read_optimizer(const ModelSpec& model) {
     expect_plain_adam(root()["args"]);
-    for (RankFile& file : files_) file.add_states(model.tied_output && pp_ > 1);
+    for (int64_t rank = 0; rank < std::ssize(files_); ++rank)
+      files_[rank].add_states(model.tied_output && pp_ > 1, grid_, rank % stage_ranks());
     return read_optimizer_progress(root(), find_optimizer_parts(files_.front().file(), root()));
   }
 
@@ -196,8 +245,8 @@ class RankFiles {
   }
 
  private:
-  std::deque<RankFile> files_;  // The tensor-parallel rank varies fastest.
-  int64_t tp_ = 1;
+  std::deque<RankFile> files_;  // Stage after stage.
+  StageGrid grid_;
   int64_t pp_ = 1;
 };
 
@@ -225,27 +274,38 @@ void import_chunk(Chunk& chunk, const std::vector<Parameter>& parameters, bool w
 std::unique_ptr<Checkpoint> open_rank_files(const Path& folder, const Log& log) {
   RankFiles ranks(folder);
   const int64_t runs = ranks.run_count();
-  const TensorEvidence evidence{ranks.chunk(0, 0).weights, ranks.chunk(runs - 1, 0).weights,
-                                ranks.tp()};
+  const StageGrid& grid = ranks.grid();
+  TensorEvidence evidence{.grid = grid};
+  for (int64_t run = 0; run < runs; ++run) evidence.runs.push_back(&ranks.chunk(run, 0).weights);
   CheckpointInfo info = read_info(ranks.root(), evidence, folder, log);
   if (ranks.root().has("optimizer")) {
     add_optimizer(info, [&] { return ranks.read_optimizer(info.model); });
   }
   const ModelSpec& model = info.model;
-  if (model.kv_groups % ranks.tp() != 0) {
+  if (model.kv_groups % grid.tp != 0) {
     fail("{} splits {} key-value heads over TP {}, which is not supported", folder.string(),
-         model.kv_groups, ranks.tp());
+         model.kv_groups, grid.tp);
   }
+  if (model.mixture.experts % grid.ep != 0) {
+    fail("{}: `expert_model_parallel_size` {} does not divide its {} experts", folder.string(),
+         grid.ep, model.mixture.experts);
+  }
+  // Under their core_name(), the kinds of layers differ only in whether they split this matrix.
+  const bool splits_latents =
+      model.latent && evidence.shape("self_attention.linear_kv_down_proj.weight").rows <
+                          model.latent->key_value_rank + model.latent->rotary_size;
 
   std::vector<ModelSlice> slices;
   int64_t layers = 0;
   for (int64_t run = 0; run < runs; ++run) {
-    slices.push_back({.tp = ranks.tp(),
-                      .first_layer = layers,
-                      .layers = ranks.chunk(run, 0).layer_count(),
-                      .has_embedding = run == 0,
-                      .has_head = run == runs - 1,
-                      .padded_vocab = evidence.first.at(kEmbeddingName).shape().rows * ranks.tp()});
+    slices.push_back(
+        {.grid = grid,
+         .first_layer = layers,
+         .layers = ranks.chunk(run, 0).layer_count(),
+         .has_embedding = run == 0,
+         .has_head = run == runs - 1,
+         .padded_vocab = evidence.first().at(kEmbeddingName).shape().rows * grid.tp,
+         .layer_kind = splits_latents ? LayerKind::local : LayerKind::transformer_engine});
     layers += slices.back().layers;
   }
   if (layers != model.layers) {
@@ -254,9 +314,9 @@ std::unique_ptr<Checkpoint> open_rank_files(const Path& folder, const Log& log) 
 
   Importer importer(info);
   for (int64_t run = 0; run < runs; ++run) {
-    for (ModelSlice slice = slices[run]; slice.tp_rank < slice.tp; ++slice.tp_rank) {
-      Chunk& chunk = ranks.chunk(run, slice.tp_rank);
-      std::vector<Parameter> parameters = slice_parameters(model, slice);
+    for (ModelSlice slice = slices[run]; slice.rank < ranks.stage_ranks(); ++slice.rank) {
+      Chunk& chunk = ranks.chunk(run, slice.rank);
+      std::vector<Parameter> parameters = found_parameters(model, slice);
       if (run == 0) add_found_vision(parameters, model, slice, chunk.weights);
       import_chunk(chunk, parameters, info.training && info.training->optimizer, importer);
     }

@@ -1,17 +1,17 @@
 #include "formats/megatron/tensors.h"
 
 #include <algorithm>
-#include <array>
 #include <utility>
-
-#include "formats/megatron/vision.h"
 
 namespace bevatron::megatron {
 namespace {
 
 class SliceBuilder {
  public:
-  SliceBuilder(const ModelSpec& model, const ModelSlice& slice) : model_(model), slice_(slice) {}
+  SliceBuilder(const ModelSpec& model, const ModelSlice& slice)
+      : model_(model),
+        slice_(slice),
+        dense_{slice.grid.tp, slice.tp_rank(), slice.rank >= slice.grid.tp} {}
 
   std::vector<Parameter> build() && {
     if (slice_.has_embedding) {
@@ -21,14 +21,16 @@ class SliceBuilder {
                        {model_.max_positions, model_.hidden}, false);
       }
     }
+    const bool looks_ahead = slice_.has_head && model_.look_ahead.depths > 0;
+    if (looks_ahead && !slice_.has_embedding) add_copy_of_words(kEmbeddingName);
     for (int64_t layer = 0; layer < slice_.layers; ++layer) add_decoder_layer(layer);
     if (slice_.has_head) {
       add_norm("decoder.final_layernorm.", "final_norm.");
+      for (int64_t depth = 0; depth < model_.look_ahead.modules(); ++depth) add_look_ahead(depth);
       if (!model_.tied_output) {
         add_vocabulary(kOutputName, "output.weight");
       } else if (!slice_.has_embedding) {
-        add_vocabulary(kOutputName, "embedding.words.weight");
-        parameters_.back().duplicate = true;
+        add_copy_of_words(kOutputName);
       }
     }
     return std::move(parameters_);
@@ -41,75 +43,192 @@ class SliceBuilder {
     int64_t stride;
   };
 
+  /// This rank's place among those that share a layer.
+  struct Share {
+    int64_t ranks = 1;
+    int64_t rank = 0;
+    bool duplicate = false;
+  };
+
   void add_decoder_layer(int64_t within_slice) {
     const int64_t layer = slice_.first_layer + within_slice;
     const std::string theirs = fmt::format("{}{}.", kLayerPrefix, within_slice);
     add_layer(theirs, fmt::format("layers.{}.", layer),
-              model_.retro && has_cross_attention(layer, model_.layers));
+              model_.retro && has_cross_attention(layer, model_.layers),
+              model_.expert_layers.contains(layer));
     if (!model_.retro || layer != first_cross_attention_layer(model_.layers)) return;
     for (int64_t inner = 0; inner < model_.retro->encoder_layers; ++inner) {
       add_layer(fmt::format("{}{}{}.", theirs, kEncoderPrefix, inner),
-                fmt::format("{}{}.", kEncoderLayers, inner), inner == 0);
+                fmt::format("{}{}.", kEncoderLayers, inner), inner == 0, false);
     }
   }
 
   void add_cross_attention(const std::string& theirs, const std::string& ours) {
     const int64_t head = model_.head_size;
-    const int64_t heads = model_.heads / slice_.tp;
+    const int64_t heads = model_.heads / dense_.ranks;
     add_norm(theirs + "pre_cross_attn_layernorm.", ours + "cross_attention_norm.");
-    add_split_by_columns(theirs + "cross_attention.attn.linear_proj.",
-                         ours + "cross_attention.output.", model_.heads * head);
-    add_split_by_rows(theirs + "cross_attention.attn.linear_q.", 1,
+    add_output(theirs + "cross_attention.attn.linear_proj.", ours + "cross_attention.output.",
+               model_.heads * head);
+    add_split_by_rows(dense_, theirs + "cross_attention.attn.linear_q.", 1,
                       {{ours + "cross_attention.query.", heads * head}}, model_.linear_bias);
     add_split_by_rows(
-        theirs + "cross_attention.attn.linear_kv.", heads,
+        dense_, theirs + "cross_attention.attn.linear_kv.", heads,
         {{ours + "cross_attention.key.", head}, {ours + "cross_attention.value.", head}},
         model_.linear_bias);
   }
 
-  void add_layer(const std::string& theirs, const std::string& ours, bool cross_attention) {
-    const int64_t head = model_.head_size;
-    const bool local = slice_.layer_kind == LayerKind::local;
+  void add_look_ahead(int64_t depth) {
+    const std::string theirs = fmt::format("{}{}.", kMtpPrefix, depth);
+    const std::string ours = fmt::format("{}{}.", kLookAheadPrefix, depth);
+    add_norm(theirs + "enorm.", ours + "embedding_norm.");
+    add_norm(theirs + "hnorm.", ours + "state_norm.");
+    add_rows(theirs + "eh_proj.", ours + "projection.", {model_.hidden, 2 * model_.hidden});
+    add_layer(theirs + std::string(kMtpLayer), ours + "layer.", false,
+              model_.expert_layers.contains(model_.layers - 1));
+    add_norm(theirs + "final_layernorm.", ours + "final_norm.");
+  }
 
-    if (local) add_norm(theirs + "input_layernorm.", ours + "attention_norm.");
+  bool local() const { return slice_.layer_kind == LayerKind::local; }
+
+  void add_layer(const std::string& theirs, const std::string& ours, bool cross_attention,
+                 bool experts) {
+    if (local() || model_.latent) add_norm(theirs + "input_layernorm.", ours + "attention_norm.");
     if (model_.softmax == SoftmaxKind::learnable) {
-      const int64_t heads = model_.heads / slice_.tp;
-      add(theirs + "self_attention.core_attention.softmax_offset", true)
-          .stack(ours + "attention.sinks.weight", {slice_.tp_rank * heads, 0, {heads}});
+      const int64_t heads = model_.heads / dense_.ranks;
+      add(dense_, theirs + "self_attention.core_attention.softmax_offset", true)
+          .stack(ours + "attention.sinks.weight", {dense_.rank * heads, 0, {heads}});
     }
-    add_split_by_columns(theirs + "self_attention.linear_proj.", ours + "attention.output.",
-                         model_.heads * head);
-    if (!local)
-      add_norm(theirs + "self_attention.linear_qkv.layer_norm_", ours + "attention_norm.");
+    if (model_.latent) {
+      add_latent_attention(theirs + "self_attention.", ours + "attention.", *model_.latent);
+    } else {
+      add_attention(theirs + "self_attention.", ours);
+    }
+    if (cross_attention) add_cross_attention(theirs, ours);
+
+    add_norm(theirs + (local() || experts ? "pre_mlp_layernorm." : "mlp.linear_fc1.layer_norm_"),
+             ours + "mlp_norm.");
+    if (experts) return add_mixture(theirs, ours + "mlp.");
+    add_mlp(theirs + "mlp.", ours + "mlp.", model_.ffn_hidden, model_.linear_bias);
+  }
+
+  void add_attention(const std::string& theirs, const std::string& ours) {
+    const int64_t head = model_.head_size;
+    add_output(theirs + "linear_proj.", ours + "attention.output.", model_.heads * head);
+    if (!local()) add_norm(theirs + "linear_qkv.layer_norm_", ours + "attention_norm.");
     const int64_t queries = model_.heads / model_.kv_groups * head;
     std::vector<Part> group{{ours + "attention.query.", queries},
                             {ours + "attention.key.", head},
                             {ours + "attention.value.", head}};
     if (model_.attention_gate) group.insert(group.begin() + 1, {ours + "attention.gate.", queries});
-    add_split_by_rows(theirs + "self_attention.linear_qkv.", model_.kv_groups / slice_.tp, group,
+    add_split_by_rows(dense_, theirs + "linear_qkv.", model_.kv_groups / dense_.ranks, group,
                       model_.qkv_bias);
-    if (model_.qk_norm) {
-      add_norm(theirs + "self_attention.q_layernorm.", ours + "attention.query_norm.", head);
-      add_norm(theirs + "self_attention.k_layernorm.", ours + "attention.key_norm.", head);
-    }
-    if (cross_attention) add_cross_attention(theirs, ours);
-
-    add_norm(theirs + (local ? "pre_mlp_layernorm." : "mlp.linear_fc1.layer_norm_"),
-             ours + "mlp_norm.");
-    const int64_t width = model_.ffn_hidden / slice_.tp;
-    std::vector<Part> inputs{{ours + "mlp.up.", width}};
-    if (is_gated(model_.activation)) inputs.insert(inputs.begin(), {ours + "mlp.gate.", width});
-    add_split_by_rows(theirs + "mlp.linear_fc1.", 1, inputs, model_.linear_bias);
-    add_split_by_columns(theirs + "mlp.linear_fc2.", ours + "mlp.down.", model_.ffn_hidden);
+    if (!model_.qk_norm) return;
+    add_norm(theirs + "q_layernorm.", ours + "attention.query_norm.", head);
+    add_norm(theirs + "k_layernorm.", ours + "attention.key_norm.", head);
   }
 
-  ForeignTensor& add(std::string name, bool vector) {
-    return parameters_.emplace_back(Parameter{{std::move(name), vector}}).tensor;
+  void add_latent_attention(const std::string& theirs, const std::string& ours,
+                            const LatentShape& shape) {
+    // Transformer Engine's down projections are whole on every rank.
+    const auto add_pair = [&](const std::string& letters, const std::string& name, int64_t latent,
+                              int64_t extra_rows, int64_t head_rows) {
+      const std::string stem = theirs + "linear_" + letters;
+      const Shape down{latent + extra_rows, model_.hidden};
+      if (local()) {
+        add_rows(stem + "_down_proj.", ours + name + "_down.", down);
+      } else {
+        add_replicated(stem + "_down_proj.weight", ours + name + "_down.weight", down, false);
+        if (shape.normed) add_norm(stem + "_up_proj.layer_norm_", ours + name + "_norm.", latent);
+      }
+      add_rows(stem + "_up_proj.", ours + name + "_up.", {model_.heads * head_rows, latent});
+    };
+    add_output(theirs + "linear_proj.", ours + "output.", model_.heads * shape.value_size);
+    if (shape.query_rank > 0) {
+      add_pair("q", "query", shape.query_rank, 0, model_.head_size);
+    } else {
+      add_rows(theirs + "linear_q_proj.", ours + "query.",
+               {model_.heads * model_.head_size, model_.hidden});
+    }
+    add_pair("kv", "key_value", shape.key_value_rank, shape.rotary_size,
+             shape.plain_size + shape.value_size);
+    if (!local() || !shape.normed) return;
+    if (shape.query_rank > 0)
+      add_norm(theirs + "q_layernorm.", ours + "query_norm.", shape.query_rank);
+    add_norm(theirs + "kv_layernorm.", ours + "key_value_norm.", shape.key_value_rank);
+  }
+
+  void add_mixture(const std::string& theirs, const std::string& ours) {
+    const Mixture& mixture = model_.mixture;
+    add_replicated(theirs + "mlp.router.weight", ours + "router.weight",
+                   {mixture.experts, model_.hidden}, false);
+    if (mixture.router_bias)
+      add_replicated(theirs + "mlp.router.bias", ours + "router.bias", {mixture.experts});
+    if (mixture.expert_bias)
+      add_replicated(theirs + "mlp." + kExpertBiasName, ours + kExpertBiasName, {mixture.experts});
+    add_experts(theirs, ours);
+    if (mixture.shared_gate) {
+      add_replicated(theirs + "mlp.shared_experts.gate_weight", ours + "shared_gate.weight",
+                     {1, model_.hidden}, false);
+    }
+    if (mixture.shared_width > 0)
+      add_mlp(theirs + "mlp.shared_experts.", ours + "shared.", mixture.shared_width, false);
+  }
+
+  void add_experts(const std::string& theirs, const std::string& ours) {
+    const StageGrid& grid = slice_.grid;
+    const Share share{grid.expert_tp, slice_.rank % grid.expert_tp,
+                      slice_.rank >= grid.expert_ranks()};
+    const int64_t held = model_.mixture.experts / grid.ep;
+    const auto add_matrix = [&](int64_t expert, auto matrix) {
+      const size_t first = parameters_.size();
+      const std::string module = slice_.grouped_experts
+                                     ? fmt::format("{}{}", theirs, kExpertsModule)
+                                     : fmt::format("{}{}{}.", theirs, kExpertPrefix, expert);
+      (this->*matrix)(
+          share, module,
+          fmt::format("{}experts.{}.", ours, grid.expert_set(slice_.rank) * held + expert),
+          model_.mixture.width, model_.linear_bias);
+      if (!slice_.grouped_experts) return;
+      for (Parameter& added : std::span(parameters_).subspan(first))
+        added.tensor.name += std::to_string(expert);
+    };
+    for (int64_t expert = 0; expert < held; ++expert) {
+      add_matrix(expert, &SliceBuilder::add_up);
+      if (!slice_.grouped_experts) add_matrix(expert, &SliceBuilder::add_down);
+    }
+    for (int64_t expert = 0; slice_.grouped_experts && expert < held; ++expert)
+      add_matrix(expert, &SliceBuilder::add_down);
+  }
+
+  void add_mlp(const std::string& theirs, const std::string& ours, int64_t width, bool bias) {
+    add_up(dense_, theirs, ours, width, bias);
+    add_down(dense_, theirs, ours, width, bias);
+  }
+
+  void add_up(Share share, const std::string& theirs, const std::string& ours, int64_t width,
+              bool bias) {
+    const int64_t rows = width / share.ranks;
+    std::vector<Part> inputs{{ours + "up.", rows}};
+    if (is_gated(model_.activation)) inputs.insert(inputs.begin(), {ours + "gate.", rows});
+    add_split_by_rows(share, theirs + "linear_fc1.", 1, inputs, bias);
+  }
+
+  void add_down(Share share, const std::string& theirs, const std::string& ours, int64_t width,
+                bool bias) {
+    add_split_by_columns(share, theirs + "linear_fc2.", ours + "down.", width, bias);
+  }
+
+  void add_output(const std::string& theirs, const std::string& ours, int64_t inputs) {
+    add_split_by_columns(dense_, theirs, ours, inputs, model_.linear_bias);
+  }
+
+  ForeignTensor& add(Share share, std::string name, bool vector) {
+    return parameters_.emplace_back(Parameter{{std::move(name), vector}, share.duplicate}).tensor;
   }
 
   void add_replicated(std::string theirs, std::string ours, Shape shape, bool vector = true) {
-    add(std::move(theirs), vector).stack(std::move(ours), {0, 0, shape});
-    parameters_.back().duplicate = slice_.tp_rank > 0;
+    add({.duplicate = slice_.rank > 0}, std::move(theirs), vector)
+        .stack(std::move(ours), {0, 0, shape});
   }
 
   void add_norm(const std::string& theirs, const std::string& ours) {
@@ -123,24 +242,35 @@ class SliceBuilder {
   }
 
   void add_vocabulary(std::string_view theirs, std::string ours) {
-    const int64_t rows = slice_.padded_vocab / slice_.tp;
-    const int64_t first = slice_.tp_rank * rows;
+    const int64_t rows = slice_.padded_vocab / dense_.ranks;
+    const int64_t first = dense_.rank * rows;
     const int64_t real = std::clamp<int64_t>(model_.vocab_size - first, 0, rows);
-    ForeignTensor& tensor = add(std::string(theirs), false);
+    ForeignTensor& tensor = add(dense_, std::string(theirs), false);
     tensor.averaged = {ours, {0, 0, {model_.vocab_size, model_.hidden}}};
     tensor.stack(std::move(ours), {first, 0, {real, model_.hidden}});
     tensor.shape.rows = rows;
   }
 
+  void add_copy_of_words(std::string_view theirs) {
+    add_vocabulary(theirs, "embedding.words.weight");
+    parameters_.back().duplicate = true;
+  }
+
+  /// This rank's even part of a matrix without a bias.
+  void add_rows(const std::string& theirs, const std::string& ours, Shape whole) {
+    const int64_t rows = whole.rows / dense_.ranks;
+    add(dense_, theirs + "weight", false)
+        .stack(ours + "weight", {dense_.rank * rows, 0, {rows, whole.cols}});
+  }
+
   /// This rank has `groups` groups, and each is a run of rows from every part in turn.
-  void add_split_by_rows(const std::string& theirs, int64_t groups, const std::vector<Part>& parts,
-                         bool has_bias) {
+  void add_split_by_rows(Share share, const std::string& theirs, int64_t groups,
+                         const std::vector<Part>& parts, bool has_bias) {
     for (const bool bias : {false, true}) {
       if (bias && !has_bias) return;
       const char* kind = bias ? "bias" : "weight";
-      ForeignTensor& tensor = add(theirs + kind, bias);
-      for (int64_t group = slice_.tp_rank * groups; group < (slice_.tp_rank + 1) * groups;
-           ++group) {
+      ForeignTensor& tensor = add(share, theirs + kind, bias);
+      for (int64_t group = share.rank * groups; group < (share.rank + 1) * groups; ++group) {
         for (const auto& [module, stride] : parts) {
           tensor.stack(module + kind, {group * stride, 0, {stride, bias ? 1 : model_.hidden}});
         }
@@ -148,89 +278,32 @@ class SliceBuilder {
     }
   }
 
-  void add_split_by_columns(const std::string& theirs, const std::string& ours, int64_t inputs) {
-    const int64_t cols = inputs / slice_.tp;
-    add(theirs + "weight", false)
-        .stack(ours + "weight", {0, slice_.tp_rank * cols, {model_.hidden, cols}});
-    if (model_.linear_bias) add_replicated(theirs + "bias", ours + "bias", {model_.hidden});
+  void add_split_by_columns(Share share, const std::string& theirs, const std::string& ours,
+                            int64_t inputs, bool bias) {
+    const int64_t cols = inputs / share.ranks;
+    add(share, theirs + "weight", false)
+        .stack(ours + "weight", {0, share.rank * cols, {model_.hidden, cols}});
+    if (!bias) return;
+    add({.duplicate = share.duplicate || share.rank > 0}, theirs + "bias", true)
+        .stack(ours + "bias", {0, 0, {model_.hidden}});
   }
 
   const ModelSpec& model_;
   const ModelSlice& slice_;
+  Share dense_;
   std::vector<Parameter> parameters_;
 };
 
-using Rename = std::pair<std::string_view, std::string_view>;
-
-// Applied in order, to the start of a key.
-constexpr auto kModelRenames = std::to_array<Rename>({
-    {"module.", ""},
-    {"language_model.", ""},
-    {"encoder.", "decoder."},
-    {"transformer.", "decoder."},
-    {"decoder.final_norm.", "decoder.final_layernorm."},
-});
-
-// Applied in order, to what follows a layer's number.
-constexpr auto kLayerRenames = std::to_array<Rename>({
-    {"attention.", "self_attention."},
-    {"input_norm.", "self_attention.linear_qkv.layer_norm_"},
-    {"input_layernorm.", "self_attention.linear_qkv.layer_norm_"},
-    {"self_attention.query_key_value.", "self_attention.linear_qkv."},
-    {"self_attention.layernorm_qkv.", "self_attention.linear_qkv."},
-    {"self_attention.dense.", "self_attention.linear_proj."},
-    {"self_attention.proj.", "self_attention.linear_proj."},
-    {"post_attention_norm.", "mlp.linear_fc1.layer_norm_"},
-    {"post_attention_layernorm.", "mlp.linear_fc1.layer_norm_"},
-    {"post_inter_attention_norm.", "mlp.linear_fc1.layer_norm_"},
-    {"post_inter_attention_layernorm.", "mlp.linear_fc1.layer_norm_"},
-    {"pre_mlp_layernorm.norm.", "mlp.linear_fc1.layer_norm_"},
-    {"pre_mlp_layernorm.", "mlp.linear_fc1.layer_norm_"},
-    {"inter_attention.query.", "cross_attention.attn.linear_q."},
-    {"inter_attention.key_value.", "cross_attention.attn.linear_kv."},
-    {"inter_attention.dense.", "cross_attention.attn.linear_proj."},
-    {"retriever.layers.", kEncoderPrefix},
-    {"layernorm_mlp.layer_norm_", "mlp.linear_fc1.layer_norm_"},
-    {"mlp.dense_h_to_4h.", "mlp.linear_fc1."},
-    {"layernorm_mlp.fc1_", "mlp.linear_fc1."},
-    {"mlp.dense_4h_to_h.", "mlp.linear_fc2."},
-    {"layernorm_mlp.fc2_", "mlp.linear_fc2."},
-});
-
-std::string renamed(std::string_view key, std::span<const Rename> renames) {
-  std::string name(key);
-  for (const auto& [from, to] : renames) {
-    if (name.starts_with(from)) name.replace(0, from.size(), to);
-  }
-  return name;
-}
-
 }  // namespace
-
-std::string rank_folder_name(int64_t tp_rank, int64_t stage, bool staged) {
-  return fmt::format("mp_rank_{:02}{}", tp_rank, staged ? fmt::format("_{:03}", stage) : "");
-}
 
 std::vector<Parameter> slice_parameters(const ModelSpec& model, const ModelSlice& slice) {
   return SliceBuilder(model, slice).build();
 }
 
-std::string core_name(std::string_view key) {
-  std::string name = renamed(key, kModelRenames);
-  const std::string prefix =
-      fmt::format("{}{}", name.starts_with(kVisionPrefix) ? kVisionPrefix : "", kLayerPrefix);
-  const auto within = split_layer_name(name, prefix);
-  if (!within) return name;
-  std::string rest = renamed(within->rest, kLayerRenames);
-  if (const auto inner = split_layer_name(rest, kEncoderPrefix)) {
-    rest =
-        fmt::format("{}{}.{}", kEncoderPrefix, inner->layer, renamed(inner->rest, kLayerRenames));
-  }
-  return fmt::format("{}{}.{}", prefix, within->layer, rest);
-}
-
-bool is_buffer(std::string_view key) {
-  return key.find("_extra_state") != key.npos || key.ends_with("inv_freq");
+std::vector<Parameter> found_parameters(const ModelSpec& model, const ModelSlice& slice) {
+  std::vector<Parameter> parameters = slice_parameters(model, slice);
+  for (Parameter& parameter : parameters) parameter.tensor.name = core_name(parameter.tensor.name);
+  return parameters;
 }
 
 }  // namespace bevatron::megatron

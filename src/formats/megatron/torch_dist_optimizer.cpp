@@ -125,13 +125,14 @@ std::vector<StateBuffer> read_bucket_buffers(DistributedCheckpoint& stored,
 }
 
 /// One buffer for each of the rank's runs of layers.
-std::vector<StateBuffer> read_rank_buffers(DistributedCheckpoint& stored, int64_t rank) {
+std::vector<StateBuffer> read_rank_buffers(DistributedCheckpoint& stored,
+                                           std::span<const std::string> chains, int64_t rank) {
   std::vector<StateBuffer> buffers;
-  for (const std::string& chain : chain_prefixes(stored)) {
+  for (const std::string& chain : chains) {
     const std::string prefix = rank_prefix(chain, rank);
     std::vector<StateBuffer> more;
     if (const auto gathered = open_object(stored, prefix + "param_state")) {
-      more = read_gathered_buffers(*gathered, only_item(*gathered));
+      more = read_gathered_buffers(*gathered, std::array{&only_item(*gathered)});
     } else if (const auto sizes = open_object(stored, prefix + "per_bucket_numel_unpadded")) {
       more = read_bucket_buffers(stored, prefix, only_item(*sizes));
     } else {
@@ -153,11 +154,19 @@ class BufferMatcher {
     }
   }
 
+  std::vector<Parameter> held(const ModelSlice& slice, Holding holding) const {
+    std::vector<Parameter> parameters = found_parameters(model_, slice);
+    std::erase_if(parameters, [&](const Parameter& parameter) {
+      return !holds(holding, parameter.tensor.name) || !was_trained(parameter.tensor.name, args_);
+    });
+    return parameters;
+  }
+
   /// Whether `buffer` is that of `slice`. If so, its states are kept.
-  bool match(const StateBuffer& buffer, ModelSlice slice) {
+  bool match(const StateBuffer& buffer, ModelSlice slice, Holding holding) {
     for (const LayerKind kind : {LayerKind::transformer_engine, LayerKind::local}) {
       slice.layer_kind = kind;
-      const std::vector<Parameter> parameters = slice_parameters(model_, slice);
+      const std::vector<Parameter> parameters = held(slice, holding);
       const bool staged = !slice.has_embedding || !slice.has_head;
       std::vector<FlatParameter> flat;
       for (const auto& [tensor, duplicate] : parameters) {
@@ -176,16 +185,16 @@ class BufferMatcher {
   }
 
   /// Sets the layers of `slice` to those that `buffer` has, if it is that of such a slice.
-  bool match_layers(const StateBuffer& buffer, ModelSlice& slice) {
+  bool match_layers(const StateBuffer& buffer, ModelSlice& slice, Holding holding) {
     slice.layers = model_.layers - slice.first_layer;
-    if (slice.has_head) return match(buffer, slice);
+    if (slice.has_head) return match(buffer, slice, holding);
     for (; slice.layers >= 0; --slice.layers) {
       int64_t elements = 0;
-      for (const Parameter& parameter : slice_parameters(model_, slice)) {
+      for (const Parameter& parameter : held(slice, holding)) {
         elements += parameter.tensor.shape.count();
       }
       if (elements > buffer.size()) continue;
-      if (match(buffer, slice)) return true;
+      if (match(buffer, slice, holding)) return true;
       if (elements < buffer.size() / 4) break;  // Padding cannot explain the rest.
     }
     return false;
@@ -200,6 +209,26 @@ class BufferMatcher {
   std::vector<ParameterState> states_;
 };
 
+/// `runs` are the pipeline's runs of layers, in model order.
+void match_experts(DistributedCheckpoint& stored, const std::string& chain,
+                   std::span<const ModelSlice> runs, int64_t pp, BufferMatcher& matcher) {
+  const int64_t stage_ranks = runs.front().grid.expert_ranks();
+  for (int64_t rank = 0; rank < stage_ranks * pp; ++rank) {
+    std::vector<ModelSlice> slices;
+    for (int64_t run = rank / stage_ranks; run < std::ssize(runs); run += pp) {
+      ModelSlice slice = runs[run];
+      slice.rank = rank % stage_ranks;
+      if (!matcher.held(slice, Holding::experts).empty()) slices.push_back(slice);
+    }
+    if (slices.empty()) continue;
+    const auto match = [&](const StateBuffer& buffer, const ModelSlice& slice) {
+      return matcher.match(buffer, slice, Holding::experts);
+    };
+    if (std::ranges::equal(read_rank_buffers(stored, {&chain, 1}, rank), slices, match)) continue;
+    fail("the flat buffers of expert-parallel rank {} do not hold its experts' weights", rank);
+  }
+}
+
 std::vector<ParameterState> read_flat_states(DistributedCheckpoint& stored,
                                              const PickleFields& args, const SavedModel& model) {
   const ModelSpec& config = model.config;
@@ -209,14 +238,23 @@ std::vector<ParameterState> read_flat_states(DistributedCheckpoint& stored,
         "image and Retro models do not explain");
   }
   expect_one_buffer_each(args);
-  const auto tp = args.get<int64_t>("tensor_model_parallel_size", 1);
+  const StageGrid grid = read_grid(args);
+  const int64_t tp = grid.tp;
   const auto pp = args.get<int64_t>("pipeline_model_parallel_size", 1);
-  if (tp < 1 || pp < 1 || pp > 1 << 12 || config.kv_groups % tp != 0) {
+  if (pp < 1 || pp > 1 << 12 || config.kv_groups % tp != 0) {
     fail("it splits {} key-value heads over TP {} and PP {}", config.kv_groups, tp, pp);
   }
+  const std::vector<std::string> chains = chain_prefixes(stored);
+  const bool apart = has_experts_apart(grid, chains.size());
+  if (config.mixture.experts % grid.ep != 0 || config.mixture.width % grid.expert_tp != 0 ||
+      (grid.ep > 1 && !apart)) {
+    fail("it does not fit its `expert_model_parallel_size` and `expert_tensor_parallel_size`");
+  }
+  const Holding holding = apart ? Holding::dense : Holding::all;
   std::vector<std::vector<StateBuffer>> ranks;  // The tensor-parallel rank varies fastest.
   for (int64_t rank = 0; rank < tp * pp; ++rank) {
-    ranks.push_back(read_rank_buffers(stored, rank));
+    ranks.push_back(
+        read_rank_buffers(stored, std::span(chains).first(chains.size() - (apart ? 1 : 0)), rank));
     if (ranks.back().empty() || ranks.back().size() != ranks.front().size()) {
       fail("its ranks have unequal numbers of buffers");
     }
@@ -224,20 +262,26 @@ std::vector<ParameterState> read_flat_states(DistributedCheckpoint& stored,
 
   BufferMatcher matcher(model, args);
   const int64_t runs = pp * std::ssize(ranks.front());
-  ModelSlice slice{.tp = tp, .padded_vocab = config.vocab_size};
+  ModelSlice slice{.grid = grid,
+                   .padded_vocab = config.vocab_size,
+                   .grouped_experts = args.get("moe_grouped_gemm", false)};
+  std::vector<ModelSlice> slices;
   for (int64_t run = 0; run < runs; ++run) {
     slice.first_layer += slice.layers;
     slice.has_embedding = run == 0;
     slice.has_head = run == runs - 1;
-    for (slice.tp_rank = 0; slice.tp_rank < tp; ++slice.tp_rank) {
-      const int64_t rank = run % pp * tp + slice.tp_rank;
+    for (slice.rank = 0; slice.rank < tp; ++slice.rank) {
+      const int64_t rank = run % pp * tp + slice.rank;
       const StateBuffer& buffer = ranks[rank][run / pp];
-      if (slice.tp_rank == 0 ? matcher.match_layers(buffer, slice) : matcher.match(buffer, slice)) {
+      if (slice.rank == 0 ? matcher.match_layers(buffer, slice, holding)
+                          : matcher.match(buffer, slice, holding)) {
         continue;
       }
       fail("the flat buffer of model-parallel rank {} does not hold the model's weights", rank);
     }
+    slices.push_back(slice);
   }
+  if (apart) match_experts(stored, chains.back(), slices, pp, matcher);
   return std::move(matcher).states();
 }
 

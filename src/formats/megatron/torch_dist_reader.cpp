@@ -13,7 +13,7 @@ namespace {
 SavedModel saved_model(ModelSpec config, const FoundTensors& weights) {
   config.vocab_size = weights.at(kEmbeddingName).shape().rows;
   const ModelSlice whole{.layers = config.layers, .padded_vocab = config.vocab_size};
-  std::vector<Parameter> parameters = slice_parameters(config, whole);
+  std::vector<Parameter> parameters = found_parameters(config, whole);
   add_found_vision(parameters, config, whole, weights);
   SavedModel model{config, {}, weights};
   FoundTensors left = weights;
@@ -40,7 +40,8 @@ std::unique_ptr<Checkpoint> open_distributed(const Path& folder, const Log& log)
   DistributedCheckpoint stored(folder);
   FoundTensors found{folder.string()};
   for (const std::string& name : stored.tensor_names()) {
-    if (!is_optimizer_key(name) && !is_buffer(name)) add_array(found, name, stored.tensor(name));
+    if (!is_optimizer_key(name) && !is_dispensable(name))
+      add_array(found, name, stored.tensor(name));
   }
 
   // What is not sharded lies in common.pt or, in newer versions, in a list among the chunks.
@@ -49,7 +50,7 @@ std::unique_ptr<Checkpoint> open_distributed(const Path& folder, const Log& log)
   const PickleValue& top = common->root().value();
   const PickleFields root(top.items.empty() ? top : *top.items.front(), common->root().origin());
 
-  CheckpointInfo info = read_info(root, {found, found}, folder, log);
+  CheckpointInfo info = read_info(root, {.runs = {&found}}, folder, log);
   const SavedModel model = saved_model(info.model, found);
   std::vector<ParameterState> states;
   if (stored.has_prefix("optimizer.") || stored.has_prefix("chained_")) {

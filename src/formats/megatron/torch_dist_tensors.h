@@ -7,7 +7,7 @@
 
 namespace bevatron::megatron {
 
-/// Adds the array, or each of the layers that it stacks.
+/// Adds the array, or each of the layers and experts that it stacks.
 void add_array(FoundTensors& found, const std::string& name,
                const DistributedCheckpoint::Array& array);
 

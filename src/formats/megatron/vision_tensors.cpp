@@ -151,7 +151,9 @@ void add_found_vision(std::vector<Parameter>& parameters, const ModelSpec& model
           .shape()
           .cols;
   const int64_t rank_heads = channels / model.vision->tower.head_size;
-  for (Parameter& parameter : vision_parameters(model, slice.tp, slice.tp_rank, rank_heads)) {
+  for (Parameter& parameter :
+       vision_parameters(model, slice.grid.tp, slice.tp_rank(), rank_heads)) {
+    parameter.duplicate |= slice.rank >= slice.grid.tp;
     parameter.tensor.name = core_name(parameter.tensor.name);
     parameters.push_back(std::move(parameter));
   }

@@ -1,5 +1,7 @@
 #include "formats/megatron/writer.h"
 
+#include <numeric>
+
 #include "base/numbers.h"
 #include "checkpoint/folders.h"
 #include "checkpoint/tokenizer_copy.h"
@@ -29,14 +31,21 @@ std::vector<Parameter> rank_parameters(const ModelSpec& model, const ModelSlice&
   if (!model.vision) return decoder;
   std::vector<Parameter> all;
   if (slice.has_embedding) {
-    all = vision_parameters(model, slice.tp, slice.tp_rank,
-                            ceil_div(model.vision->tower.heads, slice.tp));
+    all = vision_parameters(model, slice.grid.tp, slice.tp_rank(),
+                            ceil_div(model.vision->tower.heads, slice.grid.tp));
   }
   for (Parameter& parameter : decoder) {
     parameter.tensor.name.insert(0, kDecoderPrefix);
     all.push_back(std::move(parameter));
   }
   return all;
+}
+
+/// Transformer Engine's linear layers keep their fp8 scales under a key that local ones expect too.
+bool has_extra_state(const ForeignTensor& tensor) {
+  const std::string& name = tensor.name;
+  const bool first = name.ends_with(".weight") || name.ends_with(".weight0");
+  return (first && name.find(".linear_") != name.npos) || name.ends_with("eh_proj.weight");
 }
 
 void write_rank_file(const Checkpoint& source, const CheckpointInfo& info,
@@ -50,27 +59,31 @@ void write_rank_file(const Checkpoint& source, const CheckpointInfo& info,
   };
   const bool with_adam = info.training && info.training->optimizer;
   std::vector<std::pair<std::string, Pickled>> model;
+  // Megatron passes over the keys that it does not know, so each version finds its own.
+  const auto add = [&](const std::string& key, const Pickled& value) {
+    model.emplace_back(key, value);
+    if (const auto newer = newer_name(key)) model.emplace_back(*newer, value);
+  };
   std::vector<PickledAdamTensors> adam;
   std::vector<Parameter> parameters = rank_parameters(info.model, slice);
   if (const auto& vision = source.info().model.vision) {
     blank_tower_layers(parameters, vision->tower.used_layers());
   }
   for (const auto& [tensor, duplicate] : parameters) {
-    model.emplace_back(tensor.name, pickle(tensor, layout.dtype));
-    if (tensor.name.find(".linear_") != std::string::npos && !tensor.vector && !info.model.retro) {
-      // Transformer Engine's layers keep their fp8 scales here, and local ones expect the key too.
-      model.emplace_back(tensor.name.substr(0, tensor.name.rfind('.')) + "._extra_state",
-                         Pickled());
-    }
-    if (!with_adam) continue;
-    adam.push_back({tensor.vector, pickle(tensor.with_prefix(kAdamMeanPrefix), DType::f32),
+    const bool trained = !tensor.name.ends_with(kExpertBiasName);
+    add(tensor.name, pickle(tensor, trained ? layout.dtype : DType::f32));
+    if (has_extra_state(tensor) && !info.model.retro)
+      add(tensor.name.substr(0, tensor.name.rfind('.')) + "._extra_state", Pickled());
+    if (!with_adam || !trained) continue;
+    adam.push_back({tensor.vector, is_of_experts(tensor.name),
+                    pickle(tensor.with_prefix(kAdamMeanPrefix), DType::f32),
                     pickle(tensor.with_prefix(kAdamVariancePrefix), DType::f32)});
     if (layout.dtype != DType::f32) adam.back().master = pickle(tensor, DType::f32);
   }
 
-  Pickled::Entries root =
-      with_adam ? optimizer_entries(*info.training->optimizer, adam, layout.layer_kind, writer)
-                : Pickled::Entries();
+  Pickled::Entries root = with_adam ? optimizer_entries(*info.training->optimizer, adam, layout,
+                                                        info.model.linear_bias, writer)
+                                    : Pickled::Entries();
   root.insert(root.begin(),
               {{"args", pickle_arguments(info, layout)},
                {"checkpoint_version", 3.0},
@@ -87,14 +100,15 @@ LoadingAdvice write(const Checkpoint& source, CheckpointInfo info, const Path& f
   const ExportLayout layout =
       fit_export(info, source.find("embedding.words.weight").value().dtype, options, log);
   const Path iteration = folder / tracked_folder_name(info);
+  const StageGrid& grid = layout.grid;
   const int64_t layers = info.model.layers / layout.pp;
   for (int64_t stage = 0; stage < layout.pp; ++stage) {
-    for (int64_t tp_rank = 0; tp_rank < layout.tp; ++tp_rank) {
-      const Path rank = iteration / rank_folder_name(tp_rank, stage, layout.pp > 1);
+    for (int64_t place = 0; place < std::lcm(grid.tp, grid.expert_ranks()); ++place) {
+      const Path rank = iteration / grid.folder_name(place, stage, layout.pp > 1);
       create_folder(rank);
       write_rank_file(source, info, layout,
-                      {layout.tp, tp_rank, stage * layers, layers, stage == 0,
-                       stage == layout.pp - 1, layout.padded_vocab, layout.layer_kind},
+                      {grid, place, stage * layers, layers, stage == 0, stage == layout.pp - 1,
+                       layout.padded_vocab, layout.layer_kind, layout.grouped_experts},
                       rank / "model_optim_rng.pt");
       sync_folder(rank);
     }

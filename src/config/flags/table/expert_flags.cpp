@@ -61,6 +61,14 @@ constexpr FlagSpec kBalancing[] = {
         .used_by({train, eval}),
 };
 
+constexpr FlagSpec kUpcycling[] = {
+    toggle("--moe-use-upcycling",
+           "Start a new run from the dense model in --load, with copies of its MLPs as experts."),
+    flag("--moe-upcycling-granularity", integer(1, kMaxExperts),
+         "Cut each MLP into N experts, of 1/N of its width.")
+        .by_default("1"),
+};
+
 constexpr FlagSpec kExpertParallelism[] = {
     flag("--expert-model-parallel-size", integer(1, kMaxExperts),
          "Deal the experts out to N sets of a stage's ranks.")
@@ -75,6 +83,7 @@ std::span<const FlagGroup> expert_flags() {
   static constexpr FlagGroup kGroups[] = {
       {"Mixture of experts", {train, eval, generate}, kMixture},
       {"Balancing the experts", {train}, kBalancing},
+      {"Upcycling", {train}, kUpcycling},
       {"Expert parallelism", {train, eval}, kExpertParallelism},
   };
   return kGroups;

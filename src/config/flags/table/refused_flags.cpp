@@ -15,7 +15,6 @@ constexpr ForeignFlags kRefused[] = {
     {"--num-frames=1", "videos are not supported"},
     {"--moe-expert-parallel-size=1 --enable-expert-tensor-parallelism --create-moe-param-group",
      "experts take Megatron-LM's flags, such as --expert-model-parallel-size"},
-    {"--moe-use-upcycling --moe-upcycling-granularity=1", "upcycling is not supported"},
     {"--moe-router-topk-limited-devices",
      "it would make the model depend on the layout; give --moe-router-num-groups and "
      "--moe-router-group-topk"},

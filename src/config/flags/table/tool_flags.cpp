@@ -79,6 +79,15 @@ constexpr FlagSpec kConvert[] = {
          "With --to megatron: the pipeline stages that will load the result.")
         .by_default("1")
         .also("--target-pipeline-parallel-size"),
+    flag("--expert-model-parallel-size", integer(1, 4096),
+         "With --to megatron: the sets of ranks that the experts will be dealt out to.")
+        .by_default("1")
+        .also("--target-expert-parallel-size"),
+    flag("--expert-tensor-parallel-size", integer(1, 4096),
+         "With --to megatron: the ranks that will share each expert; by default "
+         "--tensor-model-parallel-size, or 1 if the experts have biases."),
+    toggle("--moe-grouped-gemm",
+           "With --to megatron: name the experts as Megatron does under this flag."),
     flag("--transformer-impl", choice("transformer_engine|local"),
          "With --to megatron: the layers that will load the result; by default those that the run "
          "had, or else transformer_engine."),
