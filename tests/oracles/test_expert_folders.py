@@ -108,7 +108,7 @@ DEEPSEEK = f"""{SIGMOID} {LATENT} {SHARED} {GROUPS} --moe-router-topk 4 --norm-e
         ("gpt_oss", f"{GPT_OSS} --softmax-type learnable --window-size 2,0"),
         ("gpt_oss", f"{GPT_OSS} --softmax-type off-by-one --disable-bias-linear"),
         ("deepseek_v3", f"{DEEPSEEK} --rotary-scaling-factor 40 --mscale 1 --mscale-all-dim 1"),
-        ("deepseek_v3", f"{LLAMA} {LATENT} --norm-epsilon 1e-6 --rope-type rope"),
+        ("deepseek_v3", f"{LLAMA} {LATENT} --latent-norm-epsilon 1e-6 --rope-type rope"),
     ],
 )
 def test_a_mixture_made_from_flags_finds_its_family(bevatron, tmp_path, family, flags):
@@ -132,7 +132,7 @@ def test_a_mixture_made_from_flags_finds_its_family(bevatron, tmp_path, family, 
         (f"{MIXTURE} --moe-router-score-function sqrtsoftplus", "sqrtsoftplus"),
         (f"{SIGMOID} {GROUPS}", "ranked by their best 1"),
         (f"{SIGMOID} --moe-layer-freq 2", "a dense layer after"),
-        (f"{LLAMA} {LATENT}", "--norm-epsilon"),
+        (f"{LLAMA} {LATENT}", "--latent-norm-epsilon"),
         ("--num-experts 4", "LayerNorm"),
     ],
 )

@@ -8,7 +8,7 @@ from checkpoint_support import assert_same_tensors, convert, refusal, widened
 from family_variants import VARIANTS
 from safetensors.torch import save_file
 from test_families import RUN, SGD, saved_model
-from test_heritage import config_of, tensors_of
+from test_heritage import config_of, tensors_of, wrapped_folder
 from transformers import AutoModelForCausalLM, FineGrainedFP8Config, Mxfp4Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
@@ -91,6 +91,17 @@ def test_fp8_blocks_need_not_divide_the_matrix(bevatron, tmp_path, block, fused)
     native = convert(bevatron, source, tmp_path / "native", "native")
     for start, out in (source, tmp_path / "direct"), (native, tmp_path / "out"):
         assert_same_tensors(tensors_of(convert(bevatron, start, out, "hf")), expected)
+
+
+def test_fp8_inside_a_wrapper(bevatron, tmp_path):
+    source = wrapped_folder(tmp_path / "source", "qwen3_5_moe")
+    tensors = tensors_of(source) | {"mtp.layers.0.mlp.up_proj.weight": torch.ones(8, 32)}
+    stored = in_fp8(widened(tensors), (128, 128))
+    config = config_of(source)
+    store(source, stored, quant_method="fp8")
+    out = convert(bevatron, source, tmp_path / "out", "hf")
+    assert_same_tensors(tensors_of(out), dequantized(stored, (128, 128), torch.bfloat16))
+    assert config_of(out) == config
 
 
 def in_mxfp4(tensors):

@@ -35,14 +35,32 @@ int64_t threads_for(int64_t bytes) {
   return std::min<int64_t>({kMaxThreads, CPU_COUNT(&cores), bytes / kMinBytesEach});
 }
 
-void run_transfers(const Path& folder, const std::vector<Transfer>& transfers, int64_t threads) {
+/// A header grows with the number of tensors, so only a shard's first reader checks it.
+class ShardOpener {
+ public:
+  explicit ShardOpener(const NativeIndex& index) : index_(index), checked_(index.shards.size()) {}
+
+  ShardReader open(const ShardRecord& shard) {
+    std::atomic<bool>& checked = checked_[&shard - index_.shards.data()];
+    ShardReader reader(index_.info.folder, shard, !checked);
+    checked = true;
+    return reader;
+  }
+
+ private:
+  const NativeIndex& index_;
+  std::vector<std::atomic<bool>> checked_;
+};
+
+void run_transfers(ShardOpener& shards, const std::vector<Transfer>& transfers, int64_t threads) {
   std::atomic<size_t> next = 0;
   const auto work = [&] {
     const ShardRecord* open_shard = nullptr;
     std::optional<ShardReader> reader;
     for (size_t index = next++; index < transfers.size(); index = next++) {
       const auto& [from, to] = transfers[index];
-      if (std::exchange(open_shard, from.shard) != from.shard) reader.emplace(folder, *from.shard);
+      if (std::exchange(open_shard, from.shard) != from.shard)
+        reader.emplace(shards.open(*from.shard));
       reader->read(*from.piece, *to);
     }
   };
@@ -54,7 +72,7 @@ void run_transfers(const Path& folder, const std::vector<Transfer>& transfers, i
 
 class NativeCheckpoint final : public Checkpoint {
  public:
-  explicit NativeCheckpoint(const Path& folder) : index_(read_index(folder)) {
+  explicit NativeCheckpoint(const Path& folder) : index_(read_index(folder)), opener_(index_) {
     for (const ShardRecord& shard : index_.shards) {
       for (const StoredPiece& piece : shard.pieces)
         tensors_[piece.name].push_back({&shard, &piece});
@@ -91,7 +109,7 @@ class NativeCheckpoint final : public Checkpoint {
     std::ranges::sort(transfers, {}, [](const Transfer& transfer) {
       return std::tuple(transfer.from.shard, transfer.from.piece->offset, transfer.to->row);
     });
-    run_transfers(index_.info.folder, transfers, threads_for(bytes));
+    run_transfers(opener_, transfers, threads_for(bytes));
   }
 
   uint64_t fingerprint() const override {
@@ -112,6 +130,7 @@ class NativeCheckpoint final : public Checkpoint {
 
  private:
   NativeIndex index_;
+  mutable ShardOpener opener_;
   std::map<std::string_view, std::vector<Place>> tensors_;
 };
 

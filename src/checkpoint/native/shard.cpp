@@ -73,12 +73,13 @@ ShardRecord write_shard(const Path& folder, int rank, const std::vector<StoredPi
   return shard;
 }
 
-ShardReader::ShardReader(const Path& folder, const ShardRecord& shard)
+ShardReader::ShardReader(const Path& folder, const ShardRecord& shard, bool checks_header)
     : file_(open_shard(folder / shard.file)) {
   if (file_.size() != shard.bytes) {
     fail<DamagedCheckpoint>("{} is damaged: it has {} bytes, but {} were saved",
                             file_.path().string(), file_.size(), shard.bytes);
   }
+  if (!checks_header) return;
   read_checked(0, buffer_.take(DType::u8, {shard.header_bytes}).bytes(), shard.header_checksum,
                "its header");
 }

@@ -18,7 +18,8 @@ ShardRecord write_shard(const Path& folder, int rank, const std::vector<StoredPi
 /// Reads from one shard, and hands out nothing that has not matched its checksum.
 class ShardReader {
  public:
-  ShardReader(const Path& folder, const ShardRecord& shard);
+  /// Checks the file's size, and with `checks_header` its header, which no read depends on.
+  ShardReader(const Path& folder, const ShardRecord& shard, bool checks_header = true);
 
   /// Fills the part of `wanted` that `stored` holds, reading only the blocks that touch it.
   void read(const StoredPiece& stored, const TensorPiece& wanted);

@@ -23,7 +23,7 @@ std::string unwrapped_name(std::string_view key) {
   return name;
 }
 
-bool is_buffer(std::string_view name) {
+bool is_idle_buffer(std::string_view name) {
   constexpr auto kEndings = std::to_array<std::string_view>(
       {".attn.bias", ".attn.masked_bias", ".attention.bias", ".attention.masked_bias",
        "rotary_emb.inv_freq", "rotary_emb.original_inv_freq", "rotary_emb.cos_cached",

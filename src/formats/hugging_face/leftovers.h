@@ -12,7 +12,7 @@ namespace bevatron::hugging_face {
 std::string unwrapped_name(std::string_view key);
 
 /// Masks, rotary tables and scaling records, which follow from the config or serve only training.
-bool is_buffer(std::string_view name);
+bool is_idle_buffer(std::string_view name);
 
 /// Whether the tensor is of a value, reward, classification or drafting head. Those read the
 /// model's last states and give it nothing.

@@ -146,7 +146,7 @@ class Weights {
   /// Empty for a tensor that nothing is lost without.
   std::string name_of(const std::string& stored) {
     std::string key = unwrapped_name(stored);
-    if (is_buffer(key) || carries(stored)) return {};
+    if (is_idle_buffer(key) || carries(stored)) return {};
     if (may_be_wrapped(config)) key = name_without_wrapper(key);
     if (is_other_head(key) ||
         (!config.model.vision && has_body_prefix_ && !key.starts_with(config.family->body_prefix) &&

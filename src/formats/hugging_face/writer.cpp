@@ -298,24 +298,13 @@ CarriedExport restore_surroundings(const CheckpointInfo& info, const ModelConfig
   return CarriedExport(heritage);
 }
 
-/// The part of the model that transformers runs.
-ModelSpec without_look_ahead(ModelSpec model, const Log& log) {
-  if (model.look_ahead.depths > 0) {
-    log.info("Leaving out the layers of multi-token prediction, which only training uses.");
-  }
-  model.look_ahead = {};
-  return model;
-}
-
 }  // namespace
 
 void write(const Checkpoint& source, const CheckpointInfo& info, const Path& folder,
            const ConvertOptions& options, const Log& log) {
   Differences differences;
   ModelConfig config = fitted_to_tokenizer(
-      nearest_config(without_added_biases(source, without_look_ahead(info.model, log)),
-                     info.family),
-      info.tokenizer);
+      nearest_config(without_added_biases(source, info.model), info.family), info.tokenizer);
   if (info.heritage) {
     config.wrapper = wrapper_to_keep(*info.heritage, config);
     config.other_names = info.heritage->other_names;

@@ -10,10 +10,6 @@ namespace {
 /// transformers gives the norms of the latents this, whatever rms_norm_eps is.
 constexpr double kLatentEpsilon = 1e-6;
 
-std::optional<double> own_latent_epsilon(const ModelSpec& model) {
-  return model.norm.epsilon == kLatentEpsilon ? std::nullopt : std::optional(kLatentEpsilon);
-}
-
 double plain_score_scale(const ModelSpec& model) {
   return std::pow(static_cast<double>(model.head_size), -0.5);
 }
@@ -26,7 +22,7 @@ void read_latent_attention(const JsonField& config, ModelSpec& model) {
       .rotary_size = model.head_size,
       .value_size = size(config, "v_head_dim", 128),
       .normed = true,
-      .norm_epsilon = own_latent_epsilon(model)};
+      .norm_epsilon = kLatentEpsilon};
   if (size(config, "head_dim", latent.rotary_size) != latent.rotary_size) {
     config["head_dim"].refuse("in this architecture it must equal qk_rope_head_dim");
   }
@@ -55,16 +51,13 @@ void write_latent_attention(const ModelSpec& model, OrderedJson& config) {
   }
 }
 
-void fit_latent_attention(ModelSpec& model) {
-  need(model.latent.has_value(), "no --multi-latent-attention, unlike deepseek_v3");
-  LatentShape latent = model.latent.value_or(LatentShape());
+void expect_latent_norms(const ModelSpec& model) {
+  const LatentShape latent = model.latent.value_or(LatentShape());
   need(latent.normed, "--multi-latent-attention without --qk-layernorm");
   const double epsilon = latent.norm_epsilon.value_or(model.norm.epsilon);
   need(epsilon == kLatentEpsilon,
-       fmt::format("--norm-epsilon {} on its latents, where transformers always takes {}", epsilon,
+       fmt::format("--latent-norm-epsilon {}, where transformers always takes {}", epsilon,
                    kLatentEpsilon));
-  latent.norm_epsilon = own_latent_epsilon(model);
-  model.latent = latent;
 }
 
 }  // namespace
@@ -102,7 +95,7 @@ Family deepseek_v3() {
     const bool interleaved = model.rotary.interleaved;  // Either pairing has its key here.
     fit(model);
     model.rotary.interleaved = interleaved;
-    fit_latent_attention(model);
+    expect_latent_norms(model);
   };
   family.suits = [](const ModelSpec& model) { return model.latent.has_value(); };
   return family;

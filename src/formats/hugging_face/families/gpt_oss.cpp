@@ -30,6 +30,7 @@ void read_gpt_oss(const JsonField& config, ModelSpec& model) {
 
 void write_gpt_oss(const ModelSpec& model, OrderedJson& config) {
   config["hidden_act"] = "silu";  // The class does not read it, but other programs insist on this.
+  config["experts_per_token"] = model.mixture.router.chosen;  // Its publisher's code reads this.
   config["swiglu_alpha"] = model.activation == Activation::swiglu ? 1 : kQuickGeluSlope;
   if (model.gate_limits.clamp > 0) config["swiglu_limit"] = model.gate_limits.clamp;
   write_attention_bias(model, config);
