@@ -39,6 +39,7 @@ foreach(folder IN LISTS BEVATRON_LAYERS ITEMS e2e)
   add_test(NAME ${folder} COMMAND ${folder}_tests --gtest_brief=1)
   set_tests_properties(${folder} PROPERTIES TIMEOUT ${seconds_allowed})
 endforeach()
+set_tests_properties(e2e PROPERTIES COST 1000)  # The longest starts first.
 
 # Our declarations of NCCL's interface are compared with NVIDIA's, where the toolkit has them.
 find_path(BEVATRON_NCCL_HEADERS nccl.h PATHS /usr/local/cuda/include)

@@ -68,8 +68,7 @@ class Communicator {
   /// ranks; its other blocks are left unspecified.
   virtual Pending reduce_scatter(Tensor whole, std::string_view what) = 0;
   /// Each other rank r gets sent[r], and what it has for this one arrives in received[r]. Sizes may
-  /// differ, or be 0, but both ends must agree. This rank's own two entries are left alone. Nothing
-  /// else of the group may be in flight on Channel::forward.
+  /// differ, or be 0, but both ends must agree. This rank's own two entries are left alone.
   virtual Pending all_to_all(std::span<const Tensor> sent, std::span<const Tensor> received,
                              std::string_view what);
   virtual Pending broadcast(Tensor values, int root, std::string_view what) = 0;

@@ -24,7 +24,7 @@ TEST(Mixture, ARunResumesOnOtherExpertLayouts) {
              saving + "--nproc 4 --expert-model-parallel-size 2 --tensor-model-parallel-size 2");
   work.train("parts",
              saving + "--nproc 4 --expert-model-parallel-size 2 --use-distributed-optimizer");
-  expect_same_training(work.train("parts", saving), whole, 1e-4);
+  expect_same_training(work.train("parts", saving + "--exit-interval 100"), whole, 1e-4);
 }
 
 TEST(Mixture, AResumeOnTheSameLayoutRepeatsEveryBit) {
@@ -33,7 +33,8 @@ TEST(Mixture, AResumeOnTheSameLayoutRepeatsEveryBit) {
   const std::string saving =
       flags + "--save saved --load saved --save-interval 4 --exit-interval 4";
   work.train("parts", saving);
-  expect_same_training(work.train("parts", saving), work.train("whole", flags), 0);
+  expect_same_training(work.train("parts", saving + " --exit-interval 100"),
+                       work.train("whole", flags), 0);
 }
 
 TEST(Mixture, NarrowTypesFollowFp32) {

@@ -100,9 +100,7 @@ class Statement:
 
     def __init__(self, case, tensors):
         self.case = case
-        self.w = {
-            k: v.double().squeeze(1) if v.shape[1] == 1 else v.double() for k, v in tensors.items()
-        }
+        self.w = {name: tensor.double() for name, tensor in tensors.items()}
         self.w.pop("expert_shares")
         self.trained = [v.requires_grad_() for k, v in self.w.items() if "expert_bias" not in k]
         self.earlier = torch.ones(LAYERS, EXPERTS).double()
