@@ -3,7 +3,9 @@
 import pytest
 import torch
 from checkpoint_support import assert_same_tensors, convert, read_native, refusal
+from family_variants import VARIANTS
 from megatron_runs import GPT, LLAMA, LOCAL, UNPADDED, export, preprocess, rank_states, train
+from test_families import saved_model
 
 MIXTURE = f"{LLAMA} --num-experts 4 --moe-aux-loss-coeff 0.1"
 BIASED = f"{GPT} --no-bias-gelu-fusion --num-experts 4"
@@ -33,6 +35,9 @@ MODELS = {
     "dropping": f"{MIXTURE} {SIGMOID} --moe-expert-capacity-factor 0.8",
     "on-input": f"{MIXTURE} {SIGMOID} --moe-router-topk 1 --moe-apply-probs-on-input",
     "latent": f"{LATENT} --rope-type rope --rotary-scaling-factor 8 --mscale-all-dim 1",
+    "latent-gpt": f"""{GPT} --multi-latent-attention --q-lora-rank 6 --kv-lora-rank 10
+        --qk-head-dim 6 --qk-pos-emb-head-dim 4 --v-head-dim 8 --qk-layernorm --rotary-base 50
+        --rotary-scaling-factor 4""",
     "look-ahead": f"{LLAMA} --mtp-num-layers 2",
     "deepseek": DEEPSEEK,
 }
@@ -79,6 +84,47 @@ def test_a_run_comes_back_from_the_files_of_any_layout(bevatron, tmp_path, data,
     sizes = [f"--{axis}-model-parallel-size 2" for axis in ("tensor", "pipeline", "expert")]
     export(bevatron, saved, tmp_path / "out", *sizes, layout)
     assert_same_run(bevatron, tmp_path / "out", saved, tmp_path)
+
+
+BATCH = dict(tokens=[list(range(5, 250, 20))], labels=[list(range(25, 270, 20))])
+
+
+# The published model's router and YaRN, which the variant of that name leaves on purpose.
+PUBLISHED = dict(num_experts_per_tok=4, max_position_embeddings=4096 * 40) | dict(
+    rope_scaling=dict(rope_type="yarn", factor=40.0, original_max_position_embeddings=4096)
+    | dict(mscale=1.0, mscale_all_dim=1.0)
+)
+
+
+@pytest.mark.parametrize(
+    "name", ["mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss", "glm4_moe-unshared", "deepseek_v3"]
+)
+def test_megatron_computes_a_family_as_transformers_does(bevatron, megatron, tmp_path, name):
+    settings = VARIANTS[name] | (PUBLISHED if name == "deepseek_v3" else {})
+    model = saved_model(name.split("-")[0], tmp_path / "hf", **settings)
+    logits = model(torch.tensor(BATCH["tokens"])).logits[0]
+    loss = torch.nn.functional.cross_entropy(logits, torch.tensor(BATCH["labels"][0])).item()
+    flags = export(bevatron, tmp_path / "hf", tmp_path / "out", LOCAL, UNPADDED)
+    assert megatron("evaluate", flags, BATCH) == pytest.approx(loss, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "name, reason",
+    [
+        ("glm4_moe", "ranked by their best 2"),
+        ("glm4_moe-plain", "does not normalise"),
+        ("gpt_oss-plain", "clamped SwiGLU"),
+        ("deepseek_v3-lite", "neighbouring channels"),
+        ("deepseek_v3-dense", "biases on the projections"),
+    ],
+)
+def test_a_family_that_megatron_cannot_state_is_refused(bevatron, tmp_path, name, reason):
+    source = tmp_path / "hf"
+    saved_model(name.split("-")[0], source, **VARIANTS[name])
+    message = refusal(
+        bevatron, source, tmp_path / "out", "megatron", "--allow-differences", status=2
+    )
+    assert reason in message
 
 
 def test_an_export_that_megatron_cannot_load_is_refused(bevatron, tmp_path, data):

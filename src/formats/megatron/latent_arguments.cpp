@@ -106,8 +106,7 @@ std::vector<std::string> unwritable_latent(const ModelSpec& model) {
       !std::isfinite(scales.mscale + scales.mscale_all_dim)) {
     faults.emplace_back("latent attention with a scale that its YaRN factor cannot give");
   }
-  if (model.qkv_bias && !model.linear_bias)
-    faults.emplace_back("biases on the projections of latent attention");
+  if (model.qkv_bias) faults.emplace_back("biases on the projections of latent attention");
   return faults;
 }
 
