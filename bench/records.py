@@ -19,7 +19,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -85,7 +85,8 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    folder = snapshot_download(MODEL, allow_patterns=["*.json", "*.txt"], ignore_patterns=["*/*"])
+    files = ["config.json", "tokenizer.json", "tokenizer_config.json"]
+    (folder,) = {str(Path(hf_hub_download(MODEL, name)).parent) for name in files}
     with tempfile.TemporaryDirectory() as scratch:
         records = Path(scratch) / "records.jsonl"
         write_records(records, arguments.text, arguments.records)
