@@ -55,7 +55,7 @@ def test_a_published_model_runs_trains_and_goes_back(bevatron, tmp_path, name):
     tokenizer = AutoTokenizer.from_pretrained(source)
     prompt = tokenizer(PROMPT, return_tensors="pt")
     new_ids = model.generate(**prompt, max_new_tokens=24, do_sample=False)[0, -24:].tolist()
-    ours, logits = greedy(bevatron, source, PROMPT, 24, tmp_path / "logits")
+    ours, logits = greedy(bevatron, source, PROMPT, 24, tmp_path / "logits", "--sft-template none")
     assert ours == {"text": tokenizer.decode(new_ids), "token_ids": new_ids}
     difference = (logits - logits_after(model, prompt.input_ids[0].tolist(), new_ids)).abs().max()
     print(f"{name}: logits differ by at most {difference:.1e}")
