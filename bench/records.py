@@ -18,6 +18,7 @@ import subprocess
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import hf_hub_download
 from transformers import AutoTokenizer
@@ -44,7 +45,7 @@ def write_records(path: Path, text: Path, count: int) -> None:
 
 
 def count_share(folder: str, template: str | None, records: Path, share: int, shares: int) -> int:
-    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer: Any = AutoTokenizer.from_pretrained(folder)
     lines = records.read_text().splitlines()[share::shares]
     tokens = 0
     for start in range(0, len(lines), BATCH):
