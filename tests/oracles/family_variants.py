@@ -178,5 +178,9 @@ VARIANTS = {
     | BIASED
     | dict(q_lora_rank=None, rope_interleave=False, n_group=1, topk_group=1, rms_norm_eps=0.01)
     | dict(first_k_dense_replace=0, rope_scaling=YARN | dict(mscale_all_dim=0.7)),
+    "deepseek_v3-narrow": LATENT
+    | BIASED
+    | GROUPS
+    | dict(first_k_dense_replace=1, num_experts_per_tok=12, moe_intermediate_size=1),
     "deepseek_v3-dense": LATENT | dict(attention_bias=True),
 }

@@ -7,7 +7,7 @@ import torch
 from checkpoint_support import assert_same_tensors, convert, refusal
 from family_variants import VARIANTS
 from safetensors.torch import save_file
-from test_families import FRESH, LLAMA, RUN, SGD, in_float64, saved_model, write_config
+from test_families import FRESH, LLAMA, RUN, SGD, TOKENIZER, in_float64, saved_model, write_config
 from test_heritage import config_of, tensors_of
 from test_transformers import greedy, logits_after
 
@@ -35,6 +35,23 @@ def test_both_forms_of_storage_load_and_come_back(bevatron, tmp_path, family):
     for source in original, fused:
         out = convert(bevatron, tmp_path / f"{source.name}-native", source / "out", "hf")
         assert_same_tensors(tensors_of(out), tensors_of(source))
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen2_moe", dict(shared_expert_intermediate_size=0)),
+        ("qwen3_5_moe_text", dict(shared_expert_intermediate_size=0)),
+        ("deepseek_v3", dict(q_lora_rank=1, kv_lora_rank=1, intermediate_size=1)),
+    ],
+)
+def test_the_least_widths_load_and_come_back(bevatron, tmp_path, family, settings):
+    source = tmp_path / "source"
+    model = saved_model(family, source, **VARIANTS[family] | settings)
+    exported = in_float64(convert(bevatron, source, tmp_path / "out", "hf"))
+    ours, logits = greedy(bevatron, source, "5 77 301", 2, tmp_path / "logits", TOKENIZER)
+    for theirs in model, exported:
+        assert (logits - logits_after(theirs, [5, 77, 301], ours["token_ids"])).abs().max() < 1e-4
 
 
 @pytest.mark.parametrize("family", ["glm4_moe", "deepseek_v3"])

@@ -98,6 +98,8 @@ void read_biased_router(const JsonField& config, const BiasedRouterKeys& keys, M
   router.groups = count_in(config, "n_group", keys.groups, 1, kMaxExperts);
   router.chosen_groups = count_in(config, "topk_group", keys.chosen_groups, 1, router.groups);
   router.group_summands = kBiasedRouterSummands;
+  // transformers fills up its choice from the other groups, which is certain if it takes them all.
+  if (router.chosen == mixture.experts) router.chosen_groups = router.groups;
 }
 
 void write_biased_router(const ModelSpec& model, OrderedJson& config) {
@@ -181,8 +183,8 @@ void add_gated_shared_expert(Family& family, int64_t default_width) {
   static constexpr const char* kKey = "shared_expert_intermediate_size";
   const auto read = [default_width](const JsonField& config, ModelSpec& model) {
     if (!model.has_experts()) return;
-    model.mixture.shared_width = count_in(config, kKey, default_width, 1, kMaxExpertWidth);
-    model.mixture.shared_gate = true;
+    model.mixture.shared_width = count_in(config, kKey, default_width, 0, kMaxExpertWidth);
+    model.mixture.shared_gate = model.mixture.shared_width > 0;
   };
   const auto write = [](const ModelSpec& model, OrderedJson& config) {
     if (model.has_experts()) config[kKey] = model.mixture.shared_width;

@@ -45,6 +45,11 @@ std::pair<std::string, Family::Form> their_name(std::string_view ours, const Fam
   return {name + pattern.substr(known->ours.size()), known->form};
 }
 
+/// A projection from one channel has one column too, but stays a matrix.
+bool is_stored_flat(std::string_view ours, Shape shape) {
+  return shape.cols == 1 && !ours.ends_with(".down.weight") && !ours.ends_with("_up.weight");
+}
+
 /// Deals the rows of its segments, which have `heads` heads each, into the order of Form::by_head.
 void interleave_heads(ForeignTensor& tensor, int64_t heads) {
   std::vector<ForeignTensor::Segment> segments;
@@ -85,7 +90,7 @@ std::vector<ForeignTensor> model_tensors(const ModelConfig& config) {
     const auto [name, form] = their_name(ours, *config.family, names);
     const auto [place, is_new] = places.emplace(name, tensors.size());
     if (is_new) {
-      const bool vector = shape.cols == 1 && form != Family::Form::convolution;
+      const bool vector = is_stored_flat(ours, shape) && form != Family::Form::convolution;
       const bool transposed =
           config.family->transposes_layers && ours.starts_with("layers.") && !vector;
       tensors.push_back({.name = name, .vector = vector, .transposed = transposed});
@@ -119,13 +124,13 @@ std::vector<ForeignTensor> empty_tensors(const ModelConfig& config) {
   const std::vector<Family::Name>& names = config.family->names;
   std::vector<ForeignTensor> tensors;
   for (const Family::Name& name : names) {
-    if (model.mixture.shared_width > 0 || !name.ours.starts_with("mlp.shared.")) continue;
+    if (model.mixture.shared_width > 0 || !name.ours.starts_with("mlp.shared")) continue;
+    Shape shape{name.ours == "mlp.shared_gate" ? 1 : 0, model.hidden};
+    if (name.ours.ends_with("down")) shape = {model.hidden, 0};
     for (const int64_t layer : model.expert_layers.numbers) {
       const std::string ours = fmt::format("layers.{}.{}.weight", layer, name.ours);
       tensors.push_back({.name = their_name(ours, *config.family, names).first});
-      tensors.back().stack(
-          "",
-          {0, 0, name.ours.ends_with("down") ? Shape{model.hidden, 0} : Shape{0, model.hidden}});
+      tensors.back().stack("", {0, 0, shape});
     }
   }
   return tensors;

@@ -15,7 +15,8 @@ std::vector<ForeignTensor> model_tensors(const ModelConfig& config);
 /// What ModelConfig::other_names must be for a folder that holds `found`.
 std::set<std::string> other_names_among(const FoundTensors& found, const ModelConfig& config);
 
-/// Tensors without elements, which transformers holds for a shared expert that is not there.
+/// What transformers holds for a shared expert that is not there: tensors without elements, and
+/// any gate on their output.
 std::vector<ForeignTensor> empty_tensors(const ModelConfig& config);
 
 }  // namespace bevatron::hugging_face
