@@ -198,7 +198,8 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
                      config.skip_training ? std::nullopt : std::optional(Part::train),
                      {!config.skip_training, validates, validates},
                      world_size,
-                     log});
+                     log,
+                     config.model.has_experts()});
   config.data_source = data.source;
   config.data = data.text.settings();
   config.image_format = data.image_format;
@@ -254,13 +255,15 @@ BatchesConfig batches_config(const Flags& flags, const Log& log) {
                             config.part,
                             only_for(config.part, true),
                             1,
-                            log};
+                            log,
+                            wants_experts(flags, source.info())};
   const RunData data = read_run_data(request);
   config.data_source = data.source;
   config.data = data.text.settings();
   config.neighbours = data.neighbours;
   config.has_tiles = reads_images(request, data.text);
   config.layout = config.data.order;
+  if (request.has_experts) config.layout.dp_size = dp;
   if (flags.has("--resumed")) read_resumed_position(config, source, findings);
   read_cyclic_length(config.schedule, flags, retro.has_value(), findings);
   if (config.part != Part::train && config.schedule.eval_iters == 0) {

@@ -26,6 +26,7 @@ struct DataRequest {
   PerPart<bool> wanted{};  ///< The parts that are read. Without a schedule, that one alone.
   int world_size = 1;      ///< The processes that read the data.
   Log log;                 ///< For progress, which cannot wait for the findings.
+  bool has_experts = false;
 };
 
 struct RunData {

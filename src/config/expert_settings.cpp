@@ -62,7 +62,8 @@ class ExpertReader {
     if (!fresh_ || flags_.is_faulty("--num-experts")) return;
     for (const FlagGroup& group : expert_flags()) {
       for (const FlagSpec& spec : group.flags) {
-        if (spec.name.starts_with("--moe-")) findings_.idle_without("--num-experts", {spec.name});
+        if (spec.name.starts_with("--moe-"))
+          findings_.idle_without("--num-experts of 2 or more", {spec.name});
       }
     }
   }
@@ -71,13 +72,19 @@ class ExpertReader {
     const std::vector<std::string_view> theirs = split_words(kDeepSpeedExpertFlags, " ");
     for (const Flags::Given& given : flags_.given()) {
       const std::string_view name = given.spec->name;
-      if (std::ranges::count(theirs, name) == 0 && !(fresh_ && name == "--deepspeed")) continue;
+      if (std::ranges::count(theirs, name) == 0) continue;
       findings_.problem(
           "{} with --num-experts asks for Megatron-DeepSpeed's experts, which route and drop in "
           "other ways. Remove it, "
           "and describe them with Megatron-LM's flags, such as --moe-router-topk and "
           "--moe-layer-freq",
           name);
+    }
+    // A script of Megatron-DeepSpeed's may leave all of its flags out, but never has this one.
+    if (fresh_ && flags_.has("--deepspeed") && !flags_.has("--moe-router-topk")) {
+      findings_.problem(
+          "--deepspeed with --num-experts may mean Megatron-DeepSpeed's experts, which route and "
+          "drop in other ways; to get Megatron-LM's, add --moe-router-topk");
     }
   }
 
@@ -89,7 +96,12 @@ class ExpertReader {
           kFlag, model_.expert_layers,
           LayerSet::where(model_.layers, [&](int64_t layer) { return layer % period == 0; }));
     }
+    const bool was_clean = findings_.clean();
     changes_.take_layers(kFlag, {}, model_.expert_layers);
+    if (was_clean && findings_.clean() && !model_.has_experts()) {
+      findings_.problem("{} {} gives no layer experts; put a 1 in it, or remove --num-experts",
+                        kFlag, flags_.text(kFlag));
+    }
   }
 
   /// A flag contradicts the settings of a run, but is free to choose others than a model came with.
@@ -140,16 +152,27 @@ class ExpertReader {
                                kBalancingCoefficient, coefficients.size(), kBalancingType,
                                types.size());
     }
+    const auto sinkhorn = std::ranges::find(types, "sinkhorn");
+    Balancing wanted = before;
+    wanted.sinkhorn = sinkhorn != types.end();
+    bool other_types = wanted.sinkhorn != before.sinkhorn;
     for (const auto& [type, member] : kBalancingLosses) {
       const auto named = std::ranges::find(types, type);
-      double wanted = 0;
-      if (named != types.end())
-        wanted = given ? parse_real(coefficients[named - types.begin()]).value() : before.*member;
-      tune(named != types.end() ? kBalancingCoefficient : kBalancingType,
-           mixture_.balancing.*member, wanted);
+      if (named == types.end()) {
+        other_types |= std::exchange(wanted.*member, 0) > 0;
+      } else if (given) {
+        wanted.*member = parse_real(coefficients[named - types.begin()]).value();
+      } else if (wanted.*member == 0) {
+        findings_.warn("{} {} has no effect without {}", kBalancingType, type,
+                       kBalancingCoefficient);
+      }
     }
-    const auto sinkhorn = std::ranges::find(types, "sinkhorn");
-    tune(kBalancingType, mixture_.balancing.sinkhorn, sinkhorn != types.end());
+    if (other_types) {
+      tune(kBalancingType, mixture_.balancing, wanted);
+    } else {
+      for (const auto& [type, member] : kBalancingLosses)
+        tune(kBalancingCoefficient, mixture_.balancing.*member, wanted.*member);
+    }
     if (given && sinkhorn != types.end() &&
         parse_real(coefficients[sinkhorn - types.begin()]) != 0) {
       findings_.problem("{} sinkhorn has no loss, so {} must be 0", kBalancingType,
@@ -174,6 +197,7 @@ class ExpertReader {
     constexpr std::string_view kScore = "--moe-router-score-function";
     constexpr std::string_view kPreSoftmax = "--moe-router-pre-softmax";
     RouterOptions& router = mixture_.router;
+    const RouterOptions before = router;
     changes_.take("--moe-router-topk", router.chosen);
     changes_.take("--moe-router-topk-scaling-factor", router.scale);
     const bool alone = router.chosen == 1;
@@ -184,16 +208,18 @@ class ExpertReader {
       return changes_.set(kBalancingType, router.normalizes, false);
     }
     changes_.choose(kScore, router.score);
-    if (router.score == RouterScore::softmax) {
-      changes_.take(kPreSoftmax, router.normalizes, false);
-    } else if (fresh_) {
-      router.normalizes = !alone;
+    // Megatron's rule, unless an imported model has its own for this score.
+    const bool softmax = router.score == RouterScore::softmax;
+    if (fresh_ || router.score != before.score ||
+        (!softmax && before.normalizes == (before.chosen > 1))) {
+      router.normalizes = softmax ? !flags_.has(kPreSoftmax) : !alone;
     }
-    if (alone && router.normalizes && (fresh_ || changes_.saved->model.mixture.router.chosen > 1)) {
+    if (softmax) changes_.take(kPreSoftmax, router.normalizes, false);
+    if (alone && router.normalizes && (fresh_ || before.chosen > 1 || !before.normalizes)) {
       findings_.problem(
-          "with --moe-router-topk 1 every weight would be 1, and the router would not learn; {}",
-          router.score == RouterScore::softmax ? "add --moe-router-pre-softmax"
-                                               : "give at least 2");
+          "with --moe-router-topk 1 every weight would be 1, and the router would not learn; add "
+          "{}",
+          kPreSoftmax);
     }
   }
 
@@ -206,6 +232,10 @@ class ExpertReader {
       return findings_.idle_without(kChosenGroups, {kGroupCount});
     if (router.groups == 1 && !flags_.has(kGroupCount))
       return findings_.missing(kGroupCount, "--moe-router-group-topk chooses among them");
+    // A choice of all groups is stored as no groups.
+    if (!fresh_ && router.groups == 1 &&
+        flags_.integer(kGroupCount) == flags_.integer(kChosenGroups))
+      return;
     changes_.take(kGroupCount, router.groups);
     changes_.take(kChosenGroups, router.chosen_groups);
     // Megatron's rule, which an imported model need not follow.
@@ -226,6 +256,11 @@ class ExpertReader {
 }  // namespace
 
 void read_experts(ModelChanges& changes) { ExpertReader(changes).read(); }
+
+bool wants_experts(const Flags& flags, const CheckpointInfo* saved) {
+  return flags.integer("--num-experts").value_or(0) > 1 ||
+         (saved != nullptr && saved->model.has_experts());
+}
 
 std::optional<ExpertGrid> read_expert_grid(const Flags& flags, const ModelSpec& model,
                                            const MeshShape& mesh, Findings& findings) {

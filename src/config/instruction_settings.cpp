@@ -187,6 +187,9 @@ std::shared_ptr<const DataSource> read_record_source(const DataRequest& request,
       schedule != nullptr ? PerPart<bool>{!flags.has("--skip-train"), true, true} : request.wanted;
   auto records = read_instructions(request, wanted);
   if (!records) return nullptr;
+  // Balancing and dropping depend on which records share a microbatch, so no layout may change
+  // that.
+  if (request.has_experts) data.text.order.dp_size = 1;
   if (schedule != nullptr)
     plan_epochs(*records, *schedule, data.text.order, flags, request.source, request.findings);
   return record_source(std::move(*records));

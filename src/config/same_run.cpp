@@ -12,9 +12,9 @@
 namespace bevatron {
 namespace {
 
-constexpr std::array<std::string_view, 8> kIncidentalGroups{
-    "Parallelism", "Recomputation", "Machine",    "Launching ranks",
-    "Saving",      "Logging",       "Overriding", "Replacing outputs"};
+constexpr std::array<std::string_view, 9> kIncidentalGroups{
+    "Parallelism", "Expert parallelism", "Recomputation",    "Machine", "Launching ranks", "Saving",
+    "Logging",     "Overriding",         "Replacing outputs"};
 constexpr std::array<std::string_view, 9> kIncidentalFlags{"--new-data",
                                                            "--exit-interval",
                                                            "--exit-duration-in-mins",

@@ -37,6 +37,63 @@ TEST(Mixture, AResumeOnTheSameLayoutRepeatsEveryBit) {
                        work.train("whole", flags), 0);
 }
 
+TEST(Mixture, TheSameCommandGoesOnQuietlyOnAnotherExpertLayout) {
+  const Workspace work;
+  work.train("base", "--num-experts 4 --train-iters 2 --save base --save-interval 2");
+  const std::string tuning =
+      "--load base --finetune --moe-router-num-groups 2 --moe-router-group-topk 2 --train-iters 4 "
+      "--save tuned --save-interval 2 ";
+  work.train("parts", tuning + "--exit-interval 2");
+  const Outcome resumed = work.succeed(
+      Workspace::command("parts", tuning + "--nproc 2 --expert-model-parallel-size 2"));
+  EXPECT_EQ(resumed.err, "");
+  EXPECT_EQ(work.metrics("parts").column("iteration"), (std::vector<double>{1, 2, 3, 4}));
+}
+
+TEST(Mixture, ANewOneTakesADeepSpeedFile) {
+  const Workspace work;
+  const std::string flags = kBalanced +
+                            "--train-iters 3 --moe-router-topk 2 --deepspeed "
+                            "--deepspeed_config ds.json ";
+  work.write("ds.json", R"({"train_batch_size": 8, "train_micro_batch_size_per_gpu": 1,
+                            "zero_optimization": {"stage": 2}})");
+  expect_same_training(work.train("four", flags + "--nproc 4 --expert-model-parallel-size 2"),
+                       work.train("one", flags), 1e-4);
+  EXPECT_TRUE(mentions(work.failure("--num-experts 4 --deepspeed --deepspeed_config ds.json", 2),
+                       {"add --moe-router-topk"}));
+}
+
+// The saved run's steps change no weight, so each pair of runs starts alike.
+TEST(Mixture, FlagsGiveALoadedModelTheRouterOfANewOne) {
+  const Workspace work;
+  const std::string start = "--num-experts 4 --train-iters 1 --init-method-std 0.3 ";
+  const std::string sigmoid = "--moe-router-score-function sigmoid ";
+  int number = 0;
+  for (const auto& [saved, wanted] : std::vector<std::pair<std::string, std::string>>{
+           {sigmoid + "--moe-router-topk 1", sigmoid + "--moe-router-topk 2"},
+           {sigmoid, sigmoid + "--moe-router-topk 1"},
+           {"--moe-router-pre-softmax", sigmoid},
+           {sigmoid + "--moe-router-topk 1",
+            "--moe-router-score-function softmax --moe-router-topk 2"}}) {
+    const std::string name = fmt::format("run{}", ++number);
+    work.train(name,
+               fmt::format("{}{} --lr 1e-30 --save {} --save-interval 1", start, saved, name));
+    const Metrics loaded =
+        work.train(name + "-loaded", fmt::format("{}{} --load {} --finetune", start, wanted, name));
+    expect_same_training(loaded, work.train(name + "-new", start + wanted), 1e-6);
+  }
+}
+
+TEST(Mixture, AnotherBalancingTypeWithoutACoefficientIsPointedOut) {
+  const Workspace work;
+  const std::string start = "--num-experts 4 --train-iters 1 ";
+  work.train("base", start + "--moe-aux-loss-coeff 0.01 --save base --save-interval 1");
+  const Outcome outcome = work.succeed(Workspace::command(
+      "tuned", start + "--load base --finetune --moe-router-load-balancing-type seq_aux_loss"));
+  EXPECT_TRUE(mentions(outcome.err, {"--moe-router-load-balancing-type is not as in base",
+                                     "seq_aux_loss has no effect without --moe-aux-loss-coeff"}));
+}
+
 TEST(Mixture, NarrowTypesFollowFp32) {
   const Workspace work;
   const std::string flags = "--num-experts 4 --moe-router-topk 4 --moe-aux-loss-coeff 0.01 ";
@@ -76,6 +133,7 @@ TEST(Mixture, BadFlagsAreRefusedByName) {
             "cannot be chosen from"},
            {experts + "--moe-router-group-topk 1", "--moe-router-num-groups"},
            {experts + "--moe-layer-freq [1]", "lists 1 layers"},
+           {experts + "--moe-layer-freq [0,0,0,0]", "gives no layer experts"},
            {experts + "--moe-aux-loss-coeff 0.1 0.2", "give one for each"},
            {experts + "--moe-router-load-balancing-type sinkhorn --moe-aux-loss-coeff 0.1",
             "must be 0"},

@@ -66,6 +66,17 @@ TEST_F(Finetune, EachEpochIsValidatedAndSavedAndOnlyRealTokensCount) {
   EXPECT_NEAR(std::stod(eval.out.substr(6)), run.validations[1].at("valid_loss"), 1e-5);
 }
 
+TEST_F(Finetune, AMixtureHasTheSameMicrobatchesOnAnyLayout) {
+  const std::string mixture =
+      "--num-experts 4 --micro-batch-size 2 --moe-aux-loss-coeff 0.1 "
+      "--moe-expert-capacity-factor 1 --hidden-dropout 0.1 ";
+  expect_same_training(train("two", mixture + "--nproc 2 --expert-model-parallel-size 2"),
+                       train("one", mixture), 1e-4);
+  const std::string batches = "batches " + flags(mixture);
+  EXPECT_EQ(succeed(batches + " --json --world-size 2").out, succeed(batches + " --json").out);
+  EXPECT_TRUE(mentions(succeed(batches + " --world-size 2").out, {"(microbatch 0, rank 1)"}));
+}
+
 TEST_F(Finetune, AResumeInMidEpochIsExact) {
   const std::string common = "--fp16 --initial-loss-scale 256 --eval-interval 2 --eval-iters 1 ";
   const Metrics whole = train("whole", common);

@@ -9,7 +9,8 @@ using enum Command;
 
 constexpr FlagSpec kMixture[] = {
     flag("--num-experts", integer(0, kMaxExperts),
-         "Replace MLPs by mixtures of N experts; 0 and 1 leave them."),
+         "Replace MLPs by mixtures of N experts; 0 and 1 leave them.")
+        .used_by({train, eval, generate, batches}),
     flag("--moe-ffn-hidden-size", integer(1, 1 << 20),
          "Width inside an expert; by default --ffn-hidden-size."),
     flag("--moe-layer-freq", text("N|LIST"),
