@@ -202,7 +202,7 @@ void check_model(const ModelSpec& model, const CheckpointInfo* saved, int64_t se
   const int64_t turning = model.rotary.channels(channels);
   const bool trained_so =
       saved != nullptr && saved->model.rotary.percent == model.rotary.percent && turning < channels;
-  if (turns_channels(model) && channels > 0 && !(model.latent && channels % 2 != 0) &&
+  if (turns_channels(model) && channels > 0 && (!model.latent || channels % 2 == 0) &&
       (turning == 0 || (turning % 2 != 0 && !trained_so))) {
     findings.problem(
         "rotary positions turn pairs of channels, but --rotary-percent {} of a head's {} channels "

@@ -78,8 +78,8 @@ OpCost GroupedMatmul::cost() const {
                .shape = all.transpose_a ? all.out.shape() : all.b.shape(),
                .factors = all.a.dtype()};
   const double rows = starts.back();
-  const auto matrix = static_cast<double>(total.shape.count() / groups());
-  total.flops = 2 * rows * matrix;
+  const int64_t matrix = total.shape.count() / groups();
+  total.flops = 2 * rows * static_cast<double>(matrix);
   total.bytes = static_cast<double>(all.out.byte_count() + all.addend.byte_count());
   for (const auto& [operand, ids] : {std::pair{all.a, a_ids}, std::pair{all.b, b_ids}}) {
     const int64_t picked = ids.rows() * operand.cols() * size_of(operand.dtype());

@@ -88,10 +88,10 @@ TEST(Flags, NameTheFlagAndTheBadValue) {
 
 TEST(Flags, RefuseWhatWouldChangeTheMathsUnlessItIsNeutral) {
   EXPECT_EQ(problems_of("--optimizer adam --context-parallel-size=1 --num-experts 1"), "");
-  EXPECT_TRUE(
-      mentions(problems_of("--main-grads-dtype bf16 --num-experts 8 --qk-l2-norm --sft"),
-               {"--main-grads-dtype bf16 is refused", "only fp32", "--num-experts 8 is refused",
-                "--qk-l2-norm is refused", "chosen with --dataset LLama-SFT"}));
+  EXPECT_TRUE(mentions(
+      problems_of("--main-grads-dtype bf16 --context-parallel-size 8 --qk-l2-norm --sft"),
+      {"--main-grads-dtype bf16 is refused", "only fp32", "--context-parallel-size 8 is refused",
+       "--qk-l2-norm is refused", "chosen with --dataset LLama-SFT"}));
   EXPECT_TRUE(mentions(problems_of("--fp8-hybrid", Command::generate), {"refused"}));
 }
 

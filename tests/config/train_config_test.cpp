@@ -171,10 +171,9 @@ TEST(TrainConfig, ReadsSavingExitsAndSchedules) {
 
 TEST(TrainConfig, ReportsAllProblemsTogether) {
   EXPECT_TRUE(mentions(
-      refusal_of(
-          "--hiden-size 8 --min-lr nan --fp16 --bf16 --num-experts 4 --num-attention-heads 5 "
-          "--global-batch-size 3 --save out"),
-      {"7 problems", "--hiden-size", "--min-lr nan", "--fp16 and --bf16", "--num-experts 4",
+      refusal_of("--hiden-size 8 --min-lr nan --fp16 --bf16 --qk-l2-norm --num-attention-heads 5 "
+                 "--global-batch-size 3 --save out"),
+      {"7 problems", "--hiden-size", "--min-lr nan", "--fp16 and --bf16", "--qk-l2-norm",
        "--num-attention-heads 5", "--global-batch-size 3", "--save-interval is missing"}));
   EXPECT_TRUE(mentions(
       test::usage_error_of([] { train_config(flags_of(""), 1, {}); }),

@@ -5,19 +5,21 @@
 namespace bevatron::test {
 namespace {
 
-const std::string kBalanced =
-    std::string(kLlama) +
-    " --num-experts 8 --moe-ffn-hidden-size 16 --moe-router-score-function sigmoid "
-    "--moe-router-enable-expert-bias --moe-router-bias-update-rate 0.02 "
-    "--moe-expert-capacity-factor 1.1 "
-    "--moe-router-load-balancing-type aux_loss global_aux_loss --moe-aux-loss-coeff 0.01 0.2 "
-    "--moe-input-jitter-eps 0.05 --moe-shared-expert-intermediate-size 8 --moe-shared-expert-gate ";
+std::string balanced_mixture() {
+  return std::string(kLlama) +
+         " --num-experts 8 --moe-ffn-hidden-size 16 --moe-router-score-function sigmoid "
+         "--moe-router-enable-expert-bias --moe-router-bias-update-rate 0.02 "
+         "--moe-expert-capacity-factor 1.1 "
+         "--moe-router-load-balancing-type aux_loss global_aux_loss --moe-aux-loss-coeff 0.01 0.2 "
+         "--moe-input-jitter-eps 0.05 --moe-shared-expert-intermediate-size 8 "
+         "--moe-shared-expert-gate ";
+}
 
 TEST(Mixture, ARunResumesOnOtherExpertLayouts) {
   const Workspace work;
-  const Metrics whole = work.train("whole", kBalanced);
+  const Metrics whole = work.train("whole", balanced_mixture());
   const std::string saving =
-      kBalanced + "--save saved --load saved --save-interval 2 --exit-interval 2 ";
+      balanced_mixture() + "--save saved --load saved --save-interval 2 --exit-interval 2 ";
   work.train("parts",
              saving + "--nproc 4 --expert-model-parallel-size 4 --use-distributed-optimizer");
   work.train("parts",
@@ -29,7 +31,7 @@ TEST(Mixture, ARunResumesOnOtherExpertLayouts) {
 
 TEST(Mixture, AResumeOnTheSameLayoutRepeatsEveryBit) {
   const Workspace work;
-  const std::string flags = kBalanced + "--bf16 --nproc 2 --expert-model-parallel-size 2 ";
+  const std::string flags = balanced_mixture() + "--bf16 --nproc 2 --expert-model-parallel-size 2 ";
   const std::string saving =
       flags + "--save saved --load saved --save-interval 4 --exit-interval 4";
   work.train("parts", saving);
@@ -52,7 +54,7 @@ TEST(Mixture, TheSameCommandGoesOnQuietlyOnAnotherExpertLayout) {
 
 TEST(Mixture, ANewOneTakesADeepSpeedFile) {
   const Workspace work;
-  const std::string flags = kBalanced +
+  const std::string flags = balanced_mixture() +
                             "--train-iters 3 --moe-router-topk 2 --deepspeed "
                             "--deepspeed_config ds.json ";
   work.write("ds.json", R"({"train_batch_size": 8, "train_micro_batch_size_per_gpu": 1,
@@ -108,7 +110,8 @@ TEST(Mixture, NarrowTypesFollowFp32) {
 
 TEST(Mixture, GenerationDropsNothing) {
   const Workspace work;
-  work.train("run", kBalanced + "--moe-expert-capacity-factor 0.2 --save saved --save-interval 8");
+  work.train("run", balanced_mixture() +
+                        "--moe-expert-capacity-factor 0.2 --save saved --save-interval 8");
   const std::string generate = "bevatron generate --load saved --temperature 0 ";
   const std::string start = work.succeed(generate + "--prompt t --tokens 4").out;
   const std::string whole = work.succeed(generate + "--prompt t --tokens 9").out;

@@ -71,8 +71,8 @@ TEST_F(Plan, ForecastsThePeakOfPretraining) {
            llama + "--experimental-attention-variant gated_delta_net --linear-attention-freq 4 "
                    "--linear-num-key-heads 2 --linear-num-value-heads 4 --linear-key-head-dim 32 "
                    "--linear-value-head-dim 32",
-           "--multi-latent-attention --q-lora-rank 48 --qk-head-dim 32 --qk-pos-emb-head-dim 16 "
-           "--v-head-dim 32 --qk-layernorm --position-embedding-type rope --mtp-num-layers 2",
+           ("--multi-latent-attention --q-lora-rank 48 --qk-head-dim 32 --qk-pos-emb-head-dim 16 "
+            "--v-head-dim 32 --qk-layernorm --position-embedding-type rope --mtp-num-layers 2"),
            llama + "--recompute-granularity full --recompute-num-layers 2",
            "--tokenizer-type NullTokenizer --vocab-size 20000 --global-batch-size 4",
            "--deepspeed --deepspeed_config curriculum.json --train-iters 2 --eval-iters 1",

@@ -23,9 +23,6 @@ from transformers import AutoConfig, AutoModelForCausalLM
 END_OF_DOCUMENT = 256
 STEP = """--micro-batch-size 2 --global-batch-size 4 --lr-decay-style constant --clip-grad 0
 --eval-iters 0 --tokenizer-type ByteTokenizer --split 1"""
-# Some of these gradients are near 1e-5, where Adam with that epsilon magnifies fp32's rounding past
-# the bound, in PyTorch as much as here.
-EPSILON = 1e-4
 PACKED = "--reset-attention-mask --reset-position-ids"
 
 
@@ -80,13 +77,10 @@ def test_long_rows_train_the_same(bevatron, tmp_path, data, length, optimizer, p
     model = long_model(source)
     before = {key: value.clone() for key, value in model.state_dict().items()}
     flags = [STEP, optimizer, packing, "--seq-length", length, "--data-path", data]
-    flags += [f"--adam-eps {EPSILON}"] * (optimizer == ADAMW)
     saving = ["--save-interval 3 --save", run, "--metrics-file", metrics]
     bevatron("train --finetune", *flags, layout, "--load", source, *saving)
     batches = json_lines(bevatron("batches --json", *flags).stdout)
     update = optimizer_for(model, optimizer)
-    for group in update.param_groups:
-        group["eps"] = EPSILON
     for batch, ours in zip(batches, json_lines(metrics.read_text()), strict=True):
         update.zero_grad()
         logits = torch.cat([logits_of(model, row, bool(packing)) for row in batch["tokens"]])

@@ -19,8 +19,9 @@ RUN = f"""{TOKENIZER} --mock-data --seq-length 16 --micro-batch-size 2 --global-
 --finetune"""
 # One step of SGD at a rate of 1 shows every gradient in the weights.
 SGD = "--train-iters 1 --optimizer sgd --lr 1 --weight-decay 0"
-# With a smaller epsilon, Adam makes full steps of the rounding in gradients that should be zero.
-ADAMW = "--train-iters 3 --lr 0.01 --weight-decay 0.1 --adam-eps 1e-5"
+# Adam multiplies the rounding in a gradient near zero by its rate over its epsilon. At 1,000 times,
+# PyTorch's own fp32 run misses the bound.
+ADAMW = "--train-iters 3 --lr 0.01 --weight-decay 0.1 --adam-eps 1e-4"
 SPLIT = """--nproc 4 --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2
 --sequence-parallel --recompute-granularity full --recompute-method uniform
 --recompute-num-layers 1"""
@@ -81,7 +82,7 @@ def optimizer_for(model, flags):
     for name, weight in model.named_parameters():
         (vectors if weight.dim() == 1 or name.endswith("bias") else matrices).append(weight)
     groups = [dict(params=matrices, weight_decay=0.1), dict(params=vectors, weight_decay=0)]
-    return torch.optim.AdamW(groups, 0.01, eps=1e-5)
+    return torch.optim.AdamW(groups, 0.01, eps=1e-4)
 
 
 def expect_same_training(bevatron, tmp_path, batches, name, flags, layout):

@@ -76,7 +76,8 @@ def test_a_published_model_runs_trains_and_goes_back(bevatron, tmp_path, name):
     losses = [json.loads(line)["loss"] for line in (tmp_path / "metrics").read_text().splitlines()]
     batches = [json.loads(line) for line in bevatron("batches --json", *run).stdout.splitlines()]
 
-    exported = load_strictly(convert(bevatron, tmp_path / "run", tmp_path / "hf", "hf"))
+    folder = convert(bevatron, tmp_path / "run", tmp_path / "hf", "hf", "--dtype fp32")
+    exported = load_strictly(folder)
     assert losses[0] == pytest.approx(loss_on(model, batches[0]), abs=1e-4)
     assert losses[10] == pytest.approx(loss_on(exported, batches[10]), abs=1e-4)
     assert losses[10] < loss_on(model, batches[10]) - 0.1

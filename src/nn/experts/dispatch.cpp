@@ -6,7 +6,8 @@ namespace bevatron {
 namespace {
 
 /// A linear map as a node of the tape, given it and its transpose.
-Var linear_node(Backend& backend, const Pass& pass, const Var& x, const auto& map, auto transpose) {
+Var linear_node(Backend& backend, const Pass& pass, const Var& x, const auto& map,
+                const auto& transpose) {
   Var y = pass.tape->track(map(x.value));
   pass.tape->record([&backend, transpose, x_grad = x.grad, y_grad = y.grad] {
     x_grad.add(backend, transpose(y_grad.take()));

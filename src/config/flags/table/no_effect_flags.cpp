@@ -92,8 +92,9 @@ constexpr ForeignFlags kNoEffect[] = {
     {"--profile --profile-step-start --profile-step-end --profile-ranks --use-pytorch-profiler "
      "--profile-backward --record-memory-history --memory-snapshot-path",
      "there is no built-in profiler"},
-    {"--moe-grouped-gemm --moe-use-legacy-grouped-gemm --moe-token-dispatcher-type "
-     "--moe-permute-fusion "
+    {"--moe-grouped-gemm", "experts always go through grouped products",
+     CommandSet::all().without(Command::convert)},
+    {"--moe-use-legacy-grouped-gemm --moe-token-dispatcher-type --moe-permute-fusion "
      "--moe-router-fusion --moe-flex-dispatcher-backend --moe-enable-deepep --moe-deepep-num-sms "
      "--moe-hybridep-num-sms --moe-shared-expert-overlap --overlap-moe-expert-parallel-comm "
      "--moe-pad-expert-input-to-capacity --moe-router-padding-for-fp8 "

@@ -67,8 +67,7 @@ constexpr FlagSpec kConvert[] = {
     flag("--to", choice("native|hf|megatron"), "The format to write."),
     flag("--dtype", choice("fp32|bf16|fp16"),
          "The type of the written weights; by default the one that they came or are stored in, or "
-         "the "
-         "run's precision where Megatron gets Adam's state."),
+         "the run's precision where Megatron gets Adam's state."),
     toggle("--bf16", "The same as --dtype bf16."),
     toggle("--fp16", "The same as --dtype fp16."),
     flag("--tensor-model-parallel-size", integer(1, 4096),
