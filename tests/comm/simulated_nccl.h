@@ -109,19 +109,19 @@ struct OpenGroup {
   deferred::DeferredStream* stream = nullptr;
   std::vector<deferred::Task> parts;
 };
-inline OpenGroup& open_group() {
+inline OpenGroup& group_of_thread() {
   thread_local OpenGroup group;
   return group;
 }
 
 inline Result start_group() {
-  require(!std::exchange(open_group().open, true), "NCCL groups are nested");
+  require(!std::exchange(group_of_thread().open, true), "NCCL groups are nested");
   return Result::success;
 }
 
 /// All parts arrive at once, and the stream goes on when the last has been met.
 inline Result end_group() {
-  const OpenGroup group = std::exchange(open_group(), {});
+  const OpenGroup group = std::exchange(group_of_thread(), {});
   require(group.open, "no NCCL group is open");
   if (group.parts.empty()) return Result::success;
   const auto arrive = [parts = group.parts] {
@@ -159,9 +159,9 @@ inline Result queue(Comm comm, StreamHandle handle, Terms terms, const void* fro
     Meeting& meeting = clique->meetings[key];
     if (!std::exchange(meeting.held, true) && !*aborted) hold(meeting.arrivals);
   };
-  if (open_group().open) {
-    open_group().stream = &stream;
-    open_group().parts.push_back({arrive, run});
+  if (group_of_thread().open) {
+    group_of_thread().stream = &stream;
+    group_of_thread().parts.push_back({arrive, run});
   } else {
     stream.submit({arrive, run});
   }
