@@ -1,10 +1,11 @@
 """Weights in block fp8 and MXFP4 are widened to what transformers' own code makes of them."""
 
 import json
+from itertools import product
 
 import pytest
 import torch
-from checkpoint_support import assert_same_tensors, convert, refusal, widened
+from checkpoint_support import assert_same_tensors, convert, read_native, refusal, widened
 from family_variants import VARIANTS
 from safetensors.torch import save_file
 from test_families import RUN, SGD, saved_model
@@ -91,6 +92,28 @@ def test_fp8_blocks_need_not_divide_the_matrix(bevatron, tmp_path, block, fused)
     native = convert(bevatron, source, tmp_path / "native", "native")
     for start, out in (source, tmp_path / "direct"), (native, tmp_path / "out"):
         assert_same_tensors(tensors_of(convert(bevatron, start, out, "hf")), expected)
+
+
+@pytest.mark.parametrize("block", [(5, 7), (128, 128), None], ids=["cut-short", "large", "none"])
+def test_fused_experts_may_keep_the_scales_of_their_halves(bevatron, tmp_path, block):
+    source = tmp_path / "source"
+    saved_model("qwen3_moe", source, **VARIANTS["qwen3_moe"])
+    stored = in_fp8(tensors_of(source), block or (99, 99))
+    store(source, stored, quant_method="fp8", weight_block_size=block)
+    expected = read_native(convert(bevatron, source, tmp_path / "apart", "native"))[1]
+    for layer, (ours, theirs) in product(
+        range(2), [("weight", ""), ("weight_scale_inv", "_scale_inv")]
+    ):
+        stem = f"model.layers.{layer}.mlp.experts"
+        gate, up, down = (
+            torch.stack([stored.pop(f"{stem}.{e}.{part}_proj.{ours}") for e in range(6)])
+            for part in ("gate", "up", "down")
+        )
+        stored[f"{stem}.gate_up_proj{theirs}"] = torch.cat([gate, up], 1)
+        stored[f"{stem}.down_proj{theirs}"] = down
+    store(source, stored, quant_method="fp8", weight_block_size=block)
+    fused = convert(bevatron, source, tmp_path / "fused", "native")
+    assert_same_tensors(read_native(fused)[1], expected)
 
 
 def test_fp8_inside_a_wrapper(bevatron, tmp_path):

@@ -106,20 +106,29 @@ WidenedTensor QuantizedTensors::widened_fp8(const CarriedTensor& codes) const {
   if (entry.dims.size() < 2 || entry.byte_count() == 0) {
     refuse_tensor(codes, "only matrices can be quantized");
   }
-  const Shape shape = entry.shape();
-  const Shape one{entry.dims[entry.dims.size() - 2], shape.cols};
-  const Shape found = scales.entry.shape();
-  const bool one_scale_each = found.count() == shape.rows / one.rows;
-  const PackedMatrix packed{array_of(codes), array_of(scales), shape,
-                            one_scale_each ? one : quantization_.block.value_or(one), one.rows};
-  if (!one_scale_each && found != packed.scales_shape()) {
-    refuse_tensor(scales, fmt::format("the weight_block_size of config.json implies {}",
-                                      format_shape(packed.scales_shape())));
-  }
   if (scales.entry.dtype == DType::i32 || scales.entry.dtype == DType::i64) {
     refuse_tensor(scales, "scales cannot have that type");
   }
-  return {entry.name, entry.dims, TiledMatrix(FileMatrix::widening(packed))};
+  const Shape shape = entry.shape();
+  const Shape found = scales.entry.shape();
+  const int64_t rows = entry.dims[entry.dims.size() - 2];
+  const auto packed = [&](int64_t stacked, std::optional<Shape> block) {
+    return PackedMatrix{array_of(codes), array_of(scales), shape,
+                        block.value_or(Shape{stacked, shape.cols}), stacked};
+  };
+  std::vector readings{packed(rows, quantization_.block), packed(rows, {})};
+  // Fusing quantized experts leaves the gate and the up projection each with scales of its own.
+  if (entry.name.ends_with("gate_up_proj") && rows % 2 == 0) {
+    readings.insert(readings.end(), {packed(rows / 2, quantization_.block), packed(rows / 2, {})});
+  }
+  for (const PackedMatrix& reading : readings) {
+    const Shape wanted = reading.scales_shape();
+    const bool one_each = wanted.count() == shape.rows / reading.stacked_rows;
+    if (one_each ? found.count() == wanted.count() : found == wanted)
+      return {entry.name, entry.dims, TiledMatrix(FileMatrix::widening(reading))};
+  }
+  refuse_tensor(scales, fmt::format("the weight_block_size of config.json implies {}",
+                                    format_shape(readings.front().scales_shape())));
 }
 
 /// The codes are [experts, outputs, blocks, 16], whereas the unquantized tensor has the inputs
