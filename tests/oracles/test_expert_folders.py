@@ -4,12 +4,14 @@ import json
 
 import pytest
 import torch
+import vision_models as vm
 from checkpoint_support import assert_same_tensors, convert, refusal
 from family_variants import VARIANTS
 from safetensors.torch import save_file
 from test_families import FRESH, LLAMA, RUN, SGD, TOKENIZER, in_float64, saved_model, write_config
 from test_heritage import config_of, tensors_of
 from test_transformers import greedy, logits_after
+from transformers import LlavaConfig, LlavaForConditionalGeneration
 
 MIXTURES = [
     name for name in VARIANTS if "-" not in name and "num_experts_per_tok" in VARIANTS[name]
@@ -76,6 +78,18 @@ def test_the_drafting_layer_outlasts_training_and_the_bias_stays_wide(bevatron, 
     assert "model.layers.3.a" in refusal(bevatron, source, tmp_path / "other")
 
 
+def test_a_mixture_beside_a_tower_keeps_its_keys_to_itself(bevatron, tmp_path):
+    text = vm.TEXT | VARIANTS["glm4_moe"] | dict(model_type="glm4_moe")
+    tower = vm.TOWER | dict(model_type="clip_vision_model")
+    config = LlavaConfig(text_config=text, vision_config=tower, image_token_index=0)
+    model = vm.randomized(LlavaForConditionalGeneration(config))
+    model.save_pretrained(tmp_path / "source")
+    out = convert(bevatron, tmp_path / "source", tmp_path / "out", "hf")
+    assert_same_tensors(type(model).from_pretrained(out).state_dict(), model.state_dict())
+    assert config_of(out)["text_config"]["num_nextn_predict_layers"] == 0
+    assert "num_nextn_predict_layers" not in config_of(out)
+
+
 @pytest.mark.parametrize(
     ("settings", "advice"),
     [
@@ -133,7 +147,8 @@ def test_a_mixture_made_from_flags_finds_its_family(bevatron, tmp_path, family, 
     exported = in_float64(convert(bevatron, tmp_path / "run", tmp_path / "out", "hf"))
     assert exported.config.model_type == family
     written = json.loads((tmp_path / "out/config.json").read_text())
-    assert written.get("num_nextn_predict_layers", 0) == 0
+    drafts = 0 if family in ("glm4_moe", "deepseek_v3") else None  # Their default is 1.
+    assert written.get("num_nextn_predict_layers") == drafts
     prompt = [5, 77, 301, 8, 9, 120, 44]
     ours, logits = greedy(bevatron, tmp_path / "run", " ".join(map(str, prompt)), 1, tmp_path / "l")
     assert (logits - logits_after(exported, prompt, ours["token_ids"])).abs().max() < 1e-4

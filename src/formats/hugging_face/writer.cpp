@@ -340,15 +340,12 @@ void write(const Checkpoint& source, const CheckpointInfo& info, const Path& fol
   write_weights(exporter, tensors, carried, folder, options.max_shard_bytes);
   const DType dtype = exporter.entry_of(tensors.front()).dtype;
   OrderedJson json = config_json(config, dtype, ids);
-  if (images) {
-    json = vision_config_json(config, json, image_id);
-  } else if (info.heritage) {
-    json = with_kept_keys(json, config, *info.heritage);
-  }
+  if (info.heritage && !images) json = with_kept_keys(json, config, *info.heritage);
   if (config.family->has_draft_layers && carried.entries().empty() &&
       !json.contains("num_mtp_layers")) {
     json.emplace("num_nextn_predict_layers", 0);
   }
+  if (images) json = vision_config_json(config, json, image_id);
   if (config.model.mixture.balancing.capacity > 0) {
     log.info(
         "transformers gives experts no capacity, so it drops no token, as in generation here.");
