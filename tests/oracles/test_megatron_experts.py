@@ -86,6 +86,37 @@ def test_a_run_comes_back_from_the_files_of_any_layout(bevatron, tmp_path, data,
     assert_same_run(bevatron, tmp_path / "out", saved, tmp_path)
 
 
+def test_experts_that_are_split_otherwise_have_their_own_optimizer(bevatron, tmp_path, data):
+    """As in Megatron 0.20, also without expert parallelism."""
+    saved, _, _ = train(bevatron, tmp_path / "run", BIASED, *data)
+    export(bevatron, saved, tmp_path / "out", "--tensor-model-parallel-size 2")
+    for state in rank_states(tmp_path / "out"):
+        dense, experts = state["optimizer"]
+        assert len(experts["state"]) == 2 * 4 * 4
+        assert {group["is_expert_parallel"] for group in dense["param_groups"]} == {False}
+        assert {group["is_expert_parallel"] for group in experts["param_groups"]} == {True}
+    assert_same_run(bevatron, tmp_path / "out", saved, tmp_path)
+
+
+def test_a_shared_experts_gate_needs_no_setting(bevatron, tmp_path, data):
+    saved, _, _ = train(bevatron, tmp_path / "run", MIXTURE, SHARED, *data)
+    export(bevatron, saved, tmp_path / "out")
+    (state,) = rank_states(tmp_path / "out")
+    del state["args"].moe_shared_expert_gate
+    torch.save(state, next((tmp_path / "out").glob("*/mp_rank_00/*.pt")))
+    assert_same_run(bevatron, tmp_path / "out", saved, tmp_path)
+
+
+def test_one_file_may_hold_very_many_experts(bevatron, tmp_path, data):
+    saved, _, _ = train(bevatron, tmp_path / "run", BIASED, *data)
+    export(bevatron, saved, tmp_path / "out", "--no-save-optim")
+    (state,) = rank_states(tmp_path / "out")
+    # As many entries as 60 layers of 512 experts have.
+    state["model"] |= {f"{number}._extra_state": None for number in range(60 * 512 * 4)}
+    torch.save(state, next((tmp_path / "out").glob("*/mp_rank_00/*.pt")))
+    bevatron("inspect", tmp_path / "out")
+
+
 BATCH = dict(tokens=[list(range(5, 250, 20))], labels=[list(range(25, 270, 20))])
 
 
@@ -97,7 +128,8 @@ PUBLISHED = dict(num_experts_per_tok=4, max_position_embeddings=4096 * 40) | dic
 
 
 @pytest.mark.parametrize(
-    "name", ["mixtral", "qwen2_moe", "qwen3_moe", "gpt_oss", "glm4_moe-unshared", "deepseek_v3"]
+    "name",
+    "mixtral qwen2_moe qwen3_moe qwen3_moe-sparse gpt_oss glm4_moe-unshared deepseek_v3".split(),
 )
 def test_megatron_computes_a_family_as_transformers_does(bevatron, megatron, tmp_path, name):
     settings = VARIANTS[name] | (PUBLISHED if name == "deepseek_v3" else {})
@@ -165,7 +197,9 @@ def test_settings_are_followed_or_refused_by_name(bevatron, tmp_path, data):
     state["model"] = {k: v for k, v in state["model"].items() if not k.endswith("router.bias")}
     torch.save(state, file)
     older = convert(bevatron, tmp_path / "out", tmp_path / "older", "native")
-    assert "none in its router" in refusal(bevatron, older, tmp_path / "back", "megatron", status=2)
+    export(bevatron, older, tmp_path / "back")
+    (state,) = rank_states(tmp_path / "back")
+    assert state["model"]["decoder.layers.1.mlp.router.bias"].tolist() == [0] * 4
 
 
 @pytest.mark.parametrize(

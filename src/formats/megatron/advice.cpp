@@ -167,6 +167,12 @@ std::string describe_export(const CheckpointInfo& info, const ExportLayout& layo
         "{0} --moe-grouped-gemm, Megatron would not load the experts; for that, convert {1} it.\n",
         layout.grouped_experts ? "Without" : "Under", layout.grouped_experts ? "without" : "with");
   }
+  if (with_adam && layout.grid.ep == 1 && layout.grid.has_two_grids()) {
+    text +=
+        "Adam's state is for Megatron 0.20, which gives experts that are split unlike the other "
+        "layers an optimizer of their own; for 0.16, convert with an "
+        "--expert-model-parallel-size above 1 or with --no-save-optim.\n";
+  }
   if (const int64_t padding = layout.padded_vocab - info.model.vocab_size; padding > 0) {
     text += fmt::format(
         "Megatron's softmax includes the {} rows that pad the vocabulary, which adds at most "

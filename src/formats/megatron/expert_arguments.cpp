@@ -191,6 +191,9 @@ void read_mixture(const PickleFields& args, const TensorEvidence& tensors, Model
   const Balancing balancing = read_balancing(args, expert_bias);
   const Shape down = tensors.shape(fmt::format("{}0.linear_fc2.weight", kExpertPrefix));
   const auto shared_width = args.get<int64_t>("moe_shared_expert_intermediate_size", 0);
+  // Before the flag, a layer's spec asked for the gate.
+  const bool shared_gate = args.get("moe_shared_expert_gate", false) ||
+                           tensors.find("mlp.shared_experts.gate_weight").has_value();
   model.mixture = {.experts = experts,
                    .width = down.cols * tensors.grid.expert_tp,
                    .router = read_router(args, balancing.sinkhorn),
@@ -199,7 +202,7 @@ void read_mixture(const PickleFields& args, const TensorEvidence& tensors, Model
                    .expert_bias = expert_bias,
                    .weighs_input = args.get("moe_apply_probs_on_input", false),
                    .shared_width = shared_width,
-                   .shared_gate = shared_width > 0 && args.get("moe_shared_expert_gate", false),
+                   .shared_gate = shared_width > 0 && shared_gate,
                    .balancing = balancing};
 }
 
@@ -219,10 +222,8 @@ std::vector<std::string> unwritable_mixture(const ModelSpec& model) {
                                  router.normalizes ? "normalises" : "does not normalise",
                                  router.chosen));
   }
-  if (mixture.router_bias != model.linear_bias) {
-    faults.emplace_back(mixture.router_bias ? "a bias in its router but none in its other layers"
-                                            : "biases in its layers but none in its router");
-  }
+  if (mixture.router_bias && !model.linear_bias)
+    faults.emplace_back("a bias in its router but none in its other layers");
   if (mixture.shared_width > 0 && model.linear_bias)
     faults.emplace_back("a shared expert beside layers with biases");
   if (mixture.balancing.sinkhorn && mixture.balancing.capacity > 0)

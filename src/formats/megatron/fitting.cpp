@@ -160,6 +160,8 @@ void fit_options(CheckpointInfo& info, Differences& differences, const Log& log)
     model.linear_bias = true;
     model.output_bias = OutputBias::as_mlp;
   }
+  if (model.has_experts() && model.linear_bias && !std::exchange(model.mixture.router_bias, true))
+    log.info("Adding a bias of zero to the routers, since Megatron has one choice for all layers.");
 
   std::vector<std::string> lacking = unwritable_mixture(model);
   std::ranges::move(unwritable_latent(model), std::back_inserter(lacking));

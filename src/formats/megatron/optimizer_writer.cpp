@@ -67,7 +67,7 @@ Pickled pickle_link(const OptimizerProgress& progress,
     std::vector<Pickled> numbers;
     std::vector<Pickled> masters;
     for (const PickledAdamTensors& parameter : parameters) {
-      const bool apart = parameter.of_experts && layout.grid.ep > 1;
+      const bool apart = parameter.of_experts && layout.grid.has_two_grids();
       if (parameter.vector != vectors || apart != link.of_experts) continue;
       numbers.emplace_back(std::ssize(states));
       Pickled::Entries state{{"exp_avg", parameter.mean}, {"exp_avg_sq", parameter.variance}};
@@ -101,7 +101,7 @@ Pickled::Entries optimizer_entries(const OptimizerProgress& progress,
                                    const ExportLayout& layout, bool experts_have_biases,
                                    TorchWriter& writer) {
   Pickled optimizer = pickle_link(progress, parameters, layout, {}, writer);
-  if (layout.grid.ep > 1) {
+  if (layout.grid.has_two_grids()) {
     optimizer = Pickled::list({optimizer, pickle_link(progress, parameters, layout,
                                                       {true, experts_have_biases}, writer)});
   }

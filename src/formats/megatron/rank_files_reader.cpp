@@ -15,6 +15,8 @@ namespace {
 
 /// What a legacy model calls the last stage's copy of a tied embedding.
 constexpr const char* kHeadCopy = "word_embeddings_for_head.weight";
+/// Of a model's dicts. An expert has up to six, and a model up to 131,072 experts.
+constexpr int64_t kMaxEntries = 1'000'000;
 
 using OrderedTensors = std::vector<std::pair<std::string, TorchTensor>>;
 
@@ -149,7 +151,7 @@ class RankFile {
   void add_tensors(const PickleValue& dict, const std::string& prefix) {
     for (const auto& [key, value] : dict.entries) {
       const std::string path = prefix + key->text;
-      if (path.size() > 200 || ++visited_ > 100'000) {
+      if (path.size() > 200 || ++visited_ > kMaxEntries) {
         fail<DamagedCheckpoint>("{} holds no model of a known kind", file_.root().origin());
       }
       const auto newer = newer_name(path);  // Our exports have both names.
