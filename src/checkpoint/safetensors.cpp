@@ -34,6 +34,7 @@ constexpr auto kTypeNames = std::to_array<TypeName>({{"F32", DType::f32},
                                                      {"I32", DType::i32},
                                                      {"I64", DType::i64},
                                                      {"U8", DType::u8},
+                                                     {"F8_E8M0", DType::u8},  // Only as scales.
                                                      {"BOOL", DType::u8}});
 
 SafetensorsEntry parse_entry(const std::string& name, const JsonField& fields, int64_t data_start) {

@@ -78,6 +78,14 @@ def test_fp8_is_what_transformers_loads(bevatron, tmp_path, family):
     expect_export_as_loaded(bevatron, tmp_path, FineGrainedFP8Config(dequantize=True))
 
 
+def test_fp8_scales_may_be_powers_of_two(bevatron, tmp_path):
+    saved_model("qwen3_moe", tmp_path, **VARIANTS["qwen3_moe"])
+    stored = in_fp8(tensors_of(tmp_path), (4, 2))
+    stored |= {n: t.to(torch.float8_e8m0fnu) for n, t in stored.items() if "scale_inv" in n}
+    store(tmp_path, stored, quant_method="fp8", weight_block_size=[4, 2], scale_fmt="ue8m0")
+    expect_export_as_loaded(bevatron, tmp_path, FineGrainedFP8Config(dequantize=True))
+
+
 @pytest.mark.parametrize("fused", [False, True])
 @pytest.mark.parametrize("block", [(5, 7), None], ids=["cut-short", "one-scale"])
 def test_fp8_blocks_need_not_divide_the_matrix(bevatron, tmp_path, block, fused):
