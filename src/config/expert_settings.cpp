@@ -41,7 +41,7 @@ class ExpertReader {
     refuse_deepspeed();
     changes_.take("--num-experts", mixture_.experts);
     read_layers();
-    changes_.take("--moe-ffn-hidden-size", mixture_.width);
+    read_width();
     changes_.take("--moe-shared-expert-intermediate-size", mixture_.shared_width);
     changes_.take("--moe-shared-expert-gate", mixture_.shared_gate, true);
     changes_.take("--moe-apply-probs-on-input", mixture_.weighs_input, true);
@@ -86,6 +86,15 @@ class ExpertReader {
           "--deepspeed with --num-experts may mean Megatron-DeepSpeed's experts, which route and "
           "drop in other ways; to get Megatron-LM's, add --moe-router-topk");
     }
+  }
+
+  /// Without a flag of their own, the experts are as wide as --ffn-hidden-size says. That cannot
+  /// change a loaded model's, even if no dense layer is there to object.
+  void read_width() {
+    constexpr std::string_view kFlag = "--moe-ffn-hidden-size";
+    if (flags_.has(kFlag)) return changes_.take(kFlag, mixture_.width);
+    if (!fresh_ && model_.ffn_hidden != changes_.saved->model.ffn_hidden)
+      changes_.take("--ffn-hidden-size", mixture_.width);
   }
 
   void read_layers() {

@@ -96,6 +96,19 @@ TEST(Mixture, AnotherBalancingTypeWithoutACoefficientIsPointedOut) {
                                      "seq_aux_loss has no effect without --moe-aux-loss-coeff"}));
 }
 
+TEST(Mixture, AWidthThatLoadedExpertsDoNotHaveIsRefused) {
+  const Workspace work;
+  const std::string start = "--num-experts 4 --train-iters 1 ";
+  work.train("base", start + "--moe-ffn-hidden-size 16 --save base --save-interval 1");
+  const std::string tuning = start + "--load base --finetune ";
+  EXPECT_TRUE(mentions(work.failure(tuning + "--ffn-hidden-size 64", 2),
+                       {"--ffn-hidden-size asks for 64", "has 16", "do not fit"}));
+  for (const char* flags :
+       {"", "--ffn-hidden-size 16", "--ffn-hidden-size 64 --moe-ffn-hidden-size 16"}) {
+    work.train("tuned", tuning + flags);
+  }
+}
+
 TEST(Mixture, NarrowTypesFollowFp32) {
   const Workspace work;
   const std::string flags = "--num-experts 4 --moe-router-topk 4 --moe-aux-loss-coeff 0.01 ";
