@@ -235,10 +235,7 @@ BatchesConfig batches_config(const Flags& flags, const Log& log) {
   const Source source = read_training_source(flags, findings, log);
   const Vocabulary vocabulary = read_vocabulary(flags, source.info(), findings);
   const int64_t seq_length = read_sample_length(flags, source.info(), findings);
-  const int64_t replica = *flags.integer("--tensor-model-parallel-size") *
-                          *flags.integer("--pipeline-model-parallel-size");
-  const auto world_size = static_cast<int>(flags.integer("--world-size").value_or(replica));
-  const int dp = read_mesh(flags, world_size, findings).dp;
+  const int dp = read_mesh(flags, imagined_world_size(flags), findings).dp;
 
   BatchesConfig config{.tokenizer = vocabulary.spec, .part = flags.choice<Part>("--part")};
   config.schedule = read_run_schedule(flags, deepspeed, seq_length, dp, findings);

@@ -1,7 +1,10 @@
 #include "config/execution_settings.h"
 
 #include <algorithm>
+#include <numeric>
 
+#include "base/numbers.h"
+#include "config/flags/value_type.h"
 #include "config/gpus.h"
 #include "config/retro_settings.h"
 #include "config/vision_settings.h"
@@ -133,6 +136,22 @@ void check_machine(const Flags& flags, Findings& findings) {
   }
 }
 
+int64_t replica_ranks(const Flags& flags) {
+  const int64_t tp = *flags.integer(kTensorSize);
+  const int64_t experts = *flags.integer("--expert-model-parallel-size") *
+                          flags.integer("--expert-tensor-parallel-size").value_or(tp);
+  return std::lcm(tp, experts) * *flags.integer(kPipelineSize);
+}
+
+int imagined_world_size(const Flags& flags) {
+  const int64_t replica = replica_ranks(flags);
+  if (!flags.has("--world-size") && replica > kMaxRanks) {
+    fail<UsageError>("the parallel sizes need {} ranks, but a job has at most {}; lower them",
+                     replica, kMaxRanks);
+  }
+  return static_cast<int>(flags.integer("--world-size").value_or(replica));
+}
+
 MeshShape read_mesh(const Flags& flags, int world_size, Findings& findings) {
   const auto tp = static_cast<int>(*flags.integer(kTensorSize));
   const auto pp = static_cast<int>(*flags.integer(kPipelineSize));
@@ -141,7 +160,7 @@ MeshShape read_mesh(const Flags& flags, int world_size, Findings& findings) {
       "{} {} with {} {} needs a multiple of {} ranks, but there {} {}; start more, for "
       "example with --nproc {}",
       kTensorSize, tp, kPipelineSize, pp, tp * pp, world_size == 1 ? "is" : "are", world_size,
-      (world_size / (tp * pp) + 1) * tp * pp);
+      round_up(world_size, replica_ranks(flags)));
   return {tp, pp, 1};
 }
 

@@ -11,6 +11,12 @@ namespace bevatron {
 /// Checks that this build can honour --device and --distributed-backend.
 void check_machine(const Flags& flags, Findings& findings);
 
+/// The fewest ranks that the parallel sizes allow, those of the experts included. Every job has a
+/// multiple of them.
+int64_t replica_ranks(const Flags& flags);
+/// --world-size, for a command that only imagines its ranks; by default those of one replica.
+int imagined_world_size(const Flags& flags);
+
 /// The ranks that tensor and pipeline parallelism leave over become data-parallel replicas.
 MeshShape read_mesh(const Flags& flags, int world_size, Findings& findings);
 

@@ -1,8 +1,9 @@
 #include "config/expert_settings.h"
 
 #include <algorithm>
-#include <numeric>
 
+#include "base/numbers.h"
+#include "config/execution_settings.h"
 #include "config/flags/flag_table.h"
 #include "config/flags/words.h"
 
@@ -292,7 +293,7 @@ std::optional<ExpertGrid> read_expert_grid(const Flags& flags, const ModelSpec& 
         "{} {} with {} {} needs a multiple of {} ranks in each pipeline stage, but there {} {}; "
         "lower one, or start more, for example with --nproc {}",
         kExpertSets, grid.ep, kExpertSharers, grid.tp, grid.size(), stage == 1 ? "is" : "are",
-        stage, std::lcm<int64_t>(grid.size(), mesh.tp) * mesh.pp);
+        stage, round_up(mesh.world_size(), replica_ranks(flags)));
     fits = false;
   }
   return fits ? grid : ExpertGrid();

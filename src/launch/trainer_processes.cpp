@@ -3,6 +3,7 @@
 #include "base/error.h"
 #include "base/numbers.h"
 #include "comm/placement/launchers.h"
+#include "config/execution_settings.h"
 #include "config/flags/flags.h"
 #include "launch/cluster.h"
 #include "launch/flag_edits.h"
@@ -104,11 +105,14 @@ std::vector<Program> ranks_of_node(const PythonCall& call, const ScriptedJob& jo
 }
 
 std::string describe_misfit(const ScriptedJob& job, const Flags& flags, int64_t replica) {
-  return fmt::format(
-      "{} starts {} rank{}, but --tensor-model-parallel-size {} x --pipeline-model-parallel-size "
-      "{} needs a multiple of {}",
-      job.starter, job.size, job.size == 1 ? "" : "s", flags.text("--tensor-model-parallel-size"),
-      flags.text("--pipeline-model-parallel-size"), replica);
+  std::string sizes = fmt::format(
+      "--tensor-model-parallel-size {} x --pipeline-model-parallel-size {}",
+      flags.text("--tensor-model-parallel-size"), flags.text("--pipeline-model-parallel-size"));
+  for (const char* flag : {"--expert-model-parallel-size", "--expert-tensor-parallel-size"}) {
+    if (flags.integer(flag) > 1) sizes += fmt::format(" with {} {}", flag, flags.text(flag));
+  }
+  return fmt::format("{} starts {} rank{}, but {} needs a multiple of {}", job.starter, job.size,
+                     job.size == 1 ? "" : "s", sizes, replica);
 }
 
 }  // namespace
@@ -116,8 +120,7 @@ std::string describe_misfit(const ScriptedJob& job, const Flags& flags, int64_t 
 TrainerProcesses trainer_processes(const PythonCall& call, const RunOptions& options,
                                    const Environment& environment, const Log& log) {
   const Flags flags(Command::train, call.flags);
-  const int64_t replica = *flags.integer("--tensor-model-parallel-size") *
-                          *flags.integer("--pipeline-model-parallel-size");
+  const int64_t replica = replica_ranks(flags);
   const ScriptedJob job = call.launch ? job_of_launcher(*call.launch, options, environment)
                                       : job_of_plain_call(flags, replica, environment);
   int64_t size = options.world_size ? *options.world_size : job.size;

@@ -1,11 +1,9 @@
 #include "plan/plan.h"
 
-#include <numeric>
-
 #include "base/numbers.h"
 #include "config/configs.h"
 #include "config/device.h"
-#include "config/flags/flag_table.h"
+#include "config/execution_settings.h"
 #include "config/gpus.h"
 #include "models/vision/tensors.h"
 #include "train/largest_batch.h"
@@ -15,18 +13,6 @@ namespace {
 
 constexpr std::string_view kUsualGpu = "h100";
 constexpr int64_t kUsualLayouts = 5;
-
-int world_size_of(const Flags& flags) {
-  const int64_t tp = *flags.integer("--tensor-model-parallel-size");
-  const int64_t experts = *flags.integer("--expert-model-parallel-size") *
-                          flags.integer("--expert-tensor-parallel-size").value_or(tp);
-  const int64_t replica = std::lcm(tp, experts) * *flags.integer("--pipeline-model-parallel-size");
-  if (!flags.has("--world-size") && replica > kMaxRanks) {
-    fail<UsageError>("the parallel sizes need {} ranks, but a job has at most {}; lower them",
-                     replica, kMaxRanks);
-  }
-  return static_cast<int>(flags.integer("--world-size").value_or(replica));
-}
 
 /// A capacity bounds the load that is assumed by default.
 void assume_imbalance(const Flags& flags, TrainConfig& config) {
@@ -89,7 +75,7 @@ Plan make_plan(const Flags& flags, const Log& log) {
                    log.warn("{}", line);
                    plan.warnings.emplace_back(line);
                  });
-  plan.config = train_config(flags, world_size_of(flags), kept);
+  plan.config = train_config(flags, imagined_world_size(flags), kept);
   assume_imbalance(flags, plan.config);
   const std::vector<Sample> samples = fullest_microbatch(plan.config);
   count_model(plan, samples);

@@ -109,6 +109,22 @@ TEST(Mixture, AWidthThatLoadedExpertsDoNotHaveIsRefused) {
   }
 }
 
+// The cyclic order depends on the number of ranks.
+TEST(Mixture, BatchesAreShownForTheRanksThatTheExpertsNeed) {
+  const Workspace work;
+  const auto shown = [&](std::string_view flags) {
+    return work
+        .succeed(fmt::format(
+            "bevatron batches --data-path data_text_document --tokenizer-type ByteTokenizer "
+            "--seq-length 24 --micro-batch-size 1 --global-batch-size 4 --train-iters 8 "
+            "--dataloader-type cyclic --num-experts 4 --json {}",
+            flags))
+        .out;
+  };
+  EXPECT_EQ(shown("--expert-model-parallel-size 2"), shown("--world-size 2"));
+  EXPECT_NE(shown("--world-size 2"), shown(""));
+}
+
 TEST(Mixture, NarrowTypesFollowFp32) {
   const Workspace work;
   const std::string flags = "--num-experts 4 --moe-router-topk 4 --moe-aux-loss-coeff 0.01 ";
@@ -138,6 +154,9 @@ TEST(Mixture, BadFlagsAreRefusedByName) {
   for (const auto& [flags, words] : std::vector<std::pair<std::string, std::string>>{
            {"--expert-model-parallel-size 2", "needs a model with experts"},
            {experts + "--expert-model-parallel-size 2", "for example with --nproc 2"},
+           {experts + "--expert-model-parallel-size 2 --nproc 3", "for example with --nproc 4"},
+           {experts + "--expert-model-parallel-size 4 --tensor-model-parallel-size 2",
+            "but there is 1; start more, for example with --nproc 8"},
            {experts + "--expert-model-parallel-size 3 --nproc 3",
             "--num-experts 4 is not a multiple"},
            {experts + "--moe-router-topk 5", "--moe-router-topk is 5, but it must be from 1 to 4"},

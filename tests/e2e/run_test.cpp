@@ -291,6 +291,20 @@ TEST_F(RunTest, PlansAloneOnStandardOutputAndStopsTheScript) {
   EXPECT_TRUE(mentions(training.err, {"torchrun starts 2 ranks", "multiple of 4", "--world-size"}));
 }
 
+TEST_F(RunTest, CountsTheRanksThatExpertsNeed) {
+  const std::string experts = "--num-experts 4 --expert-model-parallel-size 4";
+  EXPECT_EQ(translate("srun python pretrain_gpt.py " + experts), "--nproc 4 " + experts);
+
+  const std::string script = "torchrun --nproc_per_node 2 pretrain_gpt.py $FLAGS " + experts;
+  const Outcome plan = run(script, "--plan --json");
+  EXPECT_EQ(plan.status, 0) << plan.err;
+  EXPECT_TRUE(mentions(plan.out, {"torchrun starts 2 ranks", "plan is for 4"}));
+  const Outcome training = run(script);
+  EXPECT_EQ(training.status, 2);
+  EXPECT_TRUE(mentions(training.err,
+                       {"--expert-model-parallel-size 4 needs a multiple of 4", "--world-size"}));
+}
+
 TEST_F(RunTest, ASignalSavesAndAKillLeavesNoTrainer) {
   constexpr std::string_view kScript =
       "torchrun --nproc_per_node 2 pretrain_gpt.py $FLAGS --train-iters 100000 --save saved "

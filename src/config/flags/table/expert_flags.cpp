@@ -85,7 +85,7 @@ std::span<const FlagGroup> expert_flags() {
       {"Mixture of experts", {train, eval, generate}, kMixture},
       {"Balancing the experts", {train}, kBalancing},
       {"Upcycling", {train}, kUpcycling},
-      {"Expert parallelism", {train, eval}, kExpertParallelism},
+      {"Expert parallelism", {train, batches, eval}, kExpertParallelism},
   };
   return kGroups;
 }
