@@ -154,7 +154,13 @@ VARIANTS = {
     | dict(mlp_only_layers=[1], num_experts_per_tok=1, attention_bias=True)
     | dict(use_sliding_window=True, sliding_window=4),
     "qwen3_moe-dense": dict(num_experts=0),
-    "qwen3_5_moe_text": DELTA_NET | EXPERTS | SHARED | dict(full_attention_interval=2),
+    # DeltaNet normalizes outputs near zero. With the default epsilon that amplifies rounding until
+    # PyTorch's own fp32 steps of this model end 4.7e-4 from its float64 ones.
+    "qwen3_5_moe_text": DELTA_NET
+    | EXPERTS
+    | SHARED
+    | dict(full_attention_interval=2, rms_norm_eps=1e-3),
+    "qwen3_5_moe_text-epsilon": DELTA_NET | EXPERTS | SHARED | dict(full_attention_interval=2),
     "olmoe": dict(num_experts=6, num_experts_per_tok=3, clip_qkv=None),
     "olmoe-normalized": WIDE_EXPERTS | dict(norm_topk_prob=True, attention_bias=True),
     "granitemoe": WIDE_EXPERTS
