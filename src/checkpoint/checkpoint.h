@@ -27,7 +27,8 @@ inline constexpr std::string_view kFp8HistoryPrefix = "fp8_history.";
 /// LoadLedger's earlier shares, in a run with experts.
 inline constexpr std::string_view kExpertSharesName = "expert_shares";
 
-enum class CheckpointFormat { native, hugging_face, megatron, peft };
+/// GGUF is only written.
+enum class CheckpointFormat { native, hugging_face, megatron, peft, gguf };
 
 /// What another trainer's checkpoint leaves uncertain about its model. The model has a guess
 /// for each, which no command may use until a flag settles it.

@@ -117,8 +117,7 @@ void read_sharding(TrainConfig& config, const Flags& flags, const DeepSpeedFile&
   optimizer.narrow_gradients = flags.has("--grad-reduce-in-bf16") ||
                                flags.text("--main-grads-dtype") == "bf16" ||
                                flags.text("--megatron-fsdp-grad-comm-dtype") == "bf16";
-  if (optimizer.narrow_gradients || optimizer.rule->matrices)
-    optimizer.sharding = std::max(optimizer.sharding, OptimizerSharding::state);
+  optimizer.shard_what_must_be();
   if (optimizer.sharding != OptimizerSharding::none) {
     config.mesh.shard_copies = read_shard_copies(flags, deepspeed, ranks, findings);
   } else if (*flags.integer(kInstances) > 1) {

@@ -12,6 +12,7 @@
 #include "data/declared_ids.h"
 #include "formats/adapters/peft.h"
 #include "formats/adapters/with_base.h"
+#include "formats/gguf/writer.h"
 #include "formats/hugging_face/config.h"
 #include "formats/hugging_face/writer.h"
 #include "formats/inspect.h"
@@ -26,6 +27,8 @@ void check_options(const ConvertOptions& options) {
     fail<UsageError>("weights cannot be converted to {}; choose fp32, bf16 or fp16",
                      name_of(dtype));
   }
+  if (options.q8_0 && options.format != CheckpointFormat::gguf)
+    fail<UsageError>("--dtype q8_0 is only for --to gguf; choose fp32, bf16 or fp16");
   if (options.format == CheckpointFormat::native && dtype != DType::f32) {
     fail<UsageError>("--to native always holds fp32 weights, so it cannot be {}", name_of(dtype));
   }
@@ -94,11 +97,12 @@ void move_checkpoint(const Path& folder, const Path& bin) {
   for (const Path& entry : entries) rename_path(entry, bin / entry.filename());
 }
 
-/// transformers has no Retro, but a model that reads no neighbours is exactly its decoder.
+/// transformers and llama.cpp have no Retro, but a model that reads no neighbours is exactly its
+/// decoder.
 void keep_decoder_only(CheckpointInfo& info, const Log& log) {
   if (reads_neighbours(info.model)) {
     fail<UsageError>(
-        "--to hf: transformers has no Retro model, and {} attends to neighbours; use --to megatron "
+        "this format has no Retro model, and {} attends to neighbours; use --to megatron "
         "or native, or first fine-tune it with --retro-attention-gate 0",
         info.folder.string());
   }
@@ -140,14 +144,12 @@ CheckpointInfo target_info(const Checkpoint& source, const ConvertOptions& optio
              info.heritage->tensors.front().entry.name);
   }
   if (options.image_format) info.image_format = options.image_format;
-  if (info.model.retro && options.format == CheckpointFormat::hugging_face) {
-    keep_decoder_only(info, log);
-  }
-  if (info.model.look_ahead.depths > 0 && options.format == CheckpointFormat::hugging_face) {
+  if (info.model.retro && holds_only_weights(options.format)) keep_decoder_only(info, log);
+  if (info.model.look_ahead.depths > 0 && holds_only_weights(options.format)) {
     info.model.look_ahead = {};
     log.info(
         "Leaving out the modules of multi-token prediction, which only training uses and "
-        "transformers has no place for.");
+        "this format has no place for.");
   }
   if (options.tokenizer) {
     const std::unique_ptr<Tokenizer> tokenizer = make_tokenizer(*options.tokenizer);
@@ -201,7 +203,25 @@ void write_native(const Checkpoint& source, const CheckpointInfo& info, const Pa
   write_durably(folder / kTrackerName, tracker_text(info));
 }
 
+void write_gguf(const Checkpoint& source, const Path& file, const ConvertOptions& options,
+                const Log& log) {
+  if (std::filesystem::is_directory(file))
+    fail<UsageError>("{} is a folder; give --save another name", file.string());
+  if (is_present(file) && !options.overwrite) {
+    fail("{} already exists; give --save another name, or add --overwrite to replace it",
+         file.string());
+  }
+  expect_complete(source);
+  const CheckpointInfo info = target_info(source, options, log);
+  source.verify_files();
+  gguf::write(source, info, file, options, log);
+}
+
 }  // namespace
+
+Path gguf_file_for(const Path& target) {
+  return target.extension() == ".gguf" ? target : target / "model.gguf";
+}
 
 std::vector<Path> checkpoint_entries(const Path& folder) {
   std::vector<Path> entries = list_folder(folder);
@@ -219,7 +239,8 @@ LoadingAdvice convert_checkpoint(const Checkpoint& source, const Path& target,
                                  const ConvertOptions& options, const Log& log) {
   check_options(options);
   const std::optional<AdapterSpec>& adapter = source.info().model.adapter;
-  if (adapter && options.overwrite && lies_in(adapter->base.folder, target)) {
+  if (adapter && options.overwrite && options.format != CheckpointFormat::gguf &&
+      lies_in(adapter->base.folder, target)) {
     fail<UsageError>("--save {} holds the adapter's base; name another folder", target.string());
   }
   if (adapter && options.format != CheckpointFormat::peft) {
@@ -231,6 +252,10 @@ LoadingAdvice convert_checkpoint(const Checkpoint& source, const Path& target,
   if (!adapter && options.format == CheckpointFormat::peft) {
     fail<UsageError>("--to peft writes an adapter, and {} has none; use --to hf",
                      source.info().folder.string());
+  }
+  if (options.format == CheckpointFormat::gguf) {
+    write_gguf(source, gguf_file_for(target), options, log);
+    return {};
   }
   const auto check_target = [&] {
     options.overwrite ? expect_apart(source.info().folder, target) : expect_vacant(target);
@@ -260,6 +285,7 @@ LoadingAdvice convert_checkpoint(const Checkpoint& source, const Path& target,
       peft::write(source, info, scratch, options, log);
       keystone = kAdapterConfigName;
       break;
+    case CheckpointFormat::gguf: break;
   }
 
   // In a folder that existed, the file that makes it a checkpoint arrives last.

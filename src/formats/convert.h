@@ -21,7 +21,8 @@ struct ConvertOptions {
   /// Of the weights: f32, bf16 or f16. By default each keeps the type it is stored in, but beside
   /// Adam's state Megatron gets the run's precision. A native checkpoint always holds fp32.
   std::optional<DType> dtype;
-  int tp = 1;  ///< Megatron only: the layout that will load the result.
+  bool q8_0 = false;  ///< GGUF only, in place of `dtype`.
+  int tp = 1;         ///< Megatron only: the layout that will load the result.
   int pp = 1;
   int ep = 1;
   std::optional<int64_t> expert_tp;         ///< By default `tp`, or 1 for experts with biases.
@@ -37,11 +38,19 @@ struct ConvertOptions {
   bool overwrite = false;  ///< A checkpoint in the target is replaced, and other files stay.
 };
 
+/// Whether the format is for running a decoder, and has nothing that only training uses.
+constexpr bool holds_only_weights(CheckpointFormat format) {
+  return format == CheckpointFormat::hugging_face || format == CheckpointFormat::gguf;
+}
+
 /// How another trainer is to load an export. Empty where the files say it all.
 struct LoadingAdvice {
   std::string text;
   std::vector<std::string> flags;  ///< The words of its command line, not quoted.
 };
+
+/// GGUF is one file: `target` if that ends in .gguf, and otherwise model.gguf in it.
+Path gguf_file_for(const Path& target);
 
 /// What `overwrite` would replace in `folder`, starting with the files that make it a checkpoint.
 std::vector<Path> checkpoint_entries(const Path& folder);

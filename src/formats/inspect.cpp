@@ -37,7 +37,7 @@ Totals totals_of(const Checkpoint& checkpoint) {
 }
 
 std::string_view format_name(CheckpointFormat format) {
-  constexpr std::string_view kNames[] = {"native", "hf", "megatron", "peft"};
+  constexpr std::string_view kNames[] = {"native", "hf", "megatron", "peft", "gguf"};
   return kNames[static_cast<size_t>(format)];
 }
 

@@ -12,18 +12,6 @@
 namespace bevatron {
 namespace {
 
-/// Waves that fit the original context many times stay, those that fit it less than once slow down
-/// by the factor, and those between are blended.
-double stretch(const Llama3Scaling& scaling, double frequency) {
-  const double turns =
-      static_cast<double>(scaling.original_positions) * frequency / (2 * std::numbers::pi);
-  if (turns >= scaling.high_freq_factor) return frequency;
-  if (turns <= scaling.low_freq_factor) return frequency / scaling.factor;
-  return std::lerp(
-      frequency / scaling.factor, frequency,
-      (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor));
-}
-
 /// What YaRN multiplies the frequency of `pair` by.
 double yarn_share(const YarnScaling& yarn, double base, double channels, double pair) {
   const auto pair_that_fits = [&](double turns) {
@@ -59,7 +47,7 @@ std::vector<double> pair_frequencies(const RotaryConfig& config, int64_t head_si
   for (size_t pair = 0; pair < frequencies.size(); ++pair) {
     const auto index = static_cast<double>(pair);
     double frequency = std::pow(base, -2 * index / channels);
-    if (config.llama3) frequency = stretch(*config.llama3, frequency);
+    if (config.llama3) frequency = stretched_frequency(*config.llama3, frequency);
     if (config.yarn) frequency *= yarn_share(*config.yarn, base, channels, index);
     if (const auto& factors = config.long_rope) {
       frequency /= (length > 0 ? factors->long_factors : factors->short_factors).at(pair);
@@ -75,6 +63,16 @@ double amplitude_of(const RotaryConfig& config) {
 }
 
 }  // namespace
+
+double stretched_frequency(const Llama3Scaling& scaling, double frequency) {
+  const double turns =
+      static_cast<double>(scaling.original_positions) * frequency / (2 * std::numbers::pi);
+  if (turns >= scaling.high_freq_factor) return frequency;
+  if (turns <= scaling.low_freq_factor) return frequency / scaling.factor;
+  return std::lerp(
+      frequency / scaling.factor, frequency,
+      (turns - scaling.low_freq_factor) / (scaling.high_freq_factor - scaling.low_freq_factor));
+}
 
 double yarn_amplitude(double factor, double weight) {
   return factor > 1 ? 1 + 0.1 * weight * std::log(factor) : 1;

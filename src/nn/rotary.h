@@ -19,6 +19,10 @@ struct Llama3Scaling {
   bool operator==(const Llama3Scaling&) const = default;
 };
 
+/// Waves that fit the original context many times stay, those that fit it less than once slow down
+/// by the factor, and those between are blended.
+double stretched_frequency(const Llama3Scaling& scaling, double frequency);
+
 /// Waves that fit the original context beta_fast times stay, those that fit it beta_slow times slow
 /// down by the factor, and the pairs between are blended.
 struct YarnScaling {

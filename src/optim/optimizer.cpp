@@ -21,10 +21,8 @@ auto treatment(const ParamRun& run) {
 
 OptimizerConfig completed(OptimizerConfig config) {
   config.storage.states.resize(config.rule->states.size(), StateFormat::fp32);
-  if (!config.rule->matrices) return config;
-  // A matrix's direction is computed once, so only one rank can hold each element's state.
-  config.sharding = std::max(config.sharding, OptimizerSharding::state);
-  config.copies_divide_state = true;
+  config.shard_what_must_be();
+  config.copies_divide_state |= config.rule->matrices.has_value();
   return config;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "optim/stored_values.h"
@@ -34,6 +35,12 @@ struct OptimizerConfig {
   /// Gradients travel to their shards in bf16, and are summed there in fp32. It needs sharding.
   bool narrow_gradients = false;
   StateStorage storage;
+
+  /// Narrow gradients travel to a shard. A matrix's direction is computed once, so only one rank
+  /// can hold each element's state.
+  void shard_what_must_be() {
+    if (narrow_gradients || rule->matrices) sharding = std::max(sharding, OptimizerSharding::state);
+  }
 
   /// Whole gradients that exist only while they travel should be as small as they can.
   BucketPolicy buckets() const {

@@ -21,7 +21,7 @@ std::string shortage(int64_t needed, int64_t available, int sharing_ranks) {
 
 RankMemory rehearsed_memory(const TrainConfig& config, std::span<const Sample> samples,
                             Backend& backend, const Mesh& mesh) {
-  const DeviceRates rates{.host_bytes = backend.async() != nullptr ? 1.0 : 0.0};
+  const DeviceRates rates = rates_for_memory(backend.async() != nullptr);
   return Rehearsal(config, samples, rates).run_pipeline(mesh.world->rank())[mesh.pp->rank()].memory;
 }
 

@@ -33,6 +33,9 @@ struct RehearsedRank {
   Trace trace;
 };
 
+/// Rates for a rehearsal of which only the memory counts. A GPU's is apart from its host's.
+inline DeviceRates rates_for_memory(bool is_gpu) { return {.host_bytes = is_gpu ? 1.0 : 0.0}; }
+
 /// Of the run's largest step.
 int64_t microbatches_per_rank(const TrainConfig& config);
 /// The microbatches of each step that a Rehearsal runs.

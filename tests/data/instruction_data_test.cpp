@@ -213,21 +213,6 @@ TEST(Records, LongAndEmptyOnesAreCountedAndTheRestShifted) {
   EXPECT_EQ(sample.loss_mask, (std::vector<float>{0, 1, 1}));
 }
 
-TEST(Records, AGlanceGivesTheKindAndLengthsWithoutReadingAll) {
-  const TempFolder folder;
-  const auto bytes = make_tokenizer({});
-  const Path file =
-      folder.write("r.jsonl", R"({"prompt": "ab", "chosen": "c", "rejected": "def"})");
-  const auto glance = [&](int64_t rows) {
-    return glance_at_records({file, file, file}, {{}, *bytes}, {.kind = std::nullopt}, rows);
-  };
-  EXPECT_EQ(glance(9).kind, RecordKind::pairs);
-  EXPECT_EQ(glance(9).lengths, (std::vector<int64_t>{6, 6, 6}));
-  EXPECT_TRUE(glance(9).is_complete);
-  EXPECT_EQ(glance(2).rows, 2);
-  EXPECT_FALSE(glance(2).is_complete);
-}
-
 TEST(Records, ALongTextIsCutSoThatEachTokenIsLearnedOnce) {
   const TempFolder folder;
   const auto bytes = make_tokenizer({});

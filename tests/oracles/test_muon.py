@@ -158,3 +158,20 @@ def test_iterations_in_bf16_stay_near_them(bevatron, tmp_path):
     loss_error, errors = errors_of(bevatron, tmp_path, "--optimizer muon", {})
     assert loss_error < 1e-3
     assert 1e-3 < max(errors.values()) < 0.1, errors
+
+
+@pytest.mark.parametrize(
+    "layout", ["", "--nproc 4 --tensor-model-parallel-size 2 --use-megatron-fsdp"]
+)
+def test_a_resumed_run_has_the_same_bits(bevatron, tmp_path, layout):
+    make_model("llama3").save_pretrained(tmp_path / "hf")
+    start = ["--finetune --load", tmp_path / "hf"]
+    train = ["train --optimizer muon --save-interval 100", RUN, layout, "--save"]
+    bevatron(*train, tmp_path / "whole", *start)
+    bevatron(*train, tmp_path / "parts", *start, "--exit-interval 2")
+    bevatron(*train, tmp_path / "parts", "--load", tmp_path / "parts")
+    whole, parts = (
+        convert(bevatron, tmp_path / run, tmp_path / f"{run}-hf", "hf") / "model.safetensors"
+        for run in ("whole", "parts")
+    )
+    assert whole.read_bytes() == parts.read_bytes()

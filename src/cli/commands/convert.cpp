@@ -17,6 +17,11 @@
 namespace bevatron {
 namespace {
 
+/// In the order of CheckpointFormat.
+constexpr std::string_view kWhatIsWritten[] = {"a native checkpoint", "a Hugging Face model",
+                                               "a Megatron checkpoint", "a peft adapter",
+                                               "a GGUF model"};
+
 ConvertOptions read_options(const Flags& flags, Findings& findings) {
   ConvertOptions options{.tp = static_cast<int>(*flags.integer("--tensor-model-parallel-size")),
                          .pp = static_cast<int>(*flags.integer("--pipeline-model-parallel-size"))};
@@ -26,12 +31,14 @@ ConvertOptions read_options(const Flags& flags, Findings& findings) {
   if (flags.has("--to")) {
     options.format = flags.choice<CheckpointFormat>("--to");
   } else {
-    findings.missing("--to", "choose hf, megatron, native or peft");
+    findings.missing("--to", "choose hf, megatron, native, peft or gguf");
   }
   findings.at_most_one_of({"--dtype", "--bf16", "--fp16"});
-  if (flags.has("--dtype")) options.dtype = flags.choice<DType>("--dtype");
-  if (flags.has("--bf16")) options.dtype = DType::bf16;
-  if (flags.has("--fp16")) options.dtype = DType::f16;
+  const std::string dtype = flags.text("--dtype");
+  options.q8_0 = dtype == "q8_0";
+  if (dtype == "fp32" || dtype == "f32") options.dtype = DType::f32;
+  if (dtype == "bf16" || flags.has("--bf16")) options.dtype = DType::bf16;
+  if (dtype == "fp16" || dtype == "f16" || flags.has("--fp16")) options.dtype = DType::f16;
   options.max_shard_bytes = flags.integer("--max-shard-bytes").value_or(options.max_shard_bytes);
   options.overwrite = flags.has("--overwrite");
   if (flags.has("--transformer-impl"))
@@ -91,13 +98,13 @@ int run_convert(const Flags& flags) {
   Source source = read_required_source(flags, findings, log);
   if (names_tokenizer(flags)) {
     options.tokenizer = read_vocabulary(flags, source.info(), findings).spec;
-  } else if ((options.format == CheckpointFormat::hugging_face || options.vocab_multiple) &&
+  } else if ((holds_only_weights(options.format) || options.vocab_multiple) &&
              has_only_padding_left(*source.info())) {
     // Otherwise those rows stay, since they are part of the loss of a run that goes on.
     options.tokenizer = source.info()->tokenizer;
   }
   if (const std::string& fault = source.info()->optimizer_fault;
-      !fault.empty() && options.format != CheckpointFormat::hugging_face && options.optimizer &&
+      !fault.empty() && !holds_only_weights(options.format) && options.optimizer &&
       !flags.has("--no-load-optim") && !flags.has("--vision-tower")) {
     findings.problem(
         "the optimizer state in {} cannot be read: {}. Add --no-load-optim to convert the rest",
@@ -117,8 +124,11 @@ int run_convert(const Flags& flags) {
   }
   if (const TrainingState* state = source.resumed()) options.run = read_run_facts(*state);
   findings.finish(log);
-  const LoadingAdvice advice =
-      convert_checkpoint(*source.checkpoint, flags.text("--save"), options, log);
+  const Path target = flags.text("--save");
+  const LoadingAdvice advice = convert_checkpoint(*source.checkpoint, target, options, log);
+  const Path written = options.format == CheckpointFormat::gguf ? gguf_file_for(target) : target;
+  log.info("Wrote {} to {}.", kWhatIsWritten[static_cast<size_t>(options.format)],
+           written.string());
   if (!advice.flags.empty()) log.info("{}\n  {}", advice.text, join_for_shell(advice.flags));
   return 0;
 }

@@ -5,6 +5,7 @@
 #include "backend/cpu/bf16_units.h"
 #include "checkpoint/folders.h"
 #include "cli/commands/commands.h"
+#include "cli/commands/train.h"
 #include "config/configs.h"
 #include "config/device.h"
 #include "config/findings.h"
@@ -185,11 +186,12 @@ int run_finetune(const Flags& flags) {
     trained = command();
   }
   log.info("this stands for\n  bevatron train {}", join_for_shell(trained.words()));
-  if (const int status = run_train(trained); status != 0 || placement.rank != 0) return status;
+  TrainConfig config;
+  if (const int status = train_as_told(trained, config); status != 0 || placement.rank != 0)
+    return status;
 
   const auto run = saved_run(run_folder);
-  const RunSchedule schedule = train_config(trained, placement.world_size, Log()).schedule;
-  if (run && schedule.finished(run->info().training->progress)) {
+  if (run && config.schedule.finished(run->info().training->progress)) {
     expect_room(save, overwrite);  // Again, since a run takes its time.
     return export_result(*run, save, log);
   }

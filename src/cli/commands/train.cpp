@@ -1,3 +1,5 @@
+#include "cli/commands/train.h"
+
 #include <atomic>
 #include <optional>
 
@@ -34,9 +36,13 @@ void train_with_profile_if_asked(const Flags& flags, const TrainConfig& config,
 }  // namespace
 
 int run_train(const Flags& flags) {
+  TrainConfig config;
+  return train_as_told(flags, config);
+}
+
+int train_as_told(const Flags& flags, TrainConfig& config) {
   const Stopwatch since_start;
   const Log console = Log::console();
-  TrainConfig config;
   std::atomic<bool> is_first_rank = false;  // Every rank gets the signal, and one says so.
   const Log::Sink say_once = [&](std::string_view line) {
     if (is_first_rank) console.info("{}", line);

@@ -158,50 +158,17 @@ class ChunkEncoder {
   std::string first_place_;
 };
 
-/// `before_chunk` is called ahead of adding each to `all`.
-void encode_into(RecordFiles& all, const std::vector<Path>& files,
-                 const ConversationEncoder& encoder, const RecordSettings& settings, const Log& log,
-                 const InOrder& before_chunk) {
-  read_rows(files, {.threads = settings.threads}, log, [&](RowChunk& chunk) -> InOrder {
-    auto encoded = std::make_shared<ChunkEncoder>(encoder, settings);
-    chunk.for_each([&](int64_t row) { encoded->add(chunk, row); });
-    return [&all, &before_chunk, encoded] {
-      before_chunk();
-      encoded->move_to(all);
-    };
-  });
-}
-
 }  // namespace
 
 RecordFiles encode_record_files(const std::vector<Path>& files, const ConversationEncoder& encoder,
                                 const RecordSettings& settings, const Log& log) {
   RecordFiles all;
-  encode_into(all, files, encoder, settings, log, [] {});
+  read_rows(files, {.threads = settings.threads}, log, [&](RowChunk& chunk) -> InOrder {
+    auto encoded = std::make_shared<ChunkEncoder>(encoder, settings);
+    chunk.for_each([&](int64_t row) { encoded->add(chunk, row); });
+    return [&all, encoded] { encoded->move_to(all); };
+  });
   return all;
-}
-
-RecordGlance glance_at_records(const std::vector<Path>& files, const ConversationEncoder& encoder,
-                               RecordSettings settings, int64_t rows) {
-  struct Enough : std::exception {};
-  settings.max_tokens = std::numeric_limits<int32_t>::max();
-  RecordFiles all;
-  RecordGlance glance;
-  try {
-    encode_into(all, files, encoder, settings, Log(), [&] {
-      if (all.rows >= rows) throw Enough();
-    });
-  } catch (const Enough&) {
-    glance.is_complete = false;
-  }
-  glance.kind = all.kept.kind();
-  glance.rows = all.rows;
-  glance.lengths.resize(all.kept.size());
-  for (int64_t text = 0; text < all.kept.text_count(); ++text) {
-    int64_t& length = glance.lengths[glance.kind == RecordKind::pairs ? text / 2 : text];
-    length = std::max(length, std::ssize(all.kept[text].ids));
-  }
-  return glance;
 }
 
 PerPart<EncodedRecords> split_records(const RecordFiles& files, const PerPart<double>& shares) {

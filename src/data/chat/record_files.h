@@ -43,19 +43,6 @@ struct RecordSettings {
 RecordFiles encode_record_files(const std::vector<Path>& files, const ConversationEncoder& encoder,
                                 const RecordSettings& settings, const Log& log = {});
 
-/// What the first rows of some files are like.
-struct RecordGlance {
-  RecordKind kind = RecordKind::examples;
-  /// The tokens of each record that has an answer. Of a pair, those of its longer side.
-  std::vector<int64_t> lengths;
-  int64_t rows = 0;
-  bool is_complete = true;  ///< No row is left.
-};
-
-/// Stops soon after `rows` rows. It keeps records of any length, whatever `settings` say.
-RecordGlance glance_at_records(const std::vector<Path>& files, const ConversationEncoder& encoder,
-                               RecordSettings settings, int64_t rows);
-
 /// Deals the rows out to the parts by one fixed shuffle, so that neither the seed nor the limit on
 /// length moves a row to another part. A part with a share gets at least one row.
 PerPart<EncodedRecords> split_records(const RecordFiles& files, const PerPart<double>& shares);

@@ -59,7 +59,7 @@ class Fitter {
       fullest.push_back(records_.source->sample(record.number));
     }
     int64_t peak = 0;
-    const DeviceRates rates{.host_bytes = machine_.is_gpu ? 1.0 : 0.0};
+    const DeviceRates rates = rates_for_memory(machine_.is_gpu);
     for (const RehearsedRank& stage : Rehearsal(run, fullest, rates).run_pipeline(0))
       peak = std::max(peak, stage.memory.peak());
     return peak;

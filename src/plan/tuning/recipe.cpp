@@ -84,9 +84,10 @@ int64_t global_batch_for(int64_t records) {
   return batch;
 }
 
+/// A third pass over the same records raises the loss on others, unless the steps are very few.
 int64_t epochs_for(int64_t records, bool on_preferences) {
   if (on_preferences) return records < 2000 ? 2 : 1;
-  return records < 2000 ? 3 : records < 20'000 ? 2 : 1;
+  return records < 32 ? 3 : records < 20'000 ? 2 : 1;
 }
 
 /// Wider models need smaller rates. An adapter takes ten times that, and preferences a tenth.

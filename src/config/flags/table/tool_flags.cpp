@@ -63,12 +63,13 @@ constexpr FlagSpec kGenerate[] = {
 
 constexpr FlagSpec kConvert[] = {
     flag("--save", path("DIR"),
-         "Where to write; without --overwrite, the folder must be absent or empty."),
-    flag("--to", choice("native|hf|megatron|peft"),
+         "Where to write; without --overwrite, the folder must be absent or empty. For GGUF, a "
+         "name that ends in .gguf, or a folder for model.gguf."),
+    flag("--to", choice("native|hf|megatron|peft|gguf"),
          "The format to write. peft is an adapter alone, and the others merge one."),
-    flag("--dtype", choice("fp32|bf16|fp16"),
+    flag("--dtype", choice("fp32|bf16|fp16|q8_0|f32|f16"),
          "The type of the written weights; by default the one that they came or are stored in, or "
-         "the run's precision where Megatron gets Adam's state."),
+         "the run's precision where Megatron gets Adam's state. q8_0 is for GGUF."),
     toggle("--bf16", "The same as --dtype bf16."),
     toggle("--fp16", "The same as --dtype fp16."),
     flag("--tensor-model-parallel-size", integer(1, 4096),
