@@ -34,7 +34,9 @@ constexpr auto names(ResizeFilter) {
 constexpr auto names(DecayStyle) {
   return std::array{"constant", "linear", "cosine", "inverse_square_root", "wsd"};
 }
-constexpr auto names(WsdDecayStyle) { return std::array{"exponential", "linear", "cosine"}; }
+constexpr auto names(WsdDecayStyle) {
+  return std::array{"exponential", "linear", "cosine", "minus_sqrt"};
+}
 constexpr auto names(WeightDecayStyle) { return std::array{"constant", "linear", "cosine"}; }
 constexpr auto names(TokenizerKind) {
   return std::array{"byte",         "null",

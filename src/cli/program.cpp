@@ -34,8 +34,9 @@ Command command_named(std::string_view name) {
         "`bevatron --help`",
         name);
   }
-  fail<UsageError>("unknown command '{}'; did you mean {}? `bevatron --help` lists them all", name,
-                   nearest_word(name, names));
+  const std::string guess = did_you_mean(name, names);
+  fail<UsageError>("unknown command '{}'{} `bevatron --help` lists them all", name,
+                   guess.empty() ? ";" : guess);
 }
 
 int run_command(const Flags& flags) {

@@ -98,7 +98,8 @@ void read_sources(PretrainingDataConfig& data, const Flags& flags, Findings& fin
 
 PerPart<double> read_split(const Flags& flags, Findings& findings) {
   const std::string text = flags.text("--split");
-  const std::vector<std::string_view> words = split_words(text, ",/ ");
+  // Megatron picks out the numbers, so scripts get away with quotes that no shell has removed.
+  const std::vector<std::string_view> words = split_words(text, ",/ :;'\"()[]\\");
   PerPart<double> shares{};
   bool valid = words.size() <= shares.size();
   for (size_t part = 0; valid && part < words.size(); ++part) {

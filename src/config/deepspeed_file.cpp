@@ -85,13 +85,13 @@ std::optional<ForeignKey> find_foreign(std::span<const ForeignFlags> entries,
   return std::nullopt;
 }
 
-std::string_view nearest_key(std::string_view key) {
+std::string guess_at_key(std::string_view key) {
   std::vector<std::string_view> names;
   for (const FlagSpec& spec : honoured_deepspeed_keys()) names.push_back(spec.name);
   for (const ForeignFlags& entry : no_effect_deepspeed_keys()) {
     for (const std::string_view name : split_words(entry.names)) names.push_back(name);
   }
-  return nearest_word(key, names);
+  return did_you_mean(key, names);
 }
 
 /// Sorts each key of one file into honoured, without effect, or a problem.
@@ -144,10 +144,8 @@ class KeyReader {
       findings_.problem("{} = {} in {} is refused: {}; remove it", key, value.dump(), file_,
                         refused->reason);
     } else {
-      findings_.problem(
-          "{} in {} is unknown, and might change the maths; remove it, or did you "
-          "mean {}?",
-          key, file_, nearest_key(key));
+      findings_.problem("{} in {} is unknown, and might change the maths, so remove it{}", key,
+                        file_, guess_at_key(key));
     }
   }
 

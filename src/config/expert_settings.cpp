@@ -70,7 +70,7 @@ class ExpertReader {
   }
 
   void refuse_deepspeed() {
-    const std::vector<std::string_view> theirs = split_words(kDeepSpeedExpertFlags, " ");
+    const std::vector<std::string_view> theirs = split_words(kDeepSpeedExpertFlags, " =");
     for (const Flags::Given& given : flags_.given()) {
       const std::string_view name = given.spec->name;
       if (std::ranges::count(theirs, name) == 0) continue;

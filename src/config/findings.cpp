@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "config/flags/flag_table.h"
+#include "config/flags/suggestions.h"
 #include "config/flags/words.h"
 
 namespace bevatron {
@@ -46,6 +47,13 @@ std::vector<std::string> no_effect_notes(const Flags& flags) {
 Findings::Findings(const Flags& flags)
     : flags_(flags), problems_(flags.problems()), notes_(no_effect_notes(flags)) {}
 
+Findings Findings::apart(const Flags& flags) {
+  Findings findings(flags);
+  findings.problems_.clear();
+  findings.notes_.clear();
+  return findings;
+}
+
 void Findings::missing(std::string_view flag, std::string_view advice) {
   if (flags_.is_faulty(flag)) return;
   const std::string_view joint = advice.empty() ? "" : "; ";
@@ -78,6 +86,12 @@ void Findings::idle_without(std::string_view requirement,
   }
 }
 
+void Findings::failure(std::string text) {
+  // A reader that calls back into the checks hands on what they have thrown.
+  if (!clean() && text.find(summary()) != std::string::npos) return;
+  failures_.push_back(std::move(text));
+}
+
 void Findings::stop(std::string text) {
   failure(std::move(text));
   throw_all();
@@ -89,14 +103,21 @@ void Findings::finish(const Log& log) const {
   for (const std::string& text : warnings_) log.warn("{}", text);
 }
 
+std::string Findings::summary() const {
+  std::vector<std::string> all;
+  for (const std::vector<std::string>* texts : {&problems_, &failures_}) {
+    for (const std::string& text : *texts) {
+      if (std::ranges::count(all, text) == 0) all.push_back(text);
+    }
+  }
+  return all.size() == 1 ? all[0]
+                         : fmt::format("{} problems:\n  {}", all.size(), join_words(all, "\n  "));
+}
+
 void Findings::throw_all() const {
-  std::vector<std::string> all = problems_;
-  all.insert(all.end(), failures_.begin(), failures_.end());
-  const std::string text =
-      all.size() == 1 ? all[0]
-                      : fmt::format("{} problems:\n  {}", all.size(), join_words(all, "\n  "));
-  if (problems_.empty()) throw Error(text);
-  throw UsageError(text);
+  if (problems_.empty()) throw Error(summary());
+  const std::string advice = advice_on_obstacles(flags_);
+  throw UsageError(summary() + (advice.empty() ? "" : "\n") + advice);
 }
 
 }  // namespace bevatron

@@ -21,6 +21,9 @@ class Findings {
   /// Starts with what parsing found, and with notes on the flags that have no effect.
   explicit Findings(const Flags& flags);
 
+  /// For checks whose findings are worded anew, or dropped: it starts with nothing.
+  static Findings apart(const Flags& flags);
+
   const Flags& flags() const { return flags_; }
 
   /// An invalid setting. The caller carries on with some harmless value.
@@ -52,12 +55,15 @@ class Findings {
   bool does_without(const Path& path, std::string_view instead);
 
   /// A file could not be used. If nothing else is wrong, finish() throws it as a plain Error.
-  void failure(std::string text) { failures_.push_back(std::move(text)); }
+  void failure(std::string text);
   /// The same, where further checks would be guesswork.
   [[noreturn]] void stop(std::string text);
 
   /// Whether nothing is wrong so far, so that a slow check is worth its time.
   bool clean() const { return problems_.empty() && failures_.empty(); }
+
+  /// Each problem and failure once.
+  std::string summary() const;
 
   /// Throws one UsageError with every problem; if there is none, logs the notes and warnings.
   void finish(const Log& log) const;

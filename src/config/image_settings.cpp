@@ -207,7 +207,7 @@ std::shared_ptr<const DataSource> read_image_source(const DataRequest& request, 
                        .max_text_tokens = flags.integer("--dataloader-seq-length").value_or(0),
                        .workers = std::max(static_cast<int>(*flags.integer("--num-workers")), 1),
                        .validation_samples =
-                           schedule != nullptr ? schedule->eval_iters * schedule->global_batch : 0,
+                           schedule != nullptr ? schedule->eval_iters * schedule->eval_batch() : 0,
                        .loader_folder = flags.text("--dataloader-save")});
 }
 

@@ -121,9 +121,9 @@ void read_layer_options(ModelChanges& changes) {
     if (!flags.has(option.flag)) return;
     Field& field = changes.model.*member;
     if constexpr (std::is_same_v<Field, bool>) {
-      // Latent attention has taken that flag for its own norms.
-      if (member != &ModelSpec::qk_norm || !changes.model.latent)
-        changes.set(option.flag, field, true);
+      // Latent attention has taken the one flag for its own norms, and the other is a run's.
+      const bool taken = member == &ModelSpec::qk_norm && changes.model.latent;
+      if (!taken && member != &ModelSpec::decays_qk_norm) changes.set(option.flag, field, true);
     } else if constexpr (std::is_enum_v<Field>) {
       changes.choose(option.flag, field);
     } else if constexpr (std::is_same_v<Field, LayerSet>) {

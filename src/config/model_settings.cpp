@@ -33,6 +33,7 @@ class ModelReader : ModelChanges {
     take("--activation-func-clamp-value", model.gate_limits.clamp);
     take("--glu-linear-offset", model.gate_limits.offset);
     read_layer_options(*this);
+    read_norm_decay();
     read_experts(*this);
     refuse_unused_rotary(*this);
     read_look_ahead(*this);
@@ -125,6 +126,28 @@ class ModelReader : ModelChanges {
     take("--add-qkv-bias", model.qkv_bias, true);
   }
 
+  /// It belongs to a run and not to the weights, so a new run does not inherit it.
+  void read_norm_decay() {
+    constexpr std::string_view kFlag = "--apply-wd-to-qk-layernorm";
+    const bool asked = flags.has(kFlag) || flags.has("--no-weight-decay-cond-type");
+    const bool resumes = saved != nullptr && saved->training && !flags.has("--finetune") &&
+                         !flags.has("--pretrained-checkpoint");
+    if (!resumes) {
+      model.decays_qk_norm = asked;
+    } else if (asked) {
+      set(kFlag, model.decays_qk_norm, true);
+    }
+    if (model.qk_norm || model.wide_qk_norm || !asked) return;
+    if (model.latent && model.latent->normed) {
+      findings.problem(
+          "{} does not go with --multi-latent-attention, where its effect in Megatron depends on "
+          "--transformer-impl; remove it",
+          kFlag);
+    } else {
+      findings.warn("{} has no effect without --qk-layernorm", kFlag);
+    }
+  }
+
   void read_activation() {
     if (flags.has("--geglu")) {
       findings.at_most_one_of({"--swiglu", "--squared-relu", "--geglu", "--quick-geglu"});
@@ -140,6 +163,8 @@ class ModelReader : ModelChanges {
       if (saved == nullptr && !model.linear_bias) model.activation = Activation::gelu_erf;
     }
     take("--openai-gelu", model.activation, Activation::gelu_tanh);
+    if (model.activation == Activation::gelu_erf)
+      take("--use-te-activation-func", model.activation, Activation::gelu_tanh);
     take("--squared-relu", model.activation, Activation::squared_relu);
     take("--swiglu", model.activation, Activation::swiglu);
     take("--quick-geglu", model.activation, Activation::quick_geglu);

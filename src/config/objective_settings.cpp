@@ -262,18 +262,15 @@ class ObjectiveReader {
 void fit_frozen_model(std::string_view named, const ModelSpec& model, MeshShape& mesh,
                       ExecutionConfig& execution, Findings& findings) {
   const Flags& flags = findings.flags();
-  Findings own(flags);
+  Findings own = Findings::apart(flags);
   check_tensor_split(model, mesh.tp, own);
   read_context_exchanges(flags, model, mesh, own);
   if (model.has_experts()) {
     mesh.experts = read_expert_grid(flags, model, mesh, own);
     execution.sequence_parallel = mesh.tp > 1;
   }
-  try {
-    own.finish(Log());
-  } catch (const UsageError& error) {
-    findings.problem("{} is divided as the model is, but in it {}", named, error.what());
-  }
+  if (!own.clean())
+    findings.problem("{} is divided as the model is, but in it {}", named, own.summary());
 }
 
 std::optional<RecordKind> wanted_records(const Flags& flags) {

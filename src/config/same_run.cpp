@@ -11,11 +11,17 @@
 namespace bevatron {
 namespace {
 
-constexpr std::string_view kIncidentalGroups[] = {
-    "Parallelism",      "Sharding", "Expert parallelism",
-    "Recomputation",    "Machine",  "Launching ranks",
-    "Saving",           "Logging",  "Overriding",
-    "Replacing outputs"};
+constexpr std::string_view kIncidentalGroups[] = {"Parallelism",
+                                                  "Sharding",
+                                                  "Expert parallelism",
+                                                  "Recomputation",
+                                                  "Machine",
+                                                  "Launching ranks",
+                                                  "Saving",
+                                                  "Logging",
+                                                  "Overriding",
+                                                  "Replacing outputs",
+                                                  "Batches of validation"};
 constexpr std::string_view kIncidentalFlags[] = {"--new-data",
                                                  "--lora-base",
                                                  "--zero-stage",

@@ -5,6 +5,7 @@
 
 #include "config/flags/value_type.h"
 #include "config/instruction_settings.h"
+#include "config/validation_batches.h"
 
 namespace bevatron {
 namespace {
@@ -143,7 +144,8 @@ void read_length(RunSchedule& schedule, const Flags& flags, Findings& findings) 
                      *schedule.train_samples, schedule.next_step({}).batch_size);
   }
   const int64_t evaluations = iterations / schedule.eval_interval + 1;
-  if (static_cast<double>(evaluations) * static_cast<double>(schedule.eval_iters) * batch >
+  if (static_cast<double>(evaluations) * static_cast<double>(schedule.eval_iters) *
+          static_cast<double>(schedule.eval_batch()) >
       kMaxSamples) {
     findings.problem("--eval-iters {} at --eval-interval {} asks for more than {:.0e} samples",
                      schedule.eval_iters, schedule.eval_interval, kMaxSamples);
@@ -219,6 +221,7 @@ RunSchedule read_run_schedule(const Flags& flags, const DeepSpeedFile& deepspeed
     schedule.rampup = read_rampup(flags, schedule, dp, findings);
   }
   check_microbatch_tokens(schedule.micro_batch, seq_length, findings);
+  read_validation_batches(schedule, flags, dp, findings);
   read_length(schedule, flags, findings);
   schedule.curriculum = read_curriculum(deepspeed, seq_length, findings);
   return schedule;
@@ -240,12 +243,13 @@ void check_interleaving(const RunSchedule& schedule, const MeshShape& mesh, Find
       mesh.pp, flag, size, round);
 }
 
-void check_microbatch_tokens(int64_t micro_batch, int64_t seq_length, Findings& findings) {
+void check_microbatch_tokens(int64_t micro_batch, int64_t seq_length, Findings& findings,
+                             std::string_view flag) {
   if (micro_batch * seq_length <= kMaxMicrobatchTokens) return;
   findings.problem(
-      "--micro-batch-size {} x --seq-length {} is above the {} tokens that a "
+      "{} {} x --seq-length {} is above the {} tokens that a "
       "microbatch may hold; lower one",
-      micro_batch, seq_length, kMaxMicrobatchTokens);
+      flag, micro_batch, seq_length, kMaxMicrobatchTokens);
 }
 
 }  // namespace bevatron

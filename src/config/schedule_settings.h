@@ -16,6 +16,7 @@ RunSchedule read_run_schedule(const Flags& flags, const DeepSpeedFile& deepspeed
 void check_interleaving(const RunSchedule& schedule, const MeshShape& mesh, Findings& findings);
 
 /// Offsets inside a microbatch are 32-bit.
-void check_microbatch_tokens(int64_t micro_batch, int64_t seq_length, Findings& findings);
+void check_microbatch_tokens(int64_t micro_batch, int64_t seq_length, Findings& findings,
+                             std::string_view flag = "--micro-batch-size");
 
 }  // namespace bevatron

@@ -59,7 +59,7 @@ void choose_mode(RunOptions& options, RunOptions::Mode mode) {
   }
   constexpr auto kNames = std::to_array<std::string_view>(
       {"--plan", "--json", "--dry-run", "--set", "--unset", "--world-size", "--entry-point"});
-  fail<UsageError>("unknown flag {}; did you mean {}?", name, nearest_word(name, kNames));
+  fail<UsageError>("unknown flag {}{}", name, did_you_mean(name, kNames));
 }
 
 }  // namespace

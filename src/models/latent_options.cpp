@@ -69,6 +69,7 @@ std::vector<std::string> latent_faults(const ModelSpec& model) {
        {std::pair{model.kv_groups != model.heads, "--num-query-groups"},
         std::pair{model.qk_norm, "a norm for each head's query and key"},
         std::pair{model.wide_qk_norm, "--qk-norm-across-heads"},
+        std::pair{model.gainless_qk_norm, "--qk-l2-norm"},
         std::pair{model.attention_gate, "--attention-output-gate"},
         std::pair{model.softmax != SoftmaxKind::vanilla, "--softmax-type"}}) {
     if (present)

@@ -155,6 +155,10 @@ class FaultFinder {
            "--activation-func-clamp-value must be above 0, and --glu-linear-offset finite");
     expect(!model_.qk_norm || !model_.wide_qk_norm,
            "--qk-layernorm and --qk-norm-across-heads exclude each other; keep one");
+    expect(!model_.gainless_qk_norm || !(model_.qk_norm || model_.wide_qk_norm),
+           "--qk-l2-norm excludes --qk-layernorm and --qk-norm-across-heads; keep one");
+    expect(!model_.decays_qk_norm || !model_.vision || !model_.vision->tower.qk_norm,
+           "--apply-wd-to-qk-layernorm does not reach the norms of a vision tower; remove it");
     expect(
         !model_.wide_qk_norm || (model_.norm.kind == NormKind::rms && !model_.norm.zero_centered),
         "--qk-norm-across-heads needs --normalization RMSNorm, without --apply-layernorm-1p");
@@ -228,11 +232,14 @@ void simplify_options(ModelSpec& model) {
     if (field == idle) field.reset();
   };
   reset_if(model.embedding_dropout, model.hidden_dropout);
+  reset_if(model.embedding_init_std, model.init_std);
   reset_if(model.embedding_multiplier, 1.0);
   reset_if(model.residual_multiplier, 1.0);
   reset_if(model.logit_multiplier, 1.0);
   reset_if(model.attention_scale, std::pow(static_cast<double>(model.head_size), -0.5));
   if (model.has_output_bias() == model.linear_bias) model.output_bias = OutputBias::as_mlp;
+  const bool tower_norms = model.vision && model.vision->tower.qk_norm;
+  model.decays_qk_norm &= model.qk_norm || model.wide_qk_norm || tower_norms;
   if (model.delta_net_layers.empty()) model.delta_net = {};
   if (!model.has_experts()) model.mixture = {};
   if (model.look_ahead.depths == 0) model.look_ahead = {};

@@ -41,6 +41,15 @@ void visit_model_options(const auto& visit) {
   visit({"wide_qk_norm", "--qk-norm-across-heads",
          "RMS-norm the queries, and the keys, over all heads together."},
         &ModelSpec::wide_qk_norm);
+  visit({"gainless_qk_norm", "--qk-l2-norm",
+         "RMS-norm each head's query and key without gains, as LLaMA 4 does.", "qk_l2_norm"},
+        &ModelSpec::gainless_qk_norm);
+  visit({.key = "decays_qk_norm",
+         .flag = "--apply-wd-to-qk-layernorm",
+         .help = "Give the norms of queries and keys weight decay, which other vectors never have.",
+         .megatron_arg = "apply_wd_to_qk_layernorm",
+         .only_in_training = true},
+        &ModelSpec::decays_qk_norm);
   visit({"attention_scale", "--softmax-scale",
          "Multiplies attention's scores; by default 1 / sqrt(--kv-channels)."},
         &ModelSpec::attention_scale);
@@ -85,6 +94,12 @@ void visit_model_options(const auto& visit) {
          .only_in_training = true,
          .is_rate = true},
         &ModelSpec::embedding_dropout);
+  visit({.key = "embedding_init_std",
+         .flag = "--embedding-init-method-std",
+         .help = "In place of --init-method-std, for the tables of words and positions.",
+         .megatron_arg = "embedding_init_method_std",
+         .only_in_training = true},
+        &ModelSpec::embedding_init_std);
   visit({.key = "untrained_id",
          .flag = "--embedding-padding-id",
          .help = "Looking this id up gives its embedding no gradient, like PyTorch's padding_idx.",

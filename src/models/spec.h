@@ -64,6 +64,8 @@ struct ModelSpec {
   // visit_model_options in options.h says what these are.
   bool qk_norm = false;
   bool wide_qk_norm = false;
+  bool gainless_qk_norm = false;
+  bool decays_qk_norm = false;
   std::optional<double> attention_scale;
   std::optional<double> attention_soft_cap;
   SoftmaxKind softmax = SoftmaxKind::vanilla;
@@ -93,7 +95,8 @@ struct ModelSpec {
   double hidden_dropout = 0.1;
   double attention_dropout = 0.1;
   double init_std = 0.02;
-  std::optional<double> embedding_dropout;  ///< Where it is not `hidden_dropout`.
+  std::optional<double> embedding_init_std;  ///< Where it is not `init_std`.
+  std::optional<double> embedding_dropout;   ///< Where it is not `hidden_dropout`.
 
   std::optional<RetroConfig> retro;
   std::optional<VisionConfig> vision;

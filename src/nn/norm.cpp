@@ -4,24 +4,27 @@ namespace bevatron {
 namespace {
 
 Param& declare(const LayerContext& context, const std::string& name, int64_t width, float initial,
-               Norm::Place place) {
+               Norm::Place place, bool decays) {
   const bool sees_a_part =
       place == Norm::Place::inside_region ? context.tp.size() > 1 : context.tp.sequence_parallel();
   return context.params.declare({.segments = {{name, width}},
                                  .init = {.constant = initial},
-                                 .partial_gradient = sees_a_part});
+                                 .partial_gradient = sees_a_part,
+                                 .decays_as_vector = decays});
 }
 
 }  // namespace
 
 Norm::Norm(const LayerContext& context, const std::string& name, int64_t width,
-           const NormOptions& options, Place place)
+           const NormOptions& options, Place place, bool decays)
     : backend_(context.backend),
       replays_(!context.keep_cheap_values),
       options_(options),
-      gain_(declare(context, name + ".weight", width, options.zero_centered ? 0 : 1, place)),
-      bias_(options.kind == NormKind::layer ? &declare(context, name + ".bias", width, 0, place)
-                                            : nullptr) {}
+      gain_(
+          declare(context, name + ".weight", width, options.zero_centered ? 0 : 1, place, decays)),
+      bias_(options.kind == NormKind::layer
+                ? &declare(context, name + ".bias", width, 0, place, decays)
+                : nullptr) {}
 
 void Norm::forward(const Tensor& x, const Tensor& out) const {
   backend_.run(Normalize{options_, x, gain_.value(), value_or_absent(bias_), out});

@@ -13,7 +13,7 @@ class Norm {
   enum class Place { outside_region, inside_region };
 
   Norm(const LayerContext& context, const std::string& name, int64_t width,
-       const NormOptions& options, Place place = Place::outside_region);
+       const NormOptions& options, Place place = Place::outside_region, bool decays = false);
 
   Var operator()(const Pass& pass, const Var& x) const;
 

@@ -15,10 +15,11 @@ std::array<Tensor, 2> parts_of(const Tensor& both, int64_t query_width) {
 class NormOfEachHead final : public QueryKeyNorm {
  public:
   NormOfEachHead(const LayerContext& context, const std::string& prefix, int64_t head_size,
-                 const NormOptions& options)
-      : norms_{Norm(context, prefix + "query_norm", head_size, options, Norm::Place::inside_region),
-               Norm(context, prefix + "key_norm", head_size, options, Norm::Place::inside_region)} {
-  }
+                 const QueryKeyNormConfig& config)
+      : norms_{Norm(context, prefix + "query_norm", head_size, config.norm,
+                    Norm::Place::inside_region, config.decays),
+               Norm(context, prefix + "key_norm", head_size, config.norm,
+                    Norm::Place::inside_region, config.decays)} {}
 
   Backward apply(const Tensor& x, const Tensor& out, int64_t query_width) const override {
     const auto inputs = parts_of(x, query_width);
@@ -36,13 +37,35 @@ class NormOfEachHead final : public QueryKeyNorm {
   std::array<Norm, 2> norms_;
 };
 
+class NormWithoutGains final : public QueryKeyNorm {
+ public:
+  NormWithoutGains(Backend& backend, int64_t head_size, const NormOptions& options)
+      : backend_(backend), head_size_(head_size), options_(options) {}
+
+  Backward apply(const Tensor& x, const Tensor& out, int64_t /*query_width*/) const override {
+    const Tensor ones = backend_.empty(x.dtype(), {head_size_});
+    backend_.run(Fill{ones, 1});
+    backend_.run(Normalize{.options = options_, .x = x, .gain = ones, .out = out});
+    return [this, x, ones](const Tensor& grad) {
+      backend_.run(NormBackward{
+          .options = options_, .x = x, .gain = ones, .out_grad = grad, .x_grad = grad});
+    };
+  }
+
+ private:
+  Backend& backend_;
+  int64_t head_size_;
+  NormOptions options_;
+};
+
 /// Under tensor parallelism the ranks exchange two sums for each token.
 class NormAcrossHeads final : public QueryKeyNorm {
  public:
   NormAcrossHeads(const LayerContext& context, const std::string& prefix, int64_t heads,
-                  int64_t kv_groups, int64_t head_size, double epsilon)
+                  int64_t kv_groups, int64_t head_size, const QueryKeyNormConfig& config)
       : context_(context),
-        epsilon_(epsilon),
+        epsilon_(config.norm.epsilon),
+        decays_(config.decays),
         gains_{&declare_gain(prefix + "query_norm.weight", heads, head_size),
                &declare_gain(prefix + "key_norm.weight", kv_groups, head_size)} {}
 
@@ -78,7 +101,8 @@ class NormAcrossHeads final : public QueryKeyNorm {
     return context_.params.declare({.segments = {{name, heads * head_size}},
                                     .init = {.constant = 1},
                                     .split = Split::rows,
-                                    .unit = head_size});
+                                    .unit = head_size,
+                                    .decays_as_vector = decays_});
   }
 
   RowNorm norm_of(const Tensor& squares, int part) const {
@@ -99,6 +123,7 @@ class NormAcrossHeads final : public QueryKeyNorm {
 
   const LayerContext& context_;
   double epsilon_;
+  bool decays_;
   std::array<Param*, 2> gains_;
 };
 
@@ -109,11 +134,12 @@ std::unique_ptr<const QueryKeyNorm> make_query_key_norm(const LayerContext& cont
                                                         const QueryKeyNormConfig& config,
                                                         int64_t heads, int64_t kv_groups,
                                                         int64_t head_size) {
+  if (config.gainless)
+    return std::make_unique<NormWithoutGains>(context.backend, head_size, config.norm);
   if (!config.across_heads) {
-    return std::make_unique<NormOfEachHead>(context, prefix, head_size, config.norm);
+    return std::make_unique<NormOfEachHead>(context, prefix, head_size, config);
   }
-  return std::make_unique<NormAcrossHeads>(context, prefix, heads, kv_groups, head_size,
-                                           config.norm.epsilon);
+  return std::make_unique<NormAcrossHeads>(context, prefix, heads, kv_groups, head_size, config);
 }
 
 }  // namespace bevatron

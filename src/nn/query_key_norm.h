@@ -13,6 +13,8 @@ struct QueryKeyNormConfig {
   /// Over the channels of all heads together, with a gain for each; this needs a plain RMSNorm.
   /// Otherwise each head is normed by itself, and all share their gains.
   bool across_heads = false;
+  bool decays = false;    ///< Its parameters have weight decay.
+  bool gainless = false;  ///< Each head is normed by itself, and there are no parameters.
 };
 
 /// Norms an attention layer's queries, and its keys. It runs within that layer's backward node, so

@@ -37,6 +37,7 @@ double wsd_factor(const LrScheduleConfig& config, const DecaySpan& span) {
   switch (config.wsd_style) {
     case WsdDecayStyle::linear: return 1 - progress;
     case WsdDecayStyle::cosine: return half_cosine(progress);
+    case WsdDecayStyle::minus_sqrt: return 1 - std::sqrt(progress);
     default: return 2 * std::pow(0.5, progress) - 1;
   }
 }

@@ -6,7 +6,7 @@
 namespace bevatron {
 
 enum class DecayStyle { constant, linear, cosine, inverse_square_root, wsd };
-enum class WsdDecayStyle { exponential, linear, cosine };
+enum class WsdDecayStyle { exponential, linear, cosine, minus_sqrt };
 enum class WeightDecayStyle { constant, linear, cosine };
 
 /// Lengths are in samples; flags that count iterations are multiplied by the global batch size.

@@ -11,7 +11,7 @@ namespace {
 /// Values that are not in place are widened this many at a time.
 constexpr int64_t kChunkElements = int64_t{1} << 24;
 
-bool decays(const ParamRun& run) { return run.param->spec().cols > 1; }
+bool decays(const ParamRun& run) { return run.param->spec().decays(); }
 
 /// All that makes an update differ from one parameter to the next.
 auto treatment(const ParamRun& run) {

@@ -55,7 +55,7 @@ struct ParamGroups {
 struct ParamSpec {
   /// Stacked by rows so that one product serves them all. A row split divides each separately.
   std::vector<Segment> segments;
-  int64_t cols = 1;  ///< One for a vector, which has no weight decay.
+  int64_t cols = 1;  ///< One for a vector.
   Init init;
   Split split = Split::none;
   /// A rank's share of a lone segment is a multiple of this, so the last ranks may get fewer rows
@@ -76,7 +76,10 @@ struct ParamSpec {
   ParamRole role = ParamRole::matrix;
   int64_t matrices = 1;  ///< Equal runs of its segments that are stacked, such as experts.
   bool nf4 = false;      ///< A frozen matrix that is held in four bits.
+  bool decays_as_vector = false;
 
+  /// Whether it has weight decay, as all matrices do.
+  bool decays() const { return cols > 1 || decays_as_vector; }
   ParamGroups groups() const {
     return of_experts
                ? ParamGroups{Group::expert_copies, Group::expert_shards, Group::expert_shard_copies}

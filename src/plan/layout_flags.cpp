@@ -10,6 +10,7 @@
 #include "config/optimizer_settings.h"
 #include "config/schedule_settings.h"
 #include "config/sharding_settings.h"
+#include "config/validation_batches.h"
 
 namespace bevatron {
 namespace {
@@ -111,6 +112,7 @@ std::optional<TrainConfig> configure(const LayoutChoice& choice, const Flags& fl
   config.schedule.micro_batch = config.data.order.micro_batch = choice.micro_batch;
   check_microbatch_tokens(choice.micro_batch, run.schedule.seq_length, findings);
   MeshShape& mesh = config.mesh = read_mesh(changed, choice.mesh.world_size(), findings);
+  check_validation_batches(config.schedule, mesh.dp, findings);
   mesh.experts = read_expert_grid(changed, config.model, mesh, findings);
   config.execution = read_execution(changed, deepspeed, config.model, mesh, findings);
   config.execution.assumed_imbalance = run.execution.assumed_imbalance;

@@ -1,6 +1,7 @@
 #include "train/rehearsal.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "train/largest_batch.h"
 #include "train/learner.h"
@@ -114,10 +115,15 @@ RehearsedRank Rehearsal::run_rank(Mesh& mesh, Recorder& recorder) const {
     }
     mark();
   }
-  // Validation needs less than training, unless a curriculum keeps the training samples short.
+  // Validation needs less than training, unless a curriculum keeps the training samples short or
+  // its own microbatches are larger.
   const RunSchedule& schedule = config_.schedule;
-  if (schedule.eval_iters > 0 && longest_step(schedule) < schedule.seq_length) {
-    const std::vector full(samples_.size(), largest_sample(config_, schedule.seq_length));
+  const bool is_larger = schedule.eval_micro_batch() > schedule.micro_batch;
+  if (schedule.eval_iters > 0 && (is_larger || longest_step(schedule) < schedule.seq_length)) {
+    const auto count = static_cast<size_t>(
+        std::ceil(static_cast<double>(schedule.eval_micro_batch()) / shrunk_by_));
+    const std::vector full(is_larger ? count : samples_.size(),
+                           largest_sample(config_, schedule.seq_length));
     evaluate_on(repeat(full, steps_.front(), model));
   }
 

@@ -95,9 +95,11 @@ bool RunSchedule::finished(const Progress& done) const {
 PerPart<int64_t> RunSchedule::requested_samples() const {
   if (fixed_request) return *fixed_request;
   const int64_t iterations = total_iterations();
-  const int64_t evaluations = (eval_interval > 0 ? iterations / eval_interval : 0) + 1;
+  const int64_t unvalidated = std::clamp<int64_t>(first_eval_iteration - 1, 0, iterations);
+  const int64_t evaluations =
+      (eval_interval > 0 ? iterations / eval_interval - unvalidated / eval_interval : 0) + 1;
   return {train_samples ? *train_samples : iterations * global_batch,
-          evaluations * eval_iters * global_batch, eval_iters * global_batch};
+          evaluations * eval_iters * eval_batch(), eval_iters * eval_batch()};
 }
 
 }  // namespace bevatron

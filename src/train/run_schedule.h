@@ -79,9 +79,15 @@ struct RunSchedule {
   std::optional<int64_t> train_tokens;  ///< May end the run sooner.
   int64_t eval_interval = 1000;
   int64_t eval_iters = 100;
+  int64_t first_eval_iteration = 0;
+  /// Of validation and test, where they are not those of training.
+  std::optional<int64_t> own_eval_batch;
+  std::optional<int64_t> own_eval_micro_batch;
   /// Set where the data is laid out for another length than the run has.
   std::optional<PerPart<int64_t>> fixed_request;
 
+  int64_t eval_batch() const { return own_eval_batch.value_or(global_batch); }
+  int64_t eval_micro_batch() const { return own_eval_micro_batch.value_or(micro_batch); }
   /// Megatron's train_iters, also where the length is given in samples.
   int64_t total_iterations() const;
   /// The step that follows `done`.

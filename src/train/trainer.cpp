@@ -172,7 +172,8 @@ class Trainer {
       step_messages_ += world_.on_host().traffic().messages - earlier_messages;
       ++steps_taken_;
       const bool ends_epoch = schedule_.ends_epoch(progress);
-      const bool validates = is_due(progress.iteration, schedule_.eval_interval);
+      const bool validates = is_due(progress.iteration, schedule_.eval_interval) &&
+                             progress.iteration >= schedule_.first_eval_iteration;
       const bool saves = ends_epoch || is_due(progress.iteration, config_.save_interval);
       if (!ends_epoch) {
         if (validates) validate();
@@ -235,7 +236,7 @@ class Trainer {
     if (source(Part::valid) == nullptr || schedule_.eval_iters == 0) return;
     report_loss(Evaluation::interval, source(Part::valid), state_.progress.valid_samples,
                 schedule_.eval_iters);
-    state_.progress.valid_samples += schedule_.eval_iters * schedule_.global_batch;
+    state_.progress.valid_samples += schedule_.eval_iters * schedule_.eval_batch();
   }
 
   /// Over the whole part where the data asks for that, and otherwise from `first_sample` on.
@@ -245,7 +246,7 @@ class Trainer {
       return report_loss(when, source(part), first_sample, schedule_.eval_iters);
     }
     const WholePart whole = data_.open_whole(config_.data, part, log_);
-    report_loss(when, whole.source.get(), 0, ceil_div(whole.count, schedule_.global_batch));
+    report_loss(when, whole.source.get(), 0, ceil_div(whole.count, schedule_.eval_batch()));
   }
 
   void report_loss(Evaluation when, const BatchSource* samples, int64_t first_sample,
@@ -253,8 +254,8 @@ class Trainer {
     if (samples == nullptr) return;
     const auto result =
         evaluate(model_, site_.backend, site_.mesh, ReferencedSamples(*samples, references_),
-                 batch_request(model_, site_.mesh, first_sample, schedule_.global_batch,
-                               schedule_.micro_batch),
+                 batch_request(model_, site_.mesh, first_sample, schedule_.eval_batch(),
+                               schedule_.eval_micro_batch()),
                  batches, [&](int64_t) { return !stop_requested(); });
     if (result && reporter_) reporter_->evaluation(when, state_.progress, result->score);
   }

@@ -171,9 +171,9 @@ TEST(TrainConfig, ReadsSavingExitsAndSchedules) {
 
 TEST(TrainConfig, ReportsAllProblemsTogether) {
   EXPECT_TRUE(mentions(
-      refusal_of("--hiden-size 8 --min-lr nan --fp16 --bf16 --qk-l2-norm --num-attention-heads 5 "
+      refusal_of("--hiden-size 8 --min-lr nan --fp16 --bf16 --use-mup --num-attention-heads 5 "
                  "--global-batch-size 3 --save out"),
-      {"7 problems", "--hiden-size", "--min-lr nan", "--fp16 and --bf16", "--qk-l2-norm",
+      {"7 problems", "--hiden-size", "--min-lr nan", "--fp16 and --bf16", "--use-mup",
        "--num-attention-heads 5", "--global-batch-size 3", "--save-interval is missing"}));
   EXPECT_TRUE(mentions(
       test::usage_error_of([] { train_config(flags_of(""), 1, {}); }),
@@ -212,7 +212,7 @@ TEST(TrainConfig, RefusesContradictions) {
        "--position-embedding-type yarn would have no effect"},
       {"--position-embedding-type rope --window-size 4,0 --window-rotary-base 50 --rotary-base 99",
        "--rotary-base would have no effect"},
-      {"--apply-wd-to-qk-layernorm", "never applies to the gains"},
+      {"--qk-l2-norm --qk-layernorm", "--qk-l2-norm excludes"},
       {"--position-embedding-type rope --longrope-long-factors 1 2", "has 2 numbers"},
       {"--swiglu --hidden-size 16", "--ffn-hidden-size is missing"},
       {"--train-samples 100", "--train-iters and --train-samples exclude"},

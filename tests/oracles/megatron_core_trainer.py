@@ -94,7 +94,7 @@ SETTINGS = dict(
 LISTS = dict(moe_router_load_balancing_type=str, moe_aux_loss_coeff=float)
 SWITCHES = """multi_latent_attention moe_router_pre_softmax moe_router_enable_expert_bias
 moe_apply_probs_on_input moe_shared_expert_gate""".split()
-TOGGLES = """bf16 qk-layernorm attention-output-gate quick-geglu
+TOGGLES = """bf16 qk-layernorm qk-l2-norm attention-output-gate quick-geglu
 no-yarn-correction-range-round-to-int
 group-query-attention rotary-interleaved use-rope-scaling swiglu squared-relu
 no-bias-gelu-fusion disable-bias-linear add-qkv-bias untie-embeddings-and-output-weights"""
@@ -161,6 +161,7 @@ def make_model(args, rows):
         bias_activation_fusion=fused,
         add_bias_linear=not args.disable_bias_linear,
         qk_layernorm=args.qk_layernorm,
+        qk_l2_norm=args.qk_l2_norm,
         softmax_type=args.softmax_type,
         attention_output_gate=args.attention_output_gate,
         window_size=literal_eval(args.window_size),
@@ -186,6 +187,7 @@ def make_model(args, rows):
         layers = get_gpt_layer_local_spec(
             normalization=args.normalization,
             qk_layernorm=args.qk_layernorm,
+            qk_l2_norm=args.qk_l2_norm,
             multi_latent_attention=args.multi_latent_attention,
         )
     return GPTModel(

@@ -440,3 +440,5 @@ def test_an_adapter_finds_its_base_on_the_hub(run, hub, tmp_path, cache):
     for source in ("run", "acme/adapter"):
         shutil.rmtree(cache)
         assert run(GENERATE, source).stdout == expected
+    shutil.rmtree(cache)
+    assert run(GENERATE, "run --tokns 3", status=2).stderr.count("--tokns") == 1

@@ -174,11 +174,11 @@ std::string as_text(const GlobalBatch& batch, const BatchesConfig& config,
 /// Evaluation as a run of its own: whole batches at full length, for as many as are requested.
 RunSchedule schedule_of_part(const RunSchedule& run, Part part) {
   if (part == Part::train) return run;
-  return {.micro_batch = run.micro_batch,
-          .global_batch = run.global_batch,
+  return {.micro_batch = run.eval_micro_batch(),
+          .global_batch = run.eval_batch(),
           .seq_length = run.seq_length,
           .epochs = run.epochs ? std::optional(Epochs{}) : std::nullopt,
-          .train_iters = run.requested_samples()[static_cast<size_t>(part)] / run.global_batch};
+          .train_iters = run.requested_samples()[static_cast<size_t>(part)] / run.eval_batch()};
 }
 
 }  // namespace

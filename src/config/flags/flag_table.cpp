@@ -1,6 +1,7 @@
 #include "config/flags/flag_table.h"
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "config/flags/words.h"
 
@@ -25,18 +26,41 @@ void add_honoured(std::vector<FlagSpec>& table, std::span<const FlagGroup> group
   }
 }
 
-void add_foreign(std::vector<FlagSpec>& table, std::span<const ForeignFlags> entries,
-                 Treatment treatment) {
-  constexpr ValueType kAnyWords = takes::text("").counted(0, 1 << 30);
+constexpr ValueType kAnyWords = takes::text("").counted(0, 1 << 30);
+
+/// The name of "--name=rest", and the rest from its "=" on.
+std::pair<std::string_view, std::string_view> cut_at_equals(std::string_view word) {
+  const size_t equals = std::min(word.find('='), word.size());
+  return {word.substr(0, equals), word.substr(equals)};
+}
+
+void add_idle(std::vector<FlagSpec>& table, std::span<const ForeignFlags> entries) {
+  // A value that nothing reads may also be absent, as it is where a script's variable is empty.
+  constexpr ValueType kOneWord = kAnyWords.counted(0, 1);
   for (const ForeignFlags& entry : entries) {
     for (const std::string_view word : split_words(entry.names)) {
-      const std::vector<std::string_view> parts = split_words(word, "=");
-      table.push_back({.name = parts[0],
+      const auto [name, values] = cut_at_equals(word);
+      const ValueType with_values = values == "=" ? kOneWord : kAnyWords;
+      table.push_back({.name = name,
+                       .type = values.empty() ? takes::kNothing : with_values,
+                       .help = entry.reason,
+                       .commands = entry.commands,
+                       .treatment = Treatment::no_effect});
+    }
+  }
+}
+
+void add_refused(std::vector<FlagSpec>& table) {
+  for (const RefusedFlags& entry : refused_flags()) {
+    for (const std::string_view word : split_words(entry.names)) {
+      const auto [name, neutral] = cut_at_equals(word);
+      table.push_back({.name = name,
                        .type = kAnyWords,
                        .help = entry.reason,
-                       .preset = parts.size() > 1 ? parts[1] : "",
+                       .preset = neutral.substr(neutral.empty() ? 0 : 1),
                        .commands = entry.commands,
-                       .treatment = treatment});
+                       .treatment = Treatment::refused,
+                       .without = entry.without});
     }
   }
 }
@@ -49,15 +73,25 @@ std::vector<FlagSpec> gather_table() {
         execution_flags(), sharding_flags(), output_flags()}) {
     add_honoured(table, groups);
   }
+  add_honoured(table, validation_batch_flags());
   add_honoured(table, retrieval_flags());
-  add_foreign(table, no_effect_flags(), Treatment::no_effect);
-  add_foreign(table, refused_flags(), Treatment::refused);
+  add_idle(table, no_effect_flags());
+  add_idle(table, dormant_flags());
+  add_refused(table);
   return table;
 }
 
-bool answers_to(const FlagSpec& spec, std::string_view spelling) {
-  const auto matches = [&](std::string_view name) { return same_spelling(name, spelling); };
-  return matches(spec.name) || std::ranges::any_of(split_words(spec.aliases), matches);
+/// The entries that answer to each name or alias, in the table's order.
+using FlagIndex = std::unordered_map<std::string, std::vector<const FlagSpec*>>;
+
+FlagIndex index_table() {
+  FlagIndex index;
+  for (const FlagSpec& spec : flag_table()) {
+    index[with_dashes(spec.name)].push_back(&spec);
+    for (const std::string_view alias : split_words(spec.aliases))
+      index[with_dashes(alias)].push_back(&spec);
+  }
+  return index;
 }
 
 }  // namespace
@@ -68,23 +102,26 @@ const std::vector<FlagSpec>& flag_table() {
 }
 
 const FlagSpec* find_flag(std::string_view spelling, Command command) {
+  static const FlagIndex index = index_table();
+  const auto entries = index.find(with_dashes(spelling));
+  if (entries == index.end()) return nullptr;
   const FlagSpec* found = nullptr;
-  for (const FlagSpec& spec : flag_table()) {
-    if (!answers_to(spec, spelling)) continue;
-    if (spec.commands.contains(command)) return &spec;
-    if (found == nullptr || spec.commands.contains(Command::train)) found = &spec;
+  for (const FlagSpec* spec : entries->second) {
+    if (spec->commands.contains(command)) return spec;
+    if (found == nullptr || spec->commands.contains(Command::train)) found = spec;
   }
   return found;
 }
 
-std::string_view nearest_flag(std::string_view spelling, Command command) {
-  std::vector<std::string_view> names;
-  for (const FlagSpec& spec : flag_table()) {
-    if (!spec.commands.contains(command)) continue;
-    names.push_back(spec.name);
-    for (const std::string_view alias : split_words(spec.aliases)) names.push_back(alias);
+const RefusedChoices* find_refused_choice(std::string_view name, std::string_view value) {
+  const auto is_value = [&](std::string_view other) { return equal_ignoring_case(other, value); };
+  for (const RefusedChoices& entry : refused_choices()) {
+    if (std::ranges::count(split_words(entry.names), name) > 0 &&
+        std::ranges::any_of(split_words(entry.values, "|"), is_value)) {
+      return &entry;
+    }
   }
-  return nearest_word(spelling, names);
+  return nullptr;
 }
 
 }  // namespace bevatron

@@ -24,6 +24,7 @@ struct FlagSpec {
   bool per_rank = false;     ///< The ranks of one job may differ in it.
   Treatment treatment = Treatment::honoured;
   std::string_view group;
+  std::string_view without;  ///< For a refused flag, what a run does if it is left out.
 
   template <class T>
   constexpr FlagSpec with(T FlagSpec::* field, T value) const {
@@ -54,18 +55,35 @@ struct FlagGroup {
   std::span<const FlagSpec> flags;
 };
 
-/// Flags of other trainers that share a reason for having no effect, or for being refused.
+/// Flags of other trainers that share a reason for having no effect.
 struct ForeignFlags {
-  /// Separated by spaces. "--name=value" is refused unless it has that neutral value.
+  /// Separated by spaces. "--name" is a switch, "--name=" takes a value, and "--name=..." a list.
   std::string_view names;
   std::string_view reason;
   CommandSet commands = CommandSet::all();
 };
 
+/// Flags of other trainers that share a reason for being refused.
+struct RefusedFlags {
+  /// Separated by spaces. "--name=a|b" is accepted with one of those values, which change nothing.
+  std::string_view names;
+  std::string_view reason;
+  std::string_view without;  ///< What a run does if they are left out.
+  CommandSet commands = CommandSet::all();
+};
+
+/// Values that Megatron has for honoured flags, and bevatron lacks.
+struct RefusedChoices {
+  std::string_view names;   ///< Separated by spaces.
+  std::string_view values;  ///< "a|b"
+  std::string_view reason;
+  std::string_view without;
+};
+
 /// They have no effect on a dense model, and are refused with experts.
 inline constexpr std::string_view kDeepSpeedExpertFlags =
-    "--moe-loss-coeff --moe-train-capacity-factor --moe-eval-capacity-factor --moe-min-capacity "
-    "--disable-moe-token-dropping --expert-interval --topk --mlp-type";
+    "--moe-loss-coeff= --moe-train-capacity-factor= --moe-eval-capacity-factor= "
+    "--moe-min-capacity= --disable-moe-token-dropping --expert-interval= --topk= --mlp-type=";
 
 std::span<const FlagGroup> plan_flags();
 std::span<const FlagGroup> tool_flags();
@@ -76,6 +94,7 @@ std::span<const FlagGroup> data_flags();
 std::span<const FlagGroup> image_data_flags();
 std::span<const FlagGroup> retro_flags();
 std::span<const FlagGroup> training_flags();
+std::span<const FlagGroup> validation_batch_flags();
 std::span<const FlagGroup> adapter_flags();
 std::span<const FlagGroup> objective_flags();
 std::span<const FlagGroup> sharding_flags();
@@ -83,7 +102,9 @@ std::span<const FlagGroup> execution_flags();
 std::span<const FlagGroup> output_flags();
 std::span<const FlagGroup> retrieval_flags();
 std::span<const ForeignFlags> no_effect_flags();
-std::span<const ForeignFlags> refused_flags();
+std::span<const ForeignFlags> dormant_flags();
+std::span<const RefusedFlags> refused_flags();
+std::span<const RefusedChoices> refused_choices();
 
 /// All of the above as one list, in the order of the help. Two entries share a name only if no
 /// command uses both.
@@ -93,7 +114,7 @@ const std::vector<FlagSpec>& flag_table();
 /// else the one that `train` uses, else any. Null if there is none.
 const FlagSpec* find_flag(std::string_view spelling, Command command);
 
-/// The name or alias that a mistyped flag most likely stands for.
-std::string_view nearest_flag(std::string_view spelling, Command command);
+/// Null unless that value of the flag is one of refused_choices().
+const RefusedChoices* find_refused_choice(std::string_view name, std::string_view value);
 
 }  // namespace bevatron

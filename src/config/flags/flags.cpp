@@ -4,6 +4,7 @@
 
 #include "base/error.h"
 #include "config/flags/flag_table.h"
+#include "config/flags/suggestions.h"
 #include "config/flags/words.h"
 
 namespace bevatron {
@@ -16,14 +17,33 @@ std::string as_typed(std::string_view spelling, const std::vector<std::string>& 
 }
 
 bool is_neutral(const FlagSpec& spec, const std::vector<std::string>& values) {
-  if (spec.preset.empty() || values.size() != 1) return false;
-  const auto number = parse_real(spec.preset);
-  return number ? parse_real(values[0]) == number : equal_ignoring_case(values[0], spec.preset);
+  if (values.size() != 1) return false;
+  return std::ranges::any_of(split_words(spec.preset, "|"), [&](std::string_view neutral) {
+    const auto number = parse_real(neutral);
+    return number ? parse_real(values[0]) == number : equal_ignoring_case(values[0], neutral);
+  });
 }
 
-std::string refusal(const FlagSpec& spec, std::string_view typed) {
-  return fmt::format("{} is refused: {}{}", typed, spec.help,
-                     spec.preset.empty() ? "" : fmt::format(" (only {} is accepted)", spec.preset));
+struct FlagRefusal {
+  std::string reason;
+  std::string_view without;
+};
+
+/// Nothing unless the flag, or one of these values of it, is refused.
+std::optional<FlagRefusal> refusal_of(const FlagSpec& spec, std::string_view spelling,
+                                      const std::vector<std::string>& values) {
+  if (spec.treatment == Treatment::refused && !is_neutral(spec, values)) {
+    const std::string accepted =
+        spec.preset.empty() ? "" : fmt::format(" (only {} is accepted)", spec.preset);
+    return FlagRefusal{std::string(spec.help) + accepted, spec.without};
+  }
+  if (spec.type.kind != ValueKind::choice) return std::nullopt;
+  for (const std::string& value : values) {
+    if (parse_value(spec.type, value).fault.empty()) continue;
+    if (const RefusedChoices* choice = find_refused_choice(with_dashes(spelling), value))
+      return FlagRefusal{std::string(choice->reason), choice->without};
+  }
+  return std::nullopt;
 }
 
 std::string wrong_command(const FlagSpec& spec, std::string_view spelling, Command command) {
@@ -97,8 +117,10 @@ size_t Flags::read_flag(size_t at) {
   }
 
   if (spec == nullptr) {
-    problems_.push_back(fmt::format("unknown flag {}; did you mean {}?", spelling,
-                                    nearest_flag(spelling, command_)));
+    const std::string advice = advice_on_unknown_flag(spelling, command_);
+    problems_.push_back(
+        fmt::format("unknown flag {}{}{}", spelling, advice.empty() ? "" : "; ", advice));
+    unknown_.push_back({.spelling = std::string(spelling), .is_mistake = !advice.empty()});
   } else if (!spec->commands.contains(command_) && !spec->commands.contains(Command::train)) {
     // Every command takes the flags of a training run, so that one list can serve them all.
     problems_.push_back(wrong_command(*spec, spelling, command_));
@@ -110,11 +132,24 @@ size_t Flags::read_flag(size_t at) {
 
 void Flags::record(const FlagSpec& spec, std::string_view spelling,
                    std::vector<std::string> values) {
-  std::string fault = spec.treatment == Treatment::refused && !is_neutral(spec, values)
-                          ? refusal(spec, as_typed(spelling, values))
-                          : check_values(spec, spelling, values);
+  const std::optional<FlagRefusal> refusal = refusal_of(spec, spelling, values);
+  std::string fault =
+      refusal ? fmt::format("{} is refused: {}", as_typed(spelling, values), refusal->reason)
+              : check_values(spec, spelling, values);
   std::erase_if(given_, [&](const Given& entry) { return entry.spec == &spec; });
   given_.push_back({&spec, std::string(spelling), std::move(values), std::move(fault)});
+}
+
+std::vector<Flags::Obstacle> Flags::obstacles() const {
+  std::vector<Obstacle> all;
+  for (const Given& entry : given_) {
+    if (const auto refusal = refusal_of(*entry.spec, entry.spelling, entry.values))
+      all.push_back({entry.spelling, refusal->without});
+  }
+  for (const Obstacle& unknown : unknown_) {
+    if (std::ranges::count(all, unknown.spelling, &Obstacle::spelling) == 0) all.push_back(unknown);
+  }
+  return all;
 }
 
 const FlagSpec& Flags::spec_named(std::string_view name) const {

@@ -29,6 +29,13 @@ class Flags {
     std::string fault;                ///< Empty if the values are good.
   };
 
+  /// A flag that is refused or unknown, so that a run can start only without it.
+  struct Obstacle {
+    std::string spelling;
+    std::string_view without;  ///< What the run then does; empty if that is not known.
+    bool is_mistake = false;   ///< Another flag is probably meant.
+  };
+
   /// `words` are those after the command's name.
   Flags(Command command, std::vector<std::string> words);
 
@@ -38,6 +45,7 @@ class Flags {
   const std::vector<std::string>& operands() const { return operands_; }
   const std::vector<Given>& given() const { return given_; }
   const std::vector<std::string>& problems() const { return problems_; }
+  std::vector<Obstacle> obstacles() const;
 
   /// Whether the flag was given, with a good value if it takes one.
   bool has(std::string_view name) const;
@@ -79,6 +87,7 @@ class Flags {
   std::vector<std::string> operands_;
   std::vector<Given> given_;
   std::vector<std::string> problems_;
+  std::vector<Obstacle> unknown_;
   std::shared_ptr<std::map<std::string, std::string>> hub_commits_ =
       std::make_shared<std::map<std::string, std::string>>();
 };

@@ -80,11 +80,24 @@ std::string as_markdown(std::string_view sentence) {
   return text;
 }
 
-std::string foreign_table(std::span<const ForeignFlags> entries) {
+std::string idle_table(std::span<const ForeignFlags> entries) {
   std::string text = "| Flags | Reason |\n|---|---|\n";
   for (const ForeignFlags& entry : entries) {
-    text += fmt::format("| {} | {} |\n", listed(entry.names, " ", "`"), as_markdown(entry.reason));
+    text +=
+        fmt::format("| {} | {} |\n", listed(entry.names, " =.", "`"), as_markdown(entry.reason));
   }
+  return text;
+}
+
+std::string refusal_table() {
+  std::string text = "| Flags | Reason | Without them |\n|---|---|---|\n";
+  const auto add = [&](const std::string& names, const auto& entry) {
+    text += fmt::format("| {} | {} | {} |\n", as_markdown(names), as_markdown(entry.reason),
+                        as_markdown(entry.without));
+  };
+  for (const RefusedFlags& entry : refused_flags()) add(listed(entry.names, " ", "`"), entry);
+  for (const RefusedChoices& entry : refused_choices())
+    add(listed(entry.names, " ", "`") + " with " + listed(entry.values, "|", "`"), entry);
   return text;
 }
 
@@ -95,7 +108,7 @@ constexpr std::string_view kReferenceIntroduction =
 
 The flags are Megatron-LM's, with its defaults. `bevatron COMMAND --help` lists those of one command.
 
-- `--name value` and `--name=value` are the same, and so are `_` and `-` inside a name. Names cannot be abbreviated.
+- `--name value` and `--name=value` are the same, and so are `_` and `-` inside a name. As in Megatron, names cannot be abbreviated.
 - If a flag is repeated, the last one counts. A list takes the words up to the next flag.
 - Numbers are spelled as in Python: `146_484_375` is a whole number, and `1e6` only a real one.
 - Every command accepts the flags of `train`, and names those that it does not use.
@@ -152,10 +165,13 @@ std::string flag_reference() {
   }
   return text +
          "\n## Accepted with no effect\n\nThose that are given are listed once at start-up.\n\n" +
-         foreign_table(no_effect_flags()) +
+         idle_table(no_effect_flags()) +
+         "\nThese set up something that is refused, or that Megatron's `pretrain_gpt.py` never "
+         "runs.\n\n" +
+         idle_table(dormant_flags()) +
          "\n## Refused\n\nA flag shown as `--name=value` is accepted with that value, which "
          "changes nothing.\n\n" +
-         foreign_table(refused_flags());
+         refusal_table();
 }
 
 }  // namespace bevatron

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -18,9 +19,17 @@ bool is_flag(std::string_view word);
 /// Whether two names are equal if '_' and '-' are.
 bool same_spelling(std::string_view left, std::string_view right);
 
+/// With '-' in place of each '_'.
+std::string with_dashes(std::string_view spelling);
+
 bool equal_ignoring_case(std::string_view left, std::string_view right);
 
-/// The candidate that `typed` most likely stands for. There must be at least one.
-std::string_view nearest_word(std::string_view typed, std::span<const std::string_view> candidates);
+/// The candidate that `typed` most likely stands for: one that it misspells or abbreviates. Nothing
+/// if none is near.
+std::optional<std::string_view> nearest_word(std::string_view typed,
+                                             std::span<const std::string_view> candidates);
+
+/// "; did you mean WORD?" for that candidate, or nothing.
+std::string did_you_mean(std::string_view typed, std::span<const std::string_view> candidates);
 
 }  // namespace bevatron

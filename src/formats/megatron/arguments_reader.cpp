@@ -22,10 +22,10 @@ namespace {
 
 /// Options that change what a model computes but add no tensor by which they would be noticed.
 void refuse_unsupported(const PickleFields& args) {
-  refuse_settings(
-      args, {"apply_residual_connection_post_layernorm", "use_alibi_mask", "alibi", "qk_l2_norm",
-             "use_mup", "glu_activation", "softmax_scale", "hybrid_override_pattern",
-             "encoder_pipeline_model_parallel_size", "experimental_attention_variant"});
+  refuse_settings(args, {"apply_residual_connection_post_layernorm", "use_alibi_mask", "alibi",
+                         "hybrid_layer_pattern", "use_mup", "glu_activation", "softmax_scale",
+                         "hybrid_override_pattern", "encoder_pipeline_model_parallel_size",
+                         "experimental_attention_variant"});
 }
 
 PositionKind read_positions(const PickleFields& args, bool has_table) {

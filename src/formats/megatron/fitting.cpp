@@ -93,6 +93,7 @@ void fit_optimizer(std::optional<OptimizerProgress>& progress, const ModelSpec& 
   };
   need(!progress->rule_name, "only Adam's state is written for it");
   need(progress->adam.has_value(), "the checkpoint does not record Adam's betas and epsilon");
+  need(!model.decays_qk_norm, "the groups of --apply-wd-to-qk-layernorm are not written for it");
   need(!progress->schedule.vocabulary_max_lr, "the rates of --decoupled-lr are not written for it");
   need(!progress->schedule.decay_tokens && !progress->schedule.warmup_tokens,
        "its schedule counts tokens");

@@ -42,7 +42,10 @@ AttentionConfig attention_of(const ModelSpec& model, int64_t layer) {
                             .soft_cap = model.attention_soft_cap.value_or(0),
                             .softmax = model.softmax,
                             .gated = model.attention_gate};
-  if (model.qk_norm || model.wide_qk_norm) attention.qk_norm = {model.norm, model.wide_qk_norm};
+  if (model.qk_norm || model.wide_qk_norm)
+    attention.qk_norm = {model.norm, model.wide_qk_norm, model.decays_qk_norm};
+  if (model.gainless_qk_norm)
+    attention.qk_norm = {.norm = {NormKind::rms, model.norm.epsilon}, .gainless = true};
   if (!model.layers_without_rotary.contains(layer)) {
     const bool own = model.window_rotary && model.has_window(layer);
     attention.rotary = own ? &Pass::window_rotary : &Pass::rotary;

@@ -48,7 +48,7 @@ DecoderStage::DecoderStage(const LayerContext& context, const ModelSpec& config,
       positions =
           &params.declare({.segments = {{"embedding.positions.weight", config.max_positions}},
                            .cols = config.hidden,
-                           .init = {config.init_std},
+                           .init = {config.embedding_init_std.value_or(config.init_std)},
                            .partial_gradient = context.tp.sequence_parallel()});
     }
     embedding_.emplace(context, *words, positions, embedding_config());
@@ -119,9 +119,12 @@ EmbeddingConfig DecoderStage::embedding_config() const {
 }
 
 Param& DecoderStage::declare_vocabulary(const char* name, Tie tie) const {
+  const bool embeds = std::string_view(name).starts_with("embedding.");
+  const double deviation =
+      embeds ? config_.embedding_init_std.value_or(config_.init_std) : config_.init_std;
   return context_.params.declare({.segments = {{name, config_.vocab_size}},
                                   .cols = config_.hidden,
-                                  .init = {config_.init_std},
+                                  .init = {deviation},
                                   .split = Split::rows,
                                   .row_multiple = config_.vocab_multiple,
                                   .tie = tie,

@@ -31,7 +31,8 @@ constexpr FlagSpec kFp8[] = {
         .by_default("1"),
     flag("--fp8-amax-compute-algo", choice("most_recent|max"), "Which of them sets the scale.")
         .by_default("most_recent"),
-    toggle("--no-fp8-wgrad", "Compute weight gradients from wide operands."),
+    toggle("--no-fp8-wgrad", "Compute weight gradients from wide operands.")
+        .also("--disable-fp8-wgrad"),
 };
 
 constexpr FlagSpec kParallelism[] = {

@@ -67,10 +67,13 @@ constexpr FlagSpec kArchitecture[] = {
         .by_default("0"),
     toggle("--squared-relu", "Squared ReLU in place of GELU."),
     toggle("--openai-gelu", "GELU's tanh form, which is the default where the MLP has biases."),
+    toggle("--use-te-activation-func", "Its tanh form too, where the MLP has GELU at all."),
     toggle("--no-bias-gelu-fusion", "GELU's exact form, which is the default without biases."),
     toggle("--disable-bias-linear", "No biases in attention or the MLP; norms keep theirs."),
     toggle("--add-qkv-bias", "Keep the query, key and value biases under --disable-bias-linear."),
     toggle("--untie-embeddings-and-output-weights", "Give the output layer a matrix of its own."),
+    flag("--no-weight-decay-cond-type", choice("apply_wd_to_qk_layernorm"),
+         "The same as --apply-wd-to-qk-layernorm."),
     toggle("--use-checkpoint-args",
            "Where flags and the loaded checkpoint disagree on architecture or dropout, take the "
            "checkpoint's. Settings without a flag always come from it."),
@@ -106,8 +109,8 @@ constexpr FlagSpec kLongContexts[] = {
 };
 
 constexpr FlagSpec kDeltaNet[] = {
-    flag("--experimental-attention-variant", choice("gated_delta_net"),
-         "Give some layers a gated DeltaNet in place of attention."),
+    flag("--experimental-attention-variant", choice("gated_delta_net|gdn"),
+         "Give some layers a gated DeltaNet in place of attention; both values mean that."),
     flag(
         "--linear-attention-freq", text("N|LIST"),
         "Every Nth layer keeps attention. In a list such as ([1]*3+[0])*6, 1 is a DeltaNet layer."),

@@ -34,7 +34,8 @@ constexpr FlagSpec kSaving[] = {
     flag("--save", path("DIR"),
          "Write checkpoints here: at each interval, at the end, and on a request to stop. A run "
          "that the same command saved here is continued."),
-    flag("--save-interval", integer(1, kMaxCount), "Steps between checkpoints."),
+    flag("--save-interval", integer(1, kMaxCount), "Steps between checkpoints.")
+        .also("--persistent-save-interval"),
     flag("--keep-last-checkpoints", integer(1, kMaxCount), "Delete all but the newest N."),
     toggle("--async-save", "Write in the background, from a copy in memory."),
     toggle("--no-save-optim", "Leave the optimizer's state out."),

@@ -51,7 +51,8 @@ constexpr FlagSpec kLearningRate[] = {
     flag("--lr-warmup-init", kNotNegative, "The rate at which warm-up starts.").by_default("0"),
     flag("--lr-wsd-decay-iters", integer(1, kMaxIterations), "Steps in WSD's final decay."),
     flag("--lr-wsd-decay-samples", integer(1, kMaxCount), "The same, for --train-samples."),
-    flag("--lr-wsd-decay-style", choice("exponential|linear|cosine"), "The shape of that decay.")
+    flag("--lr-wsd-decay-style", choice("exponential|linear|cosine|minus_sqrt"),
+         "The shape of that decay.")
         .by_default("exponential"),
 };
 
