@@ -232,7 +232,7 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
   config.flags = flags.words();
   check_traps(flags, process_environment(), findings);
 
-  if (config.execution.pipeline.chunks_per_rank > 1) {
+  if (config.execution.pipeline.needs_full_rounds()) {
     check_interleaving(config.schedule, config.mesh, findings);
   }
   findings.finish(log);

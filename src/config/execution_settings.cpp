@@ -7,6 +7,7 @@
 #include "config/context_settings.h"
 #include "config/flags/value_type.h"
 #include "config/gpus.h"
+#include "config/pipeline_settings.h"
 #include "config/retro_settings.h"
 #include "config/vision_settings.h"
 
@@ -15,84 +16,46 @@ namespace {
 
 constexpr std::string_view kTensorSize = "--tensor-model-parallel-size";
 constexpr std::string_view kPipelineSize = "--pipeline-model-parallel-size";
-constexpr std::string_view kFirstLayers = "--decoder-first-pipeline-num-layers";
-constexpr std::string_view kLastLayers = "--decoder-last-pipeline-num-layers";
-constexpr std::string_view kChunks = "--num-virtual-stages-per-pipeline-rank";
-constexpr std::string_view kChunkLayers = "--num-layers-per-virtual-pipeline-stage";
+constexpr std::string_view kModules = "--recompute-modules";
 
-/// The layer counts that stages have, in any order. Empty if the layers cannot be dealt out.
-std::vector<int64_t> stage_sizes(const PipelineSplit& split, int64_t layers, int pp,
-                                 Findings& findings) {
-  std::vector<int64_t> sizes{split.first_stage_layers, split.last_stage_layers};
-  std::erase(sizes, 0);
-  if (!sizes.empty() && pp == 1) {
-    findings.problem("{} needs a {} above 1",
-                     split.first_stage_layers > 0 ? kFirstLayers : kLastLayers, kPipelineSize);
-    return {};
-  }
-  const int64_t stages = pp - std::ssize(sizes);
-  const int64_t rest = layers - split.first_stage_layers - split.last_stage_layers;
-  if (stages == 0 ? rest == 0 : rest >= stages && rest % stages == 0) {
-    if (stages > 0) sizes.push_back(rest / stages);
-    return sizes;
-  }
-  if (sizes.empty()) {
-    findings.problem("--num-layers {} is not a multiple of {} {}; change one, or give {}", layers,
-                     kPipelineSize, pp, kFirstLayers);
-  } else {
-    findings.problem(
-        "after {} and {}, {} of --num-layers {} remain for {} other stages, which need "
-        "an equal share of at least one each",
-        kFirstLayers, kLastLayers, rest, layers, stages);
-  }
-  return {};
+RecomputedModules read_recomputed_modules(const Flags& flags, const ModelSpec& model,
+                                          Findings& findings) {
+  const std::vector<std::string> names =
+      flags.has(kModules) ? flags.list(kModules) : std::vector<std::string>{"core_attn"};
+  const auto asks = [&](std::string_view name, bool model_has_it) {
+    const bool named = std::ranges::find(names, name) != names.end();
+    if (named && !model_has_it && model.layers > 0)
+      findings.warn("{} {} saves nothing: this model has no such module", kModules, name);
+    return named;
+  };
+  asks("moe_act", model.has_experts());
+  for (const std::string_view name : {"gdp_in_proj", "gdp_qkv", "mhc"}) asks(name, false);
+  return {.core = asks("core_attn", true),
+          .latent_expansion = asks("mla_up_proj", model.latent.has_value()),
+          .delta_net_output = asks("gdn_norm_out", !model.delta_net_layers.empty()),
+          .mlp = asks("mlp", model.expert_layers.size() < model.layers),
+          .mixture = asks("moe", model.has_experts()) || flags.has("--moe-layer-recompute"),
+          .shared_experts = asks("shared_experts", model.mixture.shared_width > 0)};
 }
 
-PipelineSplit read_pipeline(const Flags& flags, int64_t layers, int pp, Findings& findings) {
-  PipelineSplit split{.first_stage_layers = flags.integer(kFirstLayers).value_or(0),
-                      .last_stage_layers = flags.integer(kLastLayers).value_or(0)};
-  findings.at_most_one_of({kChunks, kChunkLayers});
-  if (layers == 0) return split;
-  const std::vector<int64_t> sizes = stage_sizes(split, layers, pp, findings);
-  if (sizes.empty()) return split;
-
-  int64_t chunks = flags.integer(kChunks).value_or(1);
-  if (const auto chunk_layers = flags.integer(kChunkLayers)) {
-    if (std::ranges::count(sizes, sizes[0]) != std::ssize(sizes)) {
-      findings.problem("{} needs stages of equal size; use {}", kChunkLayers, kChunks);
-    } else if (sizes[0] % *chunk_layers != 0) {
-      findings.problem("{} {} does not divide a stage's {} layers", kChunkLayers, *chunk_layers,
-                       sizes[0]);
-    } else {
-      chunks = sizes[0] / *chunk_layers;
-    }
-  }
-  const auto uneven = std::ranges::find_if(sizes, [&](int64_t size) { return size % chunks != 0; });
-  if (chunks > 1 && pp == 1) {
-    findings.problem("{} interleaves a pipeline, so it needs a {} above 1",
-                     flags.has(kChunks) ? kChunks : kChunkLayers, kPipelineSize);
-  } else if (uneven != sizes.end()) {
-    findings.problem("{} {} does not divide a stage's {} layers", kChunks, chunks, *uneven);
-  } else {
-    split.chunks_per_rank = static_cast<int>(chunks);
-  }
-  return split;
-}
-
-Recompute read_recompute(const Flags& flags, int64_t layers, Findings& findings) {
+Recompute read_recompute(const Flags& flags, const ModelSpec& model, Findings& findings) {
   const std::string granularity = flags.text("--recompute-granularity");
   const bool full = granularity == "full" || flags.has("--checkpoint-activations");
-  const bool selective = granularity == "selective" || flags.has("--recompute-activations");
+  const bool selective = granularity == "selective" || flags.has("--recompute-activations") ||
+                         flags.has("--moe-layer-recompute");
+  if (full || !selective) findings.idle_without("--recompute-granularity selective", {kModules});
   if (!full) {
     findings.idle_without(
         "--recompute-granularity full",
         {"--recompute-method", "--recompute-num-layers", "--distribute-saved-activations"});
-    return {.mode = selective ? RecomputeMode::selective : RecomputeMode::none};
+    if (!selective) return {};
+    return {.mode = RecomputeMode::selective,
+            .modules = read_recomputed_modules(flags, model, findings)};
   }
   if (selective) findings.warn("flags ask for both selective and full recomputation; full wins");
   const int64_t count = *flags.integer("--recompute-num-layers");
-  if (layers > 0 && count > layers) {
-    findings.problem("--recompute-num-layers {} is above --num-layers {}", count, layers);
+  if (model.layers > 0 && count > model.layers) {
+    findings.problem("--recompute-num-layers {} is above --num-layers {}", count, model.layers);
   }
   return {
       flags.text("--recompute-method") == "block" ? RecomputeMode::block : RecomputeMode::uniform,
@@ -207,8 +170,8 @@ ExecutionConfig read_execution(const Flags& flags, const DeepSpeedFile& deepspee
                             .fp8 = read_fp8(flags, findings),
                             .sequence_parallel = flags.has("--sequence-parallel") && mesh.tp > 1,
                             .overlap_tensor_parallel = flags.has("--tp-comm-overlap"),
-                            .pipeline = read_pipeline(flags, model.layers, mesh.pp, findings),
-                            .recompute = read_recompute(flags, model.layers, findings)};
+                            .pipeline = read_pipeline(flags, model, mesh.pp, findings),
+                            .recompute = read_recompute(flags, model, findings)};
   if (model.has_experts()) {
     execution.sequence_parallel = mesh.tp > 1;  // It changes no result.
     if (execution.fp8) findings.problem("--fp8-format does not cover experts; use --bf16 alone");

@@ -9,9 +9,14 @@
 namespace bevatron {
 
 LayerRange layers_of_stage(int64_t layers, const PipelineSplit& split, const StagePlace& place) {
+  const int64_t stages = int64_t{place.ranks} * place.chunks;
+  const int64_t stage = int64_t{place.chunk} * place.ranks + place.rank;
+  if (const std::vector<int64_t>& counts = split.stage_layers; !counts.empty()) {
+    require(std::ssize(counts) == stages && std::reduce(counts.begin(), counts.end()) == layers,
+            "the stages' layers are not those of this model and pipeline");
+    return {std::reduce(counts.begin(), counts.begin() + stage), counts[stage]};
+  }
   if (split.any_depth) {
-    const int64_t stages = int64_t{place.ranks} * place.chunks;
-    const int64_t stage = int64_t{place.chunk} * place.ranks + place.rank;
     const int64_t first = stage * layers / stages;
     return {first, (stage + 1) * layers / stages - first};
   }

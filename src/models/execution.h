@@ -19,6 +19,14 @@ struct PipelineSplit {
   int64_t last_stage_layers = 0;
   /// In place of those two: the stages share any number of layers as evenly as they can.
   bool any_depth = false;
+  /// In place of all three: the layers of each stage, in the model's order. Any may have none.
+  std::vector<int64_t> stage_layers;
+  /// The microbatches that an interleaved rank takes through one chunk in a row; 0 for as many as
+  /// there are ranks.
+  int microbatch_group = 0;
+
+  /// Whether a step's microbatches must be a multiple of the ranks.
+  bool needs_full_rounds() const { return chunks_per_rank > 1 && microbatch_group == 0; }
 };
 
 struct LayerRange {
@@ -41,14 +49,29 @@ LayerRange layers_of_stage(int64_t layers, const PipelineSplit& split, const Sta
 
 enum class RecomputeMode {
   none,
-  selective,  ///< The attention core.
+  selective,  ///< Some modules of every layer.
   uniform,    ///< Every layer, keeping one input for each group of `layers`.
   block,      ///< The first `layers` layers of each chunk.
+};
+
+/// The outputs of norms and activations are not among these, since they are replayed anyway.
+struct RecomputedModules {
+  bool core = false;  ///< The heads of attention or of a DeltaNet.
+  bool latent_expansion = false;
+  bool delta_net_output = false;
+  bool mlp = false;
+  bool mixture = false;
+  bool shared_experts = false;
 };
 
 struct Recompute {
   RecomputeMode mode = RecomputeMode::none;
   int64_t layers = 1;
+  RecomputedModules modules{.core = true};
+
+  RecomputedModules selected() const {
+    return mode == RecomputeMode::selective ? modules : RecomputedModules();
+  }
 };
 
 struct FrozenModel;

@@ -24,6 +24,7 @@ ExecutionConfig frozen_execution(const ExecutionConfig& trained) {
 Model::Model(const ModelSpec& config, const ExecutionConfig& execution, Backend& backend,
              Mesh& mesh, const BucketPolicy& buckets)
     : objective_(execution.objective),
+      microbatch_group_(execution.pipeline.microbatch_group),
       params_(backend, {execution.dtype, mesh.shape, mesh.world->rank(), buckets,
                         freezer(config, execution.frozen)}),
       adapter_(config.adapter),

@@ -36,6 +36,7 @@ class Model {
 
   ParamStore& params() { return params_; }
   std::vector<Stage*> chunks();
+  int microbatch_group() const { return microbatch_group_; }  ///< As in PipelineSplit.
   /// For a model that is whole on this rank.
   DecoderStage& whole() { return stages_.front(); }
   const Objective& objective() const { return *objective_; }
@@ -53,6 +54,7 @@ class Model {
 
  private:
   std::shared_ptr<const Objective> objective_;
+  int microbatch_group_;
   ParamStore params_;
   std::optional<AdapterSpec> adapter_;
   std::optional<Fp8Scaling> fp8_;

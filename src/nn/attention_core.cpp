@@ -61,6 +61,11 @@ void AttentionCore::set_keys(const Tensor& key, const Tensor& value) {
   if (trade_ != nullptr) trade({}, key, value);
 }
 
+void AttentionCore::restore_queries(const Tensor& query) {
+  op_.query = query;
+  if (trade_ != nullptr) trade(query, {}, {});
+}
+
 void AttentionCore::trade(const Tensor& query, const Tensor& key, const Tensor& value) {
   std::vector<Tensor> parts;
   if (query) parts.push_back(query);

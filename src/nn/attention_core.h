@@ -20,6 +20,9 @@ class AttentionCore {
 
   void set_keys(const Tensor& key, const Tensor& value);
   void drop_keys() { op_.key = op_.value = {}; }
+  /// They are those that it was made with.
+  void restore_queries(const Tensor& query);
+  void drop_queries() { op_.query = {}; }
 
   bool has_results() const { return static_cast<bool>(heads_); }
   /// The op's output. It is computed unless it still has its results.

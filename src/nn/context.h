@@ -90,6 +90,15 @@ struct Pass {
   float routing_scale = 0;              ///< As in GradientScales.
   bool repeated = false;                ///< It is a recomputation, so all has been counted.
   std::shared_ptr<ContextSplit> split;  ///< Null without context parallelism.
+
+  /// The pass in which some of this one is computed a second time.
+  Pass again(Tape& other) const {
+    Pass second = *this;
+    second.tape = &other;
+    second.fp8.measure = false;
+    second.repeated = true;
+    return second;
+  }
 };
 
 /// The backward pass of scale * dropout(x), which leaves `grad` as it is.

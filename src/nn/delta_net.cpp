@@ -211,7 +211,7 @@ Var DeltaNet::mix(const Pass& pass, const Var& projected) const {
   const auto core = std::make_shared<Core>(*this, projected.value, pass.segment_offsets);
   if (pass.cache != nullptr) return {core->continue_from(*pass.cache)};
   Var y = pass.tape->track(core->forward(pass.tape->recording()));
-  if (config_.recompute_core || !context_.keep_cheap_values)
+  if (config_.recompute_output || !context_.keep_cheap_values)
     y.replay = [core] { return core->gate(); };
   pass.tape->record([this, core, x_grad = projected.grad, y_grad = y.grad] {
     x_grad.add(context_.backend, core->backward(y_grad.take()));
@@ -233,7 +233,7 @@ Var DeltaNet::mix_traded(const Pass& pass, const Var& projected) const {
   };
   Var y = pass.tape->track(to_tokens(core->forward(pass.tape->recording())));
   // A replay costs a trade too, so only recomputation asks for one.
-  if (config_.recompute_core)
+  if (config_.recompute_output)
     y.replay = [core, to_tokens, split = pass.split] { return to_tokens(core->gate()); };
   pass.tape->record([this, &backend, &trade, core, shape, split = pass.split,
                      x_grad = projected.grad, y_grad = y.grad] {

@@ -16,7 +16,8 @@ struct DeltaNetConfig {
   double output_dropout = 0;
   double init_std = 0;
   double output_init_std = 0;
-  bool recompute_core = false;  ///< Compute the heads' outputs again rather than save them.
+  bool recompute_core = false;    ///< Compute the heads' outputs again rather than save them.
+  bool recompute_output = false;  ///< Replay their normed and gated form, whatever that costs.
 
   int64_t key_width() const { return shape.key_heads * shape.key_size; }
   int64_t value_width() const { return shape.value_heads * shape.value_size; }

@@ -63,6 +63,7 @@ LatentAttention::LatentAttention(const LayerContext& context, const std::string&
     : context_(context),
       config_(attention),
       shape_(latent.shape),
+      recompute_expansion_(latent.recompute_expansion),
       heads_(attention.heads / context.tp.size()),
       padded_size_(std::max(attention.head_size, shape_.value_size)),
       query_down_(make_query_down(context, prefix, attention, shape_.query_rank)),
@@ -99,16 +100,18 @@ LatentAttention::LatentAttention(const LayerContext& context, const std::string&
 }
 
 Branch LatentAttention::operator()(const Pass& pass, const Var& x) const {
-  const Var queries = queries_of(pass, x);
+  const Var query_latent = query_latent_of(pass, x);
+  const Var queries = query_up_(pass, query_latent);
   const auto [latent, rotary_key] = latent_and_key_of(pass, x);
-  if (pass.cache == nullptr) return {output_, pass, attend(pass, queries, latent, rotary_key)};
+  if (pass.cache == nullptr)
+    return {output_, pass, attend(pass, queries, query_latent, latent, rotary_key)};
   return {output_, pass, {attend_to_cache(pass, queries.value, latent.value, rotary_key.value)}};
 }
 
-Var LatentAttention::queries_of(const Pass& pass, Var x) const {
+Var LatentAttention::query_latent_of(const Pass& pass, Var x) const {
   if (query_down_) x = (*query_down_)(pass, x);
   if (query_norm_) x = (*query_norm_)(pass, x);
-  return query_up_(pass, x);
+  return x;
 }
 
 std::pair<Var, Var> LatentAttention::latent_and_key_of(const Pass& pass, const Var& x) const {
@@ -128,8 +131,8 @@ std::pair<Var, Var> LatentAttention::latent_and_key_of(const Pass& pass, const V
   return {key_value_norm_ ? (*key_value_norm_)(pass, latent) : latent, key};
 }
 
-Var LatentAttention::attend(const Pass& pass, const Var& queries, const Var& latent,
-                            const Var& rotary_key) const {
+Var LatentAttention::attend(const Pass& pass, const Var& queries, const Var& query_latent,
+                            const Var& latent, const Var& rotary_key) const {
   Backend& backend = context_.backend;
   const RotaryAngles angles = angles_of(pass);
   Arriving all_keys = context_.tp.gather_tokens(rotary_key.value);
@@ -144,6 +147,8 @@ Var LatentAttention::attend(const Pass& pass, const Var& queries, const Var& lat
   Var y = pass.tape->track(heads_of(*core));
   y.replay = [this, core] { return heads_of(*core); };
   if (config_.recompute_core) core->attention.drop_results();
+  if (recompute_expansion_ && pass.tape->recording())
+    drop_expansion(pass, *core, query_latent, latent);
   pass.tape->record([this, &backend, core, angles, queries_grad = queries.grad,
                      expanded_grad = expanded.grad, key_grad = rotary_key.grad, y_grad = y.grad] {
     const int64_t plain = shape_.plain_size;
@@ -175,6 +180,19 @@ Var LatentAttention::attend(const Pass& pass, const Var& queries, const Var& lat
     key_grad.add(backend, of_all_heads.wait());
   });
   return y;
+}
+
+void LatentAttention::drop_expansion(const Pass& pass, Core& core, const Var& query_latent,
+                                     const Var& latent) const {
+  core.attention.drop_queries();
+  core.expanded = {};
+  core.restore = [this, angles = angles_of(pass), queries = query_up_.replay(pass, query_latent),
+                  expanded = key_value_up_.replay(pass, latent)](Core& dropped) {
+    const Tensor turned = queries();
+    rotate(angles, turned, config_.head_size, false);
+    dropped.attention.restore_queries(resized(turned, padded_size_));
+    dropped.expanded = expanded();
+  };
 }
 
 Tensor LatentAttention::attend_to_cache(const Pass& pass, const Tensor& queries,
@@ -249,6 +267,7 @@ Attention LatentAttention::describe(const Pass& pass, const Tensor& queries) con
 }
 
 void LatentAttention::lay_out_keys(Core& core) const {
+  if (core.restore) std::exchange(core.restore, {})(core);
   Backend& backend = context_.backend;
   const int64_t plain = shape_.plain_size;
   const Tensor parts = by_head(core.expanded);

@@ -13,6 +13,7 @@ namespace bevatron {
 struct LatentConfig {
   LatentShape shape;
   NormOptions norm;
+  bool recompute_expansion = false;  ///< Keep the latents, and not what the heads read.
 
   /// For each token of a forward pass over `keys` tokens.
   int64_t multiplications(const AttentionConfig& attention, int64_t keys) const;
@@ -34,14 +35,19 @@ class LatentAttention {
     AttentionCore attention;  ///< Without keys and values.
     Tensor expanded;          ///< [keys, heads * (plain key; value)]
     Tensor rotary_key;        ///< [keys, rotary_size], turned.
+    /// If set, the queries and `expanded` have been dropped, and this brings them back.
+    std::function<void(Core&)> restore;
   };
 
-  /// [tokens, heads * head_size], not yet turned.
-  Var queries_of(const Pass& pass, Var x) const;
+  /// What the queries are a product of.
+  Var query_latent_of(const Pass& pass, Var x) const;
   /// The normed latent, and the rotary key, not yet turned.
   std::pair<Var, Var> latent_and_key_of(const Pass& pass, const Var& x) const;
 
-  Var attend(const Pass& pass, const Var& queries, const Var& latent, const Var& rotary_key) const;
+  Var attend(const Pass& pass, const Var& queries, const Var& query_latent, const Var& latent,
+             const Var& rotary_key) const;
+  void drop_expansion(const Pass& pass, Core& core, const Var& query_latent,
+                      const Var& latent) const;
   Tensor attend_to_cache(const Pass& pass, const Tensor& queries, const Tensor& latent,
                          const Tensor& rotary_key) const;
   /// For one token's turned queries, and the cache's rows [latent; rotary key].
@@ -63,6 +69,7 @@ class LatentAttention {
   const LayerContext& context_;
   AttentionConfig config_;
   LatentShape shape_;
+  bool recompute_expansion_;
   int64_t heads_;  ///< This rank's.
   /// The Attention op has one size for keys and values, so the narrower are padded to this.
   int64_t padded_size_;

@@ -161,6 +161,13 @@ Var ColumnParallelLinear::operator()(const Pass& pass, const Var& x) const {
   return y;
 }
 
+Saved ColumnParallelLinear::replay(const Pass& pass, const Var& x) const {
+  return [this, pass, saved_x = x.save()] {
+    Tape silent(false);
+    return (*this)(pass.again(silent), {saved_x()}).value;
+  };
+}
+
 RowParallelLinear::RowParallelLinear(const LayerContext& context, const LinearSpec& spec,
                                      double dropout)
     : context_(context),

@@ -71,6 +71,8 @@ class ColumnParallelLinear {
   ColumnParallelLinear(const LayerContext& context, const LinearSpec& spec);
 
   Var operator()(const Pass& pass, const Var& x) const;
+  /// Computes that value again, from what its backward pass keeps anyway. Collective.
+  Saved replay(const Pass& pass, const Var& x) const;
   Tensor weight() const { return projection_.weight(); }
   bool adapted() const { return projection_.adapted(); }
 

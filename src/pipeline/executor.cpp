@@ -189,17 +189,18 @@ class Executor::Run {
 };
 
 Executor::Executor(std::vector<Stage*> chunks, ParamStore& params, Fp8Scaling* fp8,
-                   Backend& backend, Mesh& mesh)
+                   Backend& backend, Mesh& mesh, int microbatch_group)
     : chunks_(std::move(chunks)),
       params_(params),
       fp8_(fp8),
       backend_(backend),
       mesh_(mesh),
-      ranks_(*mesh.pp) {}
+      ranks_(*mesh.pp),
+      microbatch_group_(microbatch_group) {}
 
 std::vector<Action> Executor::own_schedule(Scheduler scheduler, size_t microbatches) const {
   const PipelineShape shape{ranks_.size(), static_cast<int>(chunks_.size()),
-                            static_cast<int>(microbatches)};
+                            static_cast<int>(microbatches), microbatch_group_};
   if (!ranks_.messages_may_block()) return scheduler(shape, ranks_.rank());
   std::vector<std::vector<Action>> schedules(shape.ranks);
   for (int rank = 0; rank < shape.ranks; ++rank) schedules[rank] = scheduler(shape, rank);

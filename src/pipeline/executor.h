@@ -14,9 +14,9 @@ namespace bevatron {
 /// pipeline parallelism is simply the schedule of one stage.
 class Executor {
  public:
-  /// `fp8` may be null.
+  /// `fp8` may be null. `microbatch_group` is as in PipelineSplit.
   Executor(std::vector<Stage*> chunks, ParamStore& params, Fp8Scaling* fp8, Backend& backend,
-           Mesh& mesh);
+           Mesh& mesh, int microbatch_group = 0);
 
   /// Each of these chunks will run just before the model's own, and its tensors travel with theirs.
   void add_teacher(std::vector<Stage*> chunks, ParamStore& params);
@@ -42,6 +42,7 @@ class Executor {
   Backend& backend_;
   Mesh& mesh_;
   Communicator& ranks_;
+  int microbatch_group_;
   std::vector<Stage*> teacher_chunks_;
   ParamStore* teacher_params_ = nullptr;
 };

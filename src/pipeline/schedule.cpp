@@ -7,18 +7,19 @@
 namespace bevatron {
 namespace {
 
-/// Microbatches go through all chunks in groups of this many. A group as large as the pipeline just
-/// fills it; where those do not come out even, one group of all still never deadlocks.
-int group_size(const PipelineShape& shape) {
-  return shape.microbatches % shape.ranks == 0 ? shape.ranks : shape.microbatches;
+PipelineShape with_group_settled(PipelineShape shape) {
+  shape.group = microbatch_group_size(shape);
+  return shape;
 }
 
 /// Appends a rank's pass number `index` in one direction, with the messages around it.
 void append_pass(std::vector<Action>& actions, const PipelineShape& shape, int rank, int index,
                  bool forward) {
-  const int group = group_size(shape);
-  const int microbatch = index / (group * shape.chunks) * group + index % group;
-  const int round = index / group % shape.chunks;
+  const int first = index / (shape.group * shape.chunks) * shape.group;
+  const int members = std::min(shape.group, shape.microbatches - first);
+  const int within = index - first * shape.chunks;
+  const int microbatch = first + within % members;
+  const int round = within / members;
   const StagePlace place{rank, shape.ranks, forward ? round : shape.chunks - 1 - round,
                          shape.chunks};
   const auto add = [&](ActionKind kind) { actions.push_back({kind, microbatch, place.chunk}); };
@@ -35,11 +36,20 @@ void append_pass(std::vector<Action>& actions, const PipelineShape& shape, int r
 
 }  // namespace
 
-std::vector<Action> training_schedule(const PipelineShape& shape, int rank) {
+int microbatch_group_size(const PipelineShape& shape) {
+  for (int size = std::max(shape.group, shape.ranks); size < shape.microbatches; ++size) {
+    const int left = shape.microbatches % size;
+    if (left == 0 || left >= shape.ranks) return size;
+  }
+  return shape.microbatches;
+}
+
+std::vector<Action> training_schedule(const PipelineShape& asked, int rank) {
+  const PipelineShape shape = with_group_settled(asked);
   const int passes = shape.microbatches * shape.chunks;
   const int later_ranks = shape.ranks - 1 - rank;
   const int ahead =
-      shape.chunks == 1 ? later_ranks : 2 * later_ranks + (shape.chunks - 1) * group_size(shape);
+      shape.chunks == 1 ? later_ranks : 2 * later_ranks + (shape.chunks - 1) * shape.group;
   const int warmup = std::min(ahead, passes);
   std::vector<Action> actions;
   for (int index = 0; index < passes + warmup; ++index) {
@@ -49,7 +59,8 @@ std::vector<Action> training_schedule(const PipelineShape& shape, int rank) {
   return actions;
 }
 
-std::vector<Action> evaluation_schedule(const PipelineShape& shape, int rank) {
+std::vector<Action> evaluation_schedule(const PipelineShape& asked, int rank) {
+  const PipelineShape shape = with_group_settled(asked);
   std::vector<Action> actions;
   for (int index = 0; index < shape.microbatches * shape.chunks; ++index) {
     append_pass(actions, shape, rank, index, true);

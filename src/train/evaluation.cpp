@@ -19,7 +19,8 @@ void read_frozen_model(Model& model, const FrozenModel& source, Backend& backend
 }
 
 Executor make_executor(Model& model, Backend& backend, Mesh& mesh) {
-  Executor executor(model.chunks(), model.params(), model.fp8(), backend, mesh);
+  Executor executor(model.chunks(), model.params(), model.fp8(), backend, mesh,
+                    model.microbatch_group());
   if (Model* teacher = model.teacher()) executor.add_teacher(teacher->chunks(), teacher->params());
   return executor;
 }

@@ -50,8 +50,13 @@ int64_t microbatches_per_rank(const TrainConfig& config) {
 
 std::vector<int64_t> rehearsed_steps(const TrainConfig& config) {
   const int64_t microbatches = microbatches_per_rank(config);
-  const int64_t stages = config.mesh.pp;
-  return microbatches > 2 * stages ? std::vector{stages, 2 * stages} : std::vector{microbatches};
+  const PipelineSplit& split = config.execution.pipeline;
+  const int64_t round =
+      split.microbatch_group == 0
+          ? config.mesh.pp
+          : microbatch_group_size({config.mesh.pp, split.chunks_per_rank,
+                                   static_cast<int>(microbatches), split.microbatch_group});
+  return microbatches > 2 * round ? std::vector{round, 2 * round} : std::vector{microbatches};
 }
 
 Rehearsal::Rehearsal(const TrainConfig& config, std::span<const Sample> samples,

@@ -36,6 +36,7 @@ SIZES = dict(num_layers=3, hidden_size=12, ffn_hidden_size=20, num_attention_hea
 LAYOUTS = {
     "tp2_dp2": dict(tensor_model_parallel_size=2, bf16=True, params_dtype=torch.bfloat16),
     "pp2_dp2": dict(pipeline_model_parallel_size=2, num_layers_in_first_pipeline_stage=1),
+    "pp4_ends": dict(pipeline_model_parallel_size=4, pipeline_model_parallel_layout="E|tt|t|L"),
 }
 EXPERTS = dict(
     num_moe_experts=4,
@@ -175,7 +176,8 @@ def run_rank(rank, root):
                 save_distributed(root / f"{name}.{SHARDINGS[0]}", config, *stepped, SHARDINGS[0])
                 stepped = stepped_model(config, buckets=False, distributed=False)
                 save_by_rank(root / f"{name}.plain", config, *stepped)
-            for sharding in [] if config.num_moe_experts else SHARDINGS:
+            forms = SHARDINGS[:1] if name == "pp4_ends" else SHARDINGS
+            for sharding in [] if config.num_moe_experts else forms:
                 save_distributed(root / f"{name}.{sharding}", config, *stepped, sharding)
             if name == "tp2_dp2":
                 stepped = stepped_model(config, buckets=False)

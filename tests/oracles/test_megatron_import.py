@@ -58,7 +58,7 @@ class TestDistributedOptimizer:
             for layout in ("tp2_dp2", "pp2_dp2")
             for form in ("torch", "dp_reshardable", "dp_zero_gather_scatter")
         ]
-        + ["tp2_dp2.one_bucket"]
+        + ["tp2_dp2.one_bucket", "pp4_ends.torch", "pp4_ends.dp_reshardable"]
         + [
             f"{layout}.{form}"
             for layout in ("tp2_ep2", "tp2_ep4", "pp2_ep2")

@@ -4,8 +4,11 @@
 
 #include <algorithm>
 #include <deque>
+#include <nlohmann/json.hpp>
 
+#include "base/json.h"
 #include "models/execution.h"
+#include "support/files.h"
 
 namespace bevatron {
 namespace {
@@ -74,6 +77,42 @@ TEST(Schedule, EveryShapeRunsToItsEndWithMessagesInOrder) {
         EXPECT_EQ(Playback(shape, true).passes, 2 * ranks * chunks * microbatches);
         EXPECT_EQ(Playback(shape, false).passes, ranks * chunks * microbatches);
       }
+    }
+  }
+}
+
+TEST(Schedule, GroupsOfAnySizeRunToTheirEnd) {
+  for (int ranks = 2; ranks <= 5; ++ranks) {
+    for (int group = ranks; group <= 8; ++group) {
+      for (int microbatches = 1; microbatches <= 19; ++microbatches) {
+        SCOPED_TRACE(::testing::Message() << ranks << " " << group << " " << microbatches);
+        const PipelineShape shape{ranks, 2 + microbatches % 2, microbatches, group};
+        EXPECT_EQ(Playback(shape, true).passes, 2 * ranks * shape.chunks * microbatches);
+        EXPECT_EQ(Playback(shape, false).passes, ranks * shape.chunks * microbatches);
+      }
+    }
+  }
+}
+
+TEST(Schedule, InterleavedPassesComeInMegatronsOrder) {
+  const Json known = read_json_file(test::source_path("tests/fixtures/pipelines/megatron.json"));
+  for (const Json& theirs : known["schedules"]) {
+    const Json& sizes = theirs["shape"];
+    const PipelineShape shape{sizes[0], sizes[1], sizes[2], sizes[3]};
+    for (int rank = 0; rank < shape.ranks; ++rank) {
+      Json forward;
+      Json mirrored_backward;
+      size_t before_backward = 0;
+      for (const auto [kind, microbatch, chunk] : training_schedule(shape, rank)) {
+        if (kind == ActionKind::forward) forward.push_back({microbatch, chunk});
+        if (kind == ActionKind::backward)
+          mirrored_backward.push_back({microbatch, shape.chunks - 1 - chunk});
+        if (mirrored_backward.empty()) before_backward = forward.size();
+      }
+      EXPECT_EQ(forward, theirs["forward"]) << sizes;
+      EXPECT_EQ(mirrored_backward, theirs["forward"]) << sizes;
+      EXPECT_EQ(before_backward,
+                std::min(theirs["warmups"][rank].get<size_t>() + 1, forward.size()));
     }
   }
 }

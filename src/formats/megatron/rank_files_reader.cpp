@@ -32,6 +32,11 @@ struct Chunk {
     return part;
   }
 
+  bool has_module(std::string_view prefix) const {
+    return std::ranges::any_of(weights.matrices,
+                               [&](const auto& named) { return named.first.starts_with(prefix); });
+  }
+
   int64_t layer_count() const {
     int64_t count = 0;
     for (const auto& [name, matrix] : weights.matrices) {
@@ -297,6 +302,15 @@ std::unique_ptr<Checkpoint> open_rank_files(const Path& folder, const Log& log) 
       model.latent && evidence.shape("self_attention.linear_kv_down_proj.weight").rows <
                           model.latent->key_value_rank + model.latent->rotary_size;
 
+  // With multi-token prediction the final norm follows the last layer, wherever a layout puts it.
+  const auto run_with = [&](std::string_view module) {
+    int64_t run = 0;
+    while (run < runs - 1 && !ranks.chunk(run, 0).has_module(module)) ++run;
+    return run;
+  };
+  const int64_t final_norm_run = run_with("decoder.final_layernorm.");
+  const int64_t look_ahead_run = run_with(kMtpPrefix);
+
   std::vector<ModelSlice> slices;
   int64_t layers = 0;
   for (int64_t run = 0; run < runs; ++run) {
@@ -307,7 +321,9 @@ std::unique_ptr<Checkpoint> open_rank_files(const Path& folder, const Log& log) 
          .has_embedding = run == 0,
          .has_head = run == runs - 1,
          .padded_vocab = evidence.first().at(kEmbeddingName).shape().rows * grid.tp,
-         .layer_kind = splits_latents ? LayerKind::local : LayerKind::transformer_engine});
+         .layer_kind = splits_latents ? LayerKind::local : LayerKind::transformer_engine,
+         .has_final_norm = run == final_norm_run,
+         .has_look_ahead = run == look_ahead_run});
     layers += slices.back().layers;
   }
   if (layers != model.layers) {

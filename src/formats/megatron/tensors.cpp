@@ -21,12 +21,15 @@ class SliceBuilder {
                        {model_.max_positions, model_.hidden}, false);
       }
     }
-    const bool looks_ahead = slice_.has_head && model_.look_ahead.depths > 0;
+    const bool looks_ahead =
+        slice_.has_look_ahead.value_or(slice_.has_head) && model_.look_ahead.depths > 0;
     if (looks_ahead && !slice_.has_embedding) add_copy_of_words(kEmbeddingName);
     for (int64_t layer = 0; layer < slice_.layers; ++layer) add_decoder_layer(layer);
-    if (slice_.has_head) {
+    if (slice_.has_final_norm.value_or(slice_.has_head))
       add_norm("decoder.final_layernorm.", "final_norm.");
-      for (int64_t depth = 0; depth < model_.look_ahead.modules(); ++depth) add_look_ahead(depth);
+    for (int64_t depth = 0; looks_ahead && depth < model_.look_ahead.modules(); ++depth)
+      add_look_ahead(depth);
+    if (slice_.has_head) {
       if (!model_.tied_output) {
         add_vocabulary(kOutputName, "output.weight");
       } else if (!slice_.has_embedding) {

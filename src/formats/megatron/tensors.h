@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "formats/foreign/foreign_tensor.h"
@@ -26,6 +27,9 @@ struct ModelSlice {
   int64_t padded_vocab = 0;
   LayerKind layer_kind = LayerKind::transformer_engine;
   bool grouped_experts = false;  ///< As under --moe-grouped-gemm, with other names and order.
+  /// These come with the head, unless a pipeline layout has put them in an earlier run.
+  std::optional<bool> has_final_norm;
+  std::optional<bool> has_look_ahead;
 
   int64_t tp_rank() const { return rank % grid.tp; }
 };

@@ -229,6 +229,15 @@ void match_experts(DistributedCheckpoint& stored, const std::string& chain,
   }
 }
 
+/// Flat buffers have no names, so they are matched with stages that each hold something, and of
+/// which the last has all that follows the layers.
+std::string_view remark_on_stages(const PickleFields& args) {
+  const bool laid_out = !args.get<std::string>("pipeline_model_parallel_layout", "").empty();
+  return laid_out ? "; they cannot be read if `pipeline_model_parallel_layout` has an empty stage, "
+                    "or parts the last layer from multi-token prediction and the loss"
+                  : "";
+}
+
 std::vector<ParameterState> read_flat_states(DistributedCheckpoint& stored,
                                              const PickleFields& args, const SavedModel& model) {
   const ModelSpec& config = model.config;
@@ -256,7 +265,7 @@ std::vector<ParameterState> read_flat_states(DistributedCheckpoint& stored,
     ranks.push_back(
         read_rank_buffers(stored, std::span(chains).first(chains.size() - (apart ? 1 : 0)), rank));
     if (ranks.back().empty() || ranks.back().size() != ranks.front().size()) {
-      fail("its ranks have unequal numbers of buffers");
+      fail("its ranks have unequal numbers of buffers{}", remark_on_stages(args));
     }
   }
 
@@ -277,7 +286,8 @@ std::vector<ParameterState> read_flat_states(DistributedCheckpoint& stored,
                           : matcher.match(buffer, slice, holding)) {
         continue;
       }
-      fail("the flat buffer of model-parallel rank {} does not hold the model's weights", rank);
+      fail("the flat buffer of model-parallel rank {} does not hold the model's weights{}", rank,
+           remark_on_stages(args));
     }
     slices.push_back(slice);
   }

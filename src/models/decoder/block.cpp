@@ -3,6 +3,8 @@
 #include <cmath>
 #include <memory>
 
+#include "nn/recomputed_branch.h"
+
 namespace bevatron {
 namespace {
 
@@ -106,8 +108,24 @@ DecoderBlock::Layer make_mixer(const LayerContext& context, const std::string& p
 
 DecoderBlock::Layer make_feed_forward(const LayerContext& context, const std::string& prefix,
                                       const LayerSpec& spec) {
-  if (spec.mixture) return as_branch<MixtureOfExperts>(context, prefix + "mlp.", *spec.mixture);
-  return as_branch<Mlp>(context, prefix + "mlp.", spec.mlp);
+  DecoderBlock::Layer layer =
+      spec.mixture ? as_branch<MixtureOfExperts>(context, prefix + "mlp.", *spec.mixture)
+                   : as_branch<Mlp>(context, prefix + "mlp.", spec.mlp);
+  if (!spec.recompute_feed_forward) return layer;
+  return [&backend = context.backend, layer = std::move(layer)](const Pass& pass, const Var& x) {
+    return recomputed_branch(backend, pass, x, layer);
+  };
+}
+
+void select_recomputed(LayerSpec& spec, const RecomputedModules& modules) {
+  spec.attention.recompute_core = modules.core;
+  if (spec.latent) spec.latent->recompute_expansion = modules.latent_expansion;
+  if (spec.delta_net) {
+    spec.delta_net->recompute_core = modules.core;
+    spec.delta_net->recompute_output = modules.core || modules.delta_net_output;
+  }
+  spec.recompute_feed_forward = spec.mixture ? modules.mixture : modules.mlp;
+  if (spec.mixture) spec.mixture->recompute_shared = modules.shared_experts && !modules.mixture;
 }
 
 }  // namespace
@@ -125,7 +143,7 @@ LayerSpec layer_spec(const ModelSpec& model, int64_t index) {
 
 LayerSpec layer_spec(const ModelSpec& model, const ExecutionConfig& execution, int64_t index) {
   LayerSpec spec = layer_spec(model, index);
-  if (execution.recompute.mode == RecomputeMode::selective) spec.recompute_core();
+  select_recomputed(spec, execution.recompute.selected());
   spec.attention.exchange = execution.context_exchange(index);
   return spec;
 }

@@ -20,12 +20,8 @@ struct LayerSpec {
   std::optional<MixtureConfig> mixture;  ///< It takes the place of the MLP.
   bool parallel = false;                 ///< The MLP reads the layer's input, as attention does.
   bool reads_neighbours = false;         ///< Retro's cross-attention comes between the two.
+  bool recompute_feed_forward = false;
 
-  /// Its mixer computes the heads' outputs again rather than save them.
-  void recompute_core() {
-    attention.recompute_core = true;
-    if (delta_net) delta_net->recompute_core = true;
-  }
   int64_t multiplications(int64_t keys) const {
     const int64_t attending =
         latent ? latent->multiplications(attention, keys) : attention.multiplications(keys);

@@ -58,7 +58,7 @@ DecoderStage::DecoderStage(const LayerContext& context, const ModelSpec& config,
   image_params_ = params.end_part();
 
   const LayerRange layers = layers_of_stage(config.layers, execution.pipeline, place);
-  const bool selective = execution.recompute.mode == RecomputeMode::selective;
+  const bool selective = execution.recompute.selected().core;
   for (int64_t layer = layers.first; layer < layers.first + layers.count; ++layer) {
     const LayerSpec spec = layer_spec(config, execution, layer);
     blocks_.emplace_back(context, fmt::format("layers.{}.", layer), spec);
@@ -190,11 +190,10 @@ Var DecoderStage::run_blocks(const Pass& pass, RetroPass* retro, Var x, size_t f
 Var DecoderStage::recomputing(const Pass& pass, const Var& x,
                               std::function<Var(const Pass&, const Var&)> layers) const {
   const auto body = [pass, layers = std::move(layers)](Tape& tape, const Var& h) {
-    Pass inner = pass;
-    inner.tape = &tape;
-    inner.fp8.measure = pass.fp8.measure && !tape.recording();  // Only the first time.
-    inner.repeated = tape.recording();
-    return layers(inner, h);
+    if (tape.recording()) return layers(pass.again(tape), h);
+    Pass first = pass;
+    first.tape = &tape;
+    return layers(first, h);
   };
   return recompute(
       *pass.tape, context_.backend, x,

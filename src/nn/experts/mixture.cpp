@@ -1,5 +1,6 @@
 #include "nn/experts/mixture.h"
 
+#include "nn/recomputed_branch.h"
 #include "nn/residual.h"
 
 namespace bevatron {
@@ -44,6 +45,7 @@ MixtureOfExperts::MixtureOfExperts(const LayerContext& context, const std::strin
                                    const MixtureConfig& config)
     : context_(context),
       weighs_input_(config.mixture.weighs_input),
+      recompute_shared_(config.recompute_shared),
       dropout_(prefix + "down", config.dense.dropout),
       router_(context, prefix, config.mixture, config.number, config.dense.hidden,
               config.dense.init_std),
@@ -83,12 +85,19 @@ Var MixtureOfExperts::routed(const Pass& pass, Var x) const {
   return rows.sum(pass, exchange.give_back(pass, results));
 }
 
+Branch MixtureOfExperts::shared(const Pass& pass, const Var& x) const {
+  if (!shared_gate_) return shared_.value()(pass, x);
+  const Var output = shared_.value()(pass, x).alone();
+  const Var gates = activate(context_, pass, Activation::sigmoid, (*shared_gate_)(pass, x));
+  return {pass, [this, &pass, gated = scale_rows(context_.backend, pass, output, gates)](
+                    const Var& sum) { return add_term(context_, pass, sum, gated); }};
+}
+
 Var MixtureOfExperts::with_shared(const Pass& pass, const Var& x, const Var& sum) const {
   if (!shared_) return sum;
-  if (!shared_gate_) return sum + (*shared_)(pass, x);
-  const Var output = (*shared_)(pass, x).alone();
-  const Var gates = activate(context_, pass, Activation::sigmoid, (*shared_gate_)(pass, x));
-  return add_term(context_, pass, sum, scale_rows(context_.backend, pass, output, gates));
+  if (!recompute_shared_) return sum + shared(pass, x);
+  return sum + recomputed_branch(context_.backend, pass, x,
+                                 [this](const Pass& run, const Var& h) { return shared(run, h); });
 }
 
 }  // namespace bevatron

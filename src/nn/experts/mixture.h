@@ -12,6 +12,7 @@ struct MixtureConfig {
   Mixture mixture;
   MlpConfig dense;     ///< The MLP that it replaces. Its experts differ only in width.
   int64_t number = 0;  ///< Among the model's routers.
+  bool recompute_shared = false;
 
   MlpConfig expert() const;
   MlpConfig shared() const;
@@ -32,10 +33,12 @@ class MixtureOfExperts {
 
  private:
   Var routed(const Pass& pass, Var x) const;
+  Branch shared(const Pass& pass, const Var& x) const;
   Var with_shared(const Pass& pass, const Var& x, const Var& sum) const;
 
   const LayerContext& context_;
   bool weighs_input_;
+  bool recompute_shared_;
   DropoutSite dropout_;
   Router router_;
   Experts experts_;

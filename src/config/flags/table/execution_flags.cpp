@@ -68,14 +68,30 @@ constexpr FlagSpec kParallelism[] = {
     flag("--num-layers-per-virtual-pipeline-stage", integer(1, 10'000),
          "Interleave the pipeline, with N layers in each chunk.")
         .used_by({train}),
+    flag("--microbatch-group-size-per-virtual-pipeline-stage", integer(1, kMaxBatch),
+         "The microbatches that go through one chunk in a row; by default one for each stage.")
+        .used_by({train}),
+    flag("--pipeline-model-parallel-layout", text("LAYOUT"),
+         "Each stage's parts, as in 'Et*3|(tt|)*6mL': embedding, layer, depth of multi-token "
+         "prediction and loss. More stages than ranks interleave."),
+    toggle("--account-for-embedding-in-pipeline-split",
+           "Count the embedding as a layer when the layers are dealt out evenly."),
+    toggle("--account-for-loss-in-pipeline-split", "Count the output layer and loss as one too."),
+    toggle("--standalone-embedding-stage", "Give the first stage the embedding and no layers."),
     toggle("--tp-comm-overlap",
            "Run the layers' forward products in pieces, which overlap the tensor-parallel links."),
 };
 
 constexpr FlagSpec kRecomputation[] = {
     flag("--recompute-granularity", choice("selective|full"),
-         "Save memory by running attention, or whole layers, again in the backward pass."),
+         "Save memory by running some modules, or whole layers, again in the backward pass."),
     toggle("--recompute-activations", "The same as --recompute-granularity selective."),
+    flag("--recompute-modules",
+         choice("core_attn|mlp|moe|shared_experts|mla_up_proj|layernorm|moe_act|gdn_norm_out|"
+                "gdp_in_proj|gdp_qkv|mhc")
+             .list(),
+         "Under selective: those modules. The default is core_attn."),
+    toggle("--moe-layer-recompute", "Recompute selectively, and add moe to the modules."),
     toggle("--checkpoint-activations", "The same as --recompute-granularity full."),
     flag("--recompute-method", choice("uniform|block"),
          "Under full: recompute all layers in groups of N, or only each chunk's first N.")

@@ -208,7 +208,6 @@ constexpr ForeignFlags kNoEffect[] = {
      "tokens are always sorted by expert, unpadded, and go through grouped products"},
     {"--moe-router-dtype=", "a router's logits and scores are always in fp32"},
     {"--moe-per-layer-logging", "--metrics-file has each layer's loads"},
-    {"--moe-layer-recompute", "--recompute-granularity full covers the experts"},
     {kDeepSpeedExpertFlags, "it applies only to Megatron-DeepSpeed's experts, which are off"},
 };
 

@@ -56,14 +56,8 @@ constexpr RefusedFlags kRefused[] = {
     {"--tensor-parallel-num-weight-shards --expert-tensor-parallel-num-weight-shards",
      "weights are sharded beyond the tensor-parallel ranks by --use-megatron-fsdp",
      "those ranks become replicas that hold whole weights"},
-    {"--standalone-embedding-stage --account-for-embedding-in-pipeline-split "
-     "--account-for-loss-in-pipeline-split --pipeline-model-parallel-layout --pp-partition-method "
-     "--microbatch-group-size-per-virtual-pipeline-stage",
-     "lay out the pipeline with --decoder-first-pipeline-num-layers and "
-     "--decoder-last-pipeline-num-layers",
+    {"--pp-partition-method", "lay out the pipeline with --pipeline-model-parallel-layout",
      "the stages share the layers equally, and the maths stays the same"},
-    {"--recompute-modules=core_attn", "selective recomputation covers attention and nothing else",
-     "only attention is recomputed"},
     {"--use-alibi --use-alibi-mask --alibi",
      "positions are learned, rotary or absent; see --position-embedding-type",
      "attention has no bias by distance, which is another model"},
