@@ -6,6 +6,7 @@
 #include "base/numbers.h"
 #include "config/context_settings.h"
 #include "config/flags/value_type.h"
+#include "config/fp8_settings.h"
 #include "config/gpus.h"
 #include "config/pipeline_settings.h"
 #include "config/retro_settings.h"
@@ -60,22 +61,6 @@ Recompute read_recompute(const Flags& flags, const ModelSpec& model, Findings& f
   return {
       flags.text("--recompute-method") == "block" ? RecomputeMode::block : RecomputeMode::uniform,
       count};
-}
-
-std::optional<Fp8Config> read_fp8(const Flags& flags, Findings& findings) {
-  const bool hybrid = flags.text("--fp8-format") == "hybrid" || flags.has("--fp8-hybrid");
-  const bool e4m3 = flags.text("--fp8-format") == "e4m3" || flags.has("--fp8-e4m3");
-  if (hybrid && e4m3) findings.problem("flags ask for both the hybrid and the e4m3 --fp8-format");
-  if (!hybrid && !e4m3) {
-    findings.idle_without("--fp8-format", {"--fp8-margin", "--fp8-amax-history-len",
-                                           "--fp8-amax-compute-algo", "--no-fp8-wgrad"});
-    return std::nullopt;
-  }
-  return Fp8Config{.hybrid = hybrid,
-                   .margin = static_cast<int>(*flags.integer("--fp8-margin")),
-                   .history_length = *flags.integer("--fp8-amax-history-len"),
-                   .history_max = flags.text("--fp8-amax-compute-algo") == "max",
-                   .weight_gradient = !flags.has("--no-fp8-wgrad")};
 }
 
 }  // namespace
@@ -167,15 +152,12 @@ ExecutionConfig read_execution(const Flags& flags, const DeepSpeedFile& deepspee
   check_tensor_split(model, mesh.tp, findings);
   check_retro_layout(flags, model, mesh, findings);
   ExecutionConfig execution{.dtype = read_dtype(flags, deepspeed, findings),
-                            .fp8 = read_fp8(flags, findings),
+                            .fp8 = read_fp8(flags, model, findings),
                             .sequence_parallel = flags.has("--sequence-parallel") && mesh.tp > 1,
                             .overlap_tensor_parallel = flags.has("--tp-comm-overlap"),
                             .pipeline = read_pipeline(flags, model, mesh.pp, findings),
                             .recompute = read_recompute(flags, model, findings)};
-  if (model.has_experts()) {
-    execution.sequence_parallel = mesh.tp > 1;  // It changes no result.
-    if (execution.fp8) findings.problem("--fp8-format does not cover experts; use --bf16 alone");
-  }
+  if (model.has_experts()) execution.sequence_parallel = mesh.tp > 1;  // It changes no result.
   const RecomputeMode mode = execution.recompute.mode;
   execution.partition_saved_inputs =
       (mode == RecomputeMode::uniform || mode == RecomputeMode::block) &&

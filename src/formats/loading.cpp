@@ -78,8 +78,11 @@ void read_fp8_scales(const Checkpoint& checkpoint, Backend& backend, const Model
     return lacks_part_of(checkpoint.info().model, piece.name);
   });
   pieces = with_prefix(kFp8HistoryPrefix, std::move(pieces));
-  const auto stored = checkpoint.find(pieces.front().name);
-  if (stored && stored->shape == pieces.front().logical_shape) {
+  const auto is_stored = [&](const TensorPiece& piece) {
+    const auto stored = checkpoint.find(piece.name);
+    return stored && stored->shape == piece.logical_shape;
+  };
+  if (std::ranges::all_of(pieces, is_stored)) {
     read_pieces(checkpoint, backend, pieces);
   } else {
     log.warn("{} has no fp8 history for --fp8-amax-history-len {}, so the scales start again at 1",

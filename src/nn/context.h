@@ -41,6 +41,10 @@ struct LayerContext {
   bool adapter_on = true;  ///< False runs the base alone.
 
   bool holds_nf4() const { return adapter != nullptr && adapter->nf4; }
+  /// Null unless the products whose names start with `prefix` take 8-bit operands.
+  Fp8Scaling* fp8_for(std::string_view prefix) const {
+    return fp8 != nullptr && fp8->covers(prefix) ? fp8 : nullptr;
+  }
 };
 
 /// Dropout at one place in a model. The place's name, not its rank, picks the random stream.

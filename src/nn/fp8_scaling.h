@@ -1,23 +1,36 @@
 #pragma once
 
 #include <array>
+#include <cstdint>
 #include <string>
 #include <vector>
 
-#include <cstdint>
 #include "backend/backend.h"
 #include "comm/mesh.h"
 #include "tensor/piece.h"
 
 namespace bevatron {
 
-/// Delayed scaling for the four matrices of each transformer layer.
+/// Where the scale of an 8-bit value comes from.
+enum class Fp8Recipe {
+  delayed,     ///< The largest magnitudes of the same operand in earlier microbatches.
+  tensorwise,  ///< The largest magnitude of the operand itself.
+  blockwise,   ///< That of a run of 128 values, or of a square of 128 x 128 weights.
+  mxfp8,       ///< That of a run of 32 values.
+};
+
+/// For the matrices of the transformer layers.
 struct Fp8Config {
   bool hybrid = true;  ///< Output gradients in e5m2 rather than e4m3.
-  int margin = 0;
+  int margin = 0;      ///< This and the history are for delayed scaling.
   int64_t history_length = 1;
   bool history_max = false;     ///< Scale by the history's largest entry rather than its newest.
   bool weight_gradient = true;  ///< Whether that product also takes 8-bit operands.
+  Fp8Recipe recipe = Fp8Recipe::delayed;
+  int64_t wide_first_layers = 0;  ///< So many of the decoder's layers do without fp8.
+  int64_t wide_last_layers = 0;
+
+  bool scales_blocks() const { return recipe >= Fp8Recipe::blockwise; }
 };
 
 /// An operand of a product. An 8-bit one comes with the scale by which it was multiplied.
@@ -31,10 +44,23 @@ struct Operand {
 struct Fp8Pass {
   Tensor input_scales;
   bool measure = false;  ///< Whether casts count toward the next scales.
+  Tensor input_scale;    ///< Of one product's input; see Fp8Scaling::for_input().
 };
 
-/// Delayed scaling for one rank's products: each cast uses a scale from the largest magnitudes that
-/// the same cast met in earlier microbatches, on any tensor- or data-parallel rank.
+enum class Fp8Role { input, weight, gradient };
+
+/// The way in which a product's sums run through an operand. So do its blocks.
+enum class Summed { along_rows, down_columns };
+
+/// Which of a product's operands the tensor-parallel ranks each hold a part of.
+struct DividedOperands {
+  bool input = false;
+  bool weight = false;
+  bool gradient = false;
+};
+
+/// The 8-bit operands of one rank's products. Delayed scaling shares magnitudes among all tensor-
+/// and data-parallel ranks, and tensorwise scaling among those that share a microbatch.
 class Fp8Scaling {
  public:
   Fp8Scaling(const Fp8Config& config, Backend& backend, Mesh& mesh)
@@ -42,29 +68,44 @@ class Fp8Scaling {
 
   const Fp8Config& config() const { return config_; }
 
+  /// Products whose names start so, and that are built later, do without fp8.
+  void leave_wide(std::string prefix) { wide_prefixes_.push_back(std::move(prefix)); }
+  bool covers(std::string_view name) const;
   /// Returns the product's number. All are declared before allocate().
-  int64_t declare(std::string name);
+  int64_t declare(std::string name, DividedOperands divided);
   void allocate();
 
   Fp8Pass begin_forward(bool training);
-  Operand cast_input(int64_t product, const Tensor& x, const Fp8Pass& pass);
+  /// What cast_input() needs for an input of which this rank holds `own`. Collective, as are the
+  /// casts of gradients and weights.
+  Fp8Pass for_input(int64_t product, const Tensor& own, Fp8Pass pass);
+  Operand cast_input(int64_t product, const Tensor& x, const Fp8Pass& pass, Summed summed);
+  /// For the input's gradient. The weight's takes the same unless blocks are scaled.
   Operand cast_gradient(int64_t product, const Tensor& grad);
-  /// Casts once, and gives the same result until forget_weights().
-  Operand cast_weight(int64_t product, const Tensor& weight, const Fp8Pass& pass);
+  /// An 8-bit result is kept, and given again until forget_weights().
+  Operand cast_weight(int64_t product, const Tensor& weight, const Fp8Pass& pass, Summed summed);
+
+  /// The values of `x` in 8 bits, with a power of two as the scale of each of the recipe's blocks,
+  /// or of all of `x` if it has none. They keep the type of `x`.
+  void round(Fp8Role role, Summed summed, const Tensor& x, const Tensor& out) const;
+  Tensor rounded(Fp8Role role, Summed summed, const Tensor& x) const;
 
   /// These three move the scales of what was measured since their last call, and are collective.
-  void end_forward() { advance(inputs); }
-  void end_backward() { advance(gradients); }
-  void end_step() { advance(weights); }
+  void end_forward() { advance(Fp8Role::input); }
+  void end_backward() { advance(Fp8Role::gradient); }
+  void end_step() { advance(Fp8Role::weight); }
   void forget_weights();
 
-  /// For checkpoints: per product a [3, 1 + history length] tensor, with a row each for input,
-  /// weight and output gradient: the scale, then the history from the newest on.
+  /// For checkpoints, under delayed scaling: per product a [3, 1 + history length] tensor, with a
+  /// row each for input, weight and output gradient: the scale, then the history from the newest
+  /// on.
   std::vector<TensorPiece> pieces() const;
 
  private:
-  enum Role { inputs, weights, gradients };
-
+  struct Product {
+    std::string name;
+    DividedOperands divided;
+  };
   /// fp32, with a row per product.
   struct Casts {
     Tensor amax;  ///< Negative where nothing was measured.
@@ -72,14 +113,21 @@ class Fp8Scaling {
     Tensor history;
   };
 
-  DType dtype_of(Role role) const;
-  Operand cast(Role role, int64_t product, const Tensor& x, const Tensor& scales, bool measure);
-  void advance(Role role);
+  bool has_history() const { return config_.recipe == Fp8Recipe::delayed && !products_.empty(); }
+  const Casts& casts_of(Fp8Role role) const { return casts_[static_cast<int>(role)]; }
+  DType dtype_of(Fp8Role role) const;
+  Tensor current_scale(Fp8Role role, const Tensor& own, bool divided);
+  /// `amax` is optional.
+  Operand cast(Fp8Role role, const Tensor& x, const Tensor& scale, const Tensor& amax = {});
+  Operand cast_delayed(Fp8Role role, int64_t product, const Tensor& x, const Tensor& scales,
+                       bool measure);
+  void advance(Fp8Role role);
 
   Fp8Config config_;
   Backend& backend_;
   Mesh& mesh_;
-  std::vector<std::string> names_;
+  std::vector<std::string> wide_prefixes_;
+  std::vector<Product> products_;
   std::array<Casts, 3> casts_;
   std::vector<Operand> cast_weights_;
 };

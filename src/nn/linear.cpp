@@ -23,6 +23,12 @@ Param* declare_bias(const LayerContext& context, const LinearSpec& spec, Split s
        .unit = spec.unit});
 }
 
+DividedOperands divided_operands(Split split, bool sequence_parallel) {
+  return {.input = split == Split::cols || sequence_parallel,
+          .weight = split != Split::none,
+          .gradient = split == Split::rows || (split == Split::none && sequence_parallel)};
+}
+
 void add_bias_gradient(Backend& backend, Param* bias, const Tensor& grad) {
   if (bias != nullptr && !bias->frozen()) backend.run(SumRows{grad, bias->gradient()});
 }
@@ -40,7 +46,11 @@ Projection::Projection(const LayerContext& context, const LinearSpec& spec, Spli
            .unit = spec.unit,
            .role = spec.role,
            .nf4 = context.holds_nf4() && !exact})),
-      fp8_product_(context.fp8 != nullptr ? context.fp8->declare(name_of(spec)) : -1),
+      fp8_(exact ? nullptr : context.fp8_for(spec.prefix)),
+      fp8_product_(fp8_ != nullptr
+                       ? fp8_->declare(name_of(spec),
+                                       divided_operands(split, context.tp.sequence_parallel()))
+                       : -1),
       adapter_(Adapter::declare(context, weight_)) {}
 
 Adapter::Run Projection::begin_adapter(const Pass& pass, int64_t tokens) const {
@@ -50,22 +60,23 @@ Adapter::Run Projection::begin_adapter(const Pass& pass, int64_t tokens) const {
           in_region ? pass.token_keys : context_.tp.own_tokens(pass.token_keys), tokens};
 }
 
-Operand Projection::weight_operand(const Fp8Pass& fp8, IndexRange rows) const {
-  if (context_.fp8 == nullptr) return {weight_.matrix(context_.params.dtype(), rows)};
-  Operand weight = context_.fp8->cast_weight(fp8_product_, weight_.value(), fp8);
-  weight.values = weight.values.slice_rows(rows.first, rows.count);
-  return weight;
+Fp8Pass Projection::scales_for(const Pass& pass, const Tensor& own) const {
+  return fp8_ != nullptr ? fp8_->for_input(fp8_product_, own, pass.fp8) : Fp8Pass();
+}
+
+Operand Projection::weight_operand(const Fp8Pass& fp8, Summed summed) const {
+  return fp8_ != nullptr ? fp8_->cast_weight(fp8_product_, weight_.value(), fp8, summed)
+                         : Operand{weight()};
 }
 
 Operand Projection::input_operand(const Tensor& x, const Fp8Pass& fp8) const {
-  return context_.fp8 != nullptr ? context_.fp8->cast_input(fp8_product_, x, fp8) : Operand{x};
+  return fp8_ != nullptr ? fp8_->cast_input(fp8_product_, x, fp8, Summed::along_rows) : Operand{x};
 }
 
-void Projection::multiply(const Operand& input, const Fp8Pass& fp8, int64_t first_output,
+void Projection::multiply(const Operand& input, const Operand& weight, int64_t first_output,
                           const Tensor& out, const Tensor& bias, const Tensor& addend) const {
-  const Operand weight = weight_operand(fp8, {first_output, out.cols()});
   context_.backend.run(Matmul{.a = input.values,
-                              .b = weight.values,
+                              .b = weight.values.slice_rows(first_output, out.cols()),
                               .out = out,
                               .transpose_b = true,
                               .bias = bias,
@@ -77,17 +88,17 @@ void Projection::multiply(const Operand& input, const Fp8Pass& fp8, int64_t firs
 Tensor Projection::forward(const Tensor& x, const Fp8Pass& fp8, const Tensor& bias,
                            const Tensor& addend, bool wide) const {
   Tensor out = context_.backend.empty(wide ? DType::f32 : x.dtype(), {x.rows(), outputs()});
-  multiply(input_operand(x, fp8), fp8, 0, out, bias, addend);
+  const Operand input = input_operand(x, fp8);
+  multiply(input, weight_operand(fp8), 0, out, bias, addend);
   return out;
 }
 
 Projection::OutputGrad Projection::prepare(const Tensor& grad) const {
-  return {grad, context_.fp8 != nullptr ? context_.fp8->cast_gradient(fp8_product_, grad)
-                                        : Operand{grad}};
+  return {grad, fp8_ != nullptr ? fp8_->cast_gradient(fp8_product_, grad) : Operand{grad}};
 }
 
 Tensor Projection::input_gradient(const OutputGrad& grad) const {
-  const Operand weight = weight_operand({}, {0, outputs()});
+  const Operand weight = weight_operand({}, Summed::down_columns);
   Tensor out =
       context_.backend.empty(grad.plain.dtype(), {grad.plain.rows(), weight_.shape().cols});
   context_.backend.run(Matmul{.a = grad.operand.values,
@@ -100,10 +111,17 @@ Tensor Projection::input_gradient(const OutputGrad& grad) const {
 
 void Projection::add_weight_gradient(const OutputGrad& grad, const Tensor& x,
                                      const Fp8Pass& fp8) const {
-  const bool narrow = context_.fp8 != nullptr && context_.fp8->config().weight_gradient;
-  const Operand out_grad = narrow ? grad.operand : Operand{grad.plain};
-  const Operand input =
-      narrow ? context_.fp8->cast_input(fp8_product_, x, {fp8.input_scales}) : Operand{x};
+  Operand out_grad{grad.plain};
+  Operand input{x};
+  if (fp8_ != nullptr && fp8_->config().weight_gradient) {
+    constexpr Summed kOverTokens = Summed::down_columns;
+    out_grad = fp8_->config().scales_blocks()
+                   ? Operand{fp8_->rounded(Fp8Role::gradient, kOverTokens, grad.plain)}
+                   : grad.operand;
+    Fp8Pass unmeasured = fp8;
+    unmeasured.measure = false;
+    input = fp8_->cast_input(fp8_product_, x, unmeasured, kOverTokens);
+  }
   const GradientSink sink = weight_.gradient();
   context_.backend.run(Matmul{.a = out_grad.values,
                               .b = input.values,
@@ -119,19 +137,20 @@ ColumnParallelLinear::ColumnParallelLinear(const LayerContext& context, const Li
       projection_(context, spec, Split::rows),
       bias_(declare_bias(context, spec, Split::rows)) {}
 
-Tensor ColumnParallelLinear::forward(const Pass& pass, const Tensor& x,
+Tensor ColumnParallelLinear::forward(const Tensor& x, const Fp8Pass& fp8,
                                      const Adapter::Run& adapter) const {
   const TensorParallel& tp = context_.tp;
   const Tensor bias = value_or_absent(bias_);
   if (!tp.overlaps() || !tp.sequence_parallel() || !x.contiguous()) {
     const Tensor all = tp.gather_tokens(x).wait();
     adapter.take(all);
-    return projection_.forward(all, pass.fp8, bias);
+    return projection_.forward(all, fp8, bias);
   }
   Tensor out = context_.backend.empty(x.dtype(), {x.rows() * tp.size(), projection_.outputs()});
+  const Operand weight = projection_.weight_operand(fp8);
   tp.for_each_block(x, [&](int rank, const Tensor& block) {
     adapter.take(block, rank * x.rows());
-    projection_.multiply(projection_.input_operand(block, pass.fp8), pass.fp8, 0,
+    projection_.multiply(projection_.input_operand(block, fp8), weight, 0,
                          out.slice_rows(rank * x.rows(), x.rows()), bias);
   });
   return out;
@@ -140,24 +159,25 @@ Tensor ColumnParallelLinear::forward(const Pass& pass, const Tensor& x,
 Var ColumnParallelLinear::operator()(const Pass& pass, const Var& x) const {
   const int64_t blocks = context_.tp.sequence_parallel() ? context_.tp.size() : 1;
   const Adapter::Run adapter = projection_.begin_adapter(pass, x.value.rows() * blocks);
-  Var y = pass.tape->track(forward(pass, x.value, adapter));
+  const Fp8Pass fp8 = projection_.scales_for(pass, x.value);
+  Var y = pass.tape->track(forward(x.value, fp8, adapter));
   adapter.add_to(y.value);
-  pass.tape->record([this, adapter, fp8 = pass.fp8, saved_x = projection_.save_input(x),
-                     x_grad = x.grad, y_grad = y.grad] {
-    const TensorParallel& tp = context_.tp;
-    const auto grad = projection_.prepare(y_grad.take());
-    Arriving input = saved_x ? tp.gather_tokens(saved_x()) : Arriving({});
-    Tensor partial = x_grad.wanted() ? projection_.input_gradient(grad) : Tensor();
-    const Tensor low_grad = adapter.backward(grad.plain, partial);
-    Arriving input_grad = partial ? tp.sum_partials(std::exchange(partial, {})) : Arriving({});
-    add_bias_gradient(context_.backend, bias_, grad.plain);
-    if (adapter) {
-      adapter.finish(low_grad, input.wait());
-    } else if (saved_x) {
-      projection_.add_weight_gradient(grad, input.wait(), fp8);
-    }
-    x_grad.add(context_.backend, input_grad.wait());
-  });
+  pass.tape->record(
+      [this, adapter, fp8, saved_x = projection_.save_input(x), x_grad = x.grad, y_grad = y.grad] {
+        const TensorParallel& tp = context_.tp;
+        const auto grad = projection_.prepare(y_grad.take());
+        Arriving input = saved_x ? tp.gather_tokens(saved_x()) : Arriving({});
+        Tensor partial = x_grad.wanted() ? projection_.input_gradient(grad) : Tensor();
+        const Tensor low_grad = adapter.backward(grad.plain, partial);
+        Arriving input_grad = partial ? tp.sum_partials(std::exchange(partial, {})) : Arriving({});
+        add_bias_gradient(context_.backend, bias_, grad.plain);
+        if (adapter) {
+          adapter.finish(low_grad, input.wait());
+        } else if (saved_x) {
+          projection_.add_weight_gradient(grad, input.wait(), fp8);
+        }
+        x_grad.add(context_.backend, input_grad.wait());
+      });
   return y;
 }
 
@@ -176,18 +196,19 @@ RowParallelLinear::RowParallelLinear(const LayerContext& context, const LinearSp
       dropout_(name_of(spec), dropout) {}
 
 // The pieces are runs of outputs, since those of tokens would cut across the ranks' blocks.
-Tensor RowParallelLinear::summed_in_pieces(const Pass& pass, const Tensor& x,
+Tensor RowParallelLinear::summed_in_pieces(const Tensor& x, const Fp8Pass& fp8,
                                            const Adapter::Run& adapter) const {
   constexpr int64_t kPieces = 4;
   constexpr int64_t kAlignedOutputs = 16;
   Backend& backend = context_.backend;
   const int64_t outputs = projection_.outputs();
   const int64_t step = round_up(ceil_div(outputs, kPieces), kAlignedOutputs);
-  const Operand input = projection_.input_operand(x, pass.fp8);
+  const Operand input = projection_.input_operand(x, fp8);
+  const Operand weight = projection_.weight_operand(fp8);
   std::vector<Arriving> sums;
   for (int64_t first = 0; first < outputs; first += step) {
     const Tensor partial = backend.empty(x.dtype(), {x.rows(), std::min(step, outputs - first)});
-    projection_.multiply(input, pass.fp8, first, partial);
+    projection_.multiply(input, weight, first, partial);
     adapter.add_to(partial, first);
     sums.push_back(context_.tp.sum_partials(partial));
   }
@@ -205,15 +226,16 @@ Var RowParallelLinear::operator()(const Pass& pass, const Var& x, const Var& res
   const Tensor bias = value_or_absent(bias_);
   const Adapter::Run adapter = projection_.begin_adapter(pass, x.value.rows());
   adapter.take(x.value);
+  const Fp8Pass fp8 = projection_.scales_for(pass, x.value);
   Tensor out;
   if (tp.size() == 1 && !dropout) {
-    out = projection_.forward(x.value, pass.fp8, bias, residual.value);
+    out = projection_.forward(x.value, fp8, bias, residual.value);
     adapter.add_to(out);
   } else if (tp.overlaps()) {
-    out = summed_in_pieces(pass, x.value, adapter);
+    out = summed_in_pieces(x.value, fp8, adapter);
     context_.backend.run(DropoutAdd{out, bias, residual.value, dropout, out});
   } else {
-    const Tensor partial = projection_.forward(x.value, pass.fp8, {});
+    const Tensor partial = projection_.forward(x.value, fp8, {});
     adapter.add_to(partial);
     const Tensor sum = tp.sum_partials(partial).wait();
     // A block of tokens would keep the whole buffer alive.
@@ -222,7 +244,7 @@ Var RowParallelLinear::operator()(const Pass& pass, const Var& x, const Var& res
   }
 
   Var y = pass.tape->track(out);
-  pass.tape->record([this, adapter, dropout, fp8 = pass.fp8, saved_x = projection_.save_input(x),
+  pass.tape->record([this, adapter, dropout, fp8, saved_x = projection_.save_input(x),
                      x_grad = x.grad, residual_grad = residual.grad, y_grad = y.grad] {
     Backend& backend = context_.backend;
     const Tensor out_grad = y_grad.take();
@@ -247,12 +269,12 @@ ReplicatedLinear::ReplicatedLinear(const LayerContext& context, const LinearSpec
       wide_(wide) {}
 
 Var ReplicatedLinear::operator()(const Pass& pass, const Var& x) const {
-  Var y =
-      pass.tape->track(projection_.forward(x.value, pass.fp8, value_or_absent(bias_), {}, wide_));
+  const Fp8Pass fp8 = projection_.scales_for(pass, x.value);
+  Var y = pass.tape->track(projection_.forward(x.value, fp8, value_or_absent(bias_), {}, wide_));
   const Adapter::Run adapter = projection_.begin_adapter(pass, x.value.rows());
   adapter.take(x.value);
   adapter.add_to(y.value);
-  pass.tape->record([this, adapter, fp8 = pass.fp8, dtype = x.value.dtype(),
+  pass.tape->record([this, adapter, fp8, dtype = x.value.dtype(),
                      saved_x = projection_.save_input(x), x_grad = x.grad, y_grad = y.grad] {
     const Tensor given = y_grad.take();
     add_bias_gradient(backend_, bias_, given);

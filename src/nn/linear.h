@@ -25,8 +25,11 @@ struct LinearSpec {
 /// One rank's weight matrix and the three products that involve it.
 class Projection {
  public:
-  /// An `exact` one is never held in four bits.
+  /// An `exact` one is never held in four bits, nor cast to eight.
   Projection(const LayerContext& context, const LinearSpec& spec, Split split, bool exact = false);
+
+  /// What the products below take as `fp8`, for an input of which this rank holds `own`.
+  Fp8Pass scales_for(const Pass& pass, const Tensor& own) const;
 
   /// x W^T + bias + addend; the last two are optional. It has the type of x unless it is `wide`.
   Tensor forward(const Tensor& x, const Fp8Pass& fp8, const Tensor& bias, const Tensor& addend = {},
@@ -34,8 +37,9 @@ class Projection {
 
   /// The same product in pieces: some of its tokens or of its outputs, into `out`.
   Operand input_operand(const Tensor& x, const Fp8Pass& fp8) const;
-  void multiply(const Operand& input, const Fp8Pass& fp8, int64_t first_output, const Tensor& out,
-                const Tensor& bias = {}, const Tensor& addend = {}) const;
+  Operand weight_operand(const Fp8Pass& fp8, Summed summed = Summed::along_rows) const;
+  void multiply(const Operand& input, const Operand& weight, int64_t first_output,
+                const Tensor& out, const Tensor& bias = {}, const Tensor& addend = {}) const;
 
   int64_t outputs() const { return weight_.shape().rows; }
   Tensor weight() const { return weight_.matrix(context_.params.dtype(), {0, outputs()}); }
@@ -57,10 +61,9 @@ class Projection {
   void add_weight_gradient(const OutputGrad& grad, const Tensor& x, const Fp8Pass& fp8) const;
 
  private:
-  Operand weight_operand(const Fp8Pass& fp8, IndexRange rows) const;
-
   const LayerContext& context_;
   Param& weight_;
+  Fp8Scaling* fp8_;  ///< Null unless this product takes 8-bit operands.
   int64_t fp8_product_;
   std::shared_ptr<const Adapter> adapter_;
 };
@@ -77,7 +80,7 @@ class ColumnParallelLinear {
   bool adapted() const { return projection_.adapted(); }
 
  private:
-  Tensor forward(const Pass& pass, const Tensor& x, const Adapter::Run& adapter) const;
+  Tensor forward(const Tensor& x, const Fp8Pass& fp8, const Adapter::Run& adapter) const;
 
   const LayerContext& context_;
   Projection projection_;
@@ -94,7 +97,7 @@ class RowParallelLinear {
 
  private:
   /// The ranks' sum of x W^T, for the tokens that this rank holds outside the region.
-  Tensor summed_in_pieces(const Pass& pass, const Tensor& x, const Adapter::Run& adapter) const;
+  Tensor summed_in_pieces(const Tensor& x, const Fp8Pass& fp8, const Adapter::Run& adapter) const;
 
   const LayerContext& context_;
   Projection projection_;

@@ -4,6 +4,7 @@
 
 #include "ops/reference.h"
 #include "ops/trial.h"
+#include "tensor/float_formats.h"
 
 namespace bevatron {
 
@@ -11,7 +12,24 @@ using namespace reference;
 
 namespace {
 
+void check_fp8_rounding(Trial& t) {
+  for (const Shape block : {Shape{1, 128}, Shape{128, 1}, Shape{128, 128}, Shape{1, 32},
+                            Shape{32, 1}, Shape{35, 11}, Shape{150, 139}}) {
+    const DType format = block.rows == 1 ? DType::e5m2 : DType::e4m3;
+    t.run(RoundToFp8{t.matrix({150, 139}, 7.5), t.matrix({150, 139}), format, block});
+  }
+  // Whether the small values underflow depends on their block, and on which side of 1.75 it ends.
+  const std::vector<double> values{1.75, 0x3p-18, 1.7578125, 0x3p-18, 0,         0,
+                                   -96,  0x1p-11, 0x5p-22,   0x1p-24, kInfinity, 0.3};
+  for (const Shape block : {Shape{1, 2}, Shape{2, 1}, Shape{3, 4}}) {
+    const Tensor x = t.list(t.dtype, values).reshape({3, 4});
+    t.run(RoundToFp8{x, x, DType::e4m3, block});
+  }
+}
+
 void check_fp8(Trial& t) {
+  check_fp8_rounding(t);
+  t.run(Quantize{.x = t.matrix({33, 70}, 3), .amax = t.list(DType::f32, {0})});
   const auto quantized = [&](DType type, Shape shape, double scale) {
     const Tensor out = t.matrix(type, shape);
     t.run(Quantize{t.matrix(shape, 4), t.list(DType::f32, {scale}), out, t.list(DType::f32, {-1})});
@@ -35,11 +53,33 @@ void check_fp8(Trial& t) {
 }  // namespace
 
 void Quantize::reference() const {
+  for (int64_t i = 0; amax && i < x.count(); ++i) {
+    const double value = element(x, i / x.cols(), i % x.cols());
+    const double magnitude = std::isnan(value) ? kInfinity : std::abs(value);
+    set_element(amax, 0, 0, std::max(element(amax, 0), magnitude));
+  }
+  if (out) define(out, [&](int64_t r, int64_t c) { return element(x, r, c) * element(scale, 0); });
+}
+
+void RoundToFp8::reference() const {
+  const SmallFloat& narrow = format == DType::e4m3 ? kE4M3 : kE5M2;
+  const double limit = narrow.to_float(narrow.largest);
+  std::vector<double> scales(blocks().count(), std::ldexp(1.0, kMaxShift));
+  const auto scale_at = [&](int64_t r, int64_t c) -> double& {
+    return scales[r / block.rows * blocks().cols + c / block.cols];
+  };
+  for (int64_t r = 0; r < x.rows(); ++r) {
+    for (int64_t c = 0; c < x.cols(); ++c) {
+      const double magnitude = std::abs(element(x, r, c));
+      double& scale = scale_at(r, c);
+      while (std::isfinite(magnitude) && magnitude * scale > limit) scale /= 2;
+    }
+  }
   define(out, [&](int64_t r, int64_t c) {
     const double value = element(x, r, c);
-    const double magnitude = std::isnan(value) ? kInfinity : std::abs(value);
-    if (amax) set_element(amax, 0, 0, std::max(element(amax, 0), magnitude));
-    return value * element(scale, 0);
+    if (!std::isfinite(value)) return value;
+    const double scale = scale_at(r, c);
+    return narrow.to_float(narrow.from_float(static_cast<float>(value * scale))) / scale;
   });
 }
 

@@ -68,6 +68,7 @@
   X(PackScaled) \
   X(SplitFloats) \
   X(Quantize) \
+  X(RoundToFp8) \
   X(ScaleUpdate)
 // clang-format on
 

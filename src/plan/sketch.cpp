@@ -18,6 +18,7 @@ PartCost cost_of_stub(TrainConfig config, int64_t layers, int64_t with_experts,
   config.model.expert_layers = LayerSet::every(with_experts, 1);
   config.model.look_ahead = {};
   config.execution.pipeline = {};
+  if (auto& fp8 = config.execution.fp8) fp8->wide_first_layers = fp8->wide_last_layers = 0;
   config.optimizer = {};
   MeshShape& mesh = config.mesh;
   const int grid = mesh.experts.value_or(ExpertGrid()).size();

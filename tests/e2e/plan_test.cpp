@@ -99,8 +99,10 @@ TEST_F(Plan, ForecastsThePeakOfPretraining) {
   const std::string llama = fmt::format("{} ", kLlama);
   const std::string two_ranks = "--nproc 2 --global-batch-size 24 ";
   for (const std::string& flags : std::initializer_list<std::string>{
-           "--train-iters 3 --eval-iters 1", "--fp16 --recompute-activations --micro-batch-size 8",
-           llama + "--bf16 --fp8-format hybrid", llama + std::string(kOptions),
+           "--train-iters 3 --eval-iters 1",
+           "--fp16 --recompute-activations --micro-batch-size 8",
+           llama + "--bf16 --fp8-format hybrid",
+           llama + std::string(kOptions),
            llama + std::string(kOtherOptions),
            llama + "--experimental-attention-variant gated_delta_net --linear-attention-freq 4 "
                    "--linear-num-key-heads 2 --linear-num-value-heads 4 --linear-key-head-dim 32 "
@@ -108,9 +110,14 @@ TEST_F(Plan, ForecastsThePeakOfPretraining) {
            ("--multi-latent-attention --q-lora-rank 48 --qk-head-dim 32 --qk-pos-emb-head-dim 16 "
             "--v-head-dim 32 --qk-layernorm --position-embedding-type rope --mtp-num-layers 2"),
            llama + "--recompute-granularity full --recompute-num-layers 2",
+           llama + "--bf16 --fp8-format e4m3 --fp8-recipe blockwise --recompute-activations "
+                   "--recompute-modules mlp",
+           two_ranks + "--pipeline-model-parallel-size 2 --pipeline-model-parallel-layout "
+                       "'E|tt|tt|L' --microbatch-group-size-per-virtual-pipeline-stage 3",
            "--tokenizer-type NullTokenizer --vocab-size 20000 --global-batch-size 4",
            "--deepspeed --deepspeed_config curriculum.json --train-iters 2 --eval-iters 1",
-           "--skip-train --eval-iters 1", "--nproc 2 --tensor-model-parallel-size 2",
+           "--skip-train --eval-iters 1",
+           "--nproc 2 --tensor-model-parallel-size 2",
            llama + "--nproc 4 --tensor-model-parallel-size 4 --sequence-parallel",
            "--nproc 2 --bf16 --use-distributed-optimizer",
            two_ranks + "--deepspeed --deepspeed_config zero2.json --ddp-bucket-size 100000",
@@ -306,7 +313,7 @@ TEST_F(Plan, NvidiasRecipeForLlama3FitsItsEightGpus) {
       plan(kLlama3,
            fmt::format("{} --world-size 8 --global-batch-size 128 --apply-layernorm-1p "
                        "--grad-reduce-in-bf16 --calculate-per-token-loss --fp8-format hybrid "
-                       "--fp8-amax-history-len 1024 --fp8-amax-compute-algo max "
+                       "--fp8-amax-history-len 1024 --fp8-amax-compute-algo max --fp8-param-gather "
                        "--context-parallel-size 1 --sequence-parallel "
                        "--use-distributed-optimizer --overlap-grad-reduce --overlap-param-gather",
                        k8B));

@@ -102,6 +102,13 @@ void CudaBackend::compute(const Quantize& op) {
   launch(kernels::Quantize{op.x, array_of<float>(op.scale), op.out, array_of<float>(op.amax)});
 }
 
+void CudaBackend::compute(const RoundToFp8& op) {
+  const Tensor largest = zeros(DType::f32, op.blocks());
+  const auto [rows, cols] = op.block;
+  launch(kernels::MeasureFp8Blocks{op.x, largest, rows, cols, op.strips_per_block()});
+  launch(kernels::RoundFp8Blocks{op.x, largest, rows, cols, op.out, op.format});
+}
+
 void CudaBackend::compute(const ScaleUpdate& op) {
   const Tensor old_history = site_.converted(op.history, DType::f32);
   launch(

@@ -61,7 +61,12 @@ DecoderStage::DecoderStage(const LayerContext& context, const ModelSpec& config,
   const bool selective = execution.recompute.selected().core;
   for (int64_t layer = layers.first; layer < layers.first + layers.count; ++layer) {
     const LayerSpec spec = layer_spec(config, execution, layer);
-    blocks_.emplace_back(context, fmt::format("layers.{}.", layer), spec);
+    const std::string prefix = fmt::format("layers.{}.", layer);
+    if (const auto& fp8 = execution.fp8;
+        fp8 && (layer < fp8->wide_first_layers || layer >= config.layers - fp8->wide_last_layers)) {
+      context.fp8->leave_wide(prefix);
+    }
+    blocks_.emplace_back(context, prefix, spec);
     if (spec.reads_neighbours) {
       require(place.is_first() && place.is_last() && !context.tp.sequence_parallel(),
               "Retro takes neither pipeline nor sequence parallelism");

@@ -32,6 +32,7 @@ Experts::Experts(const LayerContext& context, const std::string& prefix, int64_t
                  const MlpConfig& config)
     : context_(context),
       config_(config),
+      fp8_(context.fp8_for(prefix)),
       held_(deal_units(count, 1, context.experts.rank() / context.experts.grid.tp,
                        context.experts.grid.ep)),
       up_(declare_stack(context, prefix, held_, config.up_outputs(), "weight",
@@ -135,9 +136,14 @@ Tensor Experts::product(const Tensor& x, const Tensor& ids, const Param& stack, 
                         const SortedRows& rows, const Tensor& bias) const {
   const int64_t width = transposed ? stack.shape().rows / held_.count : stack.shape().cols;
   Tensor out = context_.backend.empty(x.dtype(), {rows.count(), width});
-  const Tensor matrices = stack.matrix(x.dtype(), {0, stack.shape().rows});
+  const ExpertRounding rounding = rounding_for(stack);
+  const Tensor matrices =
+      rounding.matrices(stack.matrix(x.dtype(), {0, stack.shape().rows}), held_.count,
+                        transposed ? Summed::along_rows : Summed::down_columns);
+  const Operands a = rounding.rows(transposed ? Fp8Role::input : Fp8Role::gradient,
+                                   Summed::along_rows, {x, ids}, rows);
   context_.backend.run(
-      GroupedMatmul{{x, matrices, out, false, transposed, bias}, rows.offsets, ids});
+      GroupedMatmul{{a.values, matrices, out, false, transposed, bias}, rows.offsets, a.ids});
   return out;
 }
 
@@ -149,6 +155,14 @@ void Experts::add_gradient(Param& stack, GroupedMatmul op) const {
   context_.backend.run(op);
 }
 
+void Experts::add_weight_gradient(Param& stack, const Operands& grad, const Operands& x,
+                                  const SortedRows& rows) const {
+  const ExpertRounding rounding = rounding_for(stack);
+  const Operands a = rounding.rows(Fp8Role::gradient, Summed::down_columns, grad, rows);
+  const Operands b = rounding.rows(Fp8Role::input, Summed::down_columns, x, rows);
+  add_gradient(stack, {{a.values, b.values}, rows.offsets, a.ids, b.ids});
+}
+
 Var Experts::enter(const Pass& pass, const Var& x, const SortedRows& rows) const {
   Var y =
       pass.tape->track(product(x.value, rows.tokens, up_, true, rows, value_or_absent(up_bias_)));
@@ -157,7 +171,7 @@ Var Experts::enter(const Pass& pass, const Var& x, const SortedRows& rows) const
                      x_grad = x.grad, y_grad = y.grad] {
     Backend& backend = context_.backend;
     const Tensor grad = y_grad.take();
-    if (!up_.frozen()) add_gradient(up_, {{grad, saved_x()}, rows.offsets, {}, rows.tokens});
+    if (!up_.frozen()) add_weight_gradient(up_, {grad}, {saved_x(), rows.tokens}, rows);
     if (up_bias_ != nullptr && !up_bias_->frozen()) {
       const auto [sums, accumulate] = up_bias_->gradient();
       for (int64_t e = 0; e < held_.count; ++e) {
@@ -181,7 +195,7 @@ Var Experts::leave(const Pass& pass, const Var& h, Param& stack, const Pairs& pa
                      saved_h = stack.frozen() && !low ? Saved() : h.save(), h_grad = h.grad,
                      y_grad = y.grad] {
     const Tensor grad = y_grad.take();
-    if (!stack.frozen()) add_gradient(stack, {{grad, saved_h()}, rows.offsets, rows.tokens});
+    if (!stack.frozen()) add_weight_gradient(stack, {grad, rows.tokens}, {saved_h()}, rows);
     const Tensor rows_grad = product(grad, rows.tokens, stack, false, rows);
     if (low) pairs_backward(pairs, low, {saved_h()}, {grad, rows.tokens}, rows_grad, rows);
     h_grad.add(context_.backend, rows_grad);

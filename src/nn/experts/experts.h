@@ -2,7 +2,7 @@
 
 #include <string>
 
-#include "nn/experts/dispatch.h"
+#include "nn/experts/rounding.h"
 #include "nn/mlp.h"
 
 namespace bevatron {
@@ -24,11 +24,7 @@ class Experts {
     Param* b = nullptr;
     float scale = 1;
   };
-  /// Sorted rows, or with ids a row for each token.
-  struct Operands {
-    Tensor values;
-    Tensor ids;
-  };
+  using Operands = ExpertRows;
 
   Pairs declare_pairs(const std::string& prefix, const std::vector<Segment>& outputs,
                       const Param& stack) const;
@@ -50,9 +46,16 @@ class Experts {
   Tensor product(const Tensor& x, const Tensor& ids, const Param& stack, bool transposed,
                  const SortedRows& rows, const Tensor& bias = {}) const;
   void add_gradient(Param& stack, GroupedMatmul op) const;
+  void add_weight_gradient(Param& stack, const Operands& grad, const Operands& x,
+                           const SortedRows& rows) const;
+  /// Biases and adapters are never in 8 bits.
+  ExpertRounding rounding_for(const Param& stack) const {
+    return {context_.backend, &stack == &up_ || &stack == &down_ ? fp8_ : nullptr};
+  }
 
   const LayerContext& context_;
   MlpConfig config_;
+  const Fp8Scaling* fp8_;  ///< Null unless the products take 8-bit operands.
   IndexRange held_;
   Param& up_;
   Param* up_bias_;

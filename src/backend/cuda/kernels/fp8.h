@@ -52,8 +52,8 @@ BEVATRON_ANYWHERE void store_fp8(const View& out, int64_t row, int64_t col, cons
 struct Quantize {
   View x;
   const float* scale;  ///< Null stands for 1.
-  View out;
-  float* amax;  ///< Optional.
+  View out;            ///< Optional.
+  float* amax;         ///< Optional.
 
   Extent extent() const { return x.extent(); }
   DType packing() const { return packing_of({x}); }
@@ -63,11 +63,79 @@ struct Quantize {
     const float factor = scale != nullptr ? *scale : 1;
     const float largest = team_max(team, chunks_in(x.cols), [&](int64_t i) {
       const Chunk values = Access::load(x, row, i * kChunk);
-      store_fp8(out, row, i * kChunk, values * factor);
+      if (out) store_fp8(out, row, i * kChunk, values * factor);
       return max_of(
           chunk_of([&](int j) { return std::isnan(values[j]) ? INFINITY : fabsf(values[j]); }));
     });
     if (amax != nullptr && x.cols > 0) team.once([&] { raise_to(amax, largest); });
+  }
+};
+
+/// The first half of RoundToFp8. A chunk here is eight columns of a strip of rows.
+struct MeasureFp8Blocks {
+  View x;
+  View largest;  ///< fp32, with an element for each block, and zeros at first.
+  int64_t block_rows;
+  int64_t block_cols;
+  int64_t strips_per_block;
+
+  Extent extent() const { return {largest.rows * strips_per_block, chunks_in(x.cols)}; }
+  DType packing() const { return packing_of({x}); }
+
+  template <class Access>
+  BEVATRON_ANYWHERE void at(Access, int64_t strip, int64_t chunk) const {
+    constexpr int64_t kRows = bevatron::RoundToFp8::kStripRows;
+    const int64_t col = chunk * kChunk;
+    const int64_t band = strip / strips_per_block;
+    const int64_t first = band * block_rows + strip % strips_per_block * kRows;
+    const int64_t end = smaller(smaller(first + kRows, (band + 1) * block_rows), x.rows);
+    Chunk by_column{};
+    for (int64_t row = first; row < end; ++row) {
+      const Chunk values = Access::load(x, row, col);
+      by_column = chunk_of([&](int i) {
+        return fmaxf(by_column[i], fabsf(values[i]) < INFINITY ? fabsf(values[i]) : 0.0F);
+      });
+    }
+    if (block_cols % kChunk == 0)
+      return raise_to(largest.at<float>(band, col / block_cols), max_of(by_column));
+    BEVATRON_UNROLL
+    for (int i = 0; i < kChunk; ++i) {
+      if (col + i < x.cols) raise_to(largest.at<float>(band, (col + i) / block_cols), by_column[i]);
+    }
+  }
+};
+
+/// The second half.
+struct RoundFp8Blocks {
+  View x;
+  View largest;
+  int64_t block_rows;
+  int64_t block_cols;
+  View out;
+  DType format;
+
+  Extent extent() const { return x.extent(); }
+  DType packing() const { return packing_of({x, out}); }
+
+  template <class Access>
+  BEVATRON_ANYWHERE void at(Access, int64_t row, int64_t chunk) const {
+    const int64_t col = chunk * kChunk;
+    const float* band = largest.at<float>(row / block_rows);
+    const auto scale_of = [&](int64_t block) {
+      return bevatron::RoundToFp8::scale_for(band[smaller(block, largest.cols - 1)], format);
+    };
+    const Chunk scales =
+        block_cols % kChunk == 0 ? repeated(scale_of(col / block_cols)) : chunk_of([&](int i) {
+          return scale_of(block_cols == 1 ? col + i : (col + i) / block_cols);
+        });
+    const Chunk values = Access::load(x, row, col);
+    const auto rounded = [&](int i) {
+      const __nv_fp8_storage_t code =
+          __nv_cvt_float_to_fp8(values[i] * scales[i], __NV_SATFINITE, fp8_format(format));
+      const float wide = __half2float(__nv_cvt_fp8_to_halfraw(code, fp8_format(format)));
+      return fabsf(values[i]) < INFINITY ? wide / scales[i] : values[i];
+    };
+    Access::store(out, row, col, chunk_of(rounded));
   }
 };
 
@@ -166,9 +234,8 @@ struct UpdateScales {
       return *history.at<float>(cast, age) =
                  age > 0 ? *old_history.at<float>(cast, age - 1) : newest;
     });
-    const float chosen = use_largest ? largest : newest;
-    if (chosen > 0 && chosen < INFINITY)
-      team.once([&] { *scales.at<float>(cast) = limit / chosen; });
+    const float scale = limit / (use_largest ? largest : newest);
+    if (scale > 0 && scale < INFINITY) team.once([&] { *scales.at<float>(cast) = scale; });
   }
 };
 

@@ -33,8 +33,6 @@ constexpr ForeignFlags kDormant[] = {
      "it applies only with --tensor-parallel-num-weight-shards"},
     {"--fp4-recipe= --fp4-quantizer-factory= --fp4-param-gather",
      "it applies only with --fp4-format"},
-    {"--num-layers-at-start-in-bf16= --num-layers-at-end-in-bf16=",
-     "it applies only with --first-last-layers-bf16"},
     {"--sft-tokenizer-prompt-format=", "it applies only with --sft"},
     {"--fim-rate= --fim-spm-rate= --fim-split-sample= --fim-fragment-rate= --fim-no-prefix= "
      "--fim-prefix-token= --fim-middle-token= --fim-suffix-token= --fim-pad-token= "

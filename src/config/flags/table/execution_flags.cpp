@@ -25,7 +25,16 @@ constexpr FlagSpec kFp8[] = {
          "Give the layers' matrix products 8-bit operands; hybrid keeps gradients in e5m2."),
     toggle("--fp8-hybrid", "The same as --fp8-format hybrid."),
     toggle("--fp8-e4m3", "The same as --fp8-format e4m3."),
-    flag("--fp8-margin", integer(0, 64), "Lower each scale by N powers of two.").by_default("0"),
+    flag("--fp8-recipe", choice("delayed|tensorwise|blockwise|mxfp8"),
+         "Scale by earlier microbatches, by the operand itself, or by each of its blocks of 128 or "
+         "32 values.")
+        .by_default("delayed"),
+    toggle("--first-last-layers-bf16", "Leave the first and the last layers out of fp8."),
+    flag("--num-layers-at-start-in-bf16", integer(0, 10'000), "How many at the start.")
+        .by_default("1"),
+    flag("--num-layers-at-end-in-bf16", integer(0, 10'000), "How many at the end.").by_default("1"),
+    flag("--fp8-margin", integer(0, 64), "Lower each delayed scale by N powers of two.")
+        .by_default("0"),
     flag("--fp8-amax-history-len", integer(1, 1 << 16),
          "How many past magnitudes each operand remembers.")
         .by_default("1"),

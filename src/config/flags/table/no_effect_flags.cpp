@@ -40,6 +40,10 @@ constexpr ForeignFlags kNoEffect[] = {
      "--megatron-fsdp-enable-fine-grained-param-gather --megatron-fsdp-max-pool-double-buffer "
      "--fsdp-db-use-persist-buf-on-alloc-fail",
      "a rank makes only its own shards, and gathers one layer ahead"},
+    {"--fp8-param-gather",
+     "weights are kept and gathered in the run's type, and cast from that to the same 8-bit "
+     "values"},
+    {"--fp8-interval=", "delayed scales move after every microbatch, as Megatron's now do too"},
     {"--muon-use-syrk --no-use-layer-wise-param-layout",
      "bevatron chooses Muon's kernels and the ranks that run them"},
     {"--cpu-torch-adam --use-torch-optimizer-for-cpu-offload --overlap-cpu-optimizer-d2h-h2d "

@@ -78,9 +78,6 @@ constexpr RefusedFlags kRefused[] = {
     {"--pipeline-model-parallel-split-rank --vocab-extra-ids=0 --vision-pretraining",
      "only decoders are supported, not BERT, T5 or models of images alone",
      "a decoder is trained, with the tokenizer's own ids"},
-    {"--fp8-interval=1 --fp8-recipe=delayed --fp8-param-gather --first-last-layers-bf16",
-     "FP8 uses delayed scaling in every layer, updated after each microbatch",
-     "FP8 has that scaling"},
     {"--fp8-format --fp8-hybrid --fp8-e4m3",
      "generation runs in fp32, bf16 or fp16",
      "products are not rounded to 8 bits",
@@ -166,6 +163,8 @@ constexpr RefusedFlags kRefused[] = {
 constexpr RefusedChoices kRefusedChoices[] = {
     {"--optimizer", "soap|adaptive_muon", "bevatron has no such optimizer",
      "Adam updates the weights, and needs its own --lr"},
+    {"--fp8-recipe", "custom", "it names Python code, and only the built-in recipes run here",
+     "the scales are delayed, so the products round differently"},
     {"--experimental-attention-variant", "dsa|gdn2", "the decoder has no such attention",
      "every layer has full attention, which is another model"},
     {"--position-embedding-type", "mrope|relative", "positions are learned, rotary or absent",
