@@ -19,6 +19,9 @@ struct SaveConfig {
   /// The checkpoints from this iteration on are another run's, and go once the first new one is
   /// committed. Weights alone count as iteration 0.
   std::optional<int64_t> replaces_from;
+  /// Unless 0, its multiples stay, and any other save goes once a later one is committed.
+  int64_t retain_interval = 0;
+  std::optional<int64_t> passing;  ///< Such a save of an earlier job of this run.
 };
 
 /// One rank's part of a checkpoint. Pieces may be strided.

@@ -15,12 +15,14 @@
 #include "config/output_files.h"
 #include "config/question_settings.h"
 #include "config/retro_settings.h"
+#include "config/same_run.h"
 #include "config/saved_data.h"
 #include "config/schedule_settings.h"
 #include "config/sharding_settings.h"
 #include "config/template_settings.h"
 #include "config/training_source.h"
 #include "config/traps.h"
+#include "config/validation_settings.h"
 #include "config/vision_settings.h"
 #include "data/io/file_digest.h"
 #include "data/sources/data_survey.h"
@@ -56,13 +58,34 @@ void read_resumed_position(BatchesConfig& config, const Source& source, Findings
                 saved->folder.string());
 }
 
+/// A checkpoint of an earlier job goes only if that job, too, saved it to be replaced, and if the
+/// next one holds as much.
+void read_retention(TrainConfig& config, const Flags& flags, const Source& source,
+                    Findings& findings) {
+  constexpr std::string_view kFlag = "--save-retain-interval";
+  const auto interval = flags.integer(kFlag);
+  if (!interval) return;
+  if (config.save_interval > 0 && *interval % config.save_interval != 0) {
+    findings.problem("{} {} is not a multiple of --save-interval {}; make it one", kFlag, *interval,
+                     config.save_interval);
+  }
+  config.save->retain_interval = *interval;
+  const TrainingState* state = source.resumed();
+  if (state == nullptr || !same_folder(source.info()->folder.parent_path(), config.save->folder))
+    return;
+  const int64_t iteration = state->progress.iteration;
+  const auto earlier = Flags(Command::train, state->flags).integer(kFlag);
+  if (earlier && iteration % *earlier != 0 && (config.save_optimizer || !state->optimizer))
+    config.save->passing = iteration;
+}
+
 void read_saving(TrainConfig& config, const Flags& flags, const Source& source,
                  Findings& findings) {
   config.exit_interval = flags.integer("--exit-interval").value_or(0);
   config.exit_after_seconds = 60 * flags.real("--exit-duration-in-mins").value_or(0);
   if (!flags.has("--save")) {
-    findings.idle_without("--save", {"--save-interval", "--keep-last-checkpoints", "--async-save",
-                                     "--no-save-optim"});
+    findings.idle_without("--save", {"--save-interval", "--keep-last-checkpoints",
+                                     "--save-retain-interval", "--async-save", "--no-save-optim"});
     return;
   }
   if (!flags.has("--save-interval") && !reads_instructions(flags)) {
@@ -75,6 +98,7 @@ void read_saving(TrainConfig& config, const Flags& flags, const Source& source,
                            .replaces_from = source.replaces_from};
   config.save_interval = flags.integer("--save-interval").value_or(0);
   config.save_optimizer = !flags.has("--no-save-optim");
+  read_retention(config, flags, source, findings);
 }
 
 /// Records differ in length, so a mean of microbatch means would depend on the micro batch size. A
@@ -84,7 +108,9 @@ bool averages_over_tokens(const Flags& flags, const ModelSpec& model, const Sour
   findings.at_most_one_of({"--calculate-per-token-loss", "--no-calculate-per-token-loss"});
   if (flags.has("--no-calculate-per-token-loss")) return false;
   if (flags.has("--calculate-per-token-loss")) return true;
-  if (!reads_instructions(flags) && !flags.has("--data-folder") && !model.vision) return false;
+  if (!reads_instructions(flags) && !flags.has("--sft") && !flags.has("--data-folder") &&
+      !model.vision)
+    return false;
   return source.resumed() == nullptr || source.resumed()->per_token_loss.value_or(true);
 }
 
@@ -147,7 +173,8 @@ EngineConfig read_engine(const Flags& flags, const Source& source, Findings& fin
 void read_implied_settings(TrainConfig& config, const Flags& flags, const Source& source,
                            Findings& findings) {
   if (flags.command() != Command::train || !config.save || !findings.clean()) return;
-  config.implied = {{"the global batch size", std::to_string(config.schedule.global_batch)}};
+  const int64_t batch = config.schedule.asked_batch.value_or(config.schedule.global_batch);
+  config.implied = {{"the global batch size", std::to_string(batch)}};
   if (const std::string file = flags.text("--deepspeed_config");
       !file.empty() && flags.has("--deepspeed")) {
     config.implied.push_back(digest_fact("--deepspeed_config", file_digest(file), file));
@@ -210,6 +237,7 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
   config.data_source = data.source;
   config.data = data.text.settings();
   config.image_format = data.image_format;
+  read_validation(config, data.text, flags, findings);
   const ObjectiveSettings objective =
       read_objective({source, vocabulary, data.source->traits().record_kind, seq_length,
                       config.model, config.mesh, config.execution},
@@ -235,6 +263,8 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
   if (config.execution.pipeline.needs_full_rounds()) {
     check_interleaving(config.schedule, config.mesh, findings);
   }
+  check_batches_ahead(config.schedule, source.resumed(), config.mesh.dp,
+                      config.execution.pipeline.chunks_per_rank > 1 ? config.mesh.pp : 1, findings);
   findings.finish(log);
   return config;
 }

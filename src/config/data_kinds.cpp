@@ -3,14 +3,15 @@
 #include "config/corpus_settings.h"
 #include "config/data_settings.h"
 #include "config/image_settings.h"
+#include "config/infilling_settings.h"
 #include "config/retrieval_settings.h"
 
 namespace bevatron {
 namespace {
 
 /// The first that the flags ask for is the run's. Without any, the data is text.
-constexpr std::array kDataKinds{read_record_source, read_image_source, read_question_source,
-                                read_raw_text_source};
+constexpr std::array kDataKinds{read_pack_source, read_record_source, read_image_source,
+                                read_question_source, read_raw_text_source};
 
 /// With neither --part nor --split, all of a text is made the validation part.
 Part choose_measured_part(const DataRequest& request, PretrainingDataConfig& data) {
@@ -49,10 +50,11 @@ RunData read_run_data(DataRequest request) {
     if (!data.source) data.source = std::move(source);
   }
   data.neighbours = read_neighbours(flags, request.retro, findings);
-  if (data.source) return data;
-  data.source = text_source(flags, data.text);
-  if (data.neighbours)
+  const bool is_text = !data.source;
+  if (is_text) data.source = text_source(flags, data.text);
+  if (is_text && data.neighbours)
     data.source = with_stored_neighbours(data.source, data.text.files(), *data.neighbours);
+  data.source = read_infilling(request, data.source, is_text && !request.retro);
   return data;
 }
 

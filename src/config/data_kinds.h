@@ -40,7 +40,7 @@ struct RunData {
 /// Gives null unless the flags ask for its kind, and then reports those that only it could use.
 using DataKind = std::shared_ptr<const DataSource>(const DataRequest& request, RunData& data);
 
-DataKind read_record_source, read_image_source, read_question_source;
+DataKind read_pack_source, read_record_source, read_image_source, read_question_source;
 
 RunData read_run_data(DataRequest request);
 

@@ -51,7 +51,8 @@ void refuse_pretraining_flags(const Flags& flags, Findings& findings) {
          "name the files of records with --train-data and --valid-data");
   refuse({"--eod-mask-loss", "--reset-position-ids", "--reset-attention-mask"},
          "each record stands alone, and its answers are the loss, so remove it");
-  refuse({"--dataloader-type", "--no-data-sharding", "--rampup-batch-size", "--train-samples"},
+  refuse({"--dataloader-type", "--no-data-sharding", "--rampup-batch-size", "--train-samples",
+          "--step-batch-size-schedule"},
          "a run is --epochs or --train-iters of equal batches, reshuffled each epoch");
   findings.idle_without("preprocessed data", {"--data-cache-path"});
 }
@@ -101,7 +102,8 @@ std::optional<InstructionData> read_instructions(const DataRequest& request,
   Findings& findings = request.findings;
   const CheckpointInfo* saved = request.source.info();
   if (!reads_instructions(flags)) {
-    refuse_instruction_flags(flags, is_image_model(flags, saved), findings);
+    if (!flags.has("--sft"))
+      refuse_instruction_flags(flags, is_image_model(flags, saved), findings);
     return std::nullopt;
   }
   refuse_pretraining_flags(flags, findings);
@@ -163,6 +165,7 @@ void plan_epochs(InstructionData& data, RunSchedule& schedule, LoaderOrder& orde
 }  // namespace
 
 bool reads_instructions(const Flags& flags) {
+  if (flags.has("--sft")) return false;
   return flags.has("--dataset") || flags.is_faulty("--dataset") ||
          (flags.command() != Command::retro &&
           std::ranges::any_of(kPartFlags, [&](std::string_view flag) {

@@ -92,7 +92,7 @@ std::optional<int64_t> read_samples(const Flags& flags, std::string_view stem,
     findings.problem("{} does not go with {}; use {}", other, length, own);
   }
   if (!flags.has(own)) return std::nullopt;
-  return *flags.integer(own) * (run.train_samples ? 1 : run.global_batch);
+  return run.train_samples ? *flags.integer(own) : run.samples_in(*flags.integer(own));
 }
 
 void read_token_lengths(LrScheduleConfig& config, const Flags& flags, int64_t run_tokens,
@@ -130,7 +130,12 @@ void read_lengths(LrScheduleConfig& config, const Flags& flags, const RunSchedul
   const int64_t run_samples = run.requested_samples()[0];
   const auto decay = read_samples(flags, "--lr-decay", run, findings);
   const int64_t warmup = read_samples(flags, "--lr-warmup", run, findings).value_or(0);
-  const auto wsd = read_samples(flags, "--lr-wsd-decay", run, findings);
+  auto wsd = read_samples(flags, "--lr-wsd-decay", run, findings);
+  if (wsd && run.train_iters) {  // Its steps are the last ones, whose batches may be other.
+    const int64_t end = flags.integer("--lr-decay-iters").value_or(*run.train_iters);
+    const int64_t start = end - *flags.integer("--lr-wsd-decay-iters");
+    if (start >= 0) wsd = run.samples_in(end) - run.samples_in(start);
+  }
   config.decay_samples = decay.value_or(run_samples);
   config.weight_decay_samples = run_samples;
   config.warmup_samples = static_cast<double>(warmup);

@@ -119,6 +119,13 @@ void check_retro_layout(const Flags& flags, const ModelSpec& model, const MeshSh
 
 void read_cyclic_length(RunSchedule& schedule, const Flags& flags, bool is_retro,
                         Findings& findings) {
+  for (const std::string_view flag :
+       {"--step-batch-size-schedule", "--decrease-batch-size-if-needed"}) {
+    if (!is_retro || !flags.has(flag)) continue;
+    findings.problem(
+        "{} does not go with Retro, whose neighbours are stored for --global-batch-size; remove it",
+        flag);
+  }
   constexpr std::string_view kFlag = "--retro-cyclic-train-iters";
   const auto iterations = flags.integer(kFlag);
   if (!iterations) return;

@@ -21,6 +21,7 @@ constexpr std::string_view kIncidentalGroups[] = {"Parallelism",
                                                   "Logging",
                                                   "Overriding",
                                                   "Replacing outputs",
+                                                  "Validation",
                                                   "Batches of validation"};
 constexpr std::string_view kIncidentalFlags[] = {"--new-data",
                                                  "--lora-base",

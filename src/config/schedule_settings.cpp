@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <functional>
 
+#include "config/batch_phases.h"
 #include "config/flags/value_type.h"
 #include "config/instruction_settings.h"
 #include "config/validation_batches.h"
@@ -52,6 +53,25 @@ void compare_with_file(const RunSchedule& schedule, const Flags& flags,
   }
 }
 
+void take_largest_phase(RunSchedule& schedule, const Flags& flags, Findings& findings) {
+  const int64_t largest = std::ranges::max(schedule.phases, {}, &BatchPhase::size).size;
+  if (flags.has("--global-batch-size") && schedule.global_batch != largest) {
+    findings.problem(
+        "--global-batch-size {} is not the largest batch of --step-batch-size-schedule, {}; remove "
+        "one of the two",
+        schedule.global_batch, largest);
+  }
+  schedule.global_batch = largest;
+}
+
+void decrease_batch(RunSchedule& schedule, int64_t round, Findings& findings) {
+  if (schedule.global_batch % round == 0 || schedule.global_batch < round) return;
+  schedule.asked_batch = schedule.global_batch;
+  schedule.global_batch -= schedule.global_batch % round;
+  findings.note("--decrease-batch-size-if-needed: a step has {} samples in place of {}",
+                schedule.global_batch, *schedule.asked_batch);
+}
+
 /// Returns whether the sizes are known and consistent.
 bool read_batch_sizes(RunSchedule& schedule, const Flags& flags, const DeepSpeedFile& deepspeed,
                       int dp, Findings& findings) {
@@ -65,6 +85,12 @@ bool read_batch_sizes(RunSchedule& schedule, const Flags& flags, const DeepSpeed
   const int64_t filed =
       deepspeed.integer(kFileGlobal).value_or(round * deepspeed.integer(kFileSteps).value_or(1));
   schedule.global_batch = flags.integer("--global-batch-size").value_or(filed);
+  schedule.phases = read_batch_phases(flags, schedule.seq_length, findings);
+  if (!schedule.phases.empty()) {
+    take_largest_phase(schedule, flags, findings);
+  } else if (flags.has("--decrease-batch-size-if-needed")) {
+    decrease_batch(schedule, round, findings);
+  }
   if (static_cast<double>(schedule.global_batch) > kMaxBatch) {
     findings.problem("a global batch of {} is above the limit of {}; lower --micro-batch-size",
                      schedule.global_batch, kMaxBatch);
@@ -74,8 +100,8 @@ bool read_batch_sizes(RunSchedule& schedule, const Flags& flags, const DeepSpeed
   if (!micro || flags.is_faulty("--global-batch-size")) return false;
   if (schedule.global_batch % round != 0) {
     findings.problem(
-        "--global-batch-size {} is not a multiple of --micro-batch-size {} x {} "
-        "data-parallel ranks",
+        "{} {} is not a multiple of --micro-batch-size {} x {} data-parallel ranks",
+        schedule.phases.empty() ? "--global-batch-size" : "--step-batch-size-schedule's batch of",
         schedule.global_batch, schedule.micro_batch, dp);
     return false;
   }
@@ -115,7 +141,8 @@ void read_length(RunSchedule& schedule, const Flags& flags, Findings& findings) 
   findings.at_most_one_of({"--train-iters", "--train-samples"});
   schedule.train_tokens = flags.integer("--train-tokens");
   schedule.eval_interval = *flags.integer("--eval-interval");
-  schedule.eval_iters = *flags.integer("--eval-iters");
+  // A whole part is measured whatever the count, and no batches need be laid out for it.
+  schedule.eval_iters = flags.has("--full-validation") ? 1 : *flags.integer("--eval-iters");
   if (flags.has("--train-samples") && !flags.has("--train-iters")) {
     schedule.train_samples = flags.integer("--train-samples");
   } else {
@@ -241,6 +268,17 @@ void check_interleaving(const RunSchedule& schedule, const MeshShape& mesh, Find
       "an interleaved pipeline needs a microbatch count that is a multiple of its {} "
       "stages, but {} gives a batch of {}; make it a multiple of {}",
       mesh.pp, flag, size, round);
+}
+
+void check_batches_ahead(const RunSchedule& schedule, const TrainingState* resumed, int dp,
+                         int interleaved_stages, Findings& findings) {
+  const int64_t round = schedule.micro_batch * dp;
+  if (schedule.global_batch % round != 0) return;  // That is a problem already.
+  std::string what =
+      fmt::format("--micro-batch-size {} x {} data-parallel ranks", schedule.micro_batch, dp);
+  if (interleaved_stages > 1) what += fmt::format(" x {} interleaved stages", interleaved_stages);
+  check_batch_phases(schedule, resumed != nullptr ? resumed->progress.samples : 0,
+                     round * interleaved_stages, what, findings);
 }
 
 void check_microbatch_tokens(int64_t micro_batch, int64_t seq_length, Findings& findings,

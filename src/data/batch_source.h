@@ -17,6 +17,7 @@ struct SampleOrigin {
   /// Its number before the cyclic loader reorders, and how many that loader draws from.
   int64_t row = 0;
   int64_t row_count = 0;
+  int64_t set = 0;  ///< Its place in a blend.
 };
 
 /// The passages retrieved for one sample's chunks.

@@ -80,6 +80,8 @@ void pad(Microbatch& batch, int64_t multiple) {
 
 }  // namespace
 
+int64_t Microbatch::sample_of(int64_t token) const { return token_keys[token] >> kPlaceBits; }
+
 double Microbatch::loss_weight() const {
   return std::accumulate(loss_mask.begin(), loss_mask.end(), 0.0);
 }

@@ -28,6 +28,8 @@ struct Microbatch {
   int64_t real_tokens = 0;            ///< Theirs, without the filling.
 
   int64_t token_count() const { return static_cast<int64_t>(tokens.size()); }
+  /// The sample number in that token's key.
+  int64_t sample_of(int64_t token) const;
   /// The sum of the loss mask.
   double loss_weight() const;
 };

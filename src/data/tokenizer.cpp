@@ -130,6 +130,7 @@ std::optional<TokenizerKind> megatron_kind(std::string_view type) {
       {"SentencePieceTokenizer", TokenizerKind::marked_sentencepiece},
       {"HuggingFaceTokenizer", TokenizerKind::transformers},
       {"MultimodalTokenizer", TokenizerKind::transformers},
+      {"SFTTokenizer", TokenizerKind::transformers},
       {"HFTokenizer", TokenizerKind::transformers},
       {"PretrainedFromHF", TokenizerKind::transformers}};
   for (const auto& [name, kind] : kTypes) {

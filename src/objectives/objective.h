@@ -32,6 +32,7 @@ struct Score {
 
   double loss;
   std::vector<NamedLoss> details;
+  std::vector<NamedLoss> by_set;  ///< Of those sets of a blend that had tokens in it.
 };
 
 struct ObjectiveTraits {

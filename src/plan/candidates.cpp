@@ -42,7 +42,9 @@ std::optional<PipelineSplit> split_into(int64_t layers, int stages, int chunks) 
 
 bool batches_divide(const RunSchedule& schedule, int64_t round) {
   const auto& ramp = schedule.rampup;
-  return schedule.global_batch % round == 0 &&
+  const auto divides = [&](int64_t size) { return size % round == 0; };
+  return divides(schedule.global_batch) &&
+         std::ranges::all_of(schedule.phases, divides, &BatchPhase::size) &&
          (!ramp || (ramp->start % round == 0 && ramp->increment % round == 0));
 }
 

@@ -121,8 +121,7 @@ void discount_imbalance(Forecast& forecast, const TrainConfig& config,
   const int64_t fewest = config.execution.pipeline.chunks_per_rank > 1 ? config.mesh.pp : 1;
   TrainConfig even = config;
   even.execution.assumed_imbalance = 1;
-  even.schedule.global_batch = fewest * config.schedule.micro_batch * config.mesh.dp;
-  even.schedule.rampup.reset();
+  even.schedule.fix_batch(fewest * config.schedule.micro_batch * config.mesh.dp);
   const double flops = forecast_run(even, samples, {}, Coverage::one_pipeline).executed_flops;
   forecast.executed_flops =
       flops * static_cast<double>(microbatches_per_rank(config)) / static_cast<double>(fewest);

@@ -98,7 +98,7 @@ std::string flags_of(const LayoutChoice& choice, const Flags& flags, const Train
     text += " --optimizer-offload-fraction 1";
   if (flags.integer("--micro-batch-size") != choice.micro_batch)
     text += fmt::format(" --micro-batch-size {}", choice.micro_batch);
-  if (!flags.has("--global-batch-size"))
+  if (!flags.has("--global-batch-size") && run.schedule.phases.empty())
     text += fmt::format(" --global-batch-size {}", run.schedule.global_batch);
   return text;
 }

@@ -71,7 +71,11 @@ std::string describe_run(const Plan& plan) {
          line("step", fmt::format("{} samples of {} tokens; each replica takes {} x {}",
                                   schedule.global_batch, plan.seq_length,
                                   schedule.global_batch / schedule.micro_batch / mesh.dp,
-                                  schedule.micro_batch));
+                                  schedule.micro_batch)) +
+         (schedule.phases.size() > 1
+              ? line("batch", fmt::format("that is the largest; the first step has {}",
+                                          schedule.phases.front().size))
+              : "");
 }
 
 std::string stage_table(const Forecast& forecast) {

@@ -26,8 +26,7 @@ PartCost cost_of_stub(TrainConfig config, int64_t layers, int64_t with_experts,
   mesh.pp = mesh.shard_copies = 1;
   // Steps of one microbatch and of two stand for a longer one. They differ by a microbatch alone.
   constexpr int64_t kMicrobatches = 3;
-  config.schedule.global_batch = kMicrobatches * config.schedule.micro_batch * mesh.dp;
-  config.schedule.rampup.reset();
+  config.schedule.fix_batch(kMicrobatches * config.schedule.micro_batch * mesh.dp);
   const Rehearsal rehearsal(config, samples, hardware.rates);
   const RehearsedRank rank = std::move(rehearsal.run_pipeline(0).front());
   const std::vector<double> marks = replay(mesh, {&rank.trace, 1}, hardware.network);

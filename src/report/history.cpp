@@ -54,6 +54,16 @@ std::vector<double> side_losses_in(const Json& line, std::vector<std::string>& n
   return values;
 }
 
+std::map<std::string, double> set_losses_in(const Json& line) {
+  std::map<std::string, double> losses;
+  const auto sets = line.find("valid_sets");
+  if (sets == line.end() || !sets->is_object()) return losses;
+  for (const auto& set : sets->items()) {
+    if (set.value().is_number()) losses[set.key()] = set.value().get<double>();
+  }
+  return losses;
+}
+
 bool lists_loads(const Json& line) {
   const auto layers = line.find("tokens_per_expert");
   if (layers == line.end() || !layers->is_array() || layers->empty()) return false;
@@ -74,7 +84,7 @@ bool add_line(RunHistory& run, std::vector<LoadsLine>& loads, std::string_view t
   const auto iteration = static_cast<int64_t>(number);
   if (line.contains("valid_loss")) {
     drop_from(run.validations, iteration);
-    run.validations.push_back({iteration, number_in(line, "valid_loss")});
+    run.validations.push_back({iteration, number_in(line, "valid_loss"), set_losses_in(line)});
   }
   if (!line.contains("loss")) return line.contains("valid_loss") || line.contains("test_loss");
 

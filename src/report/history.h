@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -28,6 +29,7 @@ struct RunHistory {
   struct Validation {
     int64_t iteration = 0;
     double loss = 0;
+    std::map<std::string, double> by_set;
   };
   struct Loads {
     int64_t iteration = 0;

@@ -84,12 +84,17 @@ std::string series(const RunHistory& run, Value value) {
   return json_list(points);
 }
 
-std::string validation_series(const RunHistory& run) {
+/// That of one `set`, or else of all the validation data.
+std::string validation_series(const RunHistory& run, const std::string* set = nullptr) {
   const auto width = static_cast<size_t>(ceil_div(std::ssize(run.validations), kMostPoints));
   std::string points;
   Spread spread;
-  for (size_t count = 0; const auto& [iteration, loss] : run.validations) {
-    spread.add(loss);
+  for (size_t count = 0; const auto& [iteration, loss, by_set] : run.validations) {
+    if (set == nullptr) {
+      spread.add(loss);
+    } else if (const auto own = by_set.find(*set); own != by_set.end()) {
+      spread.add(own->second);
+    }
     ++count;
     if (count % width != 0 && count < run.validations.size()) continue;
     const auto step = std::ranges::lower_bound(run.steps, iteration, {}, &Step::iteration);
@@ -102,19 +107,45 @@ std::string validation_series(const RunHistory& run) {
 /// A chart that the page has only if some run has values for it.
 struct OptionalChart {
   std::string title;
-  std::function<double(const RunHistory&, const Step&)> value;
+  std::function<std::string(const RunHistory&)> points;
+  bool is_noisy = true;
 };
 
 OptionalChart side_loss_chart(const std::string& name) {
-  return {name, [name](const RunHistory& run, const Step& step) -> double {
+  return {name, [name](const RunHistory& run) {
             const auto& names = run.side_loss_names;
             const auto place = static_cast<size_t>(std::ranges::find(names, name) - names.begin());
-            return place < step.side_losses.size() ? step.side_losses[place] : NAN;
+            return series(run, [&](const Step& step) -> double {
+              return place < step.side_losses.size() ? step.side_losses[place] : NAN;
+            });
           }};
 }
 
-std::vector<OptionalChart> optional_charts(std::span<const RunHistory> runs) {
+/// One for each set of a blend; of many, for those that were measured most often.
+std::vector<OptionalChart> set_charts(std::span<const RunHistory> runs) {
+  constexpr size_t kMostSets = 32;
+  std::map<std::string, int64_t> counts;
+  for (const RunHistory& run : runs) {
+    for (const auto& validation : run.validations) {
+      for (const auto& [name, loss] : validation.by_set) ++counts[name];
+    }
+  }
+  std::vector<std::pair<std::string, int64_t>> sets(counts.begin(), counts.end());
+  std::ranges::stable_sort(sets, std::greater(), [](const auto& set) { return set.second; });
+  sets.resize(std::min(sets.size(), kMostSets));
   std::vector<OptionalChart> charts;
+  charts.reserve(sets.size());
+  for (const auto& set : sets) {
+    charts.push_back(
+        {"Validation loss: " + set.first,
+         [name = set.first](const RunHistory& run) { return validation_series(run, &name); },
+         false});
+  }
+  return charts;
+}
+
+std::vector<OptionalChart> optional_charts(std::span<const RunHistory> runs) {
+  std::vector<OptionalChart> charts = set_charts(runs);
   for (const RunHistory& run : runs) {
     for (const std::string& name : run.side_loss_names) {
       if (std::ranges::count(charts, name, &OptionalChart::title) == 0)
@@ -126,7 +157,7 @@ std::vector<OptionalChart> optional_charts(std::span<const RunHistory> runs) {
       return spread_of(run.steps, field).count > 0;
     };
     if (std::ranges::none_of(runs, has_values)) return;
-    charts.push_back({title, [field](const RunHistory&, const Step& step) { return step.*field; }});
+    charts.push_back({title, [field](const RunHistory& run) { return series(run, field); }});
   };
   offer("Dropped tokens", &Step::dropped_tokens);
   offer("Load of the busiest expert, over the mean", &Step::max_expert_load);
@@ -143,8 +174,7 @@ std::string loads_data(const RunHistory::Loads& loads) {
 std::string chart_data(const RunHistory& run, std::span<const OptionalChart> charts) {
   std::string optional;
   for (size_t number = 0; number < charts.size(); ++number) {
-    const auto value = [&](const Step& step) { return charts[number].value(run, step); };
-    optional += fmt::format(R"(,"optional{}":{})", number, series(run, value));
+    optional += fmt::format(R"(,"optional{}":{})", number, charts[number].points(run));
   }
   return fmt::format(R"({{"loss":{},"valid":{},"lr":{},"grad":{},"speed":{},"loads":{}{}}},)",
                      series(run, &Step::loss), validation_series(run), series(run, &Step::lr),
@@ -156,8 +186,9 @@ std::string optional_sections(std::span<const RunHistory> runs,
                               std::span<const OptionalChart> charts) {
   std::string html;
   for (size_t number = 0; number < charts.size(); ++number) {
-    html += fmt::format("<section data-series=\"optional{}\" data-noisy><h2>{}</h2></section>\n",
-                        number, as_html_text(charts[number].title));
+    html += fmt::format("<section data-series=\"optional{}\"{}><h2>{}</h2></section>\n", number,
+                        charts[number].is_noisy ? " data-noisy" : "",
+                        as_html_text(charts[number].title));
   }
   for (size_t number = 0; number < runs.size(); ++number) {
     const RunHistory::Loads& loads = runs[number].last_loads;

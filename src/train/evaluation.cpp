@@ -4,6 +4,7 @@
 
 #include "comm/collectives.h"
 #include "formats/loading.h"
+#include "train/set_losses.h"
 
 namespace bevatron {
 
@@ -90,6 +91,46 @@ std::optional<Measurement> evaluate(Model& model, Backend& backend, Mesh& mesh,
   if (objective.traits().needs_companions && !add_batches(true)) return std::nullopt;
   if (!add_batches(false)) return std::nullopt;
   return Measurement{objective.score(sums, weight), weight};
+}
+
+std::optional<Measurement> evaluate_sets(Model& model, Backend& backend, Mesh& mesh,
+                                         const BatchSource& source, const BatchRequest& first,
+                                         int64_t batches, std::span<const std::string> names,
+                                         const std::function<bool(int64_t)>& carry_on) {
+  const Objective& objective = model.objective();
+  SetLosses apart(source, objective, std::ssize(names));
+  const int64_t count = objective.traits().totals;
+  const int64_t all = apart.traits().totals;
+  Executor executor = make_executor(model, backend, mesh);
+  std::vector<double> sums(all + names.size());  // Then each set's weight.
+  BatchRequest request = first;
+  for (int64_t done = 1; done <= batches; ++done, request.first_sample += request.global_batch) {
+    const Tensor totals = backend.zeros(DType::f64, {all});
+    executor.evaluate(load_microbatches(apart, request), totals, &apart);
+    const std::vector<double> weights = apart.take_weights();
+    std::vector<double> terms(sums.size() + 1);  // Then the votes to give up.
+    if (mesh.tp->rank() == 0 && mesh.pp->rank() == mesh.pp->size() - 1) {
+      std::ranges::copy(backend.to_host(totals).values<double>(), terms.begin());
+      std::ranges::copy(weights, terms.begin() + all);
+    }
+    terms.back() = carry_on(done) ? 0 : 1;
+    all_reduce(*mesh.world, terms, Reduction::sum, "the evaluation's loss");
+    if (terms.back() > 0) return std::nullopt;
+    std::ranges::transform(sums, terms, sums.begin(), std::plus());
+  }
+  std::vector<double> together(count);
+  std::vector<NamedLoss> by_set;
+  double weight = 0;
+  for (size_t set = 0; set < names.size(); ++set) {
+    const auto own = std::span(sums).subspan(set * count, count);
+    const double own_weight = sums[all + set];
+    std::ranges::transform(together, own, together.begin(), std::plus());
+    weight += own_weight;
+    if (own_weight > 0) by_set.push_back({names[set], objective.score(own, own_weight).loss});
+  }
+  Measurement result{objective.score(together, weight), weight};
+  result.score.by_set = std::move(by_set);
+  return result;
 }
 
 }  // namespace bevatron

@@ -40,4 +40,10 @@ std::optional<Measurement> evaluate(Model& model, Backend& backend, Mesh& mesh,
                                     const BatchSource& source, const BatchRequest& first,
                                     int64_t batches, const std::function<bool(int64_t)>& carry_on);
 
+/// The same for a blend, with the loss of each of its sets too, which have these `names`.
+std::optional<Measurement> evaluate_sets(Model& model, Backend& backend, Mesh& mesh,
+                                         const BatchSource& source, const BatchRequest& first,
+                                         int64_t batches, std::span<const std::string> names,
+                                         const std::function<bool(int64_t)>& carry_on);
+
 }  // namespace bevatron

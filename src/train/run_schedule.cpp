@@ -8,6 +8,8 @@ namespace {
 
 /// The batch size after `consumed` samples, with Megatron's floating-point rounding.
 int64_t batch_size_at(const RunSchedule& schedule, int64_t consumed) {
+  if (const auto& phases = schedule.phases; !phases.empty())
+    return (std::ranges::upper_bound(phases, consumed, {}, &BatchPhase::first_sample) - 1)->size;
   if (!schedule.rampup) return schedule.global_batch;
   const BatchRampup& ramp = *schedule.rampup;
   const int64_t increments = (schedule.global_batch - ramp.start) / ramp.increment;
@@ -32,6 +34,23 @@ int64_t steps_of_equal_size(const RunSchedule& schedule, int64_t consumed, int64
   return known;
 }
 
+/// How far a run in phases has come once it has reached either limit.
+Progress walk_phases(const std::vector<BatchPhase>& phases, int64_t iterations, int64_t samples) {
+  Progress done;
+  for (size_t k = 0; k < phases.size(); ++k) {
+    const int64_t end =
+        k + 1 < phases.size() ? std::min(phases[k + 1].first_sample, samples) : samples;
+    if (done.samples >= end) continue;
+    const int64_t steps =
+        std::min(ceil_div(end - done.samples, phases[k].size), iterations - done.iteration);
+    done.iteration += steps;
+    done.samples += steps * phases[k].size;
+  }
+  return done;
+}
+
+constexpr int64_t kEndless = int64_t{1} << 62;
+
 }  // namespace
 
 int64_t Curriculum::length_at(int64_t iteration) const {
@@ -49,8 +68,21 @@ int64_t Curriculum::length_at(int64_t iteration) const {
   return std::min(length - length % length_step, max_length);
 }
 
+void RunSchedule::fix_batch(int64_t size) {
+  global_batch = size;
+  rampup.reset();
+  phases.clear();
+  asked_batch.reset();
+}
+
+int64_t RunSchedule::samples_in(int64_t iterations) const {
+  if (phases.empty()) return iterations * asked_batch.value_or(global_batch);
+  return walk_phases(phases, iterations, kEndless).samples;
+}
+
 int64_t RunSchedule::total_iterations() const {
   if (train_iters) return *train_iters;
+  if (!phases.empty()) return walk_phases(phases, kEndless, *train_samples).iteration;
   int64_t iterations = 0;
   int64_t consumed = 0;
   if (rampup) {
@@ -86,6 +118,8 @@ bool RunSchedule::ends_epoch(const Progress& done) const {
 
 bool RunSchedule::finished(const Progress& done) const {
   if (train_tokens && done.tokens >= *train_tokens) return true;
+  // As in Megatron, the last step of a run in phases may go past its length.
+  if (train_samples && !phases.empty()) return done.samples >= *train_samples;
   // Counting samples gives the same end as total_iterations(), and stays right for a run that was
   // resumed with another batch size.
   if (train_samples) return done.samples + batch_size_at(*this, done.samples) > *train_samples;
@@ -98,7 +132,7 @@ PerPart<int64_t> RunSchedule::requested_samples() const {
   const int64_t unvalidated = std::clamp<int64_t>(first_eval_iteration - 1, 0, iterations);
   const int64_t evaluations =
       (eval_interval > 0 ? iterations / eval_interval - unvalidated / eval_interval : 0) + 1;
-  return {train_samples ? *train_samples : iterations * global_batch,
+  return {train_samples ? *train_samples : samples_in(iterations),
           evaluations * eval_iters * eval_batch(), eval_iters * eval_batch()};
 }
 

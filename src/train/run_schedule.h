@@ -16,6 +16,12 @@ struct BatchRampup {
   int64_t samples = 0;
 };
 
+/// An entry of --step-batch-size-schedule.
+struct BatchPhase {
+  int64_t first_sample = 0;  ///< A step that begins here or later has this size.
+  int64_t size = 0;
+};
+
 /// DeepSpeed's sequence-length curriculum.
 struct Curriculum {
   int64_t min_length = 0;
@@ -67,7 +73,7 @@ constexpr Progress after_step(Progress done, const StepSize& size) {
 /// How large each step is, and when the run evaluates and ends.
 struct RunSchedule {
   int64_t micro_batch = 0;
-  int64_t global_batch = 0;
+  int64_t global_batch = 0;  ///< The largest, where steps differ.
   int64_t seq_length = 0;
   std::optional<BatchRampup> rampup;
   std::optional<Curriculum> curriculum;
@@ -85,9 +91,18 @@ struct RunSchedule {
   std::optional<int64_t> own_eval_micro_batch;
   /// Set where the data is laid out for another length than the run has.
   std::optional<PerPart<int64_t>> fixed_request;
+  /// Rising from sample 0, or empty. They exclude `rampup` and `epochs`.
+  std::vector<BatchPhase> phases;
+  /// The batch that was asked for, where global_batch has been lowered to fit the ranks.
+  std::optional<int64_t> asked_batch;
+  PerPart<bool> measured_whole{};  ///< The parts of which each evaluation takes everything.
 
   int64_t eval_batch() const { return own_eval_batch.value_or(global_batch); }
   int64_t eval_micro_batch() const { return own_eval_micro_batch.value_or(micro_batch); }
+  /// Every step then has `size` samples.
+  void fix_batch(int64_t size);
+  /// The samples that a length in steps stands for. The number of ranks does not change them.
+  int64_t samples_in(int64_t iterations) const;
   /// Megatron's train_iters, also where the length is given in samples.
   int64_t total_iterations() const;
   /// The step that follows `done`.

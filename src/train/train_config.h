@@ -69,7 +69,8 @@ struct TrainConfig {
   double exit_after_seconds = 0;
 
   ReportConfig report;
-  std::vector<std::string> flags;  ///< The command line, to be kept in checkpoints.
+  std::vector<std::string> validation_sets;  ///< Their names, where each has a loss of its own.
+  std::vector<std::string> flags;            ///< The command line, to be kept in checkpoints.
 };
 
 }  // namespace bevatron

@@ -91,8 +91,14 @@ class Trainer {
     DataSettings settings = settings_for_rank(config_.data, site_.mesh);
     settings.order = order;
     if (state_.data) settings.history = std::make_shared<DataHistory>(*state_.data);
-    sources_ =
-        data_.open(settings, requested_samples(config_), data_log(data_, site_.log, site_.mesh));
+    PerPart<int64_t> requested = requested_samples(config_);
+    for (const Part part : kParts) {
+      const auto index = static_cast<size_t>(part);
+      if (!schedule_.measured_whole[index]) continue;
+      wholes_[index] = data_.open_whole(settings, part, log_);
+      requested[index] = 0;
+    }
+    sources_ = data_.open(settings, requested, data_log(data_, site_.log, site_.mesh));
     if (world_.size() > 1) expect_same_inputs(world_, data_.facts_of(sources_));
     inputs_.emplace();
   }
@@ -193,6 +199,13 @@ class Trainer {
 
   BatchRequest request_after(const Progress& done) const {
     const StepSize size = schedule_.next_step(done);
+    // A resume that passes over a damaged checkpoint may come to a phase that was taken to be past.
+    if (size.batch_size % (schedule_.micro_batch * config_.mesh.dp) != 0) {
+      fail<UsageError>(
+          "step {} has a batch of {}, which is not a multiple of --micro-batch-size {} x {} "
+          "data-parallel ranks; go on with fewer",
+          done.iteration + 1, size.batch_size, schedule_.micro_batch, config_.mesh.dp);
+    }
     BatchRequest request = batch_request(model_, site_.mesh, schedule_.first_sample(done),
                                          size.batch_size, schedule_.micro_batch);
     request.max_length = size.seq_length;
@@ -233,6 +246,8 @@ class Trainer {
   /// The counter moves even if a stop request cuts this short, so a resumed run reads on from where
   /// an uninterrupted one would.
   void validate() {
+    if (const WholePart& whole = wholes_[static_cast<size_t>(Part::valid)]; whole.source)
+      return report_whole_loss(Evaluation::interval, whole);
     if (source(Part::valid) == nullptr || schedule_.eval_iters == 0) return;
     report_loss(Evaluation::interval, source(Part::valid), state_.progress.valid_samples,
                 schedule_.eval_iters);
@@ -242,21 +257,31 @@ class Trainer {
   /// Over the whole part where the data asks for that, and otherwise from `first_sample` on.
   void report_final_loss(Evaluation when, Part part, int64_t first_sample) {
     if (schedule_.eval_iters == 0) return;
+    if (const WholePart& whole = wholes_[static_cast<size_t>(part)]; whole.source)
+      return report_whole_loss(when, whole);
     if (!data_.traits().ends_with_whole_part) {
       return report_loss(when, source(part), first_sample, schedule_.eval_iters);
     }
-    const WholePart whole = data_.open_whole(config_.data, part, log_);
+    report_whole_loss(when, data_.open_whole(config_.data, part, log_));
+  }
+
+  void report_whole_loss(Evaluation when, const WholePart& whole) {
     report_loss(when, whole.source.get(), 0, ceil_div(whole.count, schedule_.eval_batch()));
   }
 
   void report_loss(Evaluation when, const BatchSource* samples, int64_t first_sample,
                    int64_t batches) {
     if (samples == nullptr) return;
+    const ReferencedSamples source(*samples, references_);
+    const BatchRequest first = batch_request(model_, site_.mesh, first_sample,
+                                             schedule_.eval_batch(), schedule_.eval_micro_batch());
+    const auto carry_on = [&](int64_t) { return !stop_requested(); };
+    const std::vector<std::string>& sets = config_.validation_sets;
     const auto result =
-        evaluate(model_, site_.backend, site_.mesh, ReferencedSamples(*samples, references_),
-                 batch_request(model_, site_.mesh, first_sample, schedule_.eval_batch(),
-                               schedule_.eval_micro_batch()),
-                 batches, [&](int64_t) { return !stop_requested(); });
+        sets.empty() || when == Evaluation::final_test
+            ? evaluate(model_, site_.backend, site_.mesh, source, first, batches, carry_on)
+            : evaluate_sets(model_, site_.backend, site_.mesh, source, first, batches, sets,
+                            carry_on);
     if (result && reporter_) reporter_->evaluation(when, state_.progress, result->score);
   }
 
@@ -350,6 +375,7 @@ class Trainer {
   Model model_;
   std::optional<CheckpointSaver> saver_;
   OpenParts sources_;
+  PerPart<WholePart> wholes_;           ///< Those that each evaluation measures whole.
   std::optional<MappedInputs> inputs_;  ///< The files of sources_.
   std::unique_ptr<Reporter> reporter_;  ///< On the last rank only.
   std::optional<Learner> learner_;

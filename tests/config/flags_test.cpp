@@ -88,10 +88,9 @@ TEST(Flags, NameTheFlagAndTheBadValue) {
 
 TEST(Flags, RefuseWhatWouldChangeTheMathsUnlessItIsNeutral) {
   EXPECT_EQ(problems_of("--optimizer adam --cpu-offloading-num-layers=0 --num-experts 1"), "");
-  EXPECT_TRUE(mentions(
-      problems_of("--remote-device nvme --cpu-offloading-num-layers 8 --use-mup --sft"),
-      {"--remote-device nvme is refused", "only none", "--cpu-offloading-num-layers 8 is refused",
-       "--use-mup is refused", "chosen with --dataset LLama-SFT"}));
+  EXPECT_TRUE(mentions(problems_of("--remote-device nvme --cpu-offloading-num-layers 8 --use-mup"),
+                       {"--remote-device nvme is refused", "only none",
+                        "--cpu-offloading-num-layers 8 is refused", "--use-mup is refused"}));
   EXPECT_TRUE(mentions(problems_of("--fp8-hybrid", Command::generate), {"refused"}));
 }
 

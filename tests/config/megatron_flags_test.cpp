@@ -50,6 +50,8 @@ TEST(MegatronsFlags, AreAllKnownWithTheirCountsOfValues) {
       ADD_FAILURE() << flag.name << " is no flag of `train`";
     } else if (spec->treatment == Treatment::refused || flag.name == "--lazy-mpu-init") {
       continue;  // The latter took a value in older versions.
+    } else if (flag.name == "--step-batch-size-schedule") {
+      EXPECT_GT(spec->type.max_words, 1);  // Megatron's own example leaves its value unquoted.
     } else if (const auto count = parse_integer(flag.count)) {
       EXPECT_EQ(spec->type.max_words, *count) << flag.name;
     } else {

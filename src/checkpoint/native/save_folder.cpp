@@ -10,6 +10,8 @@ SaveFolder::SaveFolder(const SaveConfig& config, const Log& log)
     : claim_(config.folder, log),
       keep_last_(config.keep_last),
       replaces_from_(config.replaces_from),
+      retain_interval_(config.retain_interval),
+      passing_(config.passing),
       log_(log) {
   if (config.expects_vacant && is_present(claim_.folder() / kTrackerName)) {
     fail("another job has saved to --save {} since this one started; give each a folder of its own",
@@ -46,7 +48,11 @@ std::vector<Path> SaveFolder::commit() {
       if (entry.replaced) settle_replaced(entry.path);
     }
     if (const auto first = std::exchange(replaces_from_, std::nullopt)) retire_other_run(*first);
-    if (keep_last_ > 0) delete_old_checkpoints();
+    if (keep_last_ > 0) {
+      delete_old_checkpoints();
+    } else if (retain_interval_ > 0) {
+      delete_passing();
+    }
   } catch (const Error& error) {
     log_.warn("the checkpoint is saved, but older ones were not cleared away: {}", error.what());
   }
@@ -87,8 +93,22 @@ void SaveFolder::delete_old_checkpoints() {
   int64_t seen = 0;
   for (const IterationFolder& entry : list_iterations(claim_.folder())) {
     if (entry.iteration > iteration_ || format_of(entry.path) != CheckpointFormat::native) continue;
-    if (++seen > keep_last_) remove(entry.path);
+    if (++seen > keep_last_ && !is_retained(entry.iteration)) remove(entry.path);
   }
+}
+
+bool SaveFolder::is_retained(int64_t iteration) const {
+  return retain_interval_ > 0 && iteration % retain_interval_ == 0;
+}
+
+// As in Megatron, a link in its place stays.
+void SaveFolder::delete_passing() {
+  const std::optional<int64_t> before = std::exchange(passing_, iteration_);
+  if (!before || *before >= iteration_ || is_retained(*before)) return;
+  const Path checkpoint = claim_.folder() / iteration_folder_name(*before);
+  std::error_code ignored;
+  if (!is_symlink(checkpoint, ignored) && format_of(checkpoint) == CheckpointFormat::native)
+    remove(checkpoint);
 }
 
 // It loses its name first, so that a half-deleted checkpoint is never offered.

@@ -27,11 +27,15 @@ class SaveFolder {
   void retire(const Path& checkpoint, const Path& name);
   void retire_other_run(int64_t first_iteration);
   void delete_old_checkpoints();
+  void delete_passing();
+  bool is_retained(int64_t iteration) const;
   void remove(const Path& checkpoint);
 
   FolderClaim claim_;
   int64_t keep_last_;
   std::optional<int64_t> replaces_from_;
+  int64_t retain_interval_;
+  std::optional<int64_t> passing_;  ///< The run's save before this one.
   Log log_;
   int64_t iteration_ = 0;
   Path scratch_;

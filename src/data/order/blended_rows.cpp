@@ -21,7 +21,9 @@ class Blender final : public Rows {
       std::call_once(counted_, [&] { taken_ = turns_.counts_before(size_); });
       within += number / size_ * taken_[source];
     }
-    return as_row(number, sources_[source]->read(within, row));
+    SampleOrigin origin = sources_[source]->read(within, row);
+    origin.set = source;
+    return as_row(number, std::move(origin));
   }
 
  private:

@@ -210,6 +210,7 @@ class FileOrderSource final : public BatchSource {
     const int64_t place = (number - file.first_sample) * seq_length_;
     std::vector<int32_t> row(std::min(seq_length_ + 1, file.tokens - place));
     SampleOrigin origin = file.stream.read(place, row);
+    origin.set = &file - files_.data();
     Sample sample = rules_.make_sample(row);
     sample.origin = std::move(origin);
     return sample;

@@ -81,15 +81,20 @@ class LogReporter final : public Reporter {
 
   void evaluation(Evaluation when, const Progress& progress, const Score& score) override {
     constexpr std::array kOccasions{"", " on validation set", " on test set"};
-    std::string line =
-        fmt::format(" validation loss at iteration {}{} | lm loss value: {:.6E} | ",
-                    progress.iteration, kOccasions[static_cast<size_t>(when)], score.loss);
-    // Only the next-token loss has no details, and only it has a perplexity.
-    if (score.details.empty())
-      line += fmt::format("lm loss PPL: {:.6E} | ", perplexity_of(score.loss));
+    const auto line_of = [&](std::string_view suffix, double loss) {
+      std::string line =
+          fmt::format(" validation{} loss at iteration {}{} | lm loss value: {:.6E} | ", suffix,
+                      progress.iteration, kOccasions[static_cast<size_t>(when)], loss);
+      // Only the next-token loss has no details, and only it has a perplexity.
+      if (score.details.empty()) line += fmt::format("lm loss PPL: {:.6E} | ", perplexity_of(loss));
+      return line;
+    };
+    std::string lines = line_of("", score.loss);
     for (const auto& [name, value] : score.details)
-      line += fmt::format("{}: {:.6E} | ", name, value);
-    log_.info("{0}\n{1}\n{0}", std::string(line.size() + 1, '-'), line);
+      lines += fmt::format("{}: {:.6E} | ", name, value);
+    const std::string rule(lines.size() + 1, '-');
+    for (const auto& [name, loss] : score.by_set) lines += "\n" + line_of("-" + name, loss);
+    log_.info("{0}\n{1}\n{0}", rule, lines);
   }
 
  private:

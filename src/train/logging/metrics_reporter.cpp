@@ -57,6 +57,7 @@ class MetricsReporter final : public Reporter {
     const std::string part = when == Evaluation::final_test ? "test_" : "valid_";
     OrderedJson line{{"iteration", progress.iteration}, {part + "loss", score.loss}};
     for (const auto& [name, value] : score.details) line[part + name] = value;
+    for (const auto& [name, loss] : score.by_set) line[part + "sets"][name] = loss;
     file_.write(json_text(line) + '\n');
   }
 

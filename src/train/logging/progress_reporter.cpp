@@ -31,6 +31,7 @@ class ProgressReporter final : public Reporter {
     if (before_ && validates) line += fmt::format(", from {:.4f}", *before_);
     for (const auto& [name, value] : score.details)
       line += fmt::format(" | {} {:.4f}", name, value);
+    for (const auto& [name, loss] : score.by_set) line += fmt::format(" | {} {:.4f}", name, loss);
     log_.info("{}", line);
     if (progress.iteration == 0 && validates) before_ = score.loss;
   }

@@ -56,9 +56,14 @@ class TensorBoardReporter final : public Reporter {
   void evaluation(Evaluation when, const Progress& progress, const Score& score) override {
     const std::string part = when == Evaluation::final_test ? " test" : " validation";
     Scalars scalars{progress, config_.consumed_tokens};
-    scalars.add("lm loss" + part, score.loss);
-    if (config_.tensorboard_perplexity && score.details.empty())
-      scalars.add("lm loss" + part + " ppl", perplexity_of(score.loss));
+    const auto add_loss = [&](const std::string& tag, double loss) {
+      scalars.add(tag, loss);
+      if (config_.tensorboard_perplexity && score.details.empty())
+        scalars.add(tag + " ppl", perplexity_of(loss));
+    };
+    add_loss("lm loss" + part, score.loss);
+    for (const auto& [name, loss] : score.by_set)
+      add_loss(fmt::format("lm loss{}-{}", part, name), loss);
     for (const auto& [name, value] : score.details) {
       if (std::isfinite(value)) scalars.add(name + part, value);
     }

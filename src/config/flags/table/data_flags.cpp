@@ -10,7 +10,7 @@ constexpr FlagSpec kTokenizer[] = {
     flag("--tokenizer-type",
          choice("GPT2BPETokenizer|HuggingFaceTokenizer|GPTSentencePieceTokenizer|ByteTokenizer|"
                 "NullTokenizer|Llama2Tokenizer|SentencePieceTokenizer|HFTokenizer|"
-                "PretrainedFromHF|MultimodalTokenizer"),
+                "PretrainedFromHF|MultimodalTokenizer|SFTTokenizer"),
          "By default it follows from the files given, or comes from the checkpoint. ByteTokenizer "
          "has 256 bytes and an end token; NullTokenizer reads ids written as numbers."),
     flag("--vocab-file", path("FILE"), "The vocab.json of GPT2BPETokenizer."),
@@ -93,12 +93,45 @@ constexpr FlagSpec kInstructions[] = {
         .used_by({train, batches, eval, generate}),
 };
 
+constexpr FlagSpec kPacks[] = {
+    toggle("--sft",
+           "Read the data as Megatron's lines of `messages`. A line is a sample, in which each "
+           "system message begins a conversation."),
+    flag("--sft-tokenizer-prompt-format",
+         choice("nemotron-h-aligned|nemotron-nano-v2|identity|default"),
+         "How those are written. The first three learn the assistant's turns; default is the "
+         "tokenizer's template, and learns every token.")
+        .by_default("nemotron-h-aligned"),
+};
+
+constexpr FlagSpec kInfilling[] = {
+    toggle("--fim-data", "Cut some documents in three, and move the middle to the end."),
+    flag("--fim-rate", kZeroToOne, "The share of the documents that are cut.").by_default("0.5"),
+    flag("--fim-spm-rate", kZeroToOne, "The share of those whose suffix comes before the prefix.")
+        .by_default("0.5"),
+    flag("--fim-split-sample", text("TOKEN"),
+         "Treat the fragments between these tokens apart, such as a repository's files."),
+    flag("--fim-fragment-rate", kZeroToOne,
+         "The share of a chosen document's fragments that are cut."),
+    flag("--fim-no-prefix", text("TEXT"), "Leave whole whatever begins with this."),
+    flag("--fim-prefix-token", text("TOKEN"), "Marks the prefix.").by_default("<fim_prefix>"),
+    flag("--fim-middle-token", text("TOKEN"), "Marks the middle.").by_default("<fim_middle>"),
+    flag("--fim-suffix-token", text("TOKEN"), "Marks the suffix.").by_default("<fim_suffix>"),
+    flag("--fim-pad-token", text("TOKEN"), "Fills a sample that has become shorter.")
+        .by_default("<fim_pad>"),
+    flag("--fim-eod-token", text("TOKEN"),
+         "Ends a document. If the tokenizer lacks the default, its own end token does.")
+        .by_default("<|endoftext|>"),
+};
+
 constexpr FlagGroup kDataGroups[] = {
     {"Tokenizer",
      {preprocess, train, batches, eval, generate, convert, inspect, retro},
      kTokenizer},
     {"Data", {train, batches, eval, retro}, kData},
     {"Instruction tuning", {train, batches, eval}, kInstructions},
+    {"Packed conversations", {train, batches, eval}, kPacks},
+    {"Fill in the middle", {train, batches}, kInfilling},
 };
 
 }  // namespace

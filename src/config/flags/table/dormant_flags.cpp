@@ -33,12 +33,6 @@ constexpr ForeignFlags kDormant[] = {
      "it applies only with --tensor-parallel-num-weight-shards"},
     {"--fp4-recipe= --fp4-quantizer-factory= --fp4-param-gather",
      "it applies only with --fp4-format"},
-    {"--sft-tokenizer-prompt-format=", "it applies only with --sft"},
-    {"--fim-rate= --fim-spm-rate= --fim-split-sample= --fim-fragment-rate= --fim-no-prefix= "
-     "--fim-prefix-token= --fim-middle-token= --fim-suffix-token= --fim-pad-token= "
-     "--fim-eod-token=",
-     "it applies only with --fim-data"},
-    {"--validation-set-names=...", "it applies only with --multiple-validation-sets"},
     {"--fp8-quantizer-factory=", "it applies only with --fp8-recipe custom"},
     {"--use-kitchen-attention --kitchen-attention-backend=",
      "it applies only with --kitchen-config-file or --kitchen-recipe-number"},

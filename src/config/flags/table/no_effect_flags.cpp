@@ -87,8 +87,6 @@ constexpr ForeignFlags kNoEffect[] = {
      "recomputation is the same with and without DeepSpeed"},
     {"--use-cpu-initialization --lazy-mpu-init= --no-initialization",
      "initial weights depend only on the seed"},
-    {"--decrease-batch-size-if-needed",
-     "a global batch that the ranks cannot share equally is always an error"},
     {"--data-impl= --dataset-impl= --mmap-warmup --no-mmap-bin-files",
      "data sets are always mapped, and their index tells their format"},
     {"--valid-num-workers= --num-dataset-builder-threads= --chunk-size= "

@@ -37,6 +37,9 @@ constexpr FlagSpec kSaving[] = {
     flag("--save-interval", integer(1, kMaxCount), "Steps between checkpoints.")
         .also("--persistent-save-interval"),
     flag("--keep-last-checkpoints", integer(1, kMaxCount), "Delete all but the newest N."),
+    flag("--save-retain-interval", integer(1, kMaxCount),
+         "Keep the checkpoints of every Nth step, and delete each other one once the next is "
+         "saved."),
     toggle("--async-save", "Write in the background, from a copy in memory."),
     toggle("--no-save-optim", "Leave the optimizer's state out."),
 };

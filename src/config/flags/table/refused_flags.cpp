@@ -4,8 +4,6 @@ namespace bevatron {
 namespace {
 
 constexpr RefusedFlags kRefused[] = {
-    {"--sft", "instruction tuning is chosen with --dataset LLama-SFT",
-     "the data is taken for preprocessed text"},
     {"--encoder-pipeline-model-parallel-size=0 --encoder-tensor-model-parallel-size=0",
      "a vision tower shares the ranks of the first stage; give that stage fewer layers with "
      "--decoder-first-pipeline-num-layers",
@@ -89,8 +87,6 @@ constexpr RefusedFlags kRefused[] = {
      "they have the precision that the other flags give"},
     {"--data-parallel-random-init", "all replicas start from the same weights",
      "the initial weights and dropout follow --seed alone"},
-    {"--step-batch-size-schedule", "set the batch with --global-batch-size and --rampup-batch-size",
-     "the batch has one size"},
     {"--skip-train-iteration-range --iterations-to-skip --result-rejected-tracker-filename",
      "no step can be left out", "the run also trains on those steps' samples"},
     {"--train-data-exact-num-epochs --data-efficiency-curriculum-learning --random-ltd "
@@ -102,9 +98,6 @@ constexpr RefusedFlags kRefused[] = {
      "--test-weighted-split-paths",
      "name the sets with --train-data-path, --valid-data-path and --test-data-path",
      "the run has no data until other flags name it"},
-    {"--full-validation --multiple-validation-sets",
-     "this way of choosing samples is not supported",
-     "each validation reads --eval-iters batches of the blend"},
     {"--dataloader-inter-document-masking",
      "documents are told apart by their end tokens; give --reset-attention-mask and "
      "--reset-position-ids",
@@ -128,7 +121,7 @@ constexpr RefusedFlags kRefused[] = {
      "master weights are read only with the rest of the optimizer's state; a native checkpoint's "
      "weights are its master weights",
      "a Megatron checkpoint gives the weights in the model's precision"},
-    {"--non-persistent-save-interval --non-persistent-ckpt-type --save-retain-interval",
+    {"--non-persistent-save-interval --non-persistent-ckpt-type",
      "use --save-interval and --keep-last-checkpoints", "checkpoints come only at --save-interval"},
     {"--ckpt-convert-format --ckpt-convert-save", "use `bevatron convert`",
      "the command trains, and converts nothing"},
@@ -157,7 +150,6 @@ constexpr RefusedFlags kRefused[] = {
     {"--warmup", "say --lr-warmup-fraction", "there is no warm-up, unless another flag gives one"},
     {"--model-parallel-size", "say --tensor-model-parallel-size", "each rank holds whole layers"},
     {"--eval-only", "use --skip-train, or `bevatron eval`", "the command trains"},
-    {"--fim-data", "samples are not rearranged to fill in the middle", "they keep their order"},
 };
 
 constexpr RefusedChoices kRefusedChoices[] = {

@@ -15,6 +15,13 @@ constexpr FlagSpec kLength[] = {
          integer(0, kMaxCount).counted(3, 3).shown_as("START INCREMENT SAMPLES"),
          "Grow the global batch from START, by INCREMENT at a time, over the first SAMPLES. Needs "
          "--train-samples."),
+    flag("--step-batch-size-schedule", text("TOKENS:BATCH...").list(),
+         "The global batch from so many consumed tokens on, as in '0:256 2.4B:512'. K, M, B and T "
+         "stand for powers of 1000.")
+        .used_by({train, batches}),
+    toggle("--decrease-batch-size-if-needed",
+           "Lower the global batch to a multiple of the replicas' microbatches.")
+        .used_by({train, batches}),
     flag("--train-iters", integer(0, kMaxIterations), "The run's length in steps."),
     flag("--train-samples", integer(1, kMaxCount), "The run's length in samples."),
     flag("--train-tokens", integer(1, kMaxCount), "End sooner, once N tokens are consumed."),
@@ -26,6 +33,16 @@ constexpr FlagSpec kLength[] = {
         .used_by({train}),
     flag("--exit-duration-in-mins", kNotNegative, "Save and stop once X minutes have passed.")
         .used_by({train}),
+};
+
+constexpr FlagSpec kValidation[] = {
+    toggle("--full-validation",
+           "Measure every token of the validation or test data once, whatever --eval-iters is."),
+    toggle("--multiple-validation-sets",
+           "Call the sets of the validation data by their numbers, as Megatron does. Needs "
+           "--full-validation. Each set of a blend has its own loss anyway."),
+    flag("--validation-set-names", text("NAME...").list(),
+         "What to call those sets; by default the names of their files."),
 };
 
 constexpr FlagSpec kLearningRate[] = {
@@ -120,6 +137,7 @@ constexpr FlagSpec kDeepSpeed[] = {
 
 constexpr FlagGroup kTrainingGroups[] = {
     {"Batches and length of the run", {train, batches, retro}, kLength},
+    {"Validation", {train}, kValidation},
     {"Learning rate", {train}, kLearningRate},
     {"Optimizer", {train}, kOptimizer},
     {"Muon", {train}, kMuon},
