@@ -18,6 +18,9 @@ constexpr KnownVocabulary kKnownVocabularies[] = {
     {"--merge-file", "", "GPT-2", 50'257},
     {"--tokenizer-type", "Llama2Tokenizer", "LLaMA 2", 32'000},
     {"--patch-tokenizer-type", "LLamaTokenizer", "LLaMA 2", 32'000},
+    {"--patch-tokenizer-type", "LLama3Tokenizer", "LLaMA 3", 128'256},
+    {"--patch-tokenizer-type", "Qwen2Tokenizer", "Qwen2", 151'646},
+    {"--patch-tokenizer-type", "Qwen3Tokenizer", "Qwen3", 151'669},
     {"--tokenizer-prompt-format", "qwen2p0", "Qwen2", 151'646},
     {"--retro-add-retriever", "", "InstructRetro", 256'000},
 };

@@ -264,7 +264,7 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
     check_interleaving(config.schedule, config.mesh, findings);
   }
   check_batches_ahead(config.schedule, source.resumed(), config.mesh.dp,
-                      config.execution.pipeline.chunks_per_rank > 1 ? config.mesh.pp : 1, findings);
+                      config.execution.pipeline.needs_full_rounds() ? config.mesh.pp : 1, findings);
   findings.finish(log);
   return config;
 }

@@ -34,7 +34,9 @@ void refuse_instruction_flags(const Flags& flags, bool image_model, Findings& fi
        {"--epochs", "--keep-last", "--max-padding-length", "--columns", "--ignore-columns",
         "--sft-template", "--chat-template-kwargs"}) {
     const bool has_template = image_model || flags.has("--data-folder");
-    if (flags.has(flag) && (!has_template || flag.find("-template") == flag.npos)) {
+    if (flag == "--max-padding-length" && flags.has("--dataset")) {
+      findings.idle_without("records", {flag});  // Pai-Megatron-Patch's scripts always give it.
+    } else if (flags.has(flag) && (!has_template || flag.find("-template") == flag.npos)) {
       findings.problem(
           "{} is for instruction tuning; give --train-data a file of records, or remove it", flag);
     }
@@ -166,7 +168,8 @@ void plan_epochs(InstructionData& data, RunSchedule& schedule, LoaderOrder& orde
 
 bool reads_instructions(const Flags& flags) {
   if (flags.has("--sft")) return false;
-  return flags.has("--dataset") || flags.is_faulty("--dataset") ||
+  if (flags.has("--dataset")) return flags.text("--dataset") == "LLama-SFT";
+  return flags.is_faulty("--dataset") ||
          (flags.command() != Command::retro &&
           std::ranges::any_of(kPartFlags, [&](std::string_view flag) {
             return std::ranges::any_of(flags.list(flag), names_records);

@@ -142,7 +142,8 @@ void read_length(RunSchedule& schedule, const Flags& flags, Findings& findings) 
   schedule.train_tokens = flags.integer("--train-tokens");
   schedule.eval_interval = *flags.integer("--eval-interval");
   // A whole part is measured whatever the count, and no batches need be laid out for it.
-  schedule.eval_iters = flags.has("--full-validation") ? 1 : *flags.integer("--eval-iters");
+  schedule.eval_iters =
+      flags.has("--full-validation") ? 1 : std::max<int64_t>(*flags.integer("--eval-iters"), 0);
   if (flags.has("--train-samples") && !flags.has("--train-iters")) {
     schedule.train_samples = flags.integer("--train-samples");
   } else {

@@ -1,1 +1,8 @@
 bevatron_layer(launch USES config)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS prelude.bash undo.bash)
+foreach(name prelude undo)
+  file(READ ${name}.bash text)
+  file(WRITE ${CMAKE_CURRENT_BINARY_DIR}/${name}.new "R\"bash(${text})bash\"\n")
+  configure_file(${CMAKE_CURRENT_BINARY_DIR}/${name}.new launch_${name}.inc COPYONLY)
+endforeach()
+target_include_directories(bevatron_launch PRIVATE ${CMAKE_CURRENT_BINARY_DIR})

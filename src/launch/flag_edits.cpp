@@ -98,6 +98,8 @@ void remove_rivals(std::vector<FlagWords>& flags, const FlagWords& winner, const
   for (const std::string_view group : kRivals) {
     if (is_among(group)) remove(group);
   }
+  if (winner.is("--global-batch-size")) remove("--step-batch-size-schedule");
+  if (winner.is("--step-batch-size-schedule")) remove("--global-batch-size --rampup-batch-size");
   // These three give all parts of the data.
   if (is_among("--data-path --data-args-path --mock-data")) {
     remove("--valid-data-path --test-data-path");

@@ -18,6 +18,13 @@ using Arguments = std::span<const std::string>;
 constexpr std::string_view kEntryPoints =
     "pretrain_gpt.py finetune_megatron_llama.py pretrain_retro.py sft_retro.py multimodal/train.py";
 
+/// Pai-Megatron-Patch has one for each family, and all these build the decoder that the flags
+/// describe.
+constexpr std::string_view kFamilyEntryPoints =
+    "pretrain_llama.py pretrain_megatron_llama.py pretrain_mcore_llama.py pretrain_qwen.py "
+    "pretrain_mcore_qwen.py pretrain_mcore_mistral.py pretrain_deepseek.py "
+    "pretrain_megatron_gpt3.py";
+
 constexpr OptionSyntax kTorchrun{
     .program = "torchrun",
     .without_value = "standalone module no-python run-path use-env virtual-local-rank help",
@@ -33,11 +40,8 @@ constexpr OptionSyntax kDeepSpeed{
 
 bool is_entry_point(const std::string& file, const CallContext& context) {
   const std::string path = std::filesystem::absolute(file).lexically_normal();
-  const auto matches = [&](std::string_view name) {
-    return path.ends_with("/" + Path(name).lexically_normal().relative_path().string());
-  };
-  return std::ranges::any_of(split_words(kEntryPoints), matches) ||
-         std::ranges::any_of(context.entry_points, matches);
+  return std::ranges::any_of(entry_point_names(context.entry_points),
+                             [&](const std::string& name) { return path.ends_with("/" + name); });
 }
 
 PythonCall call_of_file(Arguments words, const CallContext& context) {
@@ -217,9 +221,18 @@ bool runs_python(std::string_view program) {
   return is_python(program) || program == "torchrun" || program == "deepspeed";
 }
 
+Words entry_point_names(const Words& more) {
+  const std::vector<std::string_view> known = split_words(kEntryPoints);
+  Words names(known.begin(), known.end());
+  for (const std::string_view name : split_words(kFamilyEntryPoints)) names.emplace_back(name);
+  for (const std::string& name : more)
+    names.push_back(Path(name).lexically_normal().relative_path());
+  return names;
+}
+
 std::string known_entry_points() {
   const std::vector<std::string_view> names = split_words(kEntryPoints);
-  return join_words(Words(names.begin(), names.end()), ", ");
+  return join_words(Words(names.begin(), names.end()), ", ") + " and their like";
 }
 
 PythonCall read_python_call(std::string_view program, Arguments arguments,

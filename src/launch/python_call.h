@@ -40,6 +40,8 @@ struct CallContext {
 bool is_python(std::string_view program);
 /// Whether read_python_call knows the program.
 bool runs_python(std::string_view program);
+/// The known ones and `more`, as the ends of their paths.
+Words entry_point_names(const Words& more);
 /// "pretrain_gpt.py, ...", for messages.
 std::string known_entry_points();
 

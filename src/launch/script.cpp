@@ -9,6 +9,7 @@
 #include "config/flags/words.h"
 #include "config/traps.h"
 #include "launch/cluster.h"
+#include "launch/file_tests.h"
 #include "launch/python_call.h"
 #include "launch/shell_words.h"
 #include "launch/shim.h"
@@ -121,12 +122,13 @@ Program LaunchScript::program(const Session& session, const RunOptions& options,
   Program program{*bash, interpreter_options(), std::move(environment)};
   Words& words = program.arguments;
   words.insert(words.begin(), "bash");
-  if (bash_can_read_) {
+  const std::string routed = with_file_tests_routed(text_, entry_point_names(options.entry_points));
+  if (bash_can_read_ && routed == text_) {
     words.emplace_back("--");
   } else {
     const Path copy = session.folder() / "script" / file_.filename();
     create_folder(copy.parent_path());
-    File::create(copy).write(without_bash_source(text_));
+    File::create(copy).write(without_bash_source(routed));
     words.insert(words.end(), {"-c", ". " + quote_for_shell(copy.string())});
   }
   words.insert(words.end(), options.command.begin(), options.command.end());
@@ -138,12 +140,6 @@ std::string LaunchScript::hints() const {
   const std::string lines = code();
   if (const std::string_view placeholder = find_placeholder(lines); !placeholder.empty()) {
     text += fmt::format("\n  {} looks like a placeholder; fill it in", placeholder);
-  }
-  for (const std::string_view word : split_words(lines, " \t\n\"'`=;&|()")) {
-    if (!contains(word, "/") || !runs_python(Path(word).filename().string())) continue;
-    text += fmt::format("\n  {} is named by its path, which bypasses the shims; write {}", word,
-                        Path(word).filename().string());
-    break;
   }
   const Claim claim = read_launcher(process_environment());
   if (claim.local_rank && claim.local_rank->value > 0) {

@@ -13,6 +13,7 @@
 #include "comm/placement/variables.h"
 #include "config/flags/value_type.h"
 #include "config/flags/words.h"
+#include "launch/python_call.h"
 #include "launch/shell_words.h"
 
 namespace bevatron {
@@ -22,14 +23,18 @@ constexpr const char* kFolderVariable = "BEVATRON_RUN";
 constexpr const char* kOuterBashEnv = "BEVATRON_RUN_BASH_ENV";
 constexpr int64_t kMaxOptionBytes = 1 << 24;
 
-// Scripts activate environments, which go to the front of PATH. So before each command, in
-// functions too, the shims move ahead of them. The redirection hides this from `set -x`.
-constexpr std::string_view kBashEnv =
-    R"(if [[ -n ${BEVATRON_RUN_BASH_ENV-} ]]; then . "$BEVATRON_RUN_BASH_ENV"; fi
-set -o functrace
-trap '{ [[ -z ${BEVATRON_RUN-} || ${PATH-} == "$BEVATRON_RUN/bin:"* ]] ||
-  PATH=$BEVATRON_RUN/bin:${PATH-}; } 2>/dev/null' DEBUG
-)";
+constexpr std::string_view kPrelude =
+#include <launch_prelude.inc>
+    ;
+constexpr std::string_view kUndoPrelude =
+#include <launch_undo.inc>
+    ;
+
+std::string bash_env(const RunOptions& options) {
+  return fmt::format("_bevatron_trains={:d}\n_bevatron_entry_points=({})\n{}{}", options.trains(),
+                     join_for_shell(entry_point_names(options.entry_points)),
+                     options.mode == RunOptions::Mode::plan ? kUndoPrelude : "", kPrelude);
+}
 
 /// Processes with the same one know each other by the same ids.
 std::string process_space() {
@@ -167,7 +172,8 @@ void OwnedSession::fill(const RunOptions& options, const Words& shims) {
   for (const std::string& name : shims) {
     std::filesystem::create_symlink(own_executable(), folder() / "bin" / name);
   }
-  File::create(folder() / "bash_env").write(kBashEnv);
+  File::create(folder() / "bash_env").write(bash_env(options));
+  if (options.mode == RunOptions::Mode::plan) create_folder(folder() / "undo");
   File::create(folder() / "options").write(join_for_shell(options.as_words()));
   File::create(folder() / "standard_error").write(standard_error_identity());
   File::create(folder() / "journal");

@@ -3,10 +3,12 @@
 // What `bevatron run` shares with the shims that its script calls: a temporary folder.
 //
 //   bin/      links to this program, named python, torchrun, srun and so on
-//   bash_env  read by every bash; keeps bin/ first on PATH
+//   bash_env  read by every bash; see prelude.bash
 //   options   the options of `bevatron run`
 //   journal   what the shims tell it, whatever the script does with their output
 //   lock      held while it lives
+//   undo/     under --plan, what the script has changed; see undo.bash
+//   absent/   stands in for a checkout that the script enters, unless it trains
 
 #include <sys/types.h>
 

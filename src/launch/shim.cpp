@@ -14,6 +14,7 @@
 #include "config/traps.h"
 #include "launch/cluster.h"
 #include "launch/flag_edits.h"
+#include "launch/runners.h"
 #include "launch/shell_words.h"
 #include "launch/trainer_processes.h"
 #include "launch/watch.h"
@@ -111,12 +112,71 @@ int reported(const Call& call, Report::Kind start, const std::function<int()>& w
   return status;
 }
 
+CallContext context_of(const Call& call) {
+  return {call.options.entry_points, gpu_count, call.options.world_size.has_value()};
+}
+
+/// For a script that counts the GPUs of a machine without any.
+int assumed_gpus(const Call& call) {
+  constexpr int kUsualNode = 8;
+  const int count = std::min(
+      call.options.world_size.value_or(call.options.trains() ? 1 : kUsualNode), kUsualNode);
+  call.session.log().info("the script counts this machine's GPUs, and is told {}", count);
+  return count;
+}
+
+bool asks_torch_for_gpus(const Call& call) {
+  if (!is_python(call.program) || call.arguments.size() != 2 || call.arguments[0] != "-c")
+    return false;
+  std::string code = call.arguments[1];
+  std::erase_if(code, [](char letter) { return letter == ' ' || letter == ';' || letter == '\n'; });
+  return code == "importtorchprint(torch.cuda.device_count())";
+}
+
+int shim_for_nvidia_smi(const Call& call) {
+  const std::string asked = join_words(call.arguments);
+  const bool lists =
+      asked == "-L" || asked == "--list-gpus" ||
+      ((asked.starts_with("--query-gpu=name ") || asked.starts_with("--query-gpu=index ")) &&
+       asked.find("noheader") != asked.npos);
+  const bool is_rehearsal = !call.options.trains() || call.options.world_size;
+  if (!lists || !is_rehearsal || real_program(call)) return pass_on(call);
+  for (int gpu = 0, count = assumed_gpus(call); gpu < count; ++gpu)
+    print_result(fmt::format("{}{}\n", asked.starts_with("--query") ? "" : "GPU ", gpu));
+  return 0;
+}
+
+int shim_for_runner(const Call& call) {
+  const auto command = find_run_command(call.program, call.arguments, context_of(call));
+  std::optional<Program> program = real_program(call);
+  const bool may_train = command && (command->reaches_entry_point || command->is_shell);
+  if (!command || (program && !may_train)) return pass_on(call);
+  if (!program || !call.options.trains() || (manages_python(call.program) && !command->is_shell)) {
+    if (!program && !manages_python(call.program) && call.options.trains())
+      call.session.log().warn("{} is not installed, so its command runs without it", call.program);
+    std::error_code absent_checkout;
+    if (!command->folder.empty()) std::filesystem::current_path(command->folder, absent_checkout);
+    become(task_program(call.session, command->words, call.inside));
+  }
+  program->environment = call.inside;
+  if (const Path named = command->words[0]; runs_python(named.filename().string())) {
+    const bool is_linked =
+        std::filesystem::exists(call.session.folder() / "bin" / named.filename());
+    program->arguments[1 + command->start] =
+        call.session.folder() / "bin" / (is_linked ? named.filename() : "python");
+  }
+  become(*program);
+}
+
 int shim_for_python(const Call& call) {
+  if (asks_torch_for_gpus(call)) {
+    const int gpus = gpu_count();
+    print_result(fmt::format("{}\n", gpus > 0 ? gpus : assumed_gpus(call)));
+    return 0;
+  }
   PythonCall python;
   try {
-    python = read_python_call(
-        call.program, call.arguments,
-        {call.options.entry_points, gpu_count, call.options.world_size.has_value()});
+    python = read_python_call(call.program, call.arguments, context_of(call));
   } catch (const Error&) {
     return reported(call, Report::Kind::trainer_started, []() -> int { throw; });
   }
@@ -187,15 +247,24 @@ int shim_for_sbatch(const Call& call) {
 
 bool is_shim(std::string_view program) {
   return runs_python(program) || starts_tasks(program) || program == "scontrol" ||
-         program == "sbatch";
+         program == "sbatch" || program == "nvidia-smi" || is_runner(program);
 }
 
 Words shims_for(std::string_view script) {
   Words names{"python", "python3", "torchrun", "deepspeed",
               "srun",   "mpirun",  "mpiexec",  "scontrol"};
-  for (const std::string_view word : split_words(script, " \t\n\"'`=;&|(){}-")) {
+  for (const std::string_view word : split_words(script, " \t\n\"'`=;&|(){}-/")) {
+    // Scripts also look for Conda's folder through `which conda`.
+    if (manages_python(word) && word != "uv" &&
+        script.find(fmt::format("{} run", word)) == script.npos) {
+      continue;
+    }
     if (is_shim(word) && std::ranges::count(names, word) == 0) names.emplace_back(word);
   }
+  if (script.find("nvidia-smi") != script.npos) names.emplace_back("nvidia-smi");
+  // Wherever uv is, a script that this one calls may use it.
+  if (std::ranges::count(names, "uv") == 0 && find_program("uv", process_environment()))
+    names.emplace_back("uv");
   return names;
 }
 
@@ -206,6 +275,8 @@ int run_shim(std::string_view program, Arguments arguments) {
   session.leave(call.outside);
   if (runs_python(program)) return shim_for_python(call);
   if (starts_tasks(program)) return shim_for_launcher(call);
+  if (is_runner(program)) return shim_for_runner(call);
+  if (program == "nvidia-smi") return shim_for_nvidia_smi(call);
   return program == "sbatch" ? shim_for_sbatch(call) : shim_for_scontrol(call);
 }
 
@@ -213,7 +284,7 @@ Program task_program(const Session& session, Arguments command, Environment envi
   session.enter(environment);
   Program program{.arguments = {command.begin(), command.end()}};
   const Path named = command[0];
-  if (runs_python(named.filename().string())) {
+  if (runs_python(named.filename().string()) || is_runner(named.filename().string())) {
     program.file = own_executable();
     // So that other Python calls still get this very Python.
     if (named.has_parent_path()) environment["PATH"].insert(0, named.parent_path().string() + ":");

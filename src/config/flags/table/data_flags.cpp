@@ -21,7 +21,8 @@ constexpr FlagSpec kTokenizer[] = {
     flag("--vocab-size", integer(2, 1 << 28),
          "NullTokenizer's ids, to which an end token is added. With no tokenizer at all: the whole "
          "vocabulary, whose last id is the end token."),
-    flag("--patch-tokenizer-type", choice("LLamaTokenizer"),
+    flag("--patch-tokenizer-type",
+         choice("LLamaTokenizer|LLama3Tokenizer|Qwen2Tokenizer|Qwen3Tokenizer|DeepSeekV2Tokenizer"),
          "The tokenizer in the --load folder, as transformers runs it: <s> and </s> in a text are "
          "those tokens."),
     flag("--extra-vocab-size", integer(0, 1 << 24),
@@ -65,9 +66,13 @@ constexpr FlagSpec kData[] = {
 };
 
 constexpr FlagSpec kInstructions[] = {
-    flag("--dataset", choice("LLama-SFT"),
+    flag("--dataset", choice("LLama-SFT|MMAP|LLama-Pretrain-Idxmap"),
          "Read --train-data and --valid-data as records of instructions or conversations, and "
-         "learn their answers. Files that are not preprocessed imply it."),
+         "learn their answers. Files that are not preprocessed imply it. The other two "
+         "are Pai-Megatron-Patch's names for preprocessed text."),
+    flag(
+        "--train-mode", choice("pretrain"),
+        "Pai-Megatron-Patch's. Its files for finetune are not read; give records to --train-data."),
     flag("--epochs", integer(1, 1 << 20),
          "The run's length in passes over the records. Each ends with a validation and a "
          "checkpoint.")

@@ -8,7 +8,8 @@ constexpr ForeignFlags kNoEffect[] = {
     {"--use-flash-attn --use-flash-attn-v1 --use-flash-attn-v2 --use-flash-attn-triton "
      "--use-flash-attn-builder --attention-backend= --flash-attention-version= "
      "--no-masked-softmax-fusion --no-bias-dropout-fusion --no-bias-swiglu-fusion "
-     "--no-rope-fusion --no-persist-layer-norm --no-gradient-accumulation-fusion "
+     "--no-rope-fusion --fused-single-qkv-rope --disable-te-fused-rope "
+     "--no-persist-layer-norm --no-gradient-accumulation-fusion "
      "--cross-entropy-loss-fusion --cross-entropy-fusion-impl= --disable-mem-efficient-ln "
      "--enable-cuda-graph --external-cuda-graph --cuda-graph-warmup-steps= --cuda-graph-impl= "
      "--cuda-graph-modules=... --cuda-graph-scope=... --optimizer-cuda-graph --te-rng-tracker "
@@ -34,6 +35,7 @@ constexpr ForeignFlags kNoEffect[] = {
      "forward pass"},
     {"--init-model-with-meta-device --fsdp-double-buffer --fsdp-manual-registration "
      "--suggested-communication-unit-size= --torch-fsdp2-no-reshard-after-forward "
+     "--keep-fp8-weight-transpose-cache-te "
      "--keep-fp8-transpose-cache --keep-fp8-transpose-cache-when-using-custom-fsdp "
      "--no-gradient-reduce-div-fusion --use-nccl-ub --disable-symmetric-registration "
      "--enable-full-sharding-in-hsdp --megatron-fsdp-version= --create-all-gather-group "
@@ -72,7 +74,8 @@ constexpr ForeignFlags kNoEffect[] = {
     {"--distributed-timeout-seconds-after-init=",
      "--distributed-timeout-minutes holds for the whole run"},
     {"--empty-unused-memory-level= --manual-gc --manual-gc-interval= --no-manual-gc-eval "
-     "--disable-manual-gc-eval --use-contiguous-buffers-in-ddp "
+     "--disable-manual-gc-eval --use-contiguous-parameters-in-local-ddp "
+     "--use-contiguous-buffers-in-ddp "
      "--no-contiguous-buffers-in-local-ddp --zero-contigious-gradients --contigious-checkpointing "
      "--synchronize-each-layer --use-pin-memory --no-clone-scatter-output-in-embedding "
      "--disable-clone-scatter-output-in-embedding --reuse-grad-buf-for-mxfp8-param-ag",

@@ -26,7 +26,8 @@ constexpr FlagSpec kLength[] = {
     flag("--train-samples", integer(1, kMaxCount), "The run's length in samples."),
     flag("--train-tokens", integer(1, kMaxCount), "End sooner, once N tokens are consumed."),
     flag("--eval-interval", integer(1, kMaxCount), "Steps between validations.").by_default("1000"),
-    flag("--eval-iters", integer(0, kMaxIterations), "Global batches per validation; 0 for none.")
+    flag("--eval-iters", integer(-1, kMaxIterations),
+         "Global batches per validation; 0 or -1 for none.")
         .by_default("100"),
     toggle("--skip-train", "Run only the final validation and test."),
     flag("--exit-interval", integer(0, kMaxCount), "Save and stop at the next multiple of N steps.")
