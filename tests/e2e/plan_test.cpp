@@ -113,7 +113,8 @@ TEST_F(Plan, ForecastsThePeakOfPretraining) {
            llama + "--bf16 --fp8-format e4m3 --fp8-recipe blockwise --recompute-activations "
                    "--recompute-modules mlp",
            two_ranks + "--pipeline-model-parallel-size 2 --pipeline-model-parallel-layout "
-                       "'E|tt|tt|L' --microbatch-group-size-per-virtual-pipeline-stage 3",
+                       "'Et|t*5|t*5|tL' --num-layers 12 "
+                       "--microbatch-group-size-per-virtual-pipeline-stage 3",
            "--tokenizer-type NullTokenizer --vocab-size 20000 --global-batch-size 4",
            "--deepspeed --deepspeed_config curriculum.json --train-iters 2 --eval-iters 1",
            "--skip-train --eval-iters 1",

@@ -142,6 +142,18 @@ TEST_F(SimulatedDevice, MixturesKeepTheRulesAndWaitOnceForEachRouting) {
   }
 }
 
+TEST_F(SimulatedDevice, EmptyStagesAndCurrentScalesKeepTheRules) {
+  const DeviceLayout layout{
+      6,
+      "--pipeline-model-parallel-size 3 --pipeline-model-parallel-layout Et||tt|t||L "
+      "--microbatch-group-size-per-virtual-pipeline-stage 4 --global-batch-size 7 --bf16 "
+      "--fp8-format hybrid --fp8-recipe tensorwise --sequence-parallel --tp-comm-overlap "
+      "--recompute-activations --recompute-modules mlp"s +
+          kTp};
+  expect_bits_of_the_cpu(layout);
+  expect_one_wait_per_step(layout);
+}
+
 TEST_F(SimulatedDevice, ContextParallelismKeepsTheRules) {
   const std::string common = "--seq-length 19 --global-batch-size 2 --context-parallel-size ";
   const std::pair<DeviceLayout, int> cases[] = {
