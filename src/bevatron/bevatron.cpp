@@ -3,11 +3,10 @@
 #include <algorithm>
 
 #include "base/error.h"
+#include "cli/engine_ranks.h"
 #include "cli/program.h"
 #include "cli/version.h"
 #include "config/configs.h"
-#include "config/device.h"
-#include "train/memory_check.h"
 
 namespace bevatron {
 namespace {
@@ -33,18 +32,25 @@ int run_command_line(const std::vector<std::string>& arguments_with_program_name
   return run_program(words[0], {words.begin() + 1, words.end()});
 }
 
-struct LanguageModel::Parts {
+struct LanguageModel::Parts : LoneEngine {
   Parts(Flags given, const EngineConfig& config, const Log& log)
-      : flags(std::move(given)),
-        backend(make_backend(runtime_config(flags), config.dtype, log)),
-        engine(config, *backend) {
-    check_inference_memory(engine.model(), *backend, 1);
+      : LoneEngine(given, config, log), flags(std::move(given)) {
     engine.load(log);
   }
 
+  TokenRequest request_for(std::string_view prompt, const Sampling& sampling,
+                           std::string_view name) const {
+    if (sampling.max_tokens < 1) fail("sampling needs max_tokens >= 1");
+    TokenRequest request =
+        engine.encode({.conversation = conversation_of(flags, std::string(prompt)),
+                       .max_tokens = sampling.max_tokens,
+                       .sampling = {sampling.temperature, sampling.top_k, sampling.top_p},
+                       .seed = sampling.seed});
+    engine.batcher().check(request, name);
+    return request;
+  }
+
   Flags flags;
-  std::unique_ptr<Backend> backend;
-  Engine engine;
 };
 
 LanguageModel::LanguageModel(const std::string& checkpoint, std::vector<std::string> flags) {
@@ -72,19 +78,22 @@ std::string LanguageModel::decode(const std::vector<int32_t>& ids) const {
 
 std::string LanguageModel::generate(std::string_view prompt, const Sampling& sampling,
                                     const std::function<void(std::string_view)>& on_text) {
-  const bool is_valid = sampling.max_tokens >= 1 && sampling.temperature >= 0 &&
-                        sampling.top_k >= 0 && sampling.top_p > 0 && sampling.top_p <= 1;
-  if (!is_valid) {
-    fail("sampling needs max_tokens >= 1, temperature >= 0, top_k >= 0 and 0 < top_p <= 1");
-  }
-  Engine& engine = parts_->engine;
-  Engine::Task task =
-      engine.encode({.conversation = conversation_of(parts_->flags, std::string(prompt)),
-                     .max_tokens = sampling.max_tokens,
-                     .sampling = {sampling.temperature, sampling.top_k, sampling.top_p},
-                     .seed = sampling.seed});
-  engine.check(task, "the prompt");
-  return engine.generate(std::move(task), on_text).text;
+  return parts_->engine.generate(parts_->request_for(prompt, sampling, "the prompt"), on_text).text;
+}
+
+std::vector<std::string> LanguageModel::generate_batch(const std::vector<std::string>& prompts,
+                                                       const Sampling& sampling) {
+  std::vector<TokenRequest> requests;
+  requests.reserve(prompts.size());
+  for (const std::string& prompt : prompts)
+    requests.push_back(
+        parts_->request_for(prompt, sampling, fmt::format("prompts[{}]", requests.size())));
+  std::vector<std::string> texts;
+  auto next = requests.begin();
+  parts_->engine.generate_all(
+      [&] { return next != requests.end() ? std::optional(std::move(*next++)) : std::nullopt; },
+      [&](Reply reply) { texts.push_back(std::move(reply.text)); });
+  return texts;
 }
 
 }  // namespace bevatron

@@ -33,7 +33,8 @@ class LanguageModel {
   };
 
   /// `checkpoint` is a native, Megatron or Hugging Face folder, or a name on the hub. `flags` are
-  /// those of `bevatron generate` that choose the device, precision, tokenizer and chat format.
+  /// those of `bevatron generate` that choose the device, precision, tokenizer, chat format and
+  /// limits of a batch.
   explicit LanguageModel(const std::string& checkpoint, std::vector<std::string> flags = {});
   LanguageModel(LanguageModel&& other) noexcept;
   LanguageModel& operator=(LanguageModel&& other) noexcept;
@@ -46,6 +47,10 @@ class LanguageModel {
   /// `on_text` is also given as they come; a piece may end inside a UTF-8 character.
   std::string generate(std::string_view prompt, const Sampling& sampling,
                        const std::function<void(std::string_view)>& on_text = {});
+  /// The same for many prompts, which is much quicker than one after another. On the CPU, each gets
+  /// the very text that it would get alone.
+  std::vector<std::string> generate_batch(const std::vector<std::string>& prompts,
+                                          const Sampling& sampling);
 
  private:
   struct Parts;

@@ -4,6 +4,7 @@
 
 #include "config/adapter_settings.h"
 #include "config/data_kinds.h"
+#include "config/engine_settings.h"
 #include "config/execution_settings.h"
 #include "config/expert_settings.h"
 #include "config/image_settings.h"
@@ -149,7 +150,8 @@ EngineConfig read_engine(const Flags& flags, const Source& source, Findings& fin
                       .dtype = read_dtype(flags, {}, findings),
                       .tokenizer = vocabulary.spec,
                       .declared_ids = vocabulary.declared_ids,
-                      .candidates = source.candidates};
+                      .candidates = source.candidates,
+                      .limits = read_batch_limits(flags)};
   read_adapter(config.model, source, findings);
   if (const auto& vision = config.model.vision) {
     config.image_format = read_image_format(flags, *vision, vocabulary, source.info(), findings);
@@ -378,7 +380,10 @@ Conversation conversation_of(const Flags& flags, std::string prompt) {
 GenerateConfig generate_config(const Flags& flags, const Log& log) {
   Findings findings(flags);
   check_machine(flags, findings);
-  if (!flags.has("--prompt")) findings.missing("--prompt", "give the text to continue");
+  if (!flags.has("--prompt") && !flags.has("--prompts-file"))
+    findings.missing("--prompt", "give the text to continue, or many with --prompts-file");
+  for (const std::string_view of_one : {"--prompt", "--logits-file", "--task"})
+    findings.at_most_one_of({of_one, "--prompts-file"});
   const std::vector<std::string> images = flags.list("--image");
   GenerateConfig config{
       .engine = read_engine(flags, read_required_source(flags, findings, log), findings),
@@ -389,6 +394,7 @@ GenerateConfig generate_config(const Flags& flags, const Log& log) {
                                *flags.real("--top-p")},
                   .seed = static_cast<uint64_t>(*flags.integer("--seed"))},
       .json = flags.has("--json")};
+  if (flags.has("--prompt")) config.engine.limits.max_sequences = 1;
   if (!images.empty() && !config.engine.model.vision) {
     findings.problem("--image needs an image model, but {} has no vision tower",
                      flags.text("--load"));

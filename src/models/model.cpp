@@ -58,6 +58,11 @@ std::vector<Stage*> Model::chunks() {
   return chunks;
 }
 
+void Model::switch_generation(bool on) {
+  if (fp8_) fp8_->suspend(on);
+  context_.tp.sum_in_rank_order(on && context_.backend.async() == nullptr);
+}
+
 void Model::allocate() {
   params_.allocate();
   if (fp8_) fp8_->allocate();

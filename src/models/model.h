@@ -32,6 +32,9 @@ class Model {
 
   /// Off, the passes that follow are the base's alone. No backward pass may be open.
   void switch_adapter(bool on) { context_.adapter_on = on; }
+  /// On, products take no 8-bit operands, whose scales would mix the tokens, and on the CPU the
+  /// ranks' sums have one order.
+  void switch_generation(bool on);
   const std::optional<AdapterSpec>& adapter() const { return adapter_; }
 
   ParamStore& params() { return params_; }

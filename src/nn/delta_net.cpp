@@ -59,20 +59,16 @@ class DeltaNet::Core {
 
   /// Goes on from the tokens in `cache`, and leaves there what the next ones need.
   Tensor continue_from(KvCache& cache) {
-    const int64_t tokens = projected_.rows();
-    const int64_t earlier = layer_.config_.shape.conv_width - 1;
-    const Tensor recent = cache.state(&layer_.conv_, {earlier, convolved_width_});
-    const Tensor inputs = backend_.empty(projected_.dtype(), {earlier + tokens, convolved_width_});
-    backend_.run(Copy{recent, inputs.slice_rows(0, earlier)});
-    backend_.run(Copy{conv_part(projected_), inputs.slice_rows(earlier, tokens)});
-    backend_.run(Copy{inputs.slice_rows(tokens, earlier), recent});
-    const std::array offsets{0, static_cast<int32_t>(inputs.rows())};
-    convolved_ = convolve(inputs, upload(backend_, offsets)).slice_rows(earlier, tokens);
-
-    heads_ = backend_.empty_like(gate_part(projected_));
-    DeltaRule op = rule();
-    op.states = cache.state(&layer_.log_rate_, {op.heads() * op.key_size, op.value_size()});
-    backend_.run(op);
+    const Tensor all = projected_;
+    const Tensor heads = backend_.empty_like(gate_part(all));
+    for (int64_t first = 0; const CachedRun& run : cache.runs()) {
+      projected_ = all.slice_rows(first, run.tokens);
+      heads_ = heads.slice_rows(first, run.tokens);
+      continue_run(cache, run);
+      first += run.tokens;
+    }
+    projected_ = all;
+    heads_ = heads;
     return gate();
   }
 
@@ -109,6 +105,23 @@ class DeltaNet::Core {
   }
 
  private:
+  void continue_run(KvCache& cache, const CachedRun& run) {
+    const int64_t tokens = run.tokens;
+    const int64_t earlier = layer_.config_.shape.conv_width - 1;
+    const Tensor recent = cache.state(&layer_.conv_, {earlier, convolved_width_}, run);
+    const Tensor inputs = backend_.empty(projected_.dtype(), {earlier + tokens, convolved_width_});
+    backend_.run(Copy{recent, inputs.slice_rows(0, earlier)});
+    backend_.run(Copy{conv_part(projected_), inputs.slice_rows(earlier, tokens)});
+    backend_.run(Copy{inputs.slice_rows(tokens, earlier), recent});
+    const std::array offsets{0, static_cast<int32_t>(inputs.rows())};
+    convolved_ = convolve(inputs, upload(backend_, offsets)).slice_rows(earlier, tokens);
+
+    DeltaRule op = rule();
+    op.offsets = upload(backend_, std::array{0, run.tokens});
+    op.states = cache.state(&layer_.log_rate_, {op.heads() * op.key_size, op.value_size()}, run);
+    backend_.run(op);
+  }
+
   Tensor conv_part(const Tensor& projected) const {
     return projected.slice_cols(0, convolved_width_);
   }

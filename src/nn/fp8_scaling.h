@@ -75,6 +75,12 @@ class Fp8Scaling {
   int64_t declare(std::string name, DividedOperands divided);
   void allocate();
 
+  /// While suspended, forward products take their operands as they are.
+  void suspend(bool on) { suspended_ = on; }
+  static bool casts(const Fp8Scaling* scaling) {
+    return scaling != nullptr && !scaling->suspended_;
+  }
+
   Fp8Pass begin_forward(bool training);
   /// What cast_input() needs for an input of which this rank holds `own`. Collective, as are the
   /// casts of gradients and weights.
@@ -126,6 +132,7 @@ class Fp8Scaling {
   Fp8Config config_;
   Backend& backend_;
   Mesh& mesh_;
+  bool suspended_ = false;
   std::vector<std::string> wide_prefixes_;
   std::vector<Product> products_;
   std::array<Casts, 3> casts_;

@@ -1,48 +1,59 @@
 #pragma once
 
 #include <map>
+#include <vector>
 
 #include "backend/backend.h"
 
 namespace bevatron {
 
-/// What the layers keep of one sequence's tokens so far: rows for each token, such as keys and
-/// values, or a state of fixed size. An `owner` is any address that no other layer uses.
+/// Consecutive tokens of one sequence, in a pass of generation.
+struct CachedRun {
+  int32_t first_position = 0;
+  int32_t tokens = 0;
+  /// The length of the text when it was last read from its start. Some rotary scalings go by that.
+  int32_t read_length = 0;
+  int32_t state = 0;           ///< Which of the cache's states is the sequence's.
+  std::vector<int32_t> pages;  ///< Enough for its tokens up to the run's last.
+};
+
+/// What the layers keep of the sequences' tokens so far: pages with a row for each token, such as
+/// its keys, and states of fixed size. Each layer takes its memory at its first use. An `owner` is
+/// any address that no other table has.
 class KvCache {
  public:
-  KvCache(Backend& backend, int64_t capacity) : backend_(backend), capacity_(capacity) {}
+  KvCache(Backend& backend, int64_t pages, int64_t states)
+      : backend_(backend), page_count_(pages), state_count_(states) {}
 
-  int64_t capacity() const { return capacity_; }
-  int64_t length() const { return length_; }
+  /// The pass has the tokens of these runs, end to end.
+  void begin_pass(std::vector<CachedRun> runs);
+  const std::vector<CachedRun>& runs() const { return runs_; }
+  const PagedSequences& sequences() const { return sequences_; }
 
-  /// Stores the rows of a pass's tokens, and returns those of all tokens.
-  Tensor extend(const void* owner, const Tensor& rows) {
-    Tensor& stored = rows_[owner];
-    if (!stored) stored = backend_.empty(rows.dtype(), {capacity_, rows.cols()});
-    backend_.run(Copy{rows, stored.slice_rows(length_, rows.rows())});
-    return stored.slice_rows(0, length_ + rows.rows());
-  }
+  /// Stores the pass's rows, and returns the owner's table of pages.
+  Tensor store(const void* owner, const Tensor& rows, int64_t groups);
+  /// For a pass of one run: stores its rows, and returns those of all the sequence's tokens.
+  Tensor extend(const void* owner, const Tensor& rows);
+  /// The run's fp32 values, for the owner to update in place. A sequence starts with zeros.
+  Tensor state(const void* owner, Shape shape, const CachedRun& run);
+  /// Something that follows from the weights alone; absent until the owner sets it.
+  Tensor& derived(const void* owner) { return derived_[owner]; }
 
-  /// fp32 values that start as zeros, for the owner to update in place.
-  Tensor state(const void* owner, Shape shape) {
-    Tensor& stored = states_[owner];
-    if (!stored) stored = backend_.zeros(DType::f32, shape);
-    return stored;
-  }
-
-  /// Call after each pass, with its number of tokens.
-  void advance(int64_t tokens) { length_ += tokens; }
-  void clear() {
-    length_ = 0;
-    states_.clear();
-  }
+  void copy_page(int64_t from, int64_t to);
+  void copy_state(int64_t from, int64_t to);
 
  private:
+  using Tables = std::map<const void*, Tensor>;
+
   Backend& backend_;
-  int64_t capacity_;
-  int64_t length_ = 0;
-  std::map<const void*, Tensor> rows_;
-  std::map<const void*, Tensor> states_;
+  int64_t page_count_;
+  int64_t state_count_;
+  Tables pages_;
+  Tables states_;
+  Tables derived_;
+  std::vector<CachedRun> runs_;
+  PagedSequences sequences_;
+  Tensor slots_;
 };
 
 }  // namespace bevatron

@@ -1,8 +1,8 @@
 #include "nn/latent_attention.h"
 
-#include <array>
 #include <memory>
 
+#include "base/numbers.h"
 #include "nn/kv_cache.h"
 
 namespace bevatron {
@@ -39,8 +39,12 @@ Tensor counting(Backend& backend, int64_t count, int64_t repeats) {
   return upload(backend, numbers);
 }
 
-Tensor one_segment(Backend& backend, int64_t rows) {
-  return upload(backend, std::array{0, static_cast<int32_t>(rows)});
+/// int32 [rows * cols]: for each element of the transpose, its place in a row-major matrix.
+Tensor transposed_places(Backend& backend, Shape shape) {
+  std::vector<int32_t> places(shape.count());
+  for (int64_t i = 0; i < shape.count(); ++i)
+    places[i] = static_cast<int32_t>(i % shape.rows * shape.cols + i / shape.rows);
+  return upload(backend, places);
 }
 
 }  // namespace
@@ -195,63 +199,72 @@ void LatentAttention::drop_expansion(const Pass& pass, Core& core, const Var& qu
   };
 }
 
+// With a head's two up matrices K and V, its score q . (K latent) is (K^T q) . latent, and its mix
+// of values is V times the mix of latents. So all heads read the cache as it is.
 Tensor LatentAttention::attend_to_cache(const Pass& pass, const Tensor& queries,
                                         const Tensor& latent, const Tensor& rotary_key) const {
   Backend& backend = context_.backend;
-  const int64_t rank = shape_.key_value_rank;
-  const RotaryAngles angles = angles_of(pass);
-  rotate(angles, queries, config_.head_size, false);
-  rotate(angles, rotary_key, shape_.rotary_size, false);
-  Tensor rows = backend.empty(latent.dtype(), {latent.rows(), rank + shape_.rotary_size});
-  backend.run(Copy{latent, rows.slice_cols(0, rank)});
-  backend.run(Copy{rotary_key, rows.slice_cols(rank, shape_.rotary_size)});
-  rows = pass.cache->extend(&key_value_down_, rows);
-  if (queries.rows() == 1 && !key_value_up_.adapted()) return attend_to_latents(queries, rows);
-
-  // A prompt's many queries share the work of expanding, and then read narrower keys.
-  Attention op = describe(pass, queries);
-  op.key_offsets = one_segment(backend, rows.rows());
-  Core core{{backend, pass, config_.exchange, op},
-            key_value_up_(pass, {rows.slice_cols(0, rank)}).value,
-            rows.slice_cols(rank, shape_.rotary_size)};
-  return heads_of(core);
-}
-
-// With a head's two up matrices K and V, its score q . (K latent) is (K^T q) . latent, and its mix
-// of values is V times the mix of latents. So the heads are rows that all read the cache as it is.
-Tensor LatentAttention::attend_to_latents(const Tensor& queries, Tensor rows) const {
-  Backend& backend = context_.backend;
   const DType dtype = queries.dtype();
+  const int64_t tokens = queries.rows();
   const int64_t plain = shape_.plain_size;
   const int64_t rank = shape_.key_value_rank;
-  if (config_.window > 0 && rows.rows() > config_.window)
-    rows = rows.slice_rows(rows.rows() - config_.window, config_.window);
-  const Tensor up = key_value_up_.weight();
-  const Tensor row_each = counting(backend, heads_ + 1, 1);
+  const int64_t turned = shape_.rotary_size;
+  Tensor rows = backend.empty(dtype, {latent.rows(), rank + turned});
+  backend.run(Copy{latent, rows.slice_cols(0, rank)});
+  backend.run(Copy{rotary_key, rows.slice_cols(rank, turned)});
+  rows = context_.tp.gather_tokens(rows).wait();
+  rotate(angles_of(pass), rows.slice_cols(rank, turned), turned, false);
+  rotate(angles_of(pass), queries, config_.head_size, false);
+  const Tensor table = pass.cache->store(&key_value_down_, rows, 1);
 
-  const Tensor wide = backend.zeros(dtype, {heads_, plain + shape_.value_size});
+  // The products take one head's tokens together, and attention one token's heads.
+  const Tensor head_by_head = transposed_places(backend, {tokens, heads_});
+  const Tensor token_by_token = transposed_places(backend, {heads_, tokens});
+  std::vector<int32_t> starts(heads_ + 1);
+  for (int64_t head = 0; head <= heads_; ++head) starts[head] = static_cast<int32_t>(head * tokens);
+  const Tensor offsets = upload(backend, starts);
+  const Tensor up = up_matrices(pass);
+
+  const Tensor wide = backend.zeros(dtype, {tokens * heads_, plain + shape_.value_size});
   backend.run(Copy{by_head(queries).slice_cols(0, plain), wide.slice_cols(0, plain)});
-  const Tensor absorbed = backend.empty(dtype, {heads_, rows.cols()});
-  backend.run(GroupedMatmul{{wide, up, absorbed.slice_cols(0, rank)}, row_each});
-  backend.run(Copy{by_head(queries).slice_cols(plain, shape_.rotary_size),
-                   absorbed.slice_cols(rank, shape_.rotary_size)});
-
-  const Attention op{.query = absorbed,
-                     .key = rows,
-                     .value = rows,
-                     .query_offsets = one_segment(backend, heads_),
-                     .key_offsets = one_segment(backend, rows.rows()),
-                     .head_size = rows.cols(),
-                     .causal = false,
-                     .out = backend.empty_like(absorbed),
-                     .log_sum = backend.empty(DType::f32, {1, heads_}),
-                     .scale = config_.scale.value_or(1 / std::sqrt(config_.head_size)),
-                     .soft_cap = config_.soft_cap};
-  backend.run(op);
+  const Tensor latents = backend.empty(dtype, {wide.rows(), rank});
+  backend.run(GroupedMatmul{{wide, up, latents}, offsets, head_by_head});
+  const Tensor absorbed = backend.empty(dtype, {tokens, heads_ * (rank + turned)});
+  backend.run(GatherRows{{latents, token_by_token}, by_head(absorbed).slice_cols(0, rank)});
+  backend.run(
+      Copy{by_head(queries).slice_cols(plain, turned), by_head(absorbed).slice_cols(rank, turned)});
+  backend.run(PagedAttention{.query = absorbed,
+                             .keys = table,
+                             .values = table.slice_cols(0, rank),
+                             .sequences = pass.cache->sequences(),
+                             .out = latents.reshape({tokens, heads_ * rank}),
+                             .scale = config_.scale.value_or(1 / std::sqrt(config_.head_size)),
+                             .window = config_.window,
+                             .soft_cap = config_.soft_cap});
   backend.run(GroupedMatmul{
-      {.a = op.out.slice_cols(0, rank), .b = up, .out = wide, .transpose_b = true}, row_each});
-  return dense_copy(backend, wide.slice_cols(plain, shape_.value_size))
-      .reshape({1, heads_ * shape_.value_size});
+      {.a = latents, .b = up, .out = wide, .transpose_b = true}, offsets, head_by_head});
+  Tensor heads = backend.empty(dtype, {tokens, heads_ * shape_.value_size});
+  backend.run(
+      GatherRows{{wide.slice_cols(plain, shape_.value_size), token_by_token}, by_head(heads)});
+  return heads;
+}
+
+// What an adapted layer makes of the identity is the transpose of its whole matrix.
+Tensor LatentAttention::up_matrices(const Pass& pass) const {
+  if (!key_value_up_.adapted()) return key_value_up_.weight();
+  Tensor& merged = pass.cache->derived(&key_value_up_);
+  if (merged) return merged;
+  Backend& backend = context_.backend;
+  const int64_t rank = shape_.key_value_rank;
+  const Shape shape{round_up(rank, context_.tp.size()), rank};
+  std::vector<float> ones(shape.count());
+  for (int64_t i = 0; i < rank; ++i) ones[i * rank + i] = 1;
+  const Tensor identity =
+      as_type(backend, upload(backend, ones).reshape(shape), context_.params.dtype());
+  const Tensor transposed = key_value_up_(pass, {context_.tp.own_tokens(identity)}).value;
+  merged = backend.empty(identity.dtype(), {transposed.cols(), rank});
+  backend.run(Matmul{.a = transposed, .b = identity, .out = merged, .transpose_a = true});
+  return merged;
 }
 
 Attention LatentAttention::describe(const Pass& pass, const Tensor& queries) const {

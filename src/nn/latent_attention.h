@@ -50,8 +50,8 @@ class LatentAttention {
                       const Var& latent) const;
   Tensor attend_to_cache(const Pass& pass, const Tensor& queries, const Tensor& latent,
                          const Tensor& rotary_key) const;
-  /// For one token's turned queries, and the cache's rows [latent; rotary key].
-  Tensor attend_to_latents(const Tensor& queries, Tensor rows) const;
+  /// The matrix of key_value_up_, with its adapter.
+  Tensor up_matrices(const Pass& pass) const;
 
   Attention describe(const Pass& pass, const Tensor& queries) const;
   void lay_out_keys(Core& core) const;

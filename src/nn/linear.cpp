@@ -61,16 +61,17 @@ Adapter::Run Projection::begin_adapter(const Pass& pass, int64_t tokens) const {
 }
 
 Fp8Pass Projection::scales_for(const Pass& pass, const Tensor& own) const {
-  return fp8_ != nullptr ? fp8_->for_input(fp8_product_, own, pass.fp8) : Fp8Pass();
+  return Fp8Scaling::casts(fp8_) ? fp8_->for_input(fp8_product_, own, pass.fp8) : Fp8Pass();
 }
 
 Operand Projection::weight_operand(const Fp8Pass& fp8, Summed summed) const {
-  return fp8_ != nullptr ? fp8_->cast_weight(fp8_product_, weight_.value(), fp8, summed)
-                         : Operand{weight()};
+  return Fp8Scaling::casts(fp8_) ? fp8_->cast_weight(fp8_product_, weight_.value(), fp8, summed)
+                                 : Operand{weight()};
 }
 
 Operand Projection::input_operand(const Tensor& x, const Fp8Pass& fp8) const {
-  return fp8_ != nullptr ? fp8_->cast_input(fp8_product_, x, fp8, Summed::along_rows) : Operand{x};
+  return Fp8Scaling::casts(fp8_) ? fp8_->cast_input(fp8_product_, x, fp8, Summed::along_rows)
+                                 : Operand{x};
 }
 
 void Projection::multiply(const Operand& input, const Operand& weight, int64_t first_output,

@@ -74,6 +74,16 @@ Tensor OutputLayer::logits(const Tensor& x, DType dtype) const {
   return out;
 }
 
+Tensor OutputLayer::all_logits(const Tensor& x, int64_t vocab_size) const {
+  Tensor own = logits(x, DType::f32);
+  if (context_.tp.size() == 1) return own;
+  Tensor all = context_.backend.zeros(DType::f32, {x.rows(), vocab_size});
+  if (own.cols() > 0)
+    context_.backend.run(Copy{own, all.slice_cols(weight_.first_row(), own.cols())});
+  context_.tp.group().all_reduce(all, Reduction::sum, "the logits").wait();
+  return all;
+}
+
 LogitShard OutputLayer::shard_of(const Tensor& input, const Tensor& labels) const {
   return {products(input, input.dtype()), labels, weight_.first_row(), options_};
 }

@@ -53,6 +53,8 @@ class OutputLayer {
 
   /// This rank's columns of the logits.
   Tensor logits(const Tensor& x, DType dtype) const;
+  /// All of them, in fp32, on every rank.
+  Tensor all_logits(const Tensor& x, int64_t vocab_size) const;
 
   /// Works through the tokens in chunks, so the full logits never exist. For the same reason it
   /// needs no node: on a recording tape it computes the gradients of x and the weight at once.

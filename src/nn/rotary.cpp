@@ -83,6 +83,11 @@ double long_rope_amplitude(double factor, int64_t original_positions) {
   return std::sqrt(1 + std::log(factor) / std::log(static_cast<double>(original_positions)));
 }
 
+int64_t rotary_variant(const RotaryConfig& config, int64_t length) {
+  if (length <= longest_usual_sample(config).value_or(length)) return 0;
+  return config.long_rope ? 1 : length;
+}
+
 RotaryAngles RotaryTable::angles(std::span<const int32_t> positions,
                                  std::span<const int32_t> sample_offsets, const Tensor& uploaded,
                                  std::span<const int32_t> held) {
@@ -100,6 +105,21 @@ RotaryAngles RotaryTable::angles(std::span<const int32_t> positions,
     }
   }
   if (!held.empty()) places = pick_tokens<Place>(places, held);
+  return for_each_token(std::move(places));
+}
+
+RotaryAngles RotaryTable::angles_at(std::span<const int32_t> positions,
+                                    std::span<const int32_t> lengths, const Tensor& uploaded) {
+  const int64_t longest = std::ranges::max(lengths);
+  const int64_t usual = longest_usual_sample(config_).value_or(longest);
+  if (longest <= usual) return {covering(std::ranges::max(positions) + 1), uploaded};
+  std::vector<Place> places(positions.size());
+  for (size_t token = 0; token < places.size(); ++token)
+    places[token] = {positions[token], lengths[token] > usual ? lengths[token] : 0};
+  return for_each_token(std::move(places));
+}
+
+RotaryAngles RotaryTable::for_each_token(std::vector<Place> places) {
   if (places != token_places_) {
     std::vector<int32_t> rows(places.size());
     std::iota(rows.begin(), rows.end(), 0);

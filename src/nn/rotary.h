@@ -85,6 +85,9 @@ struct RotaryConfig {
   bool operator==(const RotaryConfig&) const = default;
 };
 
+/// Texts of two lengths are turned alike if this is the same for both.
+int64_t rotary_variant(const RotaryConfig& config, int64_t length);
+
 /// What a Rotation takes for the tokens of one pass.
 struct RotaryAngles {
   Tensor table;
@@ -103,6 +106,9 @@ class RotaryTable {
   /// Under context parallelism, `uploaded` and the result are only of the tokens in `held`.
   RotaryAngles angles(std::span<const int32_t> positions, std::span<const int32_t> sample_offsets,
                       const Tensor& uploaded, std::span<const int32_t> held = {});
+  /// For tokens that each have the length of their text, as in generation.
+  RotaryAngles angles_at(std::span<const int32_t> positions, std::span<const int32_t> lengths,
+                         const Tensor& uploaded);
   /// A table with a row for each of at least that many positions, for samples of no special length.
   Tensor covering(int64_t positions);
 
@@ -115,6 +121,7 @@ class RotaryTable {
     bool operator==(const Place&) const = default;
   };
 
+  RotaryAngles for_each_token(std::vector<Place> places);
   Tensor tabulate(std::span<const Place> places) const;
 
   Backend& backend_;

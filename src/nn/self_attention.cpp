@@ -1,6 +1,5 @@
 #include "nn/self_attention.h"
 
-#include <array>
 #include <memory>
 
 #include "nn/kv_cache.h"
@@ -76,8 +75,9 @@ Var SelfAttention::attend(const Pass& pass, const Var& fused) const {
   }
   const RotaryAngles angles = config_.rotary != nullptr ? pass.*config_.rotary : RotaryAngles();
   rotate(angles, turned, false);
-  const auto core = std::make_shared<AttentionCore>(backend, pass, config_.exchange,
-                                                    describe(pass, turned, input.values));
+  const Attention op = describe(pass, turned, input.values);
+  if (pass.cache != nullptr) return {apply_gates(input.gates, attend_to_cache(*pass.cache, op))};
+  const auto core = std::make_shared<AttentionCore>(backend, pass, config_.exchange, op);
 
   const Saved result = [this, core, gates = input.gates] {
     return apply_gates(gates, core->heads());
@@ -106,26 +106,36 @@ void SelfAttention::rotate(const RotaryAngles& angles, const Tensor& queries_and
 
 Attention SelfAttention::describe(const Pass& pass, const Tensor& queries_and_keys,
                                   const Tensor& values) const {
-  Attention op{.query = queries_and_keys.slice_cols(0, query_width_),
-               .key = queries_and_keys.slice_cols(query_width_, kv_width_),
-               .value = values,
-               .query_offsets = pass.segment_offsets,
-               .key_offsets = pass.segment_offsets,
-               .head_size = config_.head_size,
-               .causal = config_.causal,
-               .dropout = dropout_.over(context_, pass.token_keys, pass.training),
-               .first_head = heads_.first,
-               .window = config_.window,
-               .scale = config_.scale,
-               .soft_cap = config_.soft_cap,
-               .sinks = config_.softmax == SoftmaxKind::off_by_one
-                            ? context_.backend.zeros(DType::f32, {heads_.count})
-                            : (sinks_ != nullptr ? sinks_->lasting_value() : Tensor())};
-  if (pass.cache == nullptr) return op;
-  op.key = pass.cache->extend(&projections_, op.key);
-  op.value = pass.cache->extend(&output_, op.value);
-  op.key_offsets = upload(context_.backend, std::array{0, static_cast<int32_t>(op.key.rows())});
-  return op;
+  return {.query = queries_and_keys.slice_cols(0, query_width_),
+          .key = queries_and_keys.slice_cols(query_width_, kv_width_),
+          .value = values,
+          .query_offsets = pass.segment_offsets,
+          .key_offsets = pass.segment_offsets,
+          .head_size = config_.head_size,
+          .causal = config_.causal,
+          .dropout = dropout_.over(context_, pass.token_keys, pass.training),
+          .first_head = heads_.first,
+          .window = config_.window,
+          .scale = config_.scale,
+          .soft_cap = config_.soft_cap,
+          .sinks = config_.softmax == SoftmaxKind::off_by_one
+                       ? context_.backend.zeros(DType::f32, {heads_.count})
+                       : (sinks_ != nullptr ? sinks_->lasting_value() : Tensor())};
+}
+
+Tensor SelfAttention::attend_to_cache(KvCache& cache, const Attention& op) const {
+  const PagedAttention paged{.query = op.query,
+                             .keys = cache.store(&projections_, op.key, op.groups()),
+                             .values = cache.store(&output_, op.value, op.groups()),
+                             .groups = op.groups(),
+                             .sequences = cache.sequences(),
+                             .out = context_.backend.empty_like(op.query),
+                             .scale = op.score_scale(),
+                             .window = op.window,
+                             .soft_cap = op.soft_cap,
+                             .sinks = op.sinks};
+  context_.backend.run(paged);
+  return paged.out;
 }
 
 Tensor SelfAttention::apply_gates(const Tensor& gates, const Tensor& heads) const {

@@ -66,6 +66,8 @@ class SelfAttention {
   Var attend(const Pass& pass, const Var& fused) const;
   void rotate(const RotaryAngles& angles, const Tensor& queries_and_keys, bool inverse) const;
   Attention describe(const Pass& pass, const Tensor& queries_and_keys, const Tensor& values) const;
+  /// The heads' outputs, where the keys and values of `op` join those of earlier passes.
+  Tensor attend_to_cache(KvCache& cache, const Attention& op) const;
   Tensor apply_gates(const Tensor& gates, const Tensor& heads) const;
   /// Writes the gradients of the queries, keys, values and gates from that of the output.
   void attend_backward(AttentionCore& core, const Tensor& gates, Tensor out_grad,

@@ -3,6 +3,16 @@
 namespace bevatron {
 
 Arriving TensorParallel::sum_partials(const Tensor& partial) const {
+  if (in_rank_order_ && size() > 2) {
+    const Tensor all = gather_blocks(partial).wait();
+    const Tensor sum = backend_.zeros(DType::f32, own_tokens(partial).shape());
+    for (int rank = 0; rank < size(); ++rank) {
+      const Tensor term = own_tokens(all.slice_rows(rank * partial.rows(), partial.rows()));
+      backend_.run(DropoutAdd{.x = term, .residual = sum, .out = sum});
+    }
+    backend_.run(Copy{sum, own_tokens(partial)});
+    return Arriving(own_tokens(partial));
+  }
   constexpr std::string_view kWhat = "the tensor-parallel sum";
   return Arriving(own_tokens(partial), sequence_parallel_
                                            ? group_.reduce_scatter(partial, kWhat)

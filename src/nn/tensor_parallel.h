@@ -43,6 +43,9 @@ class TensorParallel {
   /// output travels.
   bool overlaps() const { return overlaps_; }
 
+  /// On, a token's sum does not depend on the tokens around it, but more travels.
+  void sum_in_rank_order(bool on) { in_rank_order_ = on; }
+
   /// The rows of a per-token tensor that this rank holds outside a region.
   Tensor own_tokens(const Tensor& all) const { return sequence_parallel_ ? own_block(all) : all; }
   /// Into a region: every token.
@@ -63,6 +66,7 @@ class TensorParallel {
   Communicator& group_;
   bool sequence_parallel_;
   bool overlaps_;
+  bool in_rank_order_ = false;
 };
 
 }  // namespace bevatron

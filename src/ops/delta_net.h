@@ -67,7 +67,8 @@ struct DeltaRule {
   /// backward pass. Rows that no span needs are left as they are.
   Tensor marks;
   /// Optional, fp32 [segments * heads * key_size, value_size]: the states that the segments start
-  /// from in place of zero, which their last ones replace. There is no backward pass with it.
+  /// from in place of zero, which their last ones replace. There is no backward pass with it,
+  /// and the result does not depend on how a text is cut into calls.
   Tensor states;
 
   int64_t segments() const { return offsets.rows() - 1; }

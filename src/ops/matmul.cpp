@@ -19,7 +19,7 @@ struct ProductSize {
 
 constexpr ProductSize kProducts[] = {{1, 1, 1},      {2, 301, 259},   {7, 19, 5},    {64, 128, 32},
                                      {101, 83, 777}, {13, 1100, 390}, {1601, 9, 17}, {530, 270, 21},
-                                     {5, 3, 0},      {0, 4, 4}};
+                                     {3, 45, 800},   {5, 3, 0},       {0, 4, 4}};
 
 void check_matmul(Trial& t) {
   for (const auto [m, n, k] : kProducts) {

@@ -16,6 +16,7 @@
 #include "ops/nf4.h"
 #include "ops/norm.h"
 #include "ops/optimizer.h"
+#include "ops/paged_attention.h"
 #include "ops/preference.h"
 #include "ops/rotary.h"
 #include "ops/routing.h"
@@ -42,6 +43,8 @@
   X(Attention) \
   X(AttentionBackward) \
   X(MergeAttention) \
+  X(StoreInPages) \
+  X(PagedAttention) \
   X(CausalConv) \
   X(CausalConvBackward) \
   X(DeltaRule) \

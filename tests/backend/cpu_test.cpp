@@ -53,6 +53,37 @@ TEST(CpuBackend, ResultsDoNotDependOnTheThreadCount) {
   }
 }
 
+TEST(CpuBackend, AProductsRowHasTheSameBitsAmongAnyOthers) {
+  for (const Kernels& kernels : supported_kernels()) {
+    CpuBackend backend(2, kernels);
+    for (const DType dtype : {DType::f32, DType::bf16, DType::f16}) {
+      for (const auto [cols, depth] : {Shape{37, 5}, {64, 768}, {101, 1031}}) {
+        Trial t(backend, dtype);
+        const Matmul all{.a = t.matrix({70, depth}),
+                         .b = t.matrix({cols, depth}),
+                         .out = t.matrix(DType::f32, {70, cols}),
+                         .transpose_b = true,
+                         .bias = t.vector(cols),
+                         .addend = t.matrix(DType::f32, {70, cols})};
+        backend.run(all);
+        for (const int64_t rows : {1, 2, 4, 7, 9, 16, 33, 64, 65}) {
+          Matmul few = all;
+          few.a = all.a.slice_rows(3, rows);
+          few.addend = all.addend.slice_rows(3, rows);
+          few.out = backend.empty(DType::f32, {rows, cols});
+          backend.run(few);
+          for (int64_t row = 0; row < rows; ++row) {
+            ASSERT_EQ(
+                std::memcmp(few.out.address(row), all.out.address(3 + row), cols * sizeof(float)),
+                0)
+                << kernels.target << ", " << name_of(dtype) << ", " << rows << " x " << depth;
+          }
+        }
+      }
+    }
+  }
+}
+
 // The scalar conversions are checked against PyTorch in tests/tensor.
 TEST(CpuBackend, VectorConversionsEqualScalarOnesAroundEveryValue) {
   for (const DType dtype : {DType::bf16, DType::f16, DType::e4m3, DType::e5m2}) {

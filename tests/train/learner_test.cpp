@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "infer/generation.h"
-#include "nn/kv_cache.h"
 #include "support/messages.h"
 #include "tensor/host.h"
 #include "train/rig.h"
@@ -236,56 +234,6 @@ TEST(Learner, AnOverflowSkipsTheUpdateAndHopelessOnesNameTheTensor) {
                        }),
                        {"overflowed 10 times", "output.weight", "--bf16"}));
   EXPECT_TRUE(rig.values(StateKind::master) == initial);
-}
-
-TEST(Generation, TheCacheGivesTheLogitsOfTheWholeText) {
-  for (const TrainConfig& config : {small_gpt(), small_llama(), small_with_options()}) {
-    Mesh mesh;
-    Rig rig(config, mesh);
-    DecoderStage& stage = rig.model.whole();
-    const std::vector<int32_t> text = TextSource(config).sample(0).tokens;
-    const auto logits = [&](size_t first, size_t end, KvCache& cache) {
-      const Tensor row = stage.next_logits(std::span(text).subspan(first, end - first), cache);
-      return std::vector(row.values<float>().begin(), row.values<float>().end());
-    };
-    KvCache growing(rig.backend, 11);
-    logits(0, 4, growing);
-    for (size_t end = 5; end <= text.size(); ++end) {
-      KvCache fresh(rig.backend, 11);
-      EXPECT_LT(relative_error(logits(end - 1, end, growing), logits(0, end, fresh)), 1e-5);
-    }
-  }
-}
-
-TEST(Generation, GoesOnPastTheContextAndEndsAtTheStopId) {
-  Mesh mesh;
-  Rig rig(small_gpt(), mesh);
-  const auto continuation = [&](int32_t stop_id) {
-    std::vector<int32_t> ids;
-    generate(rig.model, rig.backend, std::vector<int32_t>(9, 3), {{}, 1, 60, 11, 30, stop_id},
-             [&](int32_t id) { ids.push_back(id); });
-    return ids;
-  };
-  const std::vector<int32_t> all = continuation(-1);
-  ASSERT_EQ(all.size(), 60U);
-  EXPECT_LT(*std::max_element(all.begin(), all.end()), 30);
-  EXPECT_EQ(continuation(all[9]),
-            std::vector(all.begin(), std::find(all.begin(), all.end(), all[9]) + 1));
-}
-
-TEST(Generation, SamplingFollowsTemperatureTopKAndTopP) {
-  const std::vector logits{std::log(0.1F), std::log(0.4F), std::log(0.2F), std::log(0.3F)};
-  const auto per_thousand = [&](const Sampling& sampling) {
-    std::vector<int> counts(4);
-    for (int i = 0; i < 1000; ++i) ++counts[sample_id(logits, sampling, (i + 0.5) / 1000)];
-    return counts;
-  };
-  EXPECT_EQ(per_thousand({}), (std::vector{100, 400, 200, 300}));
-  EXPECT_EQ(per_thousand({.temperature = 0}), (std::vector{0, 1000, 0, 0}));
-  EXPECT_EQ(per_thousand({.temperature = 0.5}), (std::vector{33, 534, 133, 300}));
-  EXPECT_EQ(per_thousand({.top_k = 2}), (std::vector{0, 571, 0, 429}));
-  EXPECT_EQ(per_thousand({.top_p = 0.75}), (std::vector{0, 444, 222, 334}));
-  EXPECT_EQ(per_thousand({.top_k = 3, .top_p = 0.75}), (std::vector{0, 571, 0, 429}));
 }
 
 }  // namespace

@@ -3,11 +3,10 @@
 #include <algorithm>
 
 #include "checkpoint/safetensors.h"
-#include "infer/generation.h"
-#include "nn/kv_cache.h"
 #include "support/files.h"
 #include "support/local_mesh.h"
 #include "tensor/host.h"
+#include "train/batches.h"
 #include "train/retro_rig.h"
 
 namespace bevatron::test {
@@ -249,20 +248,17 @@ TEST(Retro, GenerationSeesWhatOnePassOverItsTextSees) {
       queries.insert(queries.end(), chunk.begin(), chunk.end());
       return ids;
     });
-    std::vector<float> logits;
-    generate(rig.model, rig.backend, text,
-             {.max_tokens = 11,
-              .context = 20,
-              .vocab_size = 37,
-              .on_logits = [&](auto row) { logits.insert(logits.end(), row.begin(), row.end()); },
-              .reading = &reading},
-             [&](int32_t id) { text.push_back(id); });
+    Batcher batcher = batcher_of(rig, {.pass_tokens = 2});
+    const Generated result =
+        run_batch(batcher, {{.prompt = text, .max_tokens = 11, .reading = &reading}}).front();
+    text.insert(text.end(), result.ids.begin(), result.ids.end());
 
     EXPECT_EQ(queries, std::vector(text.begin(), text.begin() + prompt_length + 9));
     TextSource source({text});
     source.edit = [&](int64_t /*number*/, Sample& sample) { sample.neighbours = found; };
     const Tensor expected = rig.model.whole().logits(microbatch_of(source, 0, 1));
-    EXPECT_LT(relative_error(logits, values_of(expected.slice_rows(prompt_length - 1, 11))), 1e-5);
+    EXPECT_LT(relative_error(result.logits, values_of(expected.slice_rows(prompt_length - 1, 11))),
+              1e-5);
   }
 }
 

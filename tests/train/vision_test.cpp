@@ -13,7 +13,7 @@
 #include "support/files.h"
 #include "support/local_mesh.h"
 #include "tensor/host.h"
-#include "train/rig.h"
+#include "train/batches.h"
 
 namespace bevatron::test {
 namespace {
@@ -66,6 +66,38 @@ std::vector<float> floats_of(const Tensor& tensor) {
   std::vector<float> values(tensor.count());
   copy_on_host(tensor, Tensor::borrow(std::span(values)).reshape(tensor.shape()));
   return values;
+}
+
+TEST(ImageGeneration, SharesOnlyTheSameImagesAndNeverCutsATile) {
+  TrainConfig config = small_image_model(TowerKind::internvit);
+  config.model.max_positions = 40;
+  const TextSource source = image_source(config);
+  std::vector<TokenRequest> requests;
+  for (const int64_t images : {4, 19, 4, 0})
+    requests.push_back(
+        {.prompt = source.sample(4).tokens, .max_tokens = 3, .tiles = source.sample(images).tiles});
+  Mesh lone;
+  Rig whole(config, lone);
+  const Tensor logits =
+      whole.model.whole().logits(load_microbatches(source, {.first_sample = 4}).front());
+  const std::vector<float> first = run_alone(whole, requests[0]).logits;
+  EXPECT_LT(
+      relative_error({first.begin(), first.begin() + 37}, floats_of(logits.slice_rows(22, 1))),
+      1e-5);
+  for (const int64_t pass_tokens : {1, 5, 512}) {
+    Batcher batcher = batcher_of(whole, {.pass_tokens = pass_tokens});
+    const std::vector<Generated> together = run_batch(batcher, requests);
+    for (size_t i = 0; i < requests.size(); ++i)
+      expect_same_bits(together[i], run_alone(whole, requests[i]));
+    EXPECT_NE(together[1].logits, together[0].logits);
+    EXPECT_EQ(together[2].cached_tokens, 22);
+  }
+  config.mesh.tp = 2;
+  run_on_local_mesh(config.mesh, [&](Mesh& mesh) {
+    Rig rig(config, mesh);
+    if (mesh.tp->rank() > 0) return batcher_of(rig).follow();
+    EXPECT_LT(relative_error(run_alone(rig, requests[0]).logits, first), 1e-5);
+  });
 }
 
 struct Outcome {

@@ -91,7 +91,7 @@ void DeltaTask::load_gates(DeltaChunk& chunk, int64_t head) const {
 
 void DeltaTask::prepare(DeltaChunk& chunk, int64_t token) const {
   chunk.first = token;
-  chunk.tokens = std::min(kDeltaChunk, end - token);
+  chunk.tokens = op.states ? 1 : std::min(kDeltaChunk, end - token);
   load_directions(chunk);
   kernels.transpose(chunk.keys(), {chunk.tokens, key_size}, transposed_keys_);
   multiply({2 * chunk.tokens, chunk.tokens}, key_size, Stripes::of(chunk.directions),
@@ -143,7 +143,7 @@ void CpuBackend::compute(const DeltaRule& op) {
     DeltaChunk chunk = task.make_chunk();
     const Tile recalled = task.tile({2 * kDeltaChunk, task.value_size});
     const Tile out{worker.scratch(kDeltaChunk * task.value_size), task.value_size};
-    for (int64_t token = task.first; token < task.end; token += kDeltaChunk) {
+    for (int64_t token = task.first; token < task.end; token += chunk.tokens) {
       task.prepare(chunk, token);
       const Shape shape{chunk.tokens, task.value_size};
       const bool blank = token == task.first && !op.states;

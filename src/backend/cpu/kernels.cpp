@@ -5,6 +5,7 @@
 #include <cstring>
 #include <limits>
 #include <numbers>
+#include <utility>
 
 #include "base/numbers.h"
 #include "tensor/float_formats.h"
@@ -34,10 +35,11 @@ namespace {
 #include "backend/cpu/simd/softmax-inl.h"
 
 #include "backend/cpu/simd/divergence-inl.h"
+#include "backend/cpu/simd/in-place-inl.h"
 
 constexpr Kernels kKernels{
-    .product = {kLanes, kPanelWidth, multiply, pack, pack_transposed, pack_stripes, dot_rows,
-                dot_pairs, multiply_in_registers},
+    .product = {kLanes, kPanelWidth, multiply, pack, pack_transposed, pack_stripes,
+                multiply_in_place, multiply_mirrored, dot_pairs, multiply_in_registers},
     .convert = {widen, narrow, quantize, pair_rows},
     .row = {dropout_add, activation, activation_backward, norm, norm_backward, dot, scale,
             scale_backward, rotate, normal, sum_squares, adamw},

@@ -18,8 +18,6 @@ namespace bevatron::cpu {
 inline constexpr int64_t kStripeRows = 6;
 /// Spare floats after each packed stripe.
 inline constexpr int64_t kStripePadding = 2;
-/// Rows that `dot_rows` reads side by side.
-inline constexpr int64_t kMemoryRuns = 8;
 
 /// A row-major block of floats.
 struct Block {
@@ -77,6 +75,32 @@ struct Product {
   /// Each float of a and b is really two bf16 values that are neighbours along the depth, which
   /// counts such pairs. The routines that pack only move bits, so they serve pairs as they are.
   bool paired = false;
+};
+
+/// The transpose of a product's right operand, where it lies: a row for each column of the result.
+struct UnpackedRows {
+  const std::byte* data = nullptr;
+  int64_t stride = 0;     ///< In bytes, as the next is.
+  int64_t lookahead = 0;  ///< What lies so far past each part is drawn into the cache meanwhile.
+  bool is_bf16 = false;   ///< Or else fp32.
+};
+
+/// One stripe of a product's transpose, so that the large operand is the one that is not packed.
+struct MirroredProduct {
+  int64_t rows = 0;
+  int64_t cols = 0;
+  int64_t depth = 0;
+  Block a;
+  Panels b;
+  Tile out;                     ///< Its rows are padded to whole vectors.
+  bool adds = false;            ///< Whether `out` holds an addend.
+  const float* bias = nullptr;  ///< Optional; one for each row.
+  bool paired = false;
+  /// A later stripe, which is drawn into the cache meanwhile. In bytes, the stride is from row to
+  /// row, and the step is what 16 of the depth take.
+  const std::byte* upcoming = nullptr;
+  int64_t upcoming_stride = 0;
+  int64_t upcoming_step = 0;
 };
 
 /// The dropout of one row, from element `first` of its stream on. Threshold 0 keeps everything.
@@ -147,8 +171,11 @@ struct ProductKernels {
   void (*pack_transposed)(Block from, int64_t cols, int64_t depth, float* panel);
   /// Packs the transpose of `from` [depth, rows] as stripes that are [depth, kStripeRows] each.
   void (*pack_stripes)(Block from, int64_t depth, int64_t rows, float* to, int64_t stripe_stride);
-  /// out[j] = x . rows[j]
-  void (*dot_rows)(const float* x, Block rows, int64_t count, int64_t depth, float* out);
+  /// The bits of `multiply`, without panels. `a` is made by Stripes::of, and the depth counts
+  /// elements even if they are paired.
+  void (*multiply_in_place)(const Product& product, const UnpackedRows& b);
+  /// The same bits again.
+  void (*multiply_mirrored)(const MirroredProduct& product);
   /// out[r] = a[r] . b[r]
   void (*dot_pairs)(Block a, Block b, Shape shape, float* out);
   /// Multiplies and adds as fast as the core can, touching no memory. Returns the FLOPs done.

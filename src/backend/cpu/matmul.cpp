@@ -1,6 +1,7 @@
 // The matrix product. Each task owns a block of the output. For one slice of the depth at a time it
 // packs its columns of b so that they fit the second-level cache, and streams rows of a past them.
-// The slices depend only on the shape, so every element is summed in one order on any thread count.
+// The slices depend only on the depth, so every element is summed in one order on any thread count,
+// and however many rows come with it.
 
 #include <unistd.h>
 
@@ -17,7 +18,12 @@ constexpr int64_t kMaxBlockRows = 256 * kStripeRows;
 // Rows of a that are widened or transposed at a time.
 constexpr int64_t kBandRows = 16 * kStripeRows;
 // Up to this many rows, packing would cost more than the product.
-constexpr int64_t kMaxUnpackedRows = 3;
+constexpr int64_t kMaxUnpackedRows = 64;
+// The columns that such a product takes at a time, in vectors.
+constexpr int64_t kUnpackedVectors = 2;
+// Rows that are a multiple of 4 KiB apart share a set of the first-level cache. So what is fetched
+// ahead lies this many bytes further along than what is being read.
+constexpr int64_t kFetchingSkew = 1024;
 constexpr int64_t kMinTaskMultiplications = int64_t{1} << 18;
 
 int64_t second_level_cache_bytes() {
@@ -34,11 +40,17 @@ struct Blocking {
   Division depth;
 };
 
+Division depth_slices(const Matmul& op, OperandForm form) {
+  // Whole cache lines, for a b that is read in place.
+  const bool narrow_rows = op.transpose_b && size_of(op.b.dtype()) == 2;
+  return Division::into_at_most(
+      op.depth(), narrow_rows || form.paired() ? 32 : 16,
+      (op.transpose_a ? kMaxTransposedSliceDepth : kMaxSliceDepth) * form.per_word());
+}
+
 Blocking coarsest_blocking(const Matmul& op, const Kernels& kernels) {
   const OperandForm form(kernels, op.a, op.b);
-  const auto depth = Division::into_at_most(
-      op.depth(), 16 * form.per_word(),
-      (op.transpose_a ? kMaxTransposedSliceDepth : kMaxSliceDepth) * form.per_word());
+  const Division depth = depth_slices(op, form);
   const int64_t cached_cols =
       second_level_cache_bytes() * 5 / 8 / (form.words(depth.largest()) * sizeof(float));
   return {Division::into_at_most(op.out.rows(), kStripeRows, kMaxBlockRows),
@@ -149,24 +161,103 @@ void multiply_block(Worker& worker, const Matmul& op, const Division& slices, in
   }
 }
 
-/// Columns [first, end) of a product with few rows, as in generation: b is read once, in place.
-void multiply_unpacked(Worker& worker, const Matmul& op, int64_t first, int64_t end) {
-  const int64_t rows = op.out.rows();
-  const int64_t depth = op.depth();
-  const int64_t cols = end - first;
-  // Narrow rows are widened a few at a time, to stay in the first-level cache.
-  const int64_t step = op.b.dtype() == DType::f32 ? cols : kMemoryRuns;
-  const Block a = worker.read(op.a, 0, 0, op.a.shape(), worker.scratch_for(op.a, op.a.count()));
-  float* widened = worker.scratch_for(op.b, step * depth);
-  float* sums = worker.scratch(rows * cols);
-  for (int64_t j = 0; j < cols; j += step) {
-    const int64_t count = std::min(step, cols - j);
-    const Block b = worker.read(op.b, first + j, 0, {count, depth}, widened);
-    for (int64_t r = 0; r < rows; ++r) {
-      worker.kernels.product.dot_rows(a.row(r), b, count, depth, sums + r * cols + j);
+/// For rows that would leave most of a vector empty.
+void multiply_in_place(Worker& worker, const Matmul& op, int64_t first, int64_t end) {
+  const OperandForm form(worker.kernels, op.a, op.b);
+  const Division slices = depth_slices(op, form);
+  const Shape block{op.out.rows(), end - first};
+  const int64_t step = kUnpackedVectors * worker.kernels.product.lanes;
+  const Block a =
+      form.read_along(worker, op.a, 0, 0, op.a.shape(), worker.scratch_for(op.a, op.a.count()));
+  float* widened = worker.scratch_for(op.b, step * slices.largest());
+  const float* bias = worker.read_vector(op.bias ? op.bias.slice_rows(first, block.cols) : op.bias);
+  const bool narrow = op.out.dtype() != DType::f32;
+  const Tile sums = narrow ? Tile{worker.scratch(block.count()), block.cols}
+                           : Tile{op.out.data<float>() + first, op.out.row_stride()};
+  const Block addend = op.addend ? worker.read(op.addend, 0, first, block, sums.data) : Block();
+
+  for (int64_t col = 0; col < block.cols; col += step) {
+    Product product{.rows = block.rows,
+                    .cols = std::min(step, block.cols - col),
+                    .out = sums.data + col,
+                    .out_stride = sums.stride,
+                    .addend = {op.addend ? addend.data + col : nullptr, addend.stride},
+                    .bias = bias != nullptr ? bias + col : nullptr,
+                    .paired = form.paired()};
+    for (int64_t slice = 0, k = 0; slice < slices.count; ++slice, k += product.depth) {
+      product.depth = slices.start(slice + 1) - k;
+      product.a = Stripes::of({a.data + form.words(k), a.stride});
+      UnpackedRows b =
+          unpacked_rows(worker, op.b, first + col, k, {product.cols, product.depth}, widened);
+      b.lookahead = op.b.address(first + col + step, k) - b.data + kFetchingSkew;
+      worker.kernels.product.multiply_in_place(product, b);
+      product.addend = {product.out, product.out_stride};
+      product.bias = nullptr;
     }
   }
-  finish_product(worker, op, sums, 0, first, {rows, cols});
+  if (narrow) worker.write(sums.data, op.out, 0, first, block);
+}
+
+/// For more: a is packed in place of b, and each vector holds a column of the result.
+void multiply_mirrored(Worker& worker, const Matmul& op, int64_t first, int64_t end) {
+  const OperandForm form(worker.kernels, op.a, op.b);
+  const Division slices = depth_slices(op, form);
+  const Shape block{op.out.rows(), end - first};
+  const Panels a =
+      PanelBuffer(worker, {op.depth(), block.rows}, form).pack_transposed(op.a, 0, 0, op.a.shape());
+  float* widened = worker.scratch_for(op.b, kStripeRows * slices.largest());
+  const float* bias = worker.read_vector(op.bias ? op.bias.slice_rows(first, block.cols) : op.bias);
+  const int64_t stride = round_up(block.rows, worker.kernels.product.lanes);
+  const Tile sums{worker.scratch(block.cols * stride), stride};
+  float* row = worker.scratch(block.cols);
+  for (int64_t r = 0; op.addend && r < block.rows; ++r) {
+    const float* addend = worker.read(op.addend, r, first, {1, block.cols}, row).data;
+    for (int64_t col = 0; col < block.cols; ++col) sums.row(col)[r] = addend[col];
+  }
+
+  const int64_t element = size_of(op.b.dtype());
+  MirroredProduct product{.cols = block.rows,
+                          .paired = form.paired(),
+                          .upcoming_stride = op.b.row_stride() * element,
+                          .upcoming_step = 16 * form.per_word() * element};
+  for (int64_t col = 0; col < block.cols; col += kStripeRows) {
+    product.rows = std::min(kStripeRows, block.cols - col);
+    product.out = sums.from_row(col);
+    for (int64_t slice = 0, k = 0; slice < slices.count; ++slice) {
+      const int64_t depth = slices.start(slice + 1) - k;
+      product.depth = form.words(depth);
+      product.a = form.read_along(worker, op.b, first + col, k, {product.rows, depth}, widened);
+      product.b = skip_depth(worker.kernels, a, form.words(k));
+      product.adds = slice > 0 || op.addend;
+      product.bias = slice == 0 && bias != nullptr ? bias + col : nullptr;
+      product.upcoming = op.b.address(first + col + 2 * kStripeRows, k) + kFetchingSkew;
+      worker.kernels.product.multiply_mirrored(product);
+      k += depth;
+    }
+  }
+  for (int64_t r = 0; r < block.rows; ++r) {
+    for (int64_t col = 0; col < block.cols; ++col) row[col] = sums.row(col)[r];
+    worker.write(row, op.out, r, first, block.cols);
+  }
+}
+
+bool is_mirrored(const Matmul& op, const Kernels& kernels) {
+  return 2 * op.out.rows() > kernels.product.lanes;
+}
+
+/// Columns [first, end) of a product with few rows, as in generation: b is read once, in place. The
+/// bits are those of multiply_block.
+void multiply_unpacked(Worker& worker, const Matmul& op, int64_t first, int64_t end) {
+  (is_mirrored(op, worker.kernels) ? multiply_mirrored : multiply_in_place)(worker, op, first, end);
+}
+
+/// The columns of one of its tasks. Those that are mirrored each pack a, and so are fewer.
+int64_t unpacked_task_cols(const Matmul& op, const Team& team) {
+  constexpr int64_t kMirroredCols = 384;
+  const int64_t least = ceil_div(4 * Team::kTaskElements, op.depth());
+  if (!is_mirrored(op, team.kernels())) return round_up(least, 32);
+  const int64_t tasks = round_up(ceil_div(op.out.cols(), kMirroredCols), team.size());
+  return round_up(std::max(least / 4, ceil_div(op.out.cols(), tasks)), kStripeRows);
 }
 
 bool stays_unpacked(const Matmul& op) {
@@ -217,13 +308,13 @@ void CpuBackend::compute(const Matmul& op) {
     const Tensor none = zeros(DType::f32, out);
     return compute(DropoutAdd{.x = none, .bias = op.bias, .residual = op.addend, .out = op.out});
   }
+  if (bf16_units_ && Bf16Units::suits(op)) return bf16_units_->matmul(team_, op);
   if (stays_unpacked(op)) {
-    return team_.for_ranges(out.cols, round_up(ceil_div(4 * Team::kTaskElements, op.depth()), 16),
+    return team_.for_ranges(out.cols, unpacked_task_cols(op, team_),
                             [&](Worker& worker, int64_t first, int64_t end) {
                               multiply_unpacked(worker, op, first, end);
                             });
   }
-  if (bf16_units_ && Bf16Units::suits(op)) return bf16_units_->matmul(team_, op);
   const Blocking blocking = choose_blocking(op, team_);
   team_.for_tasks(blocking.rows.count * blocking.cols.count, [&](Worker& worker, int64_t task) {
     const int64_t i = task / blocking.cols.count;

@@ -67,6 +67,16 @@ class PanelBuffer {
   float* widened_;
 };
 
+/// A rectangle of `source` for multiply_in_place. One that is neither fp32 nor bf16 is widened into
+/// `buffer`.
+inline UnpackedRows unpacked_rows(const Worker& worker, const Tensor& source, int64_t row,
+                                  int64_t col, Shape shape, float* buffer) {
+  if (source.dtype() == DType::bf16)
+    return {source.address(row, col), source.row_stride() * size_of(DType::bf16), 0, true};
+  const Block block = worker.read(source, row, col, shape, buffer);
+  return {reinterpret_cast<const std::byte*>(block.data), block.stride * size_of(DType::f32)};
+}
+
 /// Panels from depth `first_k` on.
 inline Panels skip_depth(const Kernels& kernels, Panels panels, int64_t first_k) {
   return {panels.data + first_k * kernels.product.panel_width, panels.panel_stride};

@@ -176,6 +176,7 @@ std::vector<Check> gpu_checks() {
     for (Check check : all_checks()) {
       check.aligned = aligned;
       if (check.op == "attention") check.inner_rounding = attention_and_output_rounding;
+      if (check.op == "paged_attention") check.inner_rounding = attention_rounding;
       checks.push_back(check);
     }
   }

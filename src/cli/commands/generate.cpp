@@ -9,11 +9,10 @@
 #include "base/stopwatch.h"
 #include "checkpoint/safetensors.h"
 #include "cli/commands/commands.h"
+#include "cli/engine_ranks.h"
 #include "cli/live_retrieval.h"
+#include "cli/prompts_file.h"
 #include "config/configs.h"
-#include "config/device.h"
-#include "infer/generation.h"
-#include "train/memory_check.h"
 
 namespace bevatron {
 namespace {
@@ -25,52 +24,57 @@ void write_logits(const Path& file, std::span<const float> logits, int64_t vocab
   writer.finish();
 }
 
-}  // namespace
-
-int run_generate(const Flags& flags) {
-  const Log log = Log::diagnostics();
-  const GenerateConfig config = generate_config(flags, log);
-  const auto backend = make_backend(runtime_config(flags), config.engine.dtype, log);
-  Engine engine(config.engine, *backend);
-  LiveRetrieval retrieval(flags, config, engine.tokenizer(), *backend, log);
-
-  Engine::Task task = engine.encode(config.request);
-  if (flags.has("--task")) task.prompt = retrieval.question_prompt();
-  if (task.prompt.empty()) task.prompt = {engine.tokenizer().eod()};
-  task.generation.reading = retrieval.reading();
-  engine.check(task, "--prompt");
+void answer_prompt(const Flags& flags, const GenerateConfig& config, Engine& engine,
+                   Backend& backend, const std::function<void()>& load, const Log& log) {
+  LiveRetrieval retrieval(flags, config, engine.tokenizer(), backend, log);
+  TokenRequest request = engine.encode(config.request);
+  if (flags.has("--task")) request.prompt = retrieval.question_prompt();
+  if (request.prompt.empty()) request.prompt = {engine.tokenizer().eod()};
+  request.reading = retrieval.reading();
+  engine.batcher().check(request, "--prompt");
   const Path logits_file = flags.text("--logits-file");
   std::vector<float> logits;
   if (!logits_file.empty()) {
-    task.generation.on_logits = [&](auto row) {
-      logits.insert(logits.end(), row.begin(), row.end());
-    };
+    request.on_logits = [&](auto row) { logits.insert(logits.end(), row.begin(), row.end()); };
   }
-  check_inference_memory(engine.model(), *backend, 1);
-  engine.load(log);
+  load();
 
   const bool converses = config.engine.converses();
   if (!config.json && !converses) print_result(config.request.conversation.back().content);
   const Stopwatch stopwatch;
-  const auto [ids, text, filled_context] =
-      engine.generate(std::move(task), config.json ? nullptr : print_result);
+  const Reply reply = engine.generate(std::move(request), config.json ? nullptr : print_result);
   const double seconds = stopwatch.seconds();
   if (config.json) {
-    OrderedJson result{{"text", text}, {"token_ids", ids}};
+    OrderedJson result{{"text", reply.text}, {"token_ids", reply.ids}};
     retrieval.add_passages(result);
     print_result(json_text(result) + '\n');
   } else {
     print_result("\n" + retrieval.as_text());
   }
-  const int64_t context = longest_sequence(config.engine.model);
-  if (filled_context && converses) {
+  const int64_t context = engine.batcher().context();
+  if (reply.filled_context && converses) {
     log.warn("the answer ends here, because the model sees only {} tokens", context);
-  } else if (filled_context) {
+  } else if (reply.filled_context) {
     log.info("the text went on without its start, because the model sees only {} tokens", context);
   }
-  log.info("generated {} tokens in {:.3f} s", ids.size(), seconds);
+  log.info("generated {} tokens in {:.3f} s", reply.ids.size(), seconds);
   if (!logits_file.empty()) write_logits(logits_file, logits, config.engine.model.vocab_size);
-  return 0;
+}
+
+}  // namespace
+
+int run_generate(const Flags& flags) {
+  const Log log = leader_log(flags, Log::diagnostics());
+  const GenerateConfig config = generate_config(flags, log);
+  return run_with_engine(
+      flags, config.engine, log, [&](Engine& engine, Backend& backend, const auto& load) {
+        if (flags.has("--prompts-file")) {
+          answer_prompts_file(flags.text("--prompts-file"), config.request, engine, load, log);
+        } else {
+          answer_prompt(flags, config, engine, backend, load, log);
+        }
+        return 0;
+      });
 }
 
 }  // namespace bevatron

@@ -68,9 +68,9 @@ void add_refused(std::vector<FlagSpec>& table) {
 std::vector<FlagSpec> gather_table() {
   std::vector<FlagSpec> table;
   for (const auto groups :
-       {plan_flags(), tool_flags(), model_flags(), expert_flags(), vision_flags(), data_flags(),
-        image_data_flags(), retro_flags(), training_flags(), objective_flags(), adapter_flags(),
-        execution_flags(), sharding_flags(), output_flags()}) {
+       {plan_flags(), tool_flags(), engine_flags(), model_flags(), expert_flags(), vision_flags(),
+        data_flags(), image_data_flags(), retro_flags(), training_flags(), objective_flags(),
+        adapter_flags(), execution_flags(), sharding_flags(), output_flags()}) {
     add_honoured(table, groups);
   }
   add_honoured(table, validation_batch_flags());

@@ -98,6 +98,7 @@ std::span<const FlagGroup> validation_batch_flags();
 std::span<const FlagGroup> adapter_flags();
 std::span<const FlagGroup> objective_flags();
 std::span<const FlagGroup> sharding_flags();
+std::span<const FlagGroup> engine_flags();
 std::span<const FlagGroup> execution_flags();
 std::span<const FlagGroup> output_flags();
 std::span<const FlagGroup> retrieval_flags();

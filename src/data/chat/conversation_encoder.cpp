@@ -141,12 +141,14 @@ MarkedText ConversationEncoder::encode(const Conversation& conversation,
   return marked;
 }
 
-std::vector<int32_t> ConversationEncoder::encode_prompt(const Conversation& conversation) const {
-  return ids_of(text_of(conversation, true));
+std::vector<int32_t> ConversationEncoder::encode_prompt(const Conversation& conversation,
+                                                        const ChatVariables& variables) const {
+  return ids_of(text_of(conversation, true, variables));
 }
 
-jinja::Text ConversationEncoder::text_of(const Conversation& conversation, bool prompts) const {
-  const Script script = parts_->renderer.script_of(conversation);
+jinja::Text ConversationEncoder::text_of(const Conversation& conversation, bool prompts,
+                                         const ChatVariables& variables) const {
+  const Script script = parts_->renderer.script_of(conversation, variables);
   jinja::Text text = parts_->renderer.render(script, script.messages, prompts);
   const std::vector<bool> is_written = find_written(text, script, nullptr);
   if (!conversation.empty() && conversation[0].role == Role::system && !is_written[0] &&

@@ -27,10 +27,12 @@ class ConversationEncoder {
   MarkedText encode(const Conversation& conversation, const ChatVariables& variables = {},
                     std::set<std::string>* unwritten = nullptr) const;
   /// The conversation, followed by the opening of an assistant's turn.
-  std::vector<int32_t> encode_prompt(const Conversation& conversation) const;
+  std::vector<int32_t> encode_prompt(const Conversation& conversation,
+                                     const ChatVariables& variables = {}) const;
 
   /// For a caller that puts a text together itself.
-  jinja::Text text_of(const Conversation& conversation, bool prompts) const;
+  jinja::Text text_of(const Conversation& conversation, bool prompts,
+                      const ChatVariables& variables = {}) const;
   std::vector<int32_t> ids_of(const jinja::Text& text) const;
   /// What follows a prompt's ids, without the end token. Patterns tokenize it by itself.
   std::vector<int32_t> encode_answer(std::string_view answer) const;

@@ -1,7 +1,6 @@
 #include "models/decoder/stage.h"
 
 #include <algorithm>
-#include <numeric>
 #include <ranges>
 
 #include "models/latent_options.h"
@@ -25,6 +24,17 @@ Saved save_partitioned(const LayerContext& context, const Tensor& whole) {
 bool all_frozen(const ParamStore& store, ParamRange range) {
   return std::ranges::all_of(
       store.params() | std::views::take(range.end) | std::views::drop(range.first), &Param::frozen);
+}
+
+/// For each token of the cache's pass. Dynamic scaling changes the frequencies at every new token,
+/// and earlier keys stay as they were turned, as they do in transformers.
+std::vector<int32_t> text_lengths(const KvCache& cache) {
+  std::vector<int32_t> lengths;
+  for (const CachedRun& run : cache.runs()) {
+    for (int32_t i = 1; i <= run.tokens; ++i)
+      lengths.push_back(std::max(run.read_length, run.first_position + i));
+  }
+  return lengths;
 }
 
 }  // namespace
@@ -136,7 +146,7 @@ Param& DecoderStage::declare_vocabulary(const char* name, Tie tie) const {
                                   .role = ParamRole::vocabulary});
 }
 
-Pass DecoderStage::begin_pass(Tape& tape, const OwnTokens& own) {
+Pass DecoderStage::begin_pass(Tape& tape, const OwnTokens& own, KvCache* cache) {
   Backend& backend = context_.backend;
   const Microbatch& batch = own.batch();
   const int64_t positions = *std::max_element(batch.positions.begin(), batch.positions.end()) + 1;
@@ -147,12 +157,14 @@ Pass DecoderStage::begin_pass(Tape& tape, const OwnTokens& own) {
             .positions = upload(backend, batch.positions),
             .token_keys = upload(backend, batch.token_keys),
             .segment_offsets = upload(backend, batch.segment_offsets),
+            .cache = cache,
             .split = own.split()};
   const auto held = pass.split ? pass.split->tokens() : std::span<const int32_t>();
   const auto angles = [&](std::optional<RotaryTable>& table) {
-    return table ? table->angles(own.whole().positions, own.whole().sample_offsets, pass.positions,
-                                 held)
-                 : RotaryAngles();
+    if (!table) return RotaryAngles();
+    if (cache != nullptr)
+      return table->angles_at(batch.positions, text_lengths(*cache), pass.positions);
+    return table->angles(own.whole().positions, own.whole().sample_offsets, pass.positions, held);
   };
   pass.rotary = angles(rotary_);
   pass.window_rotary = angles(window_rotary_);
@@ -264,46 +276,35 @@ void DecoderStage::add_losses(const StageRun& run, const Pass& pass, const Micro
 }
 
 Tensor DecoderStage::infer(const Microbatch& batch, KvCache* cache, RetroReading* reading) {
-  require(embedding_ && output_ && context_.tp.size() == 1, "logits need the whole model");
+  require(embedding_ && output_, "logits need every layer");
   Tape tape(false);
   const OwnTokens own(context_, batch);
-  Pass pass = begin_pass(tape, own);
-  pass.cache = cache;
+  Pass pass = begin_pass(tape, own, cache);
   const auto retro = RetroPass::begin(context_.backend, config_, pass, batch, reading);
   return run_blocks(pass, retro.get(), embed(pass, own), 0, blocks_.size()).value;
 }
 
 Tensor DecoderStage::logits_of(const Tensor& states) const {
   Tape tape(false);
-  return output_.value().logits(final_norm_.value()({.tape = &tape}, {states}).value, DType::f32);
+  return output_.value().all_logits(final_norm_.value()({.tape = &tape}, {states}).value,
+                                    config_.vocab_size);
 }
 
 Tensor DecoderStage::logits(const Microbatch& batch) {
   return logits_of(infer(batch, nullptr, nullptr));
 }
 
-// Dynamic scaling changes the frequencies at every token. There the keys stay as they were turned,
-// as they do in transformers.
-bool DecoderStage::outdates_cache(int64_t known, int64_t length) const {
-  const auto switches = [&](const RotaryConfig& rotary) {
-    return rotary.long_rope && known <= rotary.long_rope->original_positions &&
-           length > rotary.long_rope->original_positions;
-  };
-  return switches(config_.rotary) || (config_.window_rotary && switches(*config_.window_rotary));
-}
-
-Tensor DecoderStage::next_logits(std::span<const int32_t> tokens, KvCache& cache,
-                                 const Attachments& attachments) {
+Tensor DecoderStage::read(std::span<const int32_t> tokens, KvCache& cache,
+                          const Attachments& attachments) {
   Microbatch batch{.tokens = {tokens.begin(), tokens.end()},
-                   .positions = std::vector<int32_t>(tokens.size()),
                    .token_keys = std::vector<int64_t>(tokens.size()),
-                   .segment_offsets = {0, static_cast<int32_t>(tokens.size())},
-                   .sample_offsets = {0, static_cast<int32_t>(tokens.size())},
+                   .segment_offsets = {0},
                    .tiles = {attachments.tiles.begin(), attachments.tiles.end()}};
-  std::iota(batch.positions.begin(), batch.positions.end(), cache.length());
-  const Tensor states = infer(batch, &cache, attachments.reading);
-  cache.advance(batch.token_count());
-  return logits_of(states.slice_rows(states.rows() - 1, 1));
+  for (const CachedRun& run : cache.runs()) {
+    for (int32_t i = 0; i < run.tokens; ++i) batch.positions.push_back(run.first_position + i);
+    batch.segment_offsets.push_back(batch.segment_offsets.back() + run.tokens);
+  }
+  return context_.tp.gather_tokens(infer(batch, &cache, attachments.reading)).wait();
 }
 
 }  // namespace bevatron

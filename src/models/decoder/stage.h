@@ -34,15 +34,13 @@ class DecoderStage final : public Stage {
   std::vector<ModelPart> parts(bool training) const override;
   std::vector<Var> forward(const StageRun& run, std::vector<Var> inputs) override;
 
-  /// For a whole model on one rank: the fp32 logits [1, vocabulary] of the token that follows those
-  /// in `cache` and then `tokens`, which join the cache.
-  Tensor next_logits(std::span<const int32_t> tokens, KvCache& cache,
-                     const Attachments& attachments = {});
-  /// Whether all that a cache holds of `known` tokens must be computed again for a text of
-  /// `length`.
-  bool outdates_cache(int64_t known, int64_t length) const;
-  /// For such a model, the logits [tokens, vocabulary] that follow each token of `batch`, without
-  /// dropout.
+  /// For a model of one stage: the last block's output for the tokens of the cache's pass, which
+  /// join the cache.
+  Tensor read(std::span<const int32_t> tokens, KvCache& cache, const Attachments& attachments = {});
+  /// The fp32 logits [rows, vocabulary] that follow such states.
+  Tensor logits_of(const Tensor& states) const;
+  /// For a whole model on one rank, the logits [tokens, vocabulary] that follow each token of
+  /// `batch`, without dropout.
   Tensor logits(const Microbatch& batch);
 
  private:
@@ -50,10 +48,9 @@ class DecoderStage final : public Stage {
   /// `words` is null unless this is also the first stage.
   void declare_output(Param* words);
   EmbeddingConfig embedding_config() const;
-  Pass begin_pass(Tape& tape, const OwnTokens& own);
-  /// The last block's output, for a whole model on one rank. The pointers are optional.
+  Pass begin_pass(Tape& tape, const OwnTokens& own, KvCache* cache = nullptr);
+  /// The last block's output, for a model of one stage. The pointers are optional.
   Tensor infer(const Microbatch& batch, KvCache* cache, RetroReading* reading);
-  Tensor logits_of(const Tensor& states) const;
   Var embed(const Pass& pass, const OwnTokens& own) const;
   /// `retro` is null where there are no neighbours to attend to.
   Var run_blocks(const Pass& pass, RetroPass* retro, Var x, size_t first, size_t end) const;

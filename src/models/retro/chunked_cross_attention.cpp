@@ -21,8 +21,9 @@ std::shared_ptr<RetroPass> RetroPass::begin(Backend& backend, const ModelSpec& c
   if (!config.retro || !reads_neighbours(config)) return nullptr;
   const RetroConfig& retro = *config.retro;
   require((pass.cache != nullptr) == (reading != nullptr), "a Retro model generates with a search");
-  ChunkPlan plan = reading != nullptr ? reading->advance(batch.tokens, pass.cache->length())
-                                      : plan_chunks(retro, batch);
+  ChunkPlan plan = reading != nullptr
+                       ? reading->advance(batch.tokens, pass.cache->runs().front().first_position)
+                       : plan_chunks(retro, batch);
   if (plan.reader_rows.empty()) return nullptr;
 
   std::vector<int64_t> keys;

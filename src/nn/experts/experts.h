@@ -50,7 +50,8 @@ class Experts {
                            const SortedRows& rows) const;
   /// Biases and adapters are never in 8 bits.
   ExpertRounding rounding_for(const Param& stack) const {
-    return {context_.backend, &stack == &up_ || &stack == &down_ ? fp8_ : nullptr};
+    const bool casts = Fp8Scaling::casts(fp8_) && (&stack == &up_ || &stack == &down_);
+    return {context_.backend, casts ? fp8_ : nullptr};
   }
 
   const LayerContext& context_;

@@ -217,42 +217,14 @@ void pack_stripes(Block from, int64_t depth, int64_t rows, float* to, int64_t st
   }
 }
 
-/// out[r * out_stride] = x . rows[r], drawing in what lies `lookahead` floats past each row.
-template <int Count>
-HWY_INLINE void dot_some_rows(const float* x, Block rows, int64_t depth, int64_t lookahead,
-                              float* out, int64_t out_stride) {
-  Vec sums[Count];
-#pragma GCC unroll 8
-  for (Vec& sum : sums) sum = splat(0);
-  for_each_vector(depth, [&](auto lanes) BEVATRON_LANES {
-    const Vec factor = lanes.load(x);
-#pragma GCC unroll 8
-    for (int r = 0; r < Count; ++r) {
-      prefetch_to_l2(rows.row(r) + lanes.at + lookahead);
-      sums[r] = hn::MulAdd(factor, lanes.load(rows.row(r)), sums[r]);
-    }
-  });
-#pragma GCC unroll 8
-  for (int r = 0; r < Count; ++r) out[r * out_stride] = sum_of(sums[r]);
-}
-
-void dot_rows(const float* x, Block rows, int64_t count, int64_t depth, float* out) {
-  // A core draws a quarter more from memory through several long runs than through one, so the rows
-  // that are read together lie far apart.
-  constexpr int64_t kLookahead = 16 * kLineFloats;
-  const int64_t run = count / kMemoryRuns;
-  for (int64_t j = 0; j < run; ++j) {
-    dot_some_rows<kMemoryRuns>(x, {rows.row(j), run * rows.stride}, depth, kLookahead, out + j,
-                               run);
-  }
-  for (int64_t j = run * kMemoryRuns; j < count; ++j) {
-    dot_some_rows<1>(x, {rows.row(j), 0}, depth, kLookahead, out + j, 0);
-  }
-}
-
 void dot_pairs(Block a, Block b, Shape shape, float* out) {
   for (int64_t r = 0; r < shape.rows; ++r) {
-    dot_some_rows<1>(a.row(r), {b.row(r), 0}, shape.cols, kPackLookahead * b.stride, out + r, 0);
+    Vec sum = splat(0);
+    for_each_vector(shape.cols, [&](auto lanes) BEVATRON_LANES {
+      prefetch_to_l2(b.row(r + kPackLookahead) + lanes.at);
+      sum = hn::MulAdd(lanes.load(a.row(r)), lanes.load(b.row(r)), sum);
+    });
+    out[r] = sum_of(sum);
   }
 }
 

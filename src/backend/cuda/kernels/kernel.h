@@ -33,7 +33,7 @@ using AnyBody =
                  ConvolveBackward, ConvolveWeightStrips, DeltaGates, DeltaDirections, DeltaScan,
                  DeltaScanBackward, DeltaRowGradients, DeltaGateGradients, RowScaleGradient,
                  MixRows, RouterScores, ChooseExperts, RouterTermValues, RouteBackward, Jitter,
-                 WidenNf4, SumRuns, PreferenceLoss, DivergenceSums, DivergenceLoss>;
+                 WidenNf4, SumRuns, PreferenceLoss, DivergenceSums, DivergenceLoss, StoreInPages>;
 
 }  // namespace kernels
 

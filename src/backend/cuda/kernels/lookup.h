@@ -21,6 +21,26 @@ struct GatherRows {
   }
 };
 
+/// `rows` are the first group's columns.
+struct StoreInPages {
+  View rows;
+  const int32_t* slots;
+  int64_t groups;
+  View table;
+
+  Extent extent() const { return {rows.rows * groups, chunks_in(rows.cols)}; }
+
+  template <class Access>
+  BEVATRON_ANYWHERE void at(Access, int64_t index, int64_t chunk) const {
+    const int64_t token = index / groups;
+    const int64_t group = index % groups;
+    const int64_t slot = slots[token];
+    const int64_t row = (slot / kPageTokens * groups + group) * kPageTokens + slot % kPageTokens;
+    const int64_t col = chunk * kChunk;
+    Access::store(table, row, col, Access::load(rows.moved(group), token, col));
+  }
+};
+
 /// The tokens come sorted into runs with one id, so a row of the table has one writer and the order
 /// of its sum is fixed.
 struct ScatterAddRows {

@@ -47,7 +47,7 @@ constexpr FlagSpec kFp8[] = {
 constexpr FlagSpec kParallelism[] = {
     flag("--tensor-model-parallel-size", integer(1, 4096), "Ranks that share each layer.")
         .by_default("1")
-        .used_by({train, batches, eval}),
+        .used_by({train, batches, eval, generate}),
     flag("--pipeline-model-parallel-size", integer(1, 4096),
          "Stages that the layers are dealt to. Further ranks become data-parallel replicas.")
         .by_default("1")
@@ -143,7 +143,7 @@ constexpr FlagGroup kExecutionGroups[] = {
     {"Parallelism", {train, eval}, kParallelism},
     {"Recomputation", {train}, kRecomputation},
     {"Machine", {train, eval, generate, retro, selftest}, kMachine},
-    {"Launching ranks", {train, eval}, kLaunch},
+    {"Launching ranks", {train, eval, generate}, kLaunch},
 };
 
 }  // namespace
