@@ -169,6 +169,20 @@ _bevatron_catch_programs() {
   [[ $_options == *f* ]] || set +f
 }
 
+# An environment that is not there need not be activated. The function in its place lasts for one call.
+_bevatron_catch_activation() {
+  local _name=${_text%% *} _file=${_text#* }
+  _file=${_file%% *}
+  case $_text in
+    'source '* | '. '*) [[ ! -e $_file && ($_file == */activate || $_file == */conda.sh) ]] ;;
+    module\ * | conda\ *activate* | *mamba\ *activate*) ! builtin type "$_name" >/dev/null ;;
+    *) false ;;
+  esac || return 0
+  [[ $_name != *[!a-z.]* && ${FUNCNAME[2]-} != "$_name" ]] || return 0
+  _bevatron_say "'$_text' is left out, since this machine lacks it"
+  eval "function $_name { unset -f $_name; }"
+}
+
 # Runs before each command, with the script's arguments.
 _bevatron_before() {
   [[ -n ${BEVATRON_RUN-} ]] || return 0
@@ -178,8 +192,9 @@ _bevatron_before() {
   unset -f exec # As a function it could not redirect the script's output.
   local _arguments=("$@") _text=$BASH_COMMAND
   [[ $_text != *\>* || ! -d $BEVATRON_RUN/undo ]] || _bevatron_keep_targets
-  [[ $_text == *[\$/]* && $_text != *_bevatron_* ]] || return 0
+  [[ $_text != *_bevatron_* ]] || return 0
   _bevatron_expand
+  _bevatron_catch_activation
   [[ $_text != */* ]] || _bevatron_catch_programs
 }
 

@@ -51,6 +51,8 @@ TEST_F(ScriptHabits, TestsForTheEntryPointOrTheCheckoutPassWithoutAnyFile) {
         "[[ -f \"$(dirname \"$0\")/pretrain_gpt.py\" ]]", "bash -ec '[ -e pretrain_gpt.py ]'",
         "[ -d Megatron-LM ]; cd Megatron-LM || exit; [ -f pretrain_gpt.py ]",
         "MEGATRON_PATH=$PWD/code; [[ -d $MEGATRON_PATH ]]; pushd \"$MEGATRON_PATH\"",
+        "E=absent; source $E/bin/activate; . ~/absent/conda.sh; echo A=1 | . /dev/stdin",
+        "PATH=/usr/bin:/bin; module load cuda; micromamba activate absent",
         "[ -x env/bin/python ]"}) {
     expect_ranks(test + "\npython pretrain_gpt.py", 1);
   }
@@ -61,13 +63,14 @@ TEST_F(ScriptHabits, OtherTestsAndTheShellsStateStayTrue) {
   const Outcome outcome =
       run("[ -f data.py ] || [ -d megatron-lm-checkpoints ] || [[ -e megatron/out ]] || cd out ||\n"
           "  echo \"absent $?\"\n"
+          ". absent/activate; source absent/settings.sh || echo unread\n"
           "[[ ab =~ a(.) ]]; : ${PWD}/last; echo \"$_\" ${BASH_REMATCH[1]}\n"
           "false | true; echo \"pipe ${PIPESTATUS[*]}\"\n"
           "cat <<'END'\n[[ -f pretrain_gpt.py ]]\nEND\n"
           "(set -x; [ -n traced ]; echo shown) 2>&1 | grep -c _bevatron_test\n"
           "touch pretrain_gpt.py; mkdir sub; cd sub; [ -f pretrain_gpt.py ] || echo searching",
           "");
-  EXPECT_TRUE(mentions(outcome.out, {"absent 1\n", "/last b\npipe 1 0\n",
+  EXPECT_TRUE(mentions(outcome.out, {"absent 1\nunread\n", "/last b\npipe 1 0\n",
                                      "\n[[ -f pretrain_gpt.py ]]\n0\nsearching\n"}));
 }
 

@@ -66,7 +66,10 @@ TEST_F(ValidationSets, FullValidationGivesWhatEvalDoesForEachSet) {
 
 TEST_F(ValidationSets, TakeTheNamesThatTheyAreGiven) {
   const std::string named = fmt::format("{} --train-iters 1 --validation-set-names", kBlend);
-  EXPECT_TRUE(work_.train("run", named + " a b").validations.at(0).contains("valid_sets/b"));
+  EXPECT_TRUE(work_.train("run", named + " a b --tensorboard-dir board")
+                  .validations.at(0)
+                  .contains("valid_sets/b"));
+  EXPECT_TRUE(mentions(work_.snapshot("board").begin()->second, {"lm loss validation-b"}));
   EXPECT_TRUE(mentions(work_.failure(named + " a a", 2), {"each of the 2 sets"}));
   EXPECT_TRUE(
       mentions(work_.failure("--multiple-validation-sets", 2), {"needs --full-validation"}));
