@@ -40,10 +40,9 @@ void read_delta_net(ModelChanges& changes) {
   constexpr std::string_view kLayers = "--linear-attention-freq";
   ModelSpec& model = changes.model;
   if (model.delta_net_layers.empty() && !changes.flags.has("--experimental-attention-variant")) {
-    if (changes.flags.has(kLayers)) changes.findings.problem("{} needs {}", kLayers, kVariant);
     return changes.findings.idle_without(
-        kVariant, {"--linear-num-key-heads", "--linear-num-value-heads", "--linear-key-head-dim",
-                   "--linear-value-head-dim", "--linear-conv-kernel-dim"});
+        kVariant, {kLayers, "--linear-num-key-heads", "--linear-num-value-heads",
+                   "--linear-key-head-dim", "--linear-value-head-dim", "--linear-conv-kernel-dim"});
   }
   if (model.delta_net_layers.empty() && !changes.flags.has(kLayers)) {
     changes.findings.problem("{} needs {}; Qwen3.5 has 4", kVariant, kLayers);

@@ -30,8 +30,7 @@ class ModelReader : ModelChanges {
     read_latent_attention(*this);
     read_rotary(*this, seq_length);
     read_activation();
-    take("--activation-func-clamp-value", model.gate_limits.clamp);
-    take("--glu-linear-offset", model.gate_limits.offset);
+    read_gate_limits();
     read_layer_options(*this);
     read_norm_decay();
     read_experts(*this);
@@ -126,6 +125,15 @@ class ModelReader : ModelChanges {
     take("--add-qkv-bias", model.qkv_bias, true);
   }
 
+  void read_gate_limits() {
+    if (!is_gated(model.activation)) {
+      return findings.idle_without("a gated MLP",
+                                   {"--activation-func-clamp-value", "--glu-linear-offset"});
+    }
+    take("--activation-func-clamp-value", model.gate_limits.clamp);
+    take("--glu-linear-offset", model.gate_limits.offset);
+  }
+
   /// It belongs to a run and not to the weights, so a new run does not inherit it.
   void read_norm_decay() {
     constexpr std::string_view kFlag = "--apply-wd-to-qk-layernorm";
@@ -181,8 +189,8 @@ void derive_sizes(ModelSpec& model, int64_t seq_length, Findings& findings) {
   if (model.hidden == 0) return;
 
   if (model.ffn_hidden == 0) {
-    model.ffn_hidden =
-        is_gated(model.activation) ? 8 * model.hidden / 3 / 64 * 64 : 4 * model.hidden;
+    const bool narrows = is_gated(model.activation) && model.activation != Activation::quick_geglu;
+    model.ffn_hidden = narrows ? 8 * model.hidden / 3 / 64 * 64 : 4 * model.hidden;
     if (model.ffn_hidden == 0) {
       findings.missing(
           "--ffn-hidden-size",

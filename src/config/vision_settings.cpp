@@ -156,7 +156,11 @@ std::optional<VisionConfig> read_tower(const Flags& flags, const CheckpointInfo*
   } else if (is_image_model(flags, saved)) {
     vision.tower = new_tower(flags, findings);
   } else {
-    for (const SizeFlag& size : kSizeFlags) refuse_without_tower(flags, {size.name}, findings);
+    // Megatron's parser has these three for every model.
+    findings.idle_without(kTowerType, {"--img-h", "--img-w", "--patch-dim"});
+    for (const SizeFlag& size : kSizeFlags) {
+      if (size.name.starts_with("--vision-")) refuse_without_tower(flags, {size.name}, findings);
+    }
     refuse_without_tower(flags,
                          {"--pixel-shuffle", "--disable-vision-class-token",
                           "--vision-feature-layer", kProjectorWidth},

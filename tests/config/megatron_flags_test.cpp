@@ -96,6 +96,20 @@ TEST(MegatronsFlags, OfAFeatureThatIsOffDoNotStopARun) {
                        {"--tokenizer-type TikTokenizer is refused"}));
 }
 
+TEST(MegatronsFlags, OfLayersThatTheModelLacksAreOnlyWarnedOf) {
+  for (const std::string flag :
+       {"--linear-attention-freq", "--activation-func-clamp-value", "--img-h", "--patch-dim"}) {
+    test::RecordedLog recorded;
+    EXPECT_EQ(test::small_run(flag + " 2", 1, recorded.log()).model, test::small_run("").model);
+    EXPECT_TRUE(mentions(recorded.warnings, {flag + " has no effect without"}));
+  }
+}
+
+TEST(MegatronsFlags, NarrowTheDefaultMlpForSwiGluButNotForQuickGeGlu) {
+  EXPECT_EQ(test::small_run("--swiglu").model.ffn_hidden, 256);
+  EXPECT_EQ(test::small_run("--quick-geglu").model.ffn_hidden, 4 * 96);
+}
+
 TEST(MegatronsFlags, SplitMayKeepItsQuotes) {
   for (const char* split : {"'99,1,0'", "\"99, 1, 0\"", "[99,1]"}) {
     const Flags flags(Command::train, {"--split", split});

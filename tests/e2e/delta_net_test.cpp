@@ -68,8 +68,6 @@ TEST_F(DeltaNetRuns, TheSimulatedDeviceGivesTheSameBits) {
 
 TEST_F(DeltaNetRuns, WhatCannotWorkIsRefusedByName) {
   const auto refusal = [&](const std::string& flags) { return failure(flags, 2); };
-  EXPECT_TRUE(mentions(refusal("--swiglu --linear-attention-freq 2"),
-                       {"--linear-attention-freq", "--experimental-attention-variant"}));
   EXPECT_TRUE(mentions(refusal("--swiglu --experimental-attention-variant gated_delta_net"),
                        {"--linear-attention-freq"}));
   EXPECT_TRUE(mentions(refusal("--experimental-attention-variant dsa"), {"dsa"}));

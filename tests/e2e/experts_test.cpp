@@ -176,7 +176,6 @@ TEST(Mixture, BadFlagsAreRefusedByName) {
            {experts + "--moe-apply-probs-on-input", "needs --moe-router-topk 1"},
            {experts + "--moe-shared-expert-gate", "needs --moe-shared-expert-intermediate-size"},
            {experts + "--topk 1", "Megatron-DeepSpeed's experts"},
-           {"--activation-func-clamp-value 7", "need a gated MLP"},
            {"--num-experts 4096 --num-layers 10000", "experts that a model may have"}}) {
     EXPECT_TRUE(mentions(work.failure(flags, 2), {words})) << flags;
   }

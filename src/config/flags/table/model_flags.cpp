@@ -10,10 +10,9 @@ using enum Command;
 constexpr FlagSpec kSizes[] = {
     flag("--num-layers", integer(1, 10'000), "Transformer layers.").also("--encoder-num-layers"),
     flag("--hidden-size", integer(1, 1 << 18), "Width of the residual stream."),
-    flag(
-        "--ffn-hidden-size", integer(1, 1 << 20),
-        "Width inside the MLP; by default 4 x hidden, or for a gated MLP 8/3 x hidden rounded down "
-        "to a multiple of 64."),
+    flag("--ffn-hidden-size", integer(1, 1 << 20),
+         "Width inside the MLP; by default 4 x hidden, or under --swiglu or --geglu 8/3 x hidden "
+         "rounded down to a multiple of 64."),
     flag("--num-attention-heads", integer(1, 4096), "Query heads."),
     flag("--kv-channels", integer(1, 1 << 14), "Width of one head; by default hidden / heads."),
     toggle("--group-query-attention", "Let several query heads share one key and value head."),

@@ -166,8 +166,6 @@ constexpr RefusedChoices kRefusedChoices[] = {
      "only --moe-aux-loss-coeff evens out the loads"},
     {"--megatron-fsdp-main-grads-dtype --megatron-fsdp-grad-comm-dtype", "fp16",
      "gradients travel in fp32 or bf16", "they travel in fp32"},
-    {"--tokenizer-type", "SFTTokenizer", "records are read with HuggingFaceTokenizer",
-     "the tokenizer follows from the files that are given"},
     {"--tokenizer-type", "TikTokenizer",
      "give a tokenizer.json with --tokenizer-type HuggingFaceTokenizer",
      "the tokenizer follows from the files that are given"},
