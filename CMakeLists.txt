@@ -24,7 +24,7 @@ include(cmake/arrow.cmake)
 # From the bottom up: a layer may include only those before it.
 set(BEVATRON_LAYERS
     base tensor ops backend comm autograd params nn data objectives models optim pipeline checkpoint
-    formats hub retrieval infer train config plan launch report cli)
+    formats hub retrieval infer tasks serve train config plan launch report cli)
 add_library(bevatron_library STATIC src/bevatron/bevatron.cpp)
 add_library(bevatron::bevatron ALIAS bevatron_library)
 foreach(layer IN LISTS BEVATRON_LAYERS)

@@ -5,7 +5,7 @@ readonly BUILD_PACKAGES=(
   g++ cmake ninja-build pkg-config libfmt-dev nlohmann-json3-dev libsimdjson-dev libhwy-dev
   libsentencepiece-dev libpcre2-dev libutf8proc-dev libxxhash-dev zlib1g-dev
   libicu-dev libsodium-dev libcurl4-openssl-dev libssl-dev libfaiss-dev libopenblas0-openmp
-  libarchive-dev libjpeg-dev libpng-dev libwebp-dev libyaml-cpp-dev
+  libarchive-dev libjpeg-dev libpng-dev libwebp-dev libyaml-cpp-dev libcpp-httplib-dev
 )
 readonly CACHE_FOLDER=${XDG_CACHE_HOME:-$HOME/.cache}/bevatron
 

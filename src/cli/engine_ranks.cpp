@@ -12,15 +12,6 @@ namespace {
 /// on the number of rows.
 constexpr DType kEngineBackendType = DType::f32;
 
-/// Nothing where this process has the whole model. One list of flags may serve training too, so a
-/// tensor-parallel size without further ranks is no fault.
-std::optional<Placement> place_among_ranks(const Flags& flags) {
-  if (flags.integer("--tensor-model-parallel-size").value_or(1) == 1) return std::nullopt;
-  Placement placement = find_placement(runtime_config(flags).launch(), process_environment());
-  if (placement.world_size == 1) return std::nullopt;
-  return placement;
-}
-
 /// `backend`, once the weights are known to fit it.
 Backend& with_room_for_weights(Backend& backend, const EngineConfig& config, Mesh mesh,
                                int sharing_ranks) {
@@ -34,6 +25,13 @@ Backend& with_room_for_weights(Backend& backend, const EngineConfig& config, Mes
 LoneEngine::LoneEngine(const Flags& flags, const EngineConfig& config, const Log& log)
     : backend(make_backend(runtime_config(flags), kEngineBackendType, log)),
       engine(config, with_room_for_weights(*backend, config, {}, 1)) {}
+
+std::optional<Placement> place_among_ranks(const Flags& flags) {
+  if (flags.integer("--tensor-model-parallel-size").value_or(1) == 1) return std::nullopt;
+  Placement placement = find_placement(runtime_config(flags).launch(), process_environment());
+  if (placement.world_size == 1) return std::nullopt;
+  return placement;
+}
 
 Log leader_log(const Flags& flags, const Log& log) {
   const std::optional<Placement> placement = place_among_ranks(flags);

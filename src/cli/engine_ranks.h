@@ -2,6 +2,7 @@
 
 #include <functional>
 
+#include "comm/placement.h"
 #include "config/flags/flags.h"
 #include "infer/engine.h"
 
@@ -16,6 +17,10 @@ using EngineWork =
 /// happens on the first rank, which the others follow. Returns the exit status.
 int run_with_engine(const Flags& flags, const EngineConfig& config, const Log& log,
                     const EngineWork& lead);
+
+/// Nothing where this process has the whole model. One list of flags may serve training too, so a
+/// tensor-parallel size without further ranks is no fault.
+std::optional<Placement> place_among_ranks(const Flags& flags);
 
 /// `log` on the process that will run `lead`, and silent on the others.
 Log leader_log(const Flags& flags, const Log& log);

@@ -48,6 +48,8 @@ int run_command(const Flags& flags) {
     case Command::batches: return run_batches(flags);
     case Command::eval: return run_eval(flags);
     case Command::generate: return run_generate(flags);
+    case Command::chat: return run_chat(flags);
+    case Command::serve: return run_serve(flags);
     case Command::convert: return run_convert(flags);
     case Command::inspect: return run_inspect(flags);
     case Command::retro: return run_retro(flags);

@@ -1,1 +1,1 @@
-bevatron_layer(config USES hub train)
+bevatron_layer(config USES hub serve train)

@@ -20,6 +20,7 @@
 #include "config/saved_data.h"
 #include "config/schedule_settings.h"
 #include "config/sharding_settings.h"
+#include "config/task_settings.h"
 #include "config/template_settings.h"
 #include "config/training_source.h"
 #include "config/traps.h"
@@ -144,32 +145,6 @@ ReportConfig read_report(const Flags& flags) {
           .tensorboard_perplexity = flags.has("--log-validation-ppl-to-tensorboard")};
 }
 
-EngineConfig read_engine(const Flags& flags, const Source& source, Findings& findings) {
-  const Vocabulary vocabulary = read_vocabulary(flags, source.info(), findings);
-  EngineConfig config{.model = read_model(flags, source.info(), vocabulary.size, 0, findings),
-                      .dtype = read_dtype(flags, {}, findings),
-                      .tokenizer = vocabulary.spec,
-                      .declared_ids = vocabulary.declared_ids,
-                      .candidates = source.candidates,
-                      .limits = read_batch_limits(flags)};
-  read_adapter(config.model, source, findings);
-  if (const auto& vision = config.model.vision) {
-    config.image_format = read_image_format(flags, *vision, vocabulary, source.info(), findings);
-    if (flags.has("--task")) findings.problem("--task is for models of text; remove it");
-  } else {
-    config.chat_template =
-        flags.has("--task") ? read_question_template(flags, vocabulary, source.info(), findings)
-                            : read_chat_template(flags, vocabulary, source.info(), false, findings);
-  }
-  for (const std::string_view flag : {"--system-prompt", "--prompt-input"}) {
-    if (flags.has(flag) && !config.converses() && findings.clean()) {
-      findings.problem(
-          "{} needs a chat format, and the model has none; name one with --sft-template", flag);
-    }
-  }
-  return config;
-}
-
 /// The same words are another run if the DeepSpeed file has been edited, or if the global batch
 /// follows the number of ranks.
 void read_implied_settings(TrainConfig& config, const Flags& flags, const Source& source,
@@ -260,6 +235,7 @@ TrainConfig train_config(const Flags& flags, int world_size, const Log& log) {
   config.report = read_report(flags);
   if (flags.command() == Command::train) check_log_files(flags, world_size, findings);
   config.flags = flags.words();
+  read_training_tasks(config, vocabulary, findings);
   check_traps(flags, process_environment(), findings);
 
   if (config.execution.pipeline.needs_full_rounds()) {
@@ -356,6 +332,32 @@ EvalConfig eval_config(const Flags& flags, int world_size, const Log& log) {
   config.json = flags.has("--json");
   check_microbatch_tokens(config.micro_batch, seq_length, findings);
   findings.finish(log);
+  return config;
+}
+
+EngineConfig read_engine(const Flags& flags, const Source& source, Findings& findings) {
+  const Vocabulary vocabulary = read_vocabulary(flags, source.info(), findings);
+  EngineConfig config{.model = read_model(flags, source.info(), vocabulary.size, 0, findings),
+                      .dtype = read_dtype(flags, {}, findings),
+                      .tokenizer = vocabulary.spec,
+                      .declared_ids = vocabulary.declared_ids,
+                      .candidates = source.candidates,
+                      .limits = read_batch_limits(flags)};
+  read_adapter(config.model, source, findings);
+  if (const auto& vision = config.model.vision) {
+    config.image_format = read_image_format(flags, *vision, vocabulary, source.info(), findings);
+    if (flags.has("--task")) findings.problem("--task is for models of text; remove it");
+  } else {
+    config.chat_template =
+        flags.has("--task") ? read_question_template(flags, vocabulary, source.info(), findings)
+                            : read_chat_template(flags, vocabulary, source.info(), false, findings);
+  }
+  for (const std::string_view flag : {"--system-prompt", "--prompt-input"}) {
+    if (flags.has(flag) && !config.converses() && findings.clean()) {
+      findings.problem(
+          "{} needs a chat format, and the model has none; name one with --sft-template", flag);
+    }
+  }
   return config;
 }
 

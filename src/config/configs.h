@@ -58,6 +58,11 @@ struct EvalConfig {
 
 EvalConfig eval_config(const Flags& flags, int world_size, const Log& log);
 
+class Findings;
+struct Source;
+
+/// For the commands that generate text, whose other checks share `findings`.
+EngineConfig read_engine(const Flags& flags, const Source& source, Findings& findings);
 /// The checkpoint in `folder`, as the flags of `generate` would run it.
 EngineConfig engine_config(const Path& folder, const Flags& flags, const Log& log);
 

@@ -177,8 +177,8 @@ void note_idle_flags(const CheckpointInfo& info, const Flags& flags, Findings& f
 }  // namespace
 
 void settle_doubts(Source& source, const Flags& flags, Findings& findings) {
-  constexpr std::array kUsers{Command::train, Command::plan, Command::eval, Command::generate,
-                              Command::convert};
+  constexpr std::array kUsers{Command::train, Command::plan,  Command::eval,   Command::generate,
+                              Command::chat,  Command::serve, Command::convert};
   if (!source.checkpoint || std::ranges::count(kUsers, flags.command()) == 0) return;
   if (flags.command() == Command::convert) note_idle_flags(*source.info(), flags, findings);
   if (source.info()->doubts.empty()) return;

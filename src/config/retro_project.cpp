@@ -202,7 +202,7 @@ class ProjectFlags {
     if (!find_flag(flag, command_)->commands.contains(command_)) return false;
     if (is_among(flag, kSearchFlags))
       return command_ != Command::train && command_ != Command::plan;
-    return command_ != Command::generate && !is_any_given("--data-folder --dataset");
+    return !generates_text(command_) && !is_any_given("--data-folder --dataset");
   }
 
   Settings read_megatron_file(const Path& file) const {

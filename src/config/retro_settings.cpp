@@ -37,7 +37,7 @@ std::optional<RetroConfig> read_retro(const Flags& flags, const CheckpointInfo* 
     return std::nullopt;
   }
   if (!retro && saved != nullptr) {
-    if (flags.command() == Command::eval || flags.command() == Command::generate) {
+    if (flags.command() == Command::eval || generates_text(flags.command())) {
       findings.problem("{} is given, but {} has no weights for it; remove the flag", kAdd,
                        saved->folder.string());
       return std::nullopt;

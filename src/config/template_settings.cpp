@@ -60,7 +60,7 @@ void supply_variables(ChatTemplate& format, const Flags& flags, const Vocabulary
     format.special_tokens = json_text(tokens);
   }
   format.date.reset();
-  if (flags.command() == Command::generate) return;
+  if (generates_text(flags.command())) return;
   if (saved != nullptr && saved->chat_template) format.date = saved->chat_template->date;
   if (saved != nullptr && saved->image_format)
     format.date = saved->image_format->chat_template.date;
@@ -132,7 +132,7 @@ std::optional<ChatTemplate> read_chat_template(const Flags& flags, const Vocabul
     if (flags.has(kVariablesFlag))
       format.variables = checked_variables(flags.text(kVariablesFlag), format);
     const ConversationEncoder encoder(format, *vocabulary.tokenizer);
-    if (flags.command() != Command::generate) settle_end(format, encoder, vocabulary, findings);
+    if (!generates_text(flags.command())) settle_end(format, encoder, vocabulary, findings);
     const std::string system = format.default_system.value_or("");
     findings.note("chat format: {} ({}){}", format.name, choice->reason,
                   system.empty() ? "" : ", with the default system message " + json_quoted(system));

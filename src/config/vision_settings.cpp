@@ -124,7 +124,7 @@ ProjectorConfig new_projector(const ModelSpec& model, const Flags& flags) {
 void check_missing_parts(const Flags& flags, const CheckpointInfo& saved, Findings& findings) {
   const std::string folder = saved.folder.string();
   const bool has_tower = saved.model.vision.has_value();
-  if (flags.command() == Command::eval || flags.command() == Command::generate) {
+  if (flags.command() == Command::eval || generates_text(flags.command())) {
     findings.problem("{} has no {}, so it cannot read images until it is trained on them", folder,
                      has_tower ? "projector" : "vision tower");
   } else if (!has_tower) {

@@ -16,6 +16,7 @@ namespace {
 constexpr int64_t kMaxFileBytes = int64_t{4} << 30;  // Over ten million steps.
 constexpr size_t kMaxLineBytes = 16 << 20;           // Over a million experts' counts.
 constexpr size_t kMaxSideLosses = 32;
+constexpr size_t kMaxTaskScores = 256;
 
 /// A line that lists the experts' loads. Only the last is read in full.
 struct LoadsLine {
@@ -74,6 +75,18 @@ bool lists_loads(const Json& line) {
   });
 }
 
+void add_task_scores(RunHistory& run, const Json& line, int64_t iteration) {
+  for (const char* metric : {"acc", "acc_norm", "perplexity"}) {
+    const std::string title = fmt::format("{}: {}", line["task"].get<std::string>(), metric);
+    const bool has_room =
+        run.task_scores.size() < kMaxTaskScores || run.task_scores.contains(title);
+    if (!line.contains(metric) || !has_room) continue;
+    std::vector<RunHistory::Validation>& scores = run.task_scores[title];
+    drop_from(scores, iteration);
+    scores.push_back({iteration, number_in(line, metric)});
+  }
+}
+
 /// Returns whether the line is one of a metrics file.
 bool add_line(RunHistory& run, std::vector<LoadsLine>& loads, std::string_view text,
               int64_t& replaced) {
@@ -82,6 +95,10 @@ bool add_line(RunHistory& run, std::vector<LoadsLine>& loads, std::string_view t
   const double number = number_in(line, "iteration");
   if (std::isnan(number) || number < 0 || number > 1e15) return false;
   const auto iteration = static_cast<int64_t>(number);
+  if (line.contains("task") && line["task"].is_string()) {
+    add_task_scores(run, line, iteration);
+    return true;
+  }
   if (line.contains("valid_loss")) {
     drop_from(run.validations, iteration);
     run.validations.push_back({iteration, number_in(line, "valid_loss"), set_losses_in(line)});
@@ -90,6 +107,9 @@ bool add_line(RunHistory& run, std::vector<LoadsLine>& loads, std::string_view t
 
   const int64_t repeated = drop_from(run.steps, iteration);
   if (repeated > 0 && !line.contains("valid_loss")) drop_from(run.validations, iteration);
+  for (auto& [title, scores] : run.task_scores) {
+    if (repeated > 0) drop_from(scores, iteration);
+  }
   replaced += repeated;
   drop_from(loads, iteration);
   if (lists_loads(line)) loads.push_back({iteration, text});

@@ -39,6 +39,8 @@ struct RunHistory {
   std::string name;
   std::vector<Step> steps;  ///< By rising iteration, as are `validations`.
   std::vector<Validation> validations;
+  /// By "TASK: METRIC", with the score in the place of a loss.
+  std::map<std::string, std::vector<Validation>> task_scores;
   std::vector<std::string> side_loss_names;
   Loads last_loads;  ///< Of the last step that lists them, if any does.
 };

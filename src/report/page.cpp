@@ -84,19 +84,20 @@ std::string series(const RunHistory& run, Value value) {
   return json_list(points);
 }
 
-/// That of one `set`, or else of all the validation data.
-std::string validation_series(const RunHistory& run, const std::string* set = nullptr) {
-  const auto width = static_cast<size_t>(ceil_div(std::ssize(run.validations), kMostPoints));
+/// That of one `set`, or else of all the data that `values` were measured on.
+std::string validation_series(const RunHistory& run, std::span<const RunHistory::Validation> values,
+                              const std::string* set = nullptr) {
+  const auto width = static_cast<size_t>(ceil_div(std::ssize(values), kMostPoints));
   std::string points;
   Spread spread;
-  for (size_t count = 0; const auto& [iteration, loss, by_set] : run.validations) {
+  for (size_t count = 0; const auto& [iteration, loss, by_set] : values) {
     if (set == nullptr) {
       spread.add(loss);
     } else if (const auto own = by_set.find(*set); own != by_set.end()) {
       spread.add(own->second);
     }
     ++count;
-    if (count % width != 0 && count < run.validations.size()) continue;
+    if (count % width != 0 && count < values.size()) continue;
     const auto step = std::ranges::lower_bound(run.steps, iteration, {}, &Step::iteration);
     const bool has_step = step != run.steps.end() && step->iteration == iteration;
     points += point(iteration, has_step ? &*step : nullptr, std::exchange(spread, {}));
@@ -121,6 +122,15 @@ OptionalChart side_loss_chart(const std::string& name) {
           }};
 }
 
+OptionalChart task_chart(const std::string& title) {
+  return {title,
+          [title](const RunHistory& run) {
+            const auto scores = run.task_scores.find(title);
+            return scores == run.task_scores.end() ? "[]" : validation_series(run, scores->second);
+          },
+          false};
+}
+
 /// One for each set of a blend; of many, for those that were measured most often.
 std::vector<OptionalChart> set_charts(std::span<const RunHistory> runs) {
   constexpr size_t kMostSets = 32;
@@ -136,10 +146,11 @@ std::vector<OptionalChart> set_charts(std::span<const RunHistory> runs) {
   std::vector<OptionalChart> charts;
   charts.reserve(sets.size());
   for (const auto& set : sets) {
-    charts.push_back(
-        {"Validation loss: " + set.first,
-         [name = set.first](const RunHistory& run) { return validation_series(run, &name); },
-         false});
+    charts.push_back({"Validation loss: " + set.first,
+                      [name = set.first](const RunHistory& run) {
+                        return validation_series(run, run.validations, &name);
+                      },
+                      false});
   }
   return charts;
 }
@@ -147,6 +158,10 @@ std::vector<OptionalChart> set_charts(std::span<const RunHistory> runs) {
 std::vector<OptionalChart> optional_charts(std::span<const RunHistory> runs) {
   std::vector<OptionalChart> charts = set_charts(runs);
   for (const RunHistory& run : runs) {
+    for (const auto& [title, scores] : run.task_scores) {
+      if (std::ranges::count(charts, title, &OptionalChart::title) == 0)
+        charts.push_back(task_chart(title));
+    }
     for (const std::string& name : run.side_loss_names) {
       if (std::ranges::count(charts, name, &OptionalChart::title) == 0)
         charts.push_back(side_loss_chart(name));
@@ -177,9 +192,9 @@ std::string chart_data(const RunHistory& run, std::span<const OptionalChart> cha
     optional += fmt::format(R"(,"optional{}":{})", number, charts[number].points(run));
   }
   return fmt::format(R"({{"loss":{},"valid":{},"lr":{},"grad":{},"speed":{},"loads":{}{}}},)",
-                     series(run, &Step::loss), validation_series(run), series(run, &Step::lr),
-                     series(run, &Step::grad_norm), series(run, tokens_per_second),
-                     loads_data(run.last_loads), optional);
+                     series(run, &Step::loss), validation_series(run, run.validations),
+                     series(run, &Step::lr), series(run, &Step::grad_norm),
+                     series(run, tokens_per_second), loads_data(run.last_loads), optional);
 }
 
 std::string optional_sections(std::span<const RunHistory> runs,

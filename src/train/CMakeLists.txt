@@ -1,1 +1,1 @@
-bevatron_layer(train USES pipeline retrieval infer)
+bevatron_layer(train USES pipeline retrieval tasks)

@@ -58,6 +58,9 @@ class Reporter {
   virtual ~Reporter() = default;
   virtual void step(const StepRecord& record) = 0;
   virtual void evaluation(Evaluation when, const Progress& progress, const Score& score) = 0;
+  /// A benchmark's scores, such as `acc`.
+  virtual void task(const Progress& progress, const std::string& name,
+                    const std::vector<NamedLoss>& metrics) = 0;
 };
 
 /// Megatron's log lines on `log`, plus the metrics file and TensorBoard where configured.

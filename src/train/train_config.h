@@ -20,6 +20,10 @@
 
 namespace bevatron {
 
+namespace tasks {
+struct TaskSuite;
+}  // namespace tasks
+
 /// What to do when the saved learning-rate settings differ from the given ones.
 enum class ScheduleConflict { refuse, use_given, use_saved };
 
@@ -67,6 +71,9 @@ struct TrainConfig {
   bool save_optimizer = true;
   int64_t exit_interval = 0;  ///< 0 is never.
   double exit_after_seconds = 0;
+
+  std::shared_ptr<const tasks::TaskSuite> tasks;  ///< Null without any.
+  int64_t task_interval = 0;                      ///< 0 is only at the end.
 
   ReportConfig report;
   std::vector<std::string> validation_sets;  ///< Their names, where each has a loss of its own.

@@ -12,6 +12,7 @@
 #include "train/memory_check.h"
 #include "train/resume.h"
 #include "train/run_data.h"
+#include "train/task_watch.h"
 
 namespace bevatron {
 namespace {
@@ -79,6 +80,7 @@ class Trainer {
     if (completed) {
       report_final_loss(Evaluation::final_valid, Part::valid, state_.progress.valid_samples);
       report_final_loss(Evaluation::final_test, Part::test, 0);
+      tasks_.measure(state_.progress, reporter_.get());
     }
     if (saver_) saver_->finish();
     check_inputs();
@@ -168,8 +170,10 @@ class Trainer {
       fail<UsageError>(
           "there is no training data: give it a share of --split, or a --train-data-path");
     }
-    if (config_.report.validates_first && progress.iteration == 0)
+    if (config_.report.validates_first && progress.iteration == 0) {
       report_final_loss(Evaluation::final_valid, Part::valid, 0);
+      tasks_.measure(progress, reporter_.get());
+    }
     const ReferencedSamples samples(*source(Part::train), references_);
     Prefetcher prefetcher(samples);
     while (!schedule_.finished(progress)) {
@@ -186,9 +190,10 @@ class Trainer {
       } else if (!schedule_.finished(progress)) {  // The last epoch's is the run's.
         report_final_loss(Evaluation::final_valid, Part::valid, 0);
       }
+      if (tasks_.is_due(progress)) tasks_.measure(progress, reporter_.get());
       if (saves) save();
       // The step's votes are out of date after anything else that takes time.
-      const bool votes_again = validates || saves || world_.size() == 1;
+      const bool votes_again = validates || saves || tasks_.is_due(progress) || world_.size() == 1;
       if (const char* reason = reason_to_exit(votes_again ? count_votes() : learner_->votes())) {
         log_.info("exiting at iteration {}: {}", progress.iteration, reason);
         return false;
@@ -373,6 +378,7 @@ class Trainer {
   Communicator& world_;
   Log log_;
   Model model_;
+  TaskWatch tasks_{config_, site_, model_};
   std::optional<CheckpointSaver> saver_;
   OpenParts sources_;
   PerPart<WholePart> wholes_;           ///< Those that each evaluation measures whole.

@@ -26,6 +26,7 @@ std::vector<FuzzTarget> fuzz_targets(const Path& scratch) {
   for (FuzzTarget& target : image_data_targets(scratch)) targets.push_back(std::move(target));
   for (FuzzTarget& target : row_targets(scratch)) targets.push_back(std::move(target));
   for (FuzzTarget& target : chat_targets()) targets.push_back(std::move(target));
+  for (FuzzTarget& target : serving_targets(scratch)) targets.push_back(std::move(target));
   return targets;
 }
 

@@ -27,6 +27,7 @@ std::vector<FuzzTarget> checkpoint_targets(const Path& scratch);
 std::vector<FuzzTarget> image_data_targets(const Path& scratch);
 std::vector<FuzzTarget> row_targets(const Path& scratch);
 std::vector<FuzzTarget> chat_targets();
+std::vector<FuzzTarget> serving_targets(const Path& scratch);
 FuzzTarget index_target(const Path& scratch);
 FuzzTarget rendezvous_target();
 FuzzTarget flags_target(const Path& scratch);

@@ -13,7 +13,10 @@ int run_finetune(const Flags& flags);
 int run_plan(const Flags& flags);
 int run_batches(const Flags& flags);
 int run_eval(const Flags& flags);
+int run_eval_tasks(const Flags& flags);  ///< `eval --task`
 int run_generate(const Flags& flags);
+int run_chat(const Flags& flags);
+int run_serve(const Flags& flags);
 int run_convert(const Flags& flags);
 int run_inspect(const Flags& flags);
 int run_retro(const Flags& flags);

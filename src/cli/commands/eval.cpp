@@ -10,6 +10,7 @@
 #include "cli/commands/commands.h"
 #include "cli/ranks.h"
 #include "config/configs.h"
+#include "config/task_settings.h"
 #include "data/sources/data_survey.h"
 #include "formats/loading.h"
 #include "train/evaluation.h"
@@ -103,6 +104,7 @@ std::string describe(const Measurement& result, const EvalConfig& config) {
 }  // namespace
 
 int run_eval(const Flags& flags) {
+  if (evaluates_tasks(flags)) return run_eval_tasks(flags);
   EvalConfig config;
   RankCommand command{.notes = Log::diagnostics()};
   command.configure = [&](int world_size, const Log& log) {

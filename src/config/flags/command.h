@@ -14,6 +14,8 @@ enum class Command {
   batches,
   eval,
   generate,
+  chat,
+  serve,
   convert,
   inspect,
   retro,
@@ -42,10 +44,13 @@ inline constexpr std::array kCommands{
                 "Check a training run and forecast its memory and speed"},
     CommandSpec{Command::batches, "batches", "FLAGS",
                 "Show the batches that a training run would be fed"},
-    CommandSpec{Command::eval, "eval", "--load DIR --data-path PREFIX [FLAGS]",
-                "Measure loss and perplexity over a whole data set"},
+    CommandSpec{Command::eval, "eval", "--load DIR (--data-path PREFIX | --task FILE...) [FLAGS]",
+                "Measure loss and perplexity over a data set, or accuracy on tasks"},
     CommandSpec{Command::generate, "generate", "--load DIR --prompt TEXT [FLAGS]",
                 "Continue a text"},
+    CommandSpec{Command::chat, "chat", "--load DIR [FLAGS]", "Talk to a model in the terminal"},
+    CommandSpec{Command::serve, "serve", "--load DIR [--port N] [--host H] [--api-key K] [FLAGS]",
+                "Answer requests to OpenAI's interface over HTTP"},
     CommandSpec{Command::convert, "convert", "--load DIR --save DIR --to FORMAT [FLAGS]",
                 "Write a checkpoint in another format"},
     CommandSpec{Command::inspect, "inspect", "PATH [FLAGS]",
@@ -65,6 +70,11 @@ inline constexpr std::array kCommands{
 
 constexpr const CommandSpec& spec_of(Command command) {
   return kCommands[static_cast<size_t>(command)];
+}
+
+/// Whether it has a model write text.
+constexpr bool generates_text(Command command) {
+  return command == Command::generate || command == Command::chat || command == Command::serve;
 }
 
 class CommandSet {

@@ -13,6 +13,11 @@ void add_honoured(std::vector<FlagSpec>& table, std::span<const FlagGroup> group
     for (FlagSpec spec : group.flags) {
       spec.group = group.title;
       if (spec.commands.empty()) spec.commands = group.commands;
+      // What `generate` shares with `eval` is about the model, and how it runs.
+      if (spec.commands.contains(Command::generate) && spec.commands.contains(Command::eval)) {
+        spec.commands.insert(Command::chat);
+        spec.commands.insert(Command::serve);
+      }
       // `plan` reads all flags of a training run, but for those that it has entries of its own for.
       const auto is_plans_own = [&](const FlagSpec& other) {
         return other.commands.contains(Command::plan) &&
@@ -68,9 +73,9 @@ void add_refused(std::vector<FlagSpec>& table) {
 std::vector<FlagSpec> gather_table() {
   std::vector<FlagSpec> table;
   for (const auto groups :
-       {plan_flags(), tool_flags(), engine_flags(), model_flags(), expert_flags(), vision_flags(),
-        data_flags(), image_data_flags(), retro_flags(), training_flags(), objective_flags(),
-        adapter_flags(), execution_flags(), sharding_flags(), output_flags()}) {
+       {plan_flags(), tool_flags(), serving_flags(), engine_flags(), model_flags(), expert_flags(),
+        vision_flags(), data_flags(), image_data_flags(), retro_flags(), training_flags(),
+        objective_flags(), adapter_flags(), execution_flags(), sharding_flags(), output_flags()}) {
     add_honoured(table, groups);
   }
   add_honoured(table, validation_batch_flags());

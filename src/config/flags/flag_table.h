@@ -87,6 +87,7 @@ inline constexpr std::string_view kDeepSpeedExpertFlags =
 
 std::span<const FlagGroup> plan_flags();
 std::span<const FlagGroup> tool_flags();
+std::span<const FlagGroup> serving_flags();
 std::span<const FlagGroup> model_flags();
 std::span<const FlagGroup> expert_flags();
 std::span<const FlagGroup> vision_flags();

@@ -66,6 +66,12 @@ int64_t count_filled(const CsvCells& cells) {
                                [](auto& cell) { return !trimmed(cell.text, " \t").empty(); });
 }
 
+bool is_spaced(const CsvCells& cells) {
+  return cells.size() > 1 && std::all_of(cells.begin() + 1, cells.end(), [](auto& cell) {
+           return !cell.is_quoted && cell.text.starts_with(' ');
+         });
+}
+
 class CsvChunk final : public RowChunk {
  public:
   CsvChunk(RowPlace first, std::vector<std::string> names)
@@ -121,10 +127,10 @@ class CsvChunk final : public RowChunk {
 
 class CsvRows final : public RowFile {
  public:
-  CsvRows(std::unique_ptr<ByteStream> bytes, LineEnds line_ends)
+  CsvRows(std::unique_ptr<ByteStream> bytes, LineEnds line_ends, const RowOptions& options)
       : arrow_(arrow_library(bytes->name(), "CSV")), stream_(std::move(bytes), line_ends) {
     choose_delimiter();
-    read_header();
+    if (!options.unnamed_columns || !name_unnamed_columns(options)) read_header();
   }
 
   std::string description() const override {
@@ -225,16 +231,29 @@ class CsvRows final : public RowFile {
     return true;
   }
 
+  /// Whether the file begins with a row of data, whatever its delimiter. That row stays unread.
+  bool name_unnamed_columns(const RowOptions& options) {
+    const std::string_view lines = lines_past(kCsvChunkBytes);
+    for (const char delimiter : delimiter_ + std::string(kDelimiters)) {
+      if (arrow_.parse_csv_row(lines, delimiter, cells_) == 0) continue;
+      std::vector<std::string> texts;
+      for (const CsvCell& cell : cells_) texts.push_back(cell.text);
+      names_ = options.unnamed_columns(texts);
+      if (names_.empty()) continue;
+      delimiter_ = delimiter;
+      is_spaced_ = is_spaced(cells_);
+      return true;
+    }
+    return false;
+  }
+
   void read_header() {
     do {
       if (!read_row()) return;
     } while (count_filled(cells_) == 0);
     header_ = cells_;
     header_line_ = row_line_;
-    is_spaced_ =
-        header_.size() > 1 && std::all_of(header_.begin() + 1, header_.end(), [](auto& cell) {
-          return !cell.is_quoted && cell.text.starts_with(' ');
-        });
+    is_spaced_ = is_spaced(header_);
     std::set<std::string> seen;
     for (const CsvCell& cell : header_) {
       std::string name(trimmed(cell.text, " \t"));
@@ -273,9 +292,10 @@ class CsvRows final : public RowFile {
     }
     if (cells_.size() == names_.size()) return;
     refuse(fmt::format(
-        "the row has {} cell{}, but the header in line {} has {}; give each row all its cells, and "
+        "the row has {} cell{}, but {} line {} has {}; give each row all its cells, and "
         "put one that holds {} or a line end in quotes",
-        cells_.size(), cells_.size() == 1 ? "" : "s", header_line_, names_.size(),
+        cells_.size(), cells_.size() == 1 ? "" : "s",
+        header_.empty() ? "the row in" : "the header in", header_line_, names_.size(),
         excerpt({&delimiter_, 1})));
   }
 
@@ -324,13 +344,15 @@ bool starts_with_csv_header(std::string_view text, bool has_text_name, const Row
   });
 }
 
-std::unique_ptr<RowFile> open_csv_rows(std::unique_ptr<ByteStream> bytes, std::string_view start) {
+std::unique_ptr<RowFile> open_csv_rows(std::unique_ptr<ByteStream> bytes, std::string_view start,
+                                       const RowOptions& options) {
   // Where every line ends in CRLF, an editor has done that to the lines within cells too.
   bool has_bare_feed = false;
   for (size_t at = start.find('\n', 1); at != start.npos; at = start.find('\n', at + 1)) {
     has_bare_feed = has_bare_feed || start[at - 1] != '\r';
   }
-  return std::make_unique<CsvRows>(std::move(bytes), has_bare_feed ? LineEnds::kept : LineEnds::lf);
+  return std::make_unique<CsvRows>(std::move(bytes), has_bare_feed ? LineEnds::kept : LineEnds::lf,
+                                   options);
 }
 
 }  // namespace bevatron

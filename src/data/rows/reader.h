@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -56,6 +57,8 @@ struct RowOptions {
   /// If a table has all of these columns, its others are not read. Empty reads all.
   std::vector<std::string> columns;
   TextUnit text_unit = TextUnit::paragraph;
+  /// For CSV files that may have no header: the columns' names if `cells`, the first row, are data.
+  std::function<std::vector<std::string>(std::span<const std::string> cells)> unnamed_columns;
   /// What a line of progress says has been done; by default the count of rows.
   std::function<std::string()> progress;
 };

@@ -88,7 +88,7 @@ std::unique_ptr<RowFile> open_rows(const Path& file, const RowOptions& options) 
   const bool may_be_csv = layout == TextLayout::plain && options.text_unit == TextUnit::paragraph;
   if ((layout == TextLayout::plain && named == RowForm::csv) ||
       (may_be_csv && starts_with_csv_header(start, named == RowForm::text, options))) {
-    return open_csv_rows(std::move(bytes), start);
+    return open_csv_rows(std::move(bytes), start, options);
   }
   return open_text_rows(std::move(bytes), layout, options.text_unit);
 }

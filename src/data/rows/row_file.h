@@ -46,7 +46,8 @@ std::unique_ptr<RowFile> open_table_rows(std::unique_ptr<ByteStream> bytes, Tabl
                                          const RowOptions& options);
 
 /// `start` is the text of the first block, with its own line ends.
-std::unique_ptr<RowFile> open_csv_rows(std::unique_ptr<ByteStream> bytes, std::string_view start);
+std::unique_ptr<RowFile> open_csv_rows(std::unique_ptr<ByteStream> bytes, std::string_view start,
+                                       const RowOptions& options);
 /// For a file whose name does not say that it is CSV.
 bool starts_with_csv_header(std::string_view text, bool has_text_name, const RowOptions& options);
 

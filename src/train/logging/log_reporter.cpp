@@ -97,6 +97,11 @@ class LogReporter final : public Reporter {
     log_.info("{0}\n{1}\n{0}", rule, lines);
   }
 
+  void task(const Progress& progress, const std::string& name,
+            const std::vector<NamedLoss>& metrics) override {
+    log_.info("{}", task_log_line(progress, name, metrics));
+  }
+
  private:
   std::string step_line(const StepRecord& record) const {
     const Progress& done = record.progress;

@@ -61,6 +61,13 @@ class MetricsReporter final : public Reporter {
     file_.write(json_text(line) + '\n');
   }
 
+  void task(const Progress& progress, const std::string& name,
+            const std::vector<NamedLoss>& metrics) override {
+    OrderedJson line{{"iteration", progress.iteration}, {"task", name}};
+    for (const auto& [metric, value] : metrics) line[metric] = value;
+    file_.write(json_text(line) + '\n');
+  }
+
  private:
   bool lists_counts(const ExpertLoads& loads, const Progress& done) const {
     size_t counts = 0;

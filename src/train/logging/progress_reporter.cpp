@@ -36,6 +36,11 @@ class ProgressReporter final : public Reporter {
     if (progress.iteration == 0 && validates) before_ = score.loss;
   }
 
+  void task(const Progress& progress, const std::string& name,
+            const std::vector<NamedLoss>& metrics) override {
+    log_.info("{}", task_log_line(progress, name, metrics));
+  }
+
  private:
   struct Term {
     std::string name;

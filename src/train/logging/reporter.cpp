@@ -27,6 +27,11 @@ class ForgivenReporter final : public Reporter {
     attempt(progress, [&] { reporter_->evaluation(when, progress, score); });
   }
 
+  void task(const Progress& progress, const std::string& name,
+            const std::vector<NamedLoss>& metrics) override {
+    attempt(progress, [&] { reporter_->task(progress, name, metrics); });
+  }
+
  private:
   static constexpr int64_t kStepsBetweenTries = 100;
 
@@ -63,6 +68,11 @@ class AllReporters final : public Reporter {
     for (const auto& reporter : reporters_) reporter->evaluation(when, progress, score);
   }
 
+  void task(const Progress& progress, const std::string& name,
+            const std::vector<NamedLoss>& metrics) override {
+    for (const auto& reporter : reporters_) reporter->task(progress, name, metrics);
+  }
+
  private:
   std::vector<std::unique_ptr<Reporter>> reporters_;
 };
@@ -79,6 +89,13 @@ double max_expert_load(const ExpertLoads& loads) {
                      static_cast<double>(busiest * std::ssize(layer)) / static_cast<double>(total));
   }
   return worst;
+}
+
+std::string task_log_line(const Progress& progress, const std::string& name,
+                          const std::vector<NamedLoss>& metrics) {
+  std::string line = fmt::format("task {} at iteration {}", name, progress.iteration);
+  for (const auto& [metric, value] : metrics) line += fmt::format(" | {}: {:.4f}", metric, value);
+  return line;
 }
 
 std::unique_ptr<Reporter> make_reporter(const ReportConfig& config, const RunSchedule& schedule,

@@ -22,6 +22,9 @@ std::unique_ptr<Reporter> make_tensorboard_reporter(const ReportConfig& config, 
 /// The busiest expert's load over the mean, in the layer where that is highest: 1 if all are even.
 double max_expert_load(const ExpertLoads& loads);
 
+std::string task_log_line(const Progress& progress, const std::string& name,
+                          const std::vector<NamedLoss>& metrics);
+
 /// Capped as Megatron caps it.
 inline double perplexity_of(double loss) { return std::exp(std::min(loss, 20.0)); }
 

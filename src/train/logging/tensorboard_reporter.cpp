@@ -70,6 +70,15 @@ class TensorBoardReporter final : public Reporter {
     file_.write(scalars.list);
   }
 
+  void task(const Progress& progress, const std::string& name,
+            const std::vector<NamedLoss>& metrics) override {
+    Scalars scalars{progress, config_.consumed_tokens};
+    for (const auto& [metric, value] : metrics) {
+      if (std::isfinite(value)) scalars.add(fmt::format("tasks/{}/{}", name, metric), value);
+    }
+    file_.write(scalars.list);
+  }
+
  private:
   ReportConfig config_;
   bool curriculum_;

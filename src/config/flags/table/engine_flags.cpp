@@ -25,7 +25,7 @@ constexpr FlagSpec kManyPrompts[] = {
 
 constexpr FlagGroup kEngineGroups[] = {
     {"Generation", {generate}, kManyPrompts},
-    {"Batching", {generate}, kBatching},
+    {"Batching", {generate, eval, train}, kBatching},
 };
 
 }  // namespace

@@ -117,8 +117,8 @@ constexpr ForeignFlags kNoEffect[] = {
      "--retro-index-delete-training-embeddings --retro-index-delete-added-codes",
      "`bevatron retro` arranges its own work, and keeps the embeddings"},
     {"--task=",
-     "in training, the name of each set chooses its prompt",
-     {Command::train, Command::plan, Command::batches, Command::eval}},
+     "in training, the name of each set chooses its prompt; --eval-task measures accuracy",
+     {Command::train, Command::plan, Command::batches}},
     {"--trust-remote-code", "no code is ever loaded from a model's folder"},
     {"--ckpt-format= --use-dist-ckpt --dist-ckpt-format= --dist-ckpt-save-pre-mcore-014 "
      "--ckpt-drop-redundant-extra-state --no-save-tokenizer-assets "

@@ -79,7 +79,7 @@ constexpr RefusedFlags kRefused[] = {
     {"--fp8-format --fp8-hybrid --fp8-e4m3",
      "generation runs in fp32, bf16 or fp16",
      "products are not rounded to 8 bits",
-     {Command::generate}},
+     {Command::generate, Command::chat, Command::serve}},
     {"--fp8-output-proj", "the output layer always has the model's precision",
      "the logits' product is not rounded to 8 bits"},
     {"--fp4-format --te-precision-config-file --kitchen-config-file --kitchen-recipe-number",

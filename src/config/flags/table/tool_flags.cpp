@@ -48,14 +48,18 @@ constexpr FlagSpec kEval[] = {
 constexpr FlagSpec kGenerate[] = {
     flag("--prompt", text("TEXT"), "The text to continue or, in a chat format, to answer."),
     flag("--prompt-input", text("TEXT"), "In a chat format: the input that goes with the prompt."),
-    flag("--system-prompt", text("TEXT"), "In a chat format: the system message."),
+    flag("--system-prompt", text("TEXT"), "In a chat format: the system message.")
+        .used_by({generate, chat}),
     flag("--tokens", integer(1, kMaxLength), "The most tokens to add.").by_default("128"),
     flag("--temperature", kNotNegative, "Divides the logits; 0 always takes the likeliest token.")
-        .by_default("1"),
+        .by_default("1")
+        .used_by({generate, chat}),
     flag("--top-k", integer(0, kMaxCount), "Draw from the N likeliest tokens only; 0 keeps all.")
-        .by_default("0"),
+        .by_default("0")
+        .used_by({generate, chat}),
     flag("--top-p", kUpToOne, "Draw from the likeliest tokens whose probabilities add up to X.")
-        .by_default("1"),
+        .by_default("1")
+        .used_by({generate, chat}),
     toggle("--json", "Print the text and the new token ids as one JSON object."),
     flag("--logits-file", path("FILE"),
          "Write the logits behind each new token as safetensors, to compare with other programs."),

@@ -45,7 +45,7 @@ constexpr FlagSpec kTraining[] = {
 constexpr FlagSpec kTools[] = {
     flag("--image", path("FILE...").list(),
          "Images to ask about. Each goes where the prompt says <image>, or else before it.")
-        .used_by({generate}),
+        .used_by({generate, chat}),
     flag("--vision-tower", path("DIR"),
          "Join this CLIP, SigLIP or InternViT, or the tower of this image model, to the language "
          "model of --load.")

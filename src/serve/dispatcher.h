@@ -1,0 +1,85 @@
+#pragma once
+
+#include <chrono>
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <unordered_map>
+#include <vector>
+
+#include "infer/batcher.h"
+
+namespace bevatron::serve {
+
+/// Stands between the threads of the requests and the one thread that may drive a Batcher.
+class Dispatcher {
+  struct Order;
+
+ public:
+  struct Event {
+    size_t index = 0;  ///< Among the ticket's sequences.
+    SequenceEvent what;
+  };
+
+  /// A request's place. Giving it up ends the request's sequences.
+  class Ticket {
+   public:
+    /// Throws a 429 if all places are taken.
+    explicit Ticket(Dispatcher& dispatcher);
+    Ticket(const Ticket&) = delete;
+    Ticket& operator=(const Ticket&) = delete;
+    ~Ticket();
+
+    /// Once, with sequences that the Batcher has checked.
+    void submit(std::vector<TokenRequest> sequences);
+    /// Events that are on their way may still come.
+    void cancel(size_t index);
+    /// Those since the last call, which are none if the time ran out. Throws a 503 once the
+    /// dispatcher has ended.
+    std::vector<Event> wait(std::chrono::milliseconds patience);
+
+   private:
+    Dispatcher& dispatcher_;
+    std::shared_ptr<Order> order_;
+  };
+
+  struct Load {
+    int64_t requests = 0;
+    int64_t running = 0;  ///< Sequences, as are those `waiting`.
+    int64_t waiting = 0;
+    int64_t computed_tokens = 0;
+  };
+
+  Dispatcher(Batcher& batcher, int64_t max_requests)
+      : batcher_(batcher), max_requests_(max_requests) {}
+
+  /// Drives the Batcher on the calling thread, until `carry_on` is false or the model fails.
+  void run(const std::function<bool()>& carry_on);
+  Load load() const;
+
+ private:
+  struct Order {
+    std::vector<Event> events;
+    std::condition_variable has_events;
+    std::vector<SequenceId> sequences;  ///< For run()'s thread alone.
+  };
+
+  /// Has `errand` done on run()'s thread, after those before it.
+  void post(std::function<void()> errand);
+  void cancel(SequenceId sequence);
+  void turn();
+
+  Batcher& batcher_;
+  int64_t max_requests_;
+  /// The order of each live sequence, and its index there. For run()'s thread alone.
+  std::unordered_map<SequenceId, std::pair<std::shared_ptr<Order>, size_t>> owners_;
+
+  mutable std::mutex mutex_;  ///< For the rest, and for each order's events.
+  std::condition_variable has_errands_;
+  std::vector<std::function<void()>> errands_;
+  Load load_;
+  bool has_ended_ = false;
+};
+
+}  // namespace bevatron::serve
