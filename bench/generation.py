@@ -1,4 +1,4 @@
-"""Greedy generation of one text and of a batch, against transformers, interleaved, loading apart."""
+"""Greedy generation, alone and in a batch, against transformers, interleaved, loading apart."""
 
 import argparse
 import json

@@ -19,10 +19,9 @@ constexpr int64_t kMaxBlockRows = 256 * kStripeRows;
 constexpr int64_t kBandRows = 16 * kStripeRows;
 // Up to this many rows, packing would cost more than the product.
 constexpr int64_t kMaxUnpackedRows = 64;
-// The columns that such a product takes at a time, in vectors.
-constexpr int64_t kUnpackedVectors = 2;
-// Rows that are a multiple of 4 KiB apart share a set of the first-level cache. So what is fetched
-// ahead lies this many bytes further along than what is being read.
+// Rows that are a multiple of so many bytes apart share a set of the first-level cache. So what is
+// fetched ahead lies a little further along than what is being read.
+constexpr int64_t kCacheWayBytes = 4096;
 constexpr int64_t kFetchingSkew = 1024;
 constexpr int64_t kMinTaskMultiplications = int64_t{1} << 18;
 
@@ -166,7 +165,10 @@ void multiply_in_place(Worker& worker, const Matmul& op, int64_t first, int64_t 
   const OperandForm form(worker.kernels, op.a, op.b);
   const Division slices = depth_slices(op, form);
   const Shape block{op.out.rows(), end - first};
-  const int64_t step = kUnpackedVectors * worker.kernels.product.lanes;
+  // Two vectors of columns hide each other's latency, unless their rows crowd one set.
+  const bool crowded =
+      op.b.dtype() == DType::f32 && op.b.row_stride() * size_of(DType::f32) % kCacheWayBytes == 0;
+  const int64_t step = (crowded ? 1 : 2) * worker.kernels.product.lanes;
   const Block a =
       form.read_along(worker, op.a, 0, 0, op.a.shape(), worker.scratch_for(op.a, op.a.count()));
   float* widened = worker.scratch_for(op.b, step * slices.largest());
