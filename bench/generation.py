@@ -113,7 +113,7 @@ def main() -> None:
 
     # A token reads all weights but those of the tables that are only looked up.
     tables = {m.weight for m in model.modules() if isinstance(m, torch.nn.Embedding)}
-    tables.discard(model.get_output_embeddings().weight)
+    tables.discard(model.get_submodule("lm_head").get_parameter("weight"))
     weight_bytes = sum(weight.nbytes for weight in model.parameters() if weight not in tables)
     read = [rate * weight_bytes for rate in one]
     print(f"one reads weights at {statistics.median(read) / 1e9:.1f} GB/s")
