@@ -20,7 +20,7 @@ def evaluate(model: Any, files: dict[str, Path], scratch: Path, limit: int | Non
     """`files` has JSON lines by their layout. The result has each under that name."""
     logging.getLogger("lm_eval").setLevel(logging.ERROR)
     for layout, file in files.items():
-        task = {
+        task: dict[str, Any] = {
             "include": str(Path(lm_eval.__file__).with_name("tasks") / DEFINITIONS[layout]),
             "task": layout,
             "tag": [],

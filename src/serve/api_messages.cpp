@@ -91,10 +91,8 @@ void check_message(Field& message, ChatInput& chat) {
   if (message.has({"role"}) || message.has({"content"})) fail("it has a key twice; keep one");
   if (content.is_list())
     content = Field::string("content", joined_parts(content.items, role.text == "user", chat));
-  // Clients send back the null of an answer that only makes calls, and templates want a string.
-  if (content.kind == Field::Kind::null && role.text == "assistant")
-    content = Field::string("content", "");
-  if (content.kind != Field::Kind::string)
+  const bool only_calls = content.kind == Field::Kind::null && message.has({"tool_calls"});
+  if (content.kind != Field::Kind::string && !only_calls)
     fail("its 'content' must be a string or a list of parts");
   if (message.has({"tool_calls"}) && !message.find({"tool_calls"})->is_list())
     fail("its 'tool_calls' must be a list");

@@ -14,6 +14,17 @@ namespace {
 constexpr int64_t kCompletionTokens = 16;  ///< OpenAI's default.
 constexpr int64_t kMaxRequestPixels = int64_t{1} << 26;
 
+[[noreturn]] void refuse_for_template(std::string_view what) {
+  fail(
+      "the model's chat template has no place for {}; remove that, or start the server with "
+      "another --sft-template",
+      what);
+}
+
+bool makes_calls(const ChatTurn& turn) {
+  return std::ranges::count(turn.others, "tool_calls", &Field::key) > 0;
+}
+
 /// With the numbered ones, such as <image-2>.
 size_t count_image_markers(const Conversation& conversation) {
   size_t count = 0;
@@ -33,7 +44,7 @@ Prompter::Prompter(const Engine& engine, int64_t max_tokens)
   if (config.image_format) image_encoder_.emplace(*config.image_format, config.tokenizer);
   if (!config.chat_template) return;
   for (const auto& source : {config.chat_template->jinja, config.chat_template->tool_jinja}) {
-    if (source) templates_.emplace_back(sources_.emplace_back(*source));
+    if (source) templates_.emplace_back(*source);
   }
 }
 
@@ -111,7 +122,10 @@ TokenRequest Prompter::encode(const ChatInput& chat) const {
   check_template_takes(chat);
   if (image_encoder_) return encode_with_images(chat);
   if (!chat.images.empty()) fail("the model has no vision tower; send no image");
-  return engine_.encode({.conversation = chat.conversation, .variables = chat.variables});
+  TokenRequest encoded =
+      engine_.encode({.conversation = chat.conversation, .variables = chat.variables});
+  if (leaves_calls_out(chat, encoded)) refuse_for_template("the messages' 'tool_calls'");
+  return encoded;
 }
 
 TokenRequest Prompter::encode_with_images(const ChatInput& chat) const {
@@ -139,23 +153,25 @@ TokenRequest Prompter::encode_with_images(const ChatInput& chat) const {
 }
 
 void Prompter::check_template_takes(const ChatInput& chat) const {
-  const auto expect_place = [](bool has_place, std::string_view what) {
-    if (has_place) return;
-    fail(
-        "the model's chat template has no place for {}; remove that, or start the server with "
-        "another --sft-template",
-        what);
-  };
   for (const Field& variable : chat.variables) {
     const auto mentions = [&](const jinja::Template& one) { return one.mentions(variable.key); };
-    expect_place(std::ranges::any_of(templates_, mentions), excerpt(variable.key));
+    if (std::ranges::none_of(templates_, mentions)) refuse_for_template(excerpt(variable.key));
   }
-  const bool writes_calls = std::ranges::any_of(
-      sources_, [](const std::string& source) { return source.find("tool_calls") != source.npos; });
   for (const ChatTurn& turn : chat.conversation) {
-    expect_place(writes_calls || std::ranges::count(turn.others, "tool_calls", &Field::key) == 0,
-                 "a message's 'tool_calls'");
-    expect_place(!sources_.empty() || turn.role != Role::tool, "a tool's message");
+    if (templates_.empty() && (turn.role == Role::tool || makes_calls(turn)))
+      refuse_for_template("tools' calls and results");
+  }
+}
+
+bool Prompter::leaves_calls_out(const ChatInput& chat, const TokenRequest& encoded) const {
+  if (std::ranges::none_of(chat.conversation, makes_calls)) return false;
+  TextRequest without{.conversation = chat.conversation, .variables = chat.variables};
+  for (ChatTurn& turn : without.conversation)
+    std::erase_if(turn.others, [](const Field& other) { return other.key == "tool_calls"; });
+  try {
+    return engine_.encode(without).prompt == encoded.prompt;
+  } catch (const Error&) {
+    return false;  // The template has missed them.
   }
 }
 

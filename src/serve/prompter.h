@@ -29,11 +29,11 @@ class Prompter {
   TokenRequest encode_with_images(const ChatInput& chat) const;
   /// Refuses what the template would leave out.
   void check_template_takes(const ChatInput& chat) const;
+  bool leaves_calls_out(const ChatInput& chat, const TokenRequest& encoded) const;
   int64_t answer_tokens(const ApiRequest& request, std::span<const TokenRequest> prompts) const;
 
   const Engine& engine_;
   int64_t max_tokens_;
-  std::vector<std::string> sources_;  ///< Of the Jinja templates, as are `templates_`.
   std::vector<jinja::Template> templates_;
   std::optional<SampleEncoder> image_encoder_;
 };

@@ -14,17 +14,19 @@ namespace bevatron::serve {
 namespace {
 
 constexpr std::string_view kBlanks = " \t\r\n";
-constexpr std::string_view kOpenings[] = {
-    "<tool_call>",    "<function=",    "[TOOL_CALLS]",
-    "<|python_tag|>", "<|tool_call|>", "<｜tool▁calls▁begin｜>"};
+constexpr std::string_view kOpenings[] = {"<tool_call>",      "<function=",
+                                          "[TOOL_CALLS]",     "<|python_tag|>",
+                                          "<|tool_call|>",    "<｜tool▁calls▁begin｜>",
+                                          "<function_calls>", "<|channel|>commentary to=functions.",
+                                          "to=functions."};
 
 size_t first_opening(std::string_view text) {
   const auto opens = [&](size_t at) {
     return std::ranges::any_of(
         kOpenings, [&](std::string_view opening) { return text.substr(at).starts_with(opening); });
   };
-  size_t at = text.find_first_of("<[");
-  while (at != text.npos && !opens(at)) at = text.find_first_of("<[", at + 1);
+  size_t at = text.find_first_of("<[t");
+  while (at != text.npos && !opens(at)) at = text.find_first_of("<[t", at + 1);
   return at;
 }
 
@@ -74,6 +76,11 @@ class CallParser {
     }
     if (take("<function=")) return function();
     if (take("<｜tool▁calls▁begin｜>")) return deepseek_calls();
+    if (take("<function_calls>")) return keyword_calls();
+    if (take("<|channel|>commentary to=functions.") || take("to=functions.")) {  // gpt-oss's
+      const std::string name = take_name();
+      return take_until("<|message|>") && add(name, take_json());
+    }
     if (take("[TOOL_CALLS]") && !is_at_json()) return mistral_call();
     if (!take("<|python_tag|>")) take("<|tool_call|>");
     do {
@@ -105,19 +112,20 @@ class CallParser {
 
   std::string take_name() {
     take("");
-    const std::string_view name = rest_.substr(0, rest_.find_first_of("<>[{ \r\n"));
+    const std::string_view name = rest_.substr(0, rest_.find_first_of("<>[{(= \r\n"));
     rest_.remove_prefix(name.size());
     return std::string(name);
   }
 
   std::optional<Field> take_json() {
-    if (!is_at_json()) return std::nullopt;
     take("");
     size_t end = 0;
     for (int depth = 0; end < rest_.size() && (end == 0 || depth > 0);) {
       const char mark = rest_[end];
       depth += mark == '{' || mark == '[' ? 1 : mark == '}' || mark == ']' ? -1 : 0;
-      end += first_lexeme_size(rest_.substr(end));
+      const std::string_view lexeme = rest_.substr(end, first_lexeme_size(rest_.substr(end)));
+      // A bare word may end a call in parentheses.
+      end += mark == '"' ? lexeme.size() : std::clamp<size_t>(lexeme.find(')'), 1, lexeme.size());
     }
     const std::string_view json = rest_.substr(0, end);
     rest_.remove_prefix(end);
@@ -216,6 +224,24 @@ class CallParser {
     if (take("[CALL_ID]")) take_name();
     take("[ARGS]");
     return add(name, take_json());
+  }
+
+  /// OLMo's: NAME(KEY=JSON, ...) for each call, and </function_calls>.
+  bool keyword_calls() {
+    while (!take("</function_calls>")) {
+      const std::string name = take_name();
+      if (!take("(")) return false;
+      Field arguments{Field::Kind::object};
+      while (!take(")")) {
+        const std::string key = take_name();
+        std::optional<Field> value = take("=") ? take_json() : std::nullopt;
+        if (!value) return false;
+        arguments.items.emplace_back(*std::move(value)).key = key;
+        take(",");
+      }
+      if (!add(name, std::move(arguments))) return false;
+    }
+    return !calls_.empty();
   }
 
   bool deepseek_calls() {

@@ -238,6 +238,11 @@ def test_errors_are_openais(site, bevatron):
             complete(model="m", **keys)
     with pytest.raises(openai.BadRequestError, match="no place for 'reasoning_effort'"):
         site.client.chat.completions.create(model="m", messages=ASKED, reasoning_effort="low")
+    call = {"id": "a", "type": "function", "function": {"name": "go", "arguments": "{}"}}
+    with pytest.raises(openai.BadRequestError, match="no place for the messages' 'tool_calls'"):
+        site.client.chat.completions.create(model="m", messages=[ASKED[1] | {"tool_calls": [call]}])
+    called = [ASKED[1], {"role": "assistant", "content": None, "tool_calls": [call]}]
+    assert site.client.chat.completions.create(model="m", messages=called, max_tokens=1).choices
     taken = bevatron("serve --load", site.folder, "--port", site.port, status=1)
     assert "in use" in taken.stderr
 

@@ -35,6 +35,10 @@ TEST(ToolCalls, AreFoundInEachPublishedForm) {
            R"(<|python_tag|>{"name": "go", "parameters": {"way": "7", "far": 1.50}})",
            R"(<|tool_call|>[{"name": "go", "arguments": "{\"way\": \"7\", \"far\": 1.50}"}])",
            R"([TOOL_CALLS] [{"name": "go", "arguments": {"way": "7", "far": 1.50}, "id": "a"}])",
+           R"(<function_calls>go(way="7", far=1.50)</function_calls>)",
+           R"(to=functions.go<|channel|>commentary json<|message|>{"way": "7", "far": 1.50})",
+           "<|channel|>commentary to=functions.go <|constrain|>json<|message|>"
+           R"({"way": "7", "far": 1.50})",
            R"([TOOL_CALLS]go[CALL_ID]a1[ARGS]{"way": "7", "far": 1.50})",
            "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>go\n```json\n"
            "{\"way\": \"7\", \"far\": 1.50}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",

@@ -49,7 +49,7 @@ std::vector<FuzzTarget> serving_targets(const Path& scratch) {
        {R"(a <tool_call>{"name": "go", "arguments": {"b": [1, "}"]}}</tool_call>)",
         "<tool_call><function=go><parameter=a>\n1\n</parameter></function></tool_call>",
         "<tool_call>go<arg_key>a</arg_key><arg_value>[]</arg_value></tool_call>",
-        "[TOOL_CALLS]go[CALL_ID]a[ARGS]{}",
+        "[TOOL_CALLS]go[CALL_ID]a[ARGS]{}", "<function_calls>go(a=[1], b=2)</function_calls>",
         "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>go<｜tool▁sep｜>{}<｜tool▁call▁end｜>"},
        find_tool_calls},
       task_target("task", scratch / "task.jsonl",
