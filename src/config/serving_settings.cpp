@@ -58,7 +58,7 @@ ServeConfig serve_config(const Flags& flags, const Log& log) {
       .checks_model_name = flags.has("--served-model-name"),
       .max_body_bytes = static_cast<int64_t>(*flags.real("--max-body-mb") * 0x1p20),
       .max_requests = *flags.integer("--max-requests"),
-      .max_tokens = flags.integer("--max-tokens").value_or(INT32_MAX)};
+      .max_tokens = flags.integer("--max-answer-tokens").value_or(INT32_MAX)};
   if (flags.has("--seed")) server.seed = *flags.integer("--seed");
   if (!serve::is_loopback(server.host) && server.api_key.empty()) {
     findings.problem(

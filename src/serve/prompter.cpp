@@ -83,10 +83,11 @@ std::vector<TokenRequest> Prompter::sequences_of(const ApiRequest& request, uint
 int64_t Prompter::answer_tokens(const ApiRequest& request,
                                 std::span<const TokenRequest> prompts) const {
   if (request.max_tokens > max_tokens_) {
-    throw ApiError(400,
-                   fmt::format("'max_tokens' is {}, but the server's --max-tokens is {}; lower it",
-                               *request.max_tokens, max_tokens_),
-                   "max_tokens");
+    throw ApiError(
+        400,
+        fmt::format("'max_tokens' is {}, but the server's --max-answer-tokens is {}; lower it",
+                    *request.max_tokens, max_tokens_),
+        "max_tokens");
   }
   const int64_t weight = 1 + request.alternatives.value_or(0);
   int64_t left = kMaxRequestTokens;

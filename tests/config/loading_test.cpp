@@ -147,9 +147,9 @@ TEST_F(Loading, GenerateReadsItsSamplingFlags) {
   EXPECT_EQ(config.engine.model, saved.model);
   EXPECT_EQ(config.engine.dtype, DType::bf16);
   EXPECT_EQ(config.request.conversation.back().content, "hi");
-  const auto [temperature, top_k, top_p] = config.request.sampling;
-  EXPECT_TRUE(config.request.max_tokens == 9 && temperature == 0 && top_k == 4 && top_p == 0.5 &&
-              config.json);
+  const Sampling& sampling = config.request.sampling;
+  EXPECT_TRUE(config.request.max_tokens == 9 && sampling.temperature == 0 && sampling.top_k == 4 &&
+              sampling.top_p == 0.5 && config.json);
   EXPECT_TRUE(mentions(
       test::usage_error_of([] { generate_config(flags_of("--top-p 0", Command::generate), {}); }),
       {"--top-p 0", "--prompt is missing", "--load is missing"}));

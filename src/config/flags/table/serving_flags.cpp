@@ -21,7 +21,7 @@ constexpr FlagSpec kServer[] = {
     flag("--max-requests", integer(1, 4096),
          "The most requests that run or wait. Further ones get status 429.")
         .by_default("256"),
-    flag("--max-tokens", integer(1, kMaxLength),
+    flag("--max-answer-tokens", integer(1, kMaxLength),
          "The most tokens of one answer; by default all that the context has room for."),
     flag("--max-body-mb", {ValueKind::real, "X", 0.01, 1024},
          "The largest body of a request, in MiB.")
