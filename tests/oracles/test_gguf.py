@@ -16,8 +16,9 @@ from llama_cpp import llama_cpp
 from safetensors.torch import load_file, save_file
 from test_auto_tokenizer import model_folder
 from test_families import in_float64, saved_model
+from test_heritage import WRAPPERS, wrapped_folder
 from tokenizer_support import PROSE
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 BYTES = "--tokenizer-type ByteTokenizer"
 PROMPT = list(b"Twenty tokens of text")
@@ -42,6 +43,7 @@ MODELS = {
         "gemma3",
         GEMMA | dict(num_hidden_layers=7, rope_scaling=dict(rope_type="linear", factor=8.0)),
     ),
+    "gemma3_text-all-windowed": ("gemma3", GEMMA | dict(sliding_window=40)),
     "gpt2": ("gpt2", {}),
 }
 TEXTS = [*PROSE[:1], *PROSE[2:3], *PROSE[4:6], "  two  spaces\n\n\nand 1234567 digits", "x"]
@@ -90,6 +92,52 @@ def test_a_model_from_flags(bevatron, tmp_path, flags, architecture):
     bevatron("convert --to hf --load", tmp_path / "run", "--save", tmp_path / "hf")
     bevatron("convert --to gguf --load", tmp_path / "run", "--save", tmp_path / "out")
     expect_same_model(tmp_path / "out/model.gguf", in_float64(tmp_path / "hf"), architecture)
+
+
+@pytest.mark.parametrize("kind", WRAPPERS)
+def test_the_language_model_of_a_wrapper(bevatron, tmp_path, monkeypatch, kind):
+    monkeypatch.setitem(WRAPPERS["gemma3"]["text_config"], "num_hidden_layers", 6)
+    folder = wrapped_folder(tmp_path / "hf", kind)
+    file = to_gguf(bevatron, folder, tmp_path / "model.gguf", BYTES, "--dtype f32")
+    model = AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
+    expect_same_model(file, model, kind.replace("3_5", "35").replace("_", ""))
+
+
+def test_an_adapter_and_megatrons_padded_shards(bevatron, tmp_path):
+    saved_model("qwen2", tmp_path / "hf", vocab_size=257)
+    tune = f"""train {BYTES} --finetune --lora-rank 2 --mock-data --seq-length 16 --lr 0.1
+    --micro-batch-size 1 --train-iters 2 --save-interval 2 --eval-iters 0"""
+    bevatron(tune, "--load", tmp_path / "hf", "--save", tmp_path / "run")
+    bevatron("convert --to hf --load", tmp_path / "run", "--save", tmp_path / "merged")
+    shards = "convert --to megatron --tensor-model-parallel-size 2 --load"
+    bevatron(shards, tmp_path / "run", "--save", tmp_path / "shards")
+    for source in ("run", "shards"):
+        file = to_gguf(bevatron, tmp_path / source, tmp_path / f"{source}.gguf", BYTES)
+        assert gguf.GGUFReader(file).fields["qwen2.vocab_size"].contents() == 257
+        expect_same_model(file, in_float64(tmp_path / "merged"), "qwen2")
+
+
+@pytest.mark.parametrize(
+    ("family", "kinds", "cause"),
+    [
+        ("qwen3_5_text", ["full_attention"] * 2, "--linear-attention-freq"),
+        ("qwen3_5_text", ["linear_attention"] * 2, "--linear-attention-freq"),
+        ("qwen3_5_text", ["linear_attention"], "layers 1"),
+        ("gemma2", ["sliding_attention"], "no architecture"),
+    ],
+)
+def test_a_graph_with_two_kinds_of_layer_needs_both(bevatron, tmp_path, family, kinds, cause):
+    """llama.cpp would load such a file, and abort at the first token."""
+    layers = dict(layer_types=kinds, num_hidden_layers=len(kinds))
+    saved_model(family, tmp_path / "hf", **MODELS[family][1], **layers)
+    command = ["convert --to gguf", BYTES, "--load", tmp_path / "hf", "--save", tmp_path / "out"]
+    assert cause in bevatron(*command, status=2).stderr
+
+
+def test_a_file_without_a_tokenizer_is_pointed_out(bevatron, tmp_path):
+    saved_model("llama", tmp_path / "hf")
+    command = "convert --to gguf --tokenizer-type NullTokenizer --vocab-size 399 --load"
+    assert "only token ids" in bevatron(command, tmp_path / "hf", "--save", tmp_path).stderr
 
 
 @pytest.mark.parametrize(

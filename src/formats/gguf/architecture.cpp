@@ -67,8 +67,10 @@ void like_qwen3_moe(const ModelSpec& model, ModelSpec& kept) {
 void like_qwen3_5(const ModelSpec& model, ModelSpec& kept) {
   kept.qk_norm = kept.attention_gate = true;
   if (model.rotary.channels(model.head_size) % 2 == 0) kept.rotary.percent = model.rotary.percent;
-  kept.delta_net_layers =
-      LayerSet::every(model.layers, attention_period(model)).others(model.layers);
+  // llama.cpp aborts unless there are layers of both kinds.
+  kept.layers = std::max<int64_t>(model.layers, 2);
+  const int64_t period = std::clamp<int64_t>(attention_period(model), 2, kept.layers);
+  kept.delta_net_layers = LayerSet::every(kept.layers, period).others(kept.layers);
   kept.delta_net = model.delta_net;
   kept.delta_net.value_size = model.delta_net.key_size;
 }
@@ -79,6 +81,7 @@ void like_qwen3_5_moe(const ModelSpec& model, ModelSpec& kept) {
   take_shared_expert(model, kept);
 }
 
+/// llama.cpp aborts if every layer has a window, so each caller rules that out.
 void like_gemma(const ModelSpec& model, ModelSpec& kept, int64_t window_period) {
   kept.activation = Activation::geglu_tanh;
   kept.norm_placement = NormPlacement::both;
@@ -89,6 +92,7 @@ void like_gemma(const ModelSpec& model, ModelSpec& kept, int64_t window_period) 
 }
 
 void like_gemma2(const ModelSpec& model, ModelSpec& kept) {
+  kept.layers = std::max<int64_t>(model.layers, 2);
   like_gemma(model, kept, 2);
   if (model.attention_window == 0) kept.attention_window = 4096;
   kept.rotary.interpolation = 1;
@@ -98,7 +102,9 @@ void like_gemma2(const ModelSpec& model, ModelSpec& kept) {
 }
 
 void like_gemma3(const ModelSpec& model, ModelSpec& kept) {
-  like_gemma(model, kept, 6);
+  constexpr int64_t kPeriod = 6;
+  like_gemma(model, kept, kPeriod);
+  if (model.layers < kPeriod) kept.attention_window = 0;
   kept.qk_norm = true;
   kept.logit_soft_cap = model.logit_soft_cap;
   kept.window_rotary = {.base = model.window_rotary.value_or(model.rotary).base,

@@ -206,6 +206,11 @@ void describe_template(const ChatTemplate& format, std::string_view bos, std::st
 
 void describe_tokenizer(const CheckpointInfo& info, Metadata& metadata, const Log& log) {
   if (!info.tokenizer || info.tokenizer->kind == TokenizerKind::null) {
+    if (info.tokenizer) {
+      log.warn(
+          "NullTokenizer has no texts, so llama.cpp will take only token ids; name the model's "
+          "tokenizer with --tokenizer-type and its files");
+    }
     metadata.text("tokenizer.ggml.model", "none");
     return;
   }
