@@ -78,16 +78,18 @@ void read_fp8_scales(const Checkpoint& checkpoint, Backend& backend, const Model
     return lacks_part_of(checkpoint.info().model, piece.name);
   });
   pieces = with_prefix(kFp8HistoryPrefix, std::move(pieces));
-  const auto is_stored = [&](const TensorPiece& piece) {
+  // Each product goes by itself, since the layout decides which others share its rank.
+  const size_t missing = std::erase_if(pieces, [&](const TensorPiece& piece) {
     const auto stored = checkpoint.find(piece.name);
-    return stored && stored->shape == piece.logical_shape;
-  };
-  if (std::ranges::all_of(pieces, is_stored)) {
-    read_pieces(checkpoint, backend, pieces);
-  } else {
-    log.warn("{} has no fp8 history for --fp8-amax-history-len {}, so the scales start again at 1",
-             checkpoint.info().folder.string(), model.fp8()->config().history_length);
-  }
+    return !stored || stored->shape != piece.logical_shape;
+  });
+  read_pieces(checkpoint, backend, pieces);
+  if (missing == 0) return;
+  log.warn(
+      "{} has no fp8 history of --fp8-amax-history-len {} for {} matrices, so their scales start "
+      "again at 1",
+      checkpoint.info().folder.string(), model.fp8()->config().history_length,
+      pieces.empty() ? "the" : "some");
 }
 
 void load_for_inference(Model& model, const std::vector<Path>& candidates, Backend& backend,

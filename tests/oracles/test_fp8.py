@@ -192,3 +192,21 @@ def test_a_step_follows_its_recipe_and_no_other(bevatron, start, tmp_path, model
     for other in others:
         wrong = Formulas(weights, [recipe and other for recipe in recipes])
         assert largest_error(ours, wrong.loss_and_gradients(batch)[1]) > 0.03, other
+
+
+def test_a_resumed_run_keeps_the_histories_that_it_finds_on_any_layout(bevatron, tmp_path):
+    run = """train --mock-data --tokenizer-type ByteTokenizer --num-layers 2 --hidden-size 32
+    --num-attention-heads 4 --seq-length 16 --max-position-embeddings 16 --micro-batch-size 2
+    --lr 1e-2 --train-iters 3 --eval-iters 0 --threads 1 --bf16 --fp8-format hybrid"""
+    wide = "--first-last-layers-bf16 --num-layers-at-end-in-bf16 0 --exit-interval 2"
+    bevatron(run, wide, "--save-interval 2 --save", tmp_path / "run")
+
+    def resumed(name, *flags):
+        file = tmp_path / f"{name}.jsonl"
+        result = bevatron(run, *flags, "--load", tmp_path / "run", "--metrics-file", file)
+        assert "no fp8 history" in result.stderr
+        return next(record["loss"] for record in json_lines(file.read_text()) if "loss" in record)
+
+    alone = resumed("alone")
+    assert alone == resumed("stages", "--nproc 2 --pipeline-model-parallel-size 2")
+    assert alone != resumed("afresh", "--fp8-amax-history-len 2")
