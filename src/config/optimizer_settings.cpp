@@ -33,6 +33,12 @@ double read_rule_setting(const Flags& flags, std::string_view flag, const DeepSp
   return flags.number(flag);
 }
 
+/// Other optimizers do not care how weights are joined, so under them these have no effect.
+constexpr std::pair<std::string_view, std::string_view> kJoinedForMuon[] = {
+    {"--mla-down-proj-fusion", "orthogonalize two projections as one, and here they stay apart"},
+    {"--moe-single-grouped-weight",
+     "leave the experts to the scalar optimizer, and here Muon takes each"}};
+
 const UpdateRule& read_rule(const Flags& flags, const MeshShape& mesh, Findings& findings) {
   const std::string name = flags.text("--optimizer");
   if (!name.ends_with("muon")) {
@@ -44,6 +50,10 @@ const UpdateRule& read_rule(const Flags& flags, const MeshShape& mesh, Findings&
     findings.problem(
         "--muon-tp-mode blockwise would make the result depend on the layout; remove it, and Muon "
         "takes whole matrices");
+  }
+  for (const auto& [flag, effect] : kJoinedForMuon) {
+    if (flags.has(flag))
+      findings.problem("with --optimizer {}, {} makes Megatron {}; remove it", name, flag, effect);
   }
   return *find_update_rule(flags.text("--muon-scalar-optimizer") == "lion" ? "muon_lion" : "muon");
 }

@@ -175,3 +175,12 @@ def test_a_resumed_run_has_the_same_bits(bevatron, tmp_path, layout):
         for run in ("whole", "parts")
     )
     assert whole.read_bytes() == parts.read_bytes()
+
+
+@pytest.mark.parametrize("flag", ["--mla-down-proj-fusion", "--moe-single-grouped-weight"])
+def test_flags_that_join_megatrons_matrices_are_refused_only_under_muon(bevatron, flag):
+    plan = f"""plan --mock-data --tokenizer-type ByteTokenizer --num-layers 1 --hidden-size 32
+    --num-attention-heads 4 --seq-length 16 --micro-batch-size 1 --lr 1e-2 --train-iters 1
+    --multi-latent-attention --position-embedding-type rope --num-experts 4 --layouts 0 {flag}"""
+    bevatron(plan)
+    assert f"{flag} makes Megatron" in bevatron(plan, "--optimizer muon", status=2).stderr
