@@ -40,8 +40,11 @@ RecomputedModules read_recomputed_modules(const Flags& flags, const ModelSpec& m
 }
 
 Recompute read_recompute(const Flags& flags, const ModelSpec& model, Findings& findings) {
+  constexpr std::string_view kOldMethod = "--activations-checkpoint-method";
+  findings.at_most_one_of({kOldMethod, "--recompute-method"});
   const std::string granularity = flags.text("--recompute-granularity");
-  const bool full = granularity == "full" || flags.has("--checkpoint-activations");
+  const bool full =
+      granularity == "full" || flags.has("--checkpoint-activations") || flags.has(kOldMethod);
   const bool selective = granularity == "selective" || flags.has("--recompute-activations") ||
                          flags.has("--moe-layer-recompute");
   if (full || !selective) findings.idle_without("--recompute-granularity selective", {kModules});
@@ -58,9 +61,8 @@ Recompute read_recompute(const Flags& flags, const ModelSpec& model, Findings& f
   if (model.layers > 0 && count > model.layers) {
     findings.problem("--recompute-num-layers {} is above --num-layers {}", count, model.layers);
   }
-  return {
-      flags.text("--recompute-method") == "block" ? RecomputeMode::block : RecomputeMode::uniform,
-      count};
+  const std::string method = flags.text(flags.has(kOldMethod) ? kOldMethod : "--recompute-method");
+  return {method == "block" ? RecomputeMode::block : RecomputeMode::uniform, count};
 }
 
 }  // namespace

@@ -136,6 +136,11 @@ TEST(TrainConfig, ReadsRecomputationAndPrecision) {
   EXPECT_EQ(block.recompute.mode, RecomputeMode::block);
   EXPECT_EQ(block.recompute.layers, 3);
   EXPECT_TRUE(block.partition_saved_inputs);
+  const Recompute old =
+      execution("--activations-checkpoint-method block --activations-checkpoint-num-layers 2")
+          .recompute;
+  EXPECT_EQ(old.mode, RecomputeMode::block);
+  EXPECT_EQ(old.layers, 2);
 
   const ExecutionConfig fp8 =
       execution("--bf16 --fp8-hybrid --fp8-amax-compute-algo max --fp8-amax-history-len 1024");

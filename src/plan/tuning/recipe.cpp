@@ -141,8 +141,9 @@ std::vector<std::string> choose_recipe(const TuningRequest& request, const Log& 
         .micro_batch = choices.is_open({"--micro-batch-size"}),
         .length = choices.is_open({"--max-padding-length", "--seq-length"}),
         .precision = !request.fp32 && choices.is_open({"--bf16", "--fp16", "--deepspeed"}),
-        .recomputation = choices.is_open(
-            {"--recompute-granularity", "--recompute-activations", "--checkpoint-activations"}),
+        .recomputation =
+            choices.is_open({"--recompute-granularity", "--recompute-activations",
+                             "--checkpoint-activations", "--activations-checkpoint-method"}),
         .sharding =
             replicas > 1 && choices.is_open({"--use-distributed-optimizer", "--use-megatron-fsdp",
                                              "--use-torch-fsdp2", "--deepspeed"})};

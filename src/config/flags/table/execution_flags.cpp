@@ -105,9 +105,11 @@ constexpr FlagSpec kRecomputation[] = {
     flag("--recompute-method", choice("uniform|block"),
          "Under full: recompute all layers in groups of N, or only each chunk's first N.")
         .by_default("uniform"),
+    flag("--activations-checkpoint-method", choice("uniform|block"),
+         "The same as --recompute-granularity full with this --recompute-method."),
     flag("--recompute-num-layers", integer(1, 10'000), "That N.")
         .by_default("1")
-        .also("--checkpoint-num-layers"),
+        .also("--checkpoint-num-layers --activations-checkpoint-num-layers"),
     toggle("--distribute-saved-activations",
            "Under full: share each saved input among the tensor-parallel ranks.")
         .also("--partition-activations --distribute-checkpointed-activations"),
