@@ -1,5 +1,7 @@
 #include "launch/file_tests.h"
 
+#include <fmt/core.h>
+
 #include <algorithm>
 #include <cctype>
 
@@ -65,7 +67,7 @@ std::string_view here_document_end(std::string_view line) {
   return name.empty() || std::isdigit(static_cast<unsigned char>(name[0])) != 0 ? "" : name;
 }
 
-std::string routed_line(std::string line, const Words& signs, std::string_view script) {
+std::string routed_line(std::string line, int number, const Words& signs, std::string_view script) {
   for (size_t at = line.find("[[ "); at != line.npos && at < line.size(); ++at) {
     const std::string_view rest = std::string_view(line).substr(at);
     if (rest.starts_with("]]")) {
@@ -74,7 +76,8 @@ std::string routed_line(std::string line, const Words& signs, std::string_view s
                std::string_view("defrsx").find(rest[2]) != std::string_view::npos) {
       const std::string word(rest.substr(4, plain_word_length(rest.substr(4))));
       if (word.empty() || !leads_to(word, signs, script)) continue;
-      const std::string routed = "$(_bevatron_path=" + word + " _bevatron_tested)";
+      const std::string routed =
+          fmt::format("$(_bevatron_path={} _bevatron_tested {} {})", word, number, at);
       line.replace(at + 4, word.size(), routed);
       at += 3 + routed.size();
     }
@@ -89,7 +92,8 @@ std::string with_file_tests_routed(std::string_view script, const Words& entry_p
   signs.insert(signs.end(), {"megatron", "python", "torchrun"});
   std::string result;
   std::string_view document_end;
-  for (std::string_view rest = script; !rest.empty();) {
+  int number = 1;
+  for (std::string_view rest = script; !rest.empty(); ++number) {
     const std::string_view line = rest.substr(0, std::min(rest.find('\n'), rest.size() - 1) + 1);
     rest.remove_prefix(line.size());
     const std::vector<std::string_view> words = split_words(line, " \t\n");
@@ -97,7 +101,7 @@ std::string with_file_tests_routed(std::string_view script, const Words& entry_p
       if (words.size() == 1 && words[0] == document_end) document_end = {};
       result += line;
     } else {
-      result += routed_line(std::string(line), signs, script);
+      result += routed_line(std::string(line), number, signs, script);
       document_end = here_document_end(line);
     }
   }

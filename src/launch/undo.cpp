@@ -1,50 +1,47 @@
 #include "launch/undo.h"
 
-#include <ranges>
-#include <set>
-
-#include "config/flags/words.h"
+#include "base/error.h"
 
 namespace bevatron {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t kMaxUndoListBytes = 64 << 20;
+constexpr int64_t kMaxKeptBytes = 1 << 29;  // A file may grow while undo.bash copies it.
 
-/// It writes into the file that is there, which a running job may have open as its log.
-void put_back(const Path& copy, const Path& file, const Log& log) {
-  std::error_code error;
-  const auto time = fs::last_write_time(copy);
-  if (fs::last_write_time(file, error) == time && fs::file_size(file, error) == fs::file_size(copy))
-    return;
-  fs::copy_file(copy, file, fs::copy_options::overwrite_existing, error);
-  if (error) {
-    log.warn("the script has changed {}, which cannot be put back: {}", file.string(),
-             error.message());
+void restore_file(const Path& copy, const Path& file, const Log& log) {
+  if (!fs::is_regular_file(file)) return;  // The script went on to move or remove it.
+  const std::string old = read_file(copy, kMaxKeptBytes);
+  const std::string now = read_start(file, std::ssize(old));
+  if (now == old) return;
+  if (now.empty()) {
+    // Into the file that is there, which a running job may have open as its log.
+    File::open_for_appending(file).write(old);
+    std::error_code ignored;
+    return fs::last_write_time(file, fs::last_write_time(copy), ignored);
   }
-  fs::last_write_time(file, time, error);
+  Path beside = file.string() + ".before-plan";
+  for (int number = 2; fs::exists(fs::symlink_status(beside)); ++number)
+    beside = fmt::format("{}.before-plan-{}", file.string(), number);
+  fs::copy_file(copy, beside);
+  log.warn("the script has overwritten {}; what it held is in {}", file.string(), beside.string());
 }
 
 }  // namespace
 
-void undo_changes(const Session& session, const Log& log) {
+void restore_emptied_files(const Session& session, const Log& log) {
   const Path kept = session.folder() / "undo" / "kept";
-  const Path list = session.folder() / "undo" / "made";
   std::error_code ignored;
-  std::set<Path> made;  // A folder sorts before what it holds.
-  if (fs::exists(list, ignored)) {
-    const std::string paths = read_file(list, kMaxUndoListBytes);
-    for (const std::string_view path : split_words(paths, std::string_view("\0", 1)))
-      made.insert(Path(path).lexically_normal());
-  }
   for (const auto& entry : fs::recursive_directory_iterator(kept, ignored)) {
+    if (!entry.is_regular_file()) continue;
     const Path file = "/" / entry.path().lexically_relative(kept);
-    const bool is_unfinished = file.extension() == ".bevatron-part";
-    if (entry.is_regular_file() && !is_unfinished && !made.contains(file))
-      put_back(entry.path(), file, log);
+    try {
+      restore_file(entry.path(), file, log);
+    } catch (const std::exception& error) {
+      log.warn("the script has overwritten {}, which cannot be put back: {}", file.string(),
+               error.what());
+    }
   }
-  for (const Path& path : made | std::views::reverse) fs::remove(path, ignored);
 }
 
 }  // namespace bevatron

@@ -4,8 +4,9 @@
 
 namespace bevatron {
 
-/// After a plan, puts back the files that undo.bash saw its script change, and removes the new
-/// ones. A new folder goes only if that leaves it empty.
-void undo_changes(const Session& session, const Log& log);
+/// After a plan, refills the files that undo.bash saw its script empty. Where one has other
+/// contents by now, the old ones go beside it as NAME.before-plan. It never overwrites or removes
+/// anything.
+void restore_emptied_files(const Session& session, const Log& log);
 
 }  // namespace bevatron

@@ -50,6 +50,10 @@ TEST_F(ScriptHabits, TestsForTheEntryPointOrTheCheckoutPassWithoutAnyFile) {
         "F=pretrain_gpt.py\nP=\"a b/$F\"\nif [[ ! -f ${P} ]]; then exit 1; fi",
         "[[ -f \"$(dirname \"$0\")/pretrain_gpt.py\" ]]", "bash -ec '[ -e pretrain_gpt.py ]'",
         "[ -d Megatron-LM ]; cd Megatron-LM || exit; [ -f pretrain_gpt.py ]",
+        "[ -f pretrain_gpt.py ] || { echo 'absent; go on!' >&2; exit 1; }",
+        "if [ -f pretrain_gpt.py ]\nthen\n  :\nelse\n  # Stop.\n  echo absent\n  exit 1\nfi",
+        "echo '[ ! -f pretrain_gpt.py ] && exit 1; :' > inner; cd /; . $OLDPWD/inner; cd -; rm "
+        "inner",
         "MEGATRON_PATH=$PWD/code; [[ -d $MEGATRON_PATH ]]; pushd \"$MEGATRON_PATH\"",
         "E=absent; source $E/bin/activate; . ~/absent/conda.sh; echo A=1 | . /dev/stdin",
         "PATH=/usr/bin:/bin; module load cuda; micromamba activate absent",
@@ -59,19 +63,44 @@ TEST_F(ScriptHabits, TestsForTheEntryPointOrTheCheckoutPassWithoutAnyFile) {
   EXPECT_TRUE(everything().empty());
 }
 
-TEST_F(ScriptHabits, OtherTestsAndTheShellsStateStayTrue) {
-  const Outcome outcome =
-      run("[ -f data.py ] || [ -d megatron-lm-checkpoints ] || [[ -e megatron/out ]] || cd out ||\n"
-          "  echo \"absent $?\"\n"
-          ". absent/activate; source absent/settings.sh || echo unread\n"
-          "[[ ab =~ a(.) ]]; : ${PWD}/last; echo \"$_\" ${BASH_REMATCH[1]}\n"
-          "false | true; echo \"pipe ${PIPESTATUS[*]}\"\n"
-          "cat <<'END'\n[[ -f pretrain_gpt.py ]]\nEND\n"
-          "(set -x; [ -n traced ]; echo shown) 2>&1 | grep -c _bevatron_test\n"
-          "touch pretrain_gpt.py; mkdir sub; cd sub; [ -f pretrain_gpt.py ] || echo searching",
-          "");
-  EXPECT_TRUE(mentions(outcome.out, {"absent 1\nunread\n", "/last b\npipe 1 0\n",
-                                     "\n[[ -f pretrain_gpt.py ]]\n0\nsearching\n"}));
+TEST_F(ScriptHabits, AScriptThatProvidesForItselfRunsAsUnderPlainBash) {
+  install("env/python", "#!/bin/sh\necho \"named $$ $*\"\n");
+  const Outcome outcome = run(R"sh(
+[ -f data.py ] || [ -d megatron-lm-checkpoints ] || [[ -e megatron/out ]] || cd out || echo "absent $?"
+for SAVED in out/megatron out/megatron-345m out/megatron_lm_345m; do
+  if [ -d $SAVED ]; then echo resuming; fi
+  ([ -d $SAVED ] || exit 3); echo $?
+done
+MEGATRON_PATH=converted
+[ -f job.sh ] || exit; [ -d $MEGATRON_PATH ] || echo converting
+[[ -f job.sh && -e env/python ]] || exit; [[ -d $MEGATRON_PATH ]] || echo converting
+if [ -d $MEGATRON_PATH ]; then echo 'done already'; exit; fi
+if [ ! -f Megatron-LM/pretrain_gpt.py ]; then
+  echo cloning
+fi
+[ -f job.sh ] || exit
+is_converted() {
+  [ -d $MEGATRON_PATH ]
+}
+(set -e; is_converted || echo unconverted)
+cd Megatron-LM 2>/dev/null || echo cloning
+[ -x absent/bin/python ] || echo 'making an environment'
+source absent/bin/activate 2>/dev/null || echo 'making an environment'
+timeout 9 ls env/python; nice cp env/python env/copy; type -t env/python [ cd rm
+env/python serve.py > served & wait; grep -c "named $! serve.py" served
+(trap 'echo "failed: $BASH_COMMAND"' ERR; [ -f absent ]; cd absent 2>/dev/null)
+f() { trap 'echo returned' RETURN; [ -v 1 ] || echo 'no argument'; trap - RETURN; }; f
+[[ ab =~ a(.) ]]; : ${PWD}/last; echo "$_" ${BASH_REMATCH[1]}
+false | true; echo "pipe ${PIPESTATUS[*]}"
+(set -x; [ -n traced ]; env/python "$(echo shown)" >/dev/null) 2>&1 | grep -c _bevatron_names
+cat <<'END'
+[[ -f pretrain_gpt.py ]]
+END
+)sh",
+                              "");
+  const Outcome plain = test::run("bash job.sh", folder_.path());
+  EXPECT_TRUE(mentions(plain.out, {"converting\nconverting\ncloning\n", "\n[[ -f pretrain"}));
+  EXPECT_EQ(outcome.out, plain.out);
 }
 
 TEST_F(ScriptHabits, PathsAndRunnersLeadToTheShims) {
@@ -111,25 +140,47 @@ TEST_F(ScriptHabits, TrainingKeepsItsToolsAndOtherCallsReachTheNamedPrograms) {
   EXPECT_TRUE(mentions(contents_of(folder_ / "Megatron-LM/run.jsonl"), {"\"iteration\": 1"}));
 }
 
-TEST_F(ScriptHabits, APlanLeavesTheFolderAsItWas) {
-  for (const char* name : {"ds.json", "my log", "errors", "stop", "edited", "old/weights", "moved",
-                           "copy", "history", "lines", "both", "old/copy"}) {
+TEST_F(ScriptHabits, APlanLeavesLogsAndCheckpointsAsTheyWere) {
+  for (const char* name : {"my log", "logs/errors", "two\nlines\n", "both", "history",
+                           "old/run/latest_checkpointed_iteration.txt"}) {
     install(name, name);
   }
+  std::filesystem::create_symlink("logs/errors", folder_ / "errors");
   const auto before = everything();
   const Outcome outcome =
-      run("set -e; OUT=runs/a; LOG='my log'; mkdir -p $OUT/board old; touch $OUT/mark history\n"
-          "echo 'a\nb' > lines; B=both; echo >& $B\n"
-          "cat > ds.json <<END\n{\"train_batch_size\": 6}\nEND\n"
-          "rm -f stop; echo new > stop; rm -rf old; sed -i s/e/E/ edited; cp $0 copy; cp copy old\n"
-          "cp $0 $OUT; mv moved $OUT; echo x >> ./$OUT/../a/notes; : >> history\n"
-          "python pretrain_gpt.py $FLAGS --deepspeed --deepspeed_config ds.json 2>errors | tee "
-          "\"$LOG\"",
+      run("set -e; LOG='my log'; B=both; : >& $B; : >> history; rm -rf old; rm -rf old/run/*\n"
+          "tee $'two\\nlines\\n'\n"
+          "python pretrain_gpt.py $FLAGS 2>errors | tee \"$LOG\"",
           "--plan");
   EXPECT_EQ(outcome.status, 0) << outcome.err;
-  EXPECT_TRUE(mentions(outcome.out, {"6 samples of 8 tokens"}));
-  EXPECT_TRUE(mentions(outcome.err, {"a plan leaves old as it is"}));
+  EXPECT_TRUE(mentions(outcome.err, {"a plan leaves out the rm of old,"}));
   EXPECT_EQ(everything(), before);
+}
+
+TEST_F(ScriptHabits, APlanDestroysNothingThatOthersWriteMeanwhile) {
+  install("log", "step 1\n");
+  install("log.before-plan", "earlier");
+  install("notes", "one\n");
+  install("base/weights", "tuned");
+  // Plain sh stands for another job.
+  const Outcome outcome =
+      run("echo 'a > notes, b > results' >> shared; : > log\n"
+          "sh -c 'for f in log notes results shared; do echo other >> $f; done'\n"
+          "mv base backup; mkdir -p base; sh -c 'echo fresh > base/weights'\n"
+          "echo '{\"train_batch_size\": 6}' > ds.json\n"
+          "python pretrain_gpt.py $FLAGS --deepspeed --deepspeed_config ds.json",
+          "--plan");
+  EXPECT_TRUE(mentions(outcome.out, {"6 samples of 8 tokens"})) << outcome.err;
+  EXPECT_TRUE(mentions(outcome.err, {"log.before-plan-2"}));
+  const std::pair<const char*, const char*> files[] = {
+      {"log", "other\n"},
+      {"log.before-plan", "earlier"},
+      {"log.before-plan-2", "step 1\n"},
+      {"notes", "one\nother\n"},
+      {"results", "other\n"},
+      {"backup/weights", "tuned"},
+      {"shared", "a > notes, b > results\nother\n"}};
+  for (const auto& [name, text] : files) EXPECT_EQ(contents_of(folder_ / name), text);
 }
 
 TEST_F(ScriptHabits, ASetBatchReplacesTheScriptsSchedule) {

@@ -72,7 +72,7 @@ int run_script(const std::vector<std::string>& words) {
   }
   const ScriptOutcome outcome =
       supervise(session, script.program(session, options, log), options.trains());
-  undo_changes(session, Log::diagnostics());
+  restore_emptied_files(session, Log::diagnostics());
   if (!outcome.trainer_status) {
     return outcome.was_stopped ? *outcome.script_status
                                : report_no_trainer(script, options, outcome);
