@@ -96,6 +96,19 @@ TEST(MegatronsFlags, OfAFeatureThatIsOffDoNotStopARun) {
                        {"--tokenizer-type TikTokenizer is refused"}));
 }
 
+TEST(MegatronsFlags, ThatActOnlyInMegatronSayWhatHappensHere) {
+  for (const auto& [flag, outcome] : std::initializer_list<std::pair<std::string, std::string>>{
+           {"--no-create-attention-mask-in-dataloader", "--reset-attention-mask holds"},
+           {"--tokenizer-hf-no-include-special-tokens", "--fim-data"},
+           {"--no-save-tokenizer-assets", "always holds a copy"},
+           {"--no-use-tokenizer-model-from-checkpoint-args", "always wins"},
+           {"--dist-ckpt-strictness log_all", "always refused"}}) {
+    test::RecordedLog recorded;
+    test::small_run(flag, 1, recorded.log());
+    EXPECT_TRUE(mentions(recorded.info, {outcome}));
+  }
+}
+
 TEST(MegatronsFlags, OfLayersThatTheModelLacksAreOnlyWarnedOf) {
   for (const std::string flag :
        {"--linear-attention-freq", "--activation-func-clamp-value", "--img-h", "--patch-dim"}) {

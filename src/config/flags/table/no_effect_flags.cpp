@@ -93,9 +93,10 @@ constexpr ForeignFlags kNoEffect[] = {
     {"--data-impl= --dataset-impl= --mmap-warmup --no-mmap-bin-files",
      "data sets are always mapped, and their index tells their format"},
     {"--valid-num-workers= --num-dataset-builder-threads= --chunk-size= "
-     "--no-create-attention-mask-in-dataloader --per-dataset-sequences-path= "
-     "--dataloader-fast-cache-load --dataloader-defer-npy-index-mmap",
+     "--per-dataset-sequences-path= --dataloader-fast-cache-load --dataloader-defer-npy-index-mmap",
      "bevatron arranges its own reading of data"},
+    {"--no-create-attention-mask-in-dataloader",
+     "no mask is ever built; unlike in Megatron, --reset-attention-mask holds all the same"},
     {"--enable-msc --disable-msc --object-storage-cache-path= --s3-cache-path=",
      "data and checkpoints are read from paths, never from an object store"},
     {"--padded-vocab-size= --pad-vocab-size-to= --no-pad-vocab-size --disable-pad-vocab-size",
@@ -103,7 +104,8 @@ constexpr ForeignFlags kNoEffect[] = {
     {"--use-gigatoken --tokenizer-hf-use-fast --legacy-tokenizer",
      "there is one implementation of each tokenizer"},
     {"--tokenizer-hf-no-include-special-tokens",
-     "it applies when `bevatron preprocess` tokenizes text",
+     "it applies when `bevatron preprocess` tokenizes text; the pieces of --fim-data never get "
+     "special tokens",
      {Command::train, Command::plan, Command::batches}},
     {"--tokenizer-hf-include-special-tokens",
      "a text gets its tokenizer's special tokens by default"},
@@ -121,18 +123,22 @@ constexpr ForeignFlags kNoEffect[] = {
      {Command::train, Command::plan, Command::batches}},
     {"--trust-remote-code", "no code is ever loaded from a model's folder"},
     {"--ckpt-format= --use-dist-ckpt --dist-ckpt-format= --dist-ckpt-save-pre-mcore-014 "
-     "--ckpt-drop-redundant-extra-state --no-save-tokenizer-assets "
-     "--disable-save-tokenizer-assets",
+     "--ckpt-drop-redundant-extra-state",
      "training saves the native format; `bevatron convert` writes Megatron's or Hugging Face's"},
+    {"--no-save-tokenizer-assets --disable-save-tokenizer-assets",
+     "a checkpoint always holds a copy of its tokenizer"},
+    {"--no-use-tokenizer-model-from-checkpoint-args "
+     "--disable-use-tokenizer-model-from-checkpoint-args",
+     "a tokenizer that the flags name always wins over the checkpoint's"},
+    {"--dist-ckpt-strictness= --no-strict-fsdp-dtensor-load --disable-strict-fsdp-dtensor-load",
+     "a checkpoint that lacks a weight of its own model is always refused"},
     {"--auto-detect-ckpt-format --ckpt-fully-parallel-save --no-ckpt-fully-parallel-save "
      "--ckpt-fully-parallel-load --ckpt-fully-parallel-load-exchange-algo= "
      "--ckpt-fully-parallel-load-per-rank-objects --ckpt-fully-parallel-save-process-group= "
      "--ckpt-fully-parallel-load-process-group= --ckpt-pg-tensors-cache-path= "
-     "--ckpt-pg-tensors-cache-create --ckpt-assume-constant-structure --dist-ckpt-strictness= "
-     "--no-strict-fsdp-dtensor-load --disable-strict-fsdp-dtensor-load "
+     "--ckpt-pg-tensors-cache-create --ckpt-assume-constant-structure "
      "--no-ckpt-load-validate-sharding-integrity --disable-ckpt-load-validate-sharding-integrity "
-     "--universal-checkpoint --no-use-tokenizer-model-from-checkpoint-args "
-     "--disable-use-tokenizer-model-from-checkpoint-args --dist-ckpt-optim-fully-reshardable "
+     "--universal-checkpoint --dist-ckpt-optim-fully-reshardable "
      "--distrib-optim-fully-reshardable-mem-efficient "
      "--ckpt-convert-update-legacy-dist-opt-format",
      "any checkpoint is recognised, and loads on any layout"},
