@@ -1,4 +1,4 @@
-# `cpack` makes a Debian package of the program. scripts/package runs it, and makes the tarball.
+# `cpack` makes a Debian package of the program. scripts/package runs it, and makes the other kinds.
 set(CPACK_GENERATOR DEB)
 set(CPACK_INSTALL_CMAKE_PROJECTS ${PROJECT_BINARY_DIR} bevatron program /)
 set(CPACK_STRIP_FILES ON)

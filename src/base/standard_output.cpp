@@ -1,5 +1,7 @@
 #include "base/standard_output.h"
 
+#include <unistd.h>
+
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -15,6 +17,8 @@ void print_result(std::string_view text) {
   if (errno == EPIPE) throw OutputClosed();
   fail("cannot write to standard output: {}", system_message(errno));
 }
+
+bool standard_output_is_terminal() { return ::isatty(STDOUT_FILENO) != 0; }
 
 void check_standard_output() {
   if (std::fflush(stdout) == 0 && std::ferror(stdout) == 0) return;

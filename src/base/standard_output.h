@@ -15,6 +15,8 @@ class OutputClosed : public Error {
 /// Writes a command's result at once. Unlike a Log, it throws if that fails.
 void print_result(std::string_view text);
 
+bool standard_output_is_terminal();
+
 /// Throws if log lines were lost, as on a full disk. A reader that left is no fault.
 void check_standard_output();
 

@@ -68,7 +68,9 @@ void refuse_placeholders(const Flags& flags) {
   if (!faults.empty()) throw UsageError(join_words(faults, "\n  "));
 }
 
-bool asks_for_help(std::string_view word) { return word == "--help" || word == "-h"; }
+bool asks_for_help(std::string_view word) {
+  return word == "--help" || word == "-h" || word == "--help-all";
+}
 
 std::string help_on(const std::vector<std::string>& topics) {
   if (topics.empty()) return program_help();
@@ -83,6 +85,8 @@ int dispatch(std::vector<std::string> words) {
     print_result(version_report());
   } else if (first == "help" || asks_for_help(first)) {
     print_result(help_on(words));
+  } else if (first != "run" && std::ranges::count(words, "--help-all") > 0) {
+    print_result(complete_help(command_named(first)));
   } else if (first != "run" &&
              std::ranges::any_of(words, asks_for_help)) {  // A script may take -h.
     print_result(help_on({first}));

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "base/standard_output.h"
 #include "config/adapter_settings.h"
 #include "config/data_kinds.h"
 #include "config/engine_settings.h"
@@ -130,8 +131,9 @@ void check_log_files(const Flags& flags, int world_size, Findings& findings) {
 }
 
 ReportConfig read_report(const Flags& flags) {
+  const std::string style = flags.text("--log-style");
   return {.log_interval = *flags.integer("--log-interval"),
-          .compact = flags.text("--log-style") == "compact",
+          .compact = style == "compact" || (style == "auto" && standard_output_is_terminal()),
           .validates_first = flags.has("--eval-before-training"),
           .throughput = flags.has("--log-throughput"),
           .params_norm = flags.has("--log-params-norm"),

@@ -88,7 +88,7 @@ RunOptions read_run_options(std::span<const std::string> words) {
       return words[at++];
     };
     if (name == "--") break;
-    if (name == "--help" || name == "-h") {
+    if (name == "--help" || name == "-h" || name == "--help-all") {
       options.help = true;
     } else if (name == "--plan" || name == "--dry-run") {
       choose_mode(options, name == "--plan" ? RunOptions::Mode::plan : RunOptions::Mode::dry_run);

@@ -57,6 +57,8 @@ class Reporter {
  public:
   virtual ~Reporter() = default;
   virtual void step(const StepRecord& record) = 0;
+  /// No step follows, be it at the end of the schedule or before.
+  virtual void steps_ended() {}
   virtual void evaluation(Evaluation when, const Progress& progress, const Score& score) = 0;
   /// A benchmark's scores, such as `acc`.
   virtual void task(const Progress& progress, const std::string& name,

@@ -76,6 +76,7 @@ class Trainer {
 
   void run() {
     const bool completed = config_.skip_training || train_to_the_end();
+    if (reporter_) reporter_->steps_ended();
     if (!config_.skip_training) save();
     if (completed) {
       report_final_loss(Evaluation::final_valid, Part::valid, state_.progress.valid_samples);

@@ -4,6 +4,7 @@
 #include "config/deepspeed_keys.h"
 #include "config/flags/flag_table.h"
 #include "config/flags/help.h"
+#include "config/flags/introductions.h"
 #include "config/runtime_config.h"
 
 namespace bevatron {
@@ -131,13 +132,34 @@ TEST(FlagTable, EachDefaultIsValid) {
 }
 
 TEST(Help, ListsACommandsOwnFlagsWithinTheLineWidth) {
-  EXPECT_TRUE(mentions(command_help(Command::train),
+  EXPECT_TRUE(mentions(complete_help(Command::train),
                        {"Learning rate:", "--min-lr X", "Default: 0.999.", "--layernorm-epsilon"}));
-  EXPECT_EQ(command_help(Command::generate).find("--min-lr"), std::string::npos);
+  EXPECT_EQ(complete_help(Command::generate).find("--min-lr"), std::string::npos);
   for (const CommandSpec& command : kCommands) {
-    const std::string help = command_help(command.command);
+    const std::string help = command_help(command.command) + complete_help(command.command);
     for (const std::string_view line : split_words(help, "\n"))
       EXPECT_LE(line.size(), 100U) << line;
+  }
+}
+
+TEST(Help, OpensWithExamplesThatParseAndFlagsThatTheCommandUses) {
+  for (const Introduction& introduction : introductions()) {
+    const auto* about = std::ranges::find(kCommands, introduction.command, &CommandSpec::name);
+    ASSERT_NE(about, kCommands.end()) << introduction.command;
+    const auto is_used = [&](std::string_view name) {
+      const FlagSpec* spec = find_flag(name, about->command);
+      return spec != nullptr && spec->commands.contains(about->command);
+    };
+    // `finetune` hands flags on to `train`, and `run` to the script's trainer.
+    const bool hands_on = about->command == Command::finetune || about->command == Command::run;
+    for (const std::string_view words : {introduction.flags, introduction.examples}) {
+      for (const std::string_view word : split_words(words, " \n'")) {
+        if (!word.starts_with("--")) continue;
+        EXPECT_TRUE(is_used(word) || (hands_on && find_flag(word, Command::train) != nullptr))
+            << about->name << " " << word;
+      }
+    }
+    EXPECT_LE(std::ranges::count(command_help(about->command), '\n'), 64) << about->name;
   }
 }
 

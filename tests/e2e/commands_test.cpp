@@ -37,6 +37,8 @@ TEST_F(Commands, PrintHelpAndTheVersion) {
   EXPECT_TRUE(run("bevatron --version").out.starts_with("bevatron 0."));
   EXPECT_TRUE(mentions(run("bevatron --help").out, {"preprocess", "selftest"}));
   EXPECT_TRUE(mentions(run("bevatron train --bad --help").out, {"--num-layers N"}));
+  EXPECT_FALSE(mentions(run("bevatron train --help").out, {"--adam-eps"}));
+  EXPECT_TRUE(mentions(run("bevatron train --help-all").out, {"Examples:", "--adam-eps"}));
   EXPECT_EQ(run("bevatron help convert").out, run("bevatron convert -h").out);
 }
 

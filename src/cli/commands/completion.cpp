@@ -46,7 +46,7 @@ constexpr std::string_view kBash = R"(_bevatron() {{
   if ((COMP_CWORD == 1)); then
     choices='{commands} help --help --version'
   elif [[ $word == -* ]]; then
-    choices="$flags --help"
+    choices="$flags --help --help-all"
   fi
   mapfile -t COMPREPLY < <(compgen -W "$choices" -- "$word")
 }}

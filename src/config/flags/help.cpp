@@ -2,7 +2,11 @@
 
 #include <fmt/core.h>
 
+#include <algorithm>
+
+#include "base/error.h"
 #include "config/flags/flag_table.h"
+#include "config/flags/introductions.h"
 #include "config/flags/words.h"
 
 namespace bevatron {
@@ -101,12 +105,35 @@ std::string refusal_table() {
   return text;
 }
 
+const Introduction* introduction_to(Command command) {
+  const auto found =
+      std::ranges::find(introductions(), spec_of(command).name, &Introduction::command);
+  return found != introductions().end() ? &*found : nullptr;
+}
+
+std::string usage_and_examples(Command command) {
+  const CommandSpec& about = spec_of(command);
+  std::string text =
+      fmt::format("Usage: bevatron {} {}\n\n{}.\n", about.name, about.arguments, about.summary);
+  if (const Introduction* introduction = introduction_to(command)) {
+    text += "\nExamples:\n";
+    for (const std::string_view line : split_words(introduction->examples, "\n"))
+      text += fmt::format("  {}\n", line);
+  }
+  return text;
+}
+
+std::string help_entry(const FlagSpec& spec) {
+  const std::string preset = spec.preset.empty() ? "" : fmt::format(" Default: {}.", spec.preset);
+  return wrap("  " + synopsis(spec), description(spec, "") + preset);
+}
+
 constexpr std::string_view kReferenceIntroduction =
     R"(<!-- Generated from src/config/flags/table/ by `bevatron help --markdown > docs/flags.md`. -->
 
 # Flags
 
-The flags are Megatron-LM's, with its defaults. `bevatron COMMAND --help` lists those of one command.
+The flags are Megatron-LM's, with its defaults. `bevatron COMMAND --help-all` lists those of one command.
 
 - `--name value` and `--name=value` are the same, and so are `_` and `-` inside a name. As in Megatron, names cannot be abbreviated.
 - If a flag is repeated, the last one counts. A list takes the words up to the next flag.
@@ -130,21 +157,31 @@ std::string program_help() {
     text += fmt::format("  {:<12}{}\n", command.name, command.summary);
   }
   return text +
-         "\n`bevatron COMMAND --help` lists a command's flags, and `bevatron --version` prints the "
+         "\n`bevatron COMMAND --help` has examples and flags, and `bevatron --version` prints the "
          "version.\nExit status: 0 done, or saved and stopped on request; 2 bad flags; 1 anything "
          "else.\n";
 }
 
 std::string command_help(Command command) {
-  const CommandSpec& about = spec_of(command);
-  std::string text =
-      fmt::format("Usage: bevatron {} {}\n\n{}.\n", about.name, about.arguments, about.summary);
+  const Introduction* introduction = introduction_to(command);
+  if (introduction == nullptr || introduction->flags.empty()) return complete_help(command);
+  std::string text = usage_and_examples(command) + "\nCommon flags:\n";
+  for (const std::string_view name : split_words(introduction->flags)) {
+    const FlagSpec* spec = find_flag(name, command);
+    require(spec != nullptr, "the help names a flag that does not exist");
+    text += help_entry(*spec);
+  }
+  return text +
+         fmt::format("\n`bevatron {} --help-all` lists every flag.\n", introduction->command);
+}
+
+std::string complete_help(Command command) {
+  std::string text = usage_and_examples(command);
   std::string_view group;
   for (const FlagSpec& spec : flag_table()) {
     if (spec.treatment != Treatment::honoured || !spec.commands.contains(command)) continue;
     if (spec.group != group) text += fmt::format("\n{}:\n", group = spec.group);
-    const std::string preset = spec.preset.empty() ? "" : fmt::format(" Default: {}.", spec.preset);
-    text += wrap("  " + synopsis(spec), description(spec, "") + preset);
+    text += help_entry(spec);
   }
   return text +
          "\n`bevatron help --markdown` also lists other trainers' flags that have no "

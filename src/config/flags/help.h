@@ -10,6 +10,8 @@ namespace bevatron {
 std::string program_help();
 /// The text of `bevatron COMMAND --help`.
 std::string command_help(Command command);
+/// That of `--help-all`.
+std::string complete_help(Command command);
 /// The contents of docs/flags.md.
 std::string flag_reference();
 

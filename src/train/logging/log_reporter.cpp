@@ -1,5 +1,6 @@
 #include <array>
 #include <ctime>
+#include <utility>
 
 #include "base/numbers.h"
 #include "train/logging/reporters.h"
@@ -16,7 +17,7 @@ std::string local_time() {
   return text.data();
 }
 
-/// Sums over the steps since the last line.
+/// Sums over the steps since the last multiple of the interval.
 struct Interval {
   int steps = 0;
   int skipped = 0;
@@ -74,10 +75,14 @@ class LogReporter final : public Reporter {
 
   void step(const StepRecord& record) override {
     interval_.add(record);
-    if (record.progress.iteration % config_.log_interval != 0) return;
-    log_.info("{}", step_line(record));
-    interval_ = {};
+    const bool ends_interval = record.progress.iteration % config_.log_interval == 0;
+    unshown_ = record;
+    if (!std::exchange(has_begun_, true) || ends_interval || schedule_.finished(record.progress))
+      show();
+    if (ends_interval) interval_ = {};
   }
+
+  void steps_ended() override { show(); }
 
   void evaluation(Evaluation when, const Progress& progress, const Score& score) override {
     constexpr std::array kOccasions{"", " on validation set", " on test set"};
@@ -103,6 +108,11 @@ class LogReporter final : public Reporter {
   }
 
  private:
+  void show() {
+    if (unshown_) log_.info("{}", step_line(*unshown_));
+    unshown_.reset();
+  }
+
   std::string step_line(const StepRecord& record) const {
     const Progress& done = record.progress;
     Fields fields;
@@ -164,6 +174,8 @@ class LogReporter final : public Reporter {
   int64_t total_iterations_;
   Log log_;
   Interval interval_;
+  std::optional<StepRecord> unshown_;
+  bool has_begun_ = false;
 };
 
 }  // namespace

@@ -19,7 +19,12 @@ class ProgressReporter final : public Reporter {
     const int64_t iteration = record.progress.iteration;
     // About fifty lines a run, unless those would come within seconds or minutes apart.
     const bool due = since_.seconds >= (since_.steps * 50 >= total_ ? 5 : 120);
-    if (due || iteration == total_ || !std::exchange(has_begun_, true)) show(record);
+    last_ = record;
+    if (!std::exchange(has_begun_, true) || due || iteration == total_) show(record);
+  }
+
+  void steps_ended() override {
+    if (since_.steps > 0) show(last_);
   }
 
   void evaluation(Evaluation when, const Progress& progress, const Score& score) override {
@@ -83,6 +88,7 @@ class ProgressReporter final : public Reporter {
   int64_t total_;
   Log log_;
   Since since_;
+  StepRecord last_;
   bool has_begun_ = false;
   std::optional<double> before_;
 };

@@ -64,6 +64,10 @@ class AllReporters final : public Reporter {
     for (const auto& reporter : reporters_) reporter->step(record);
   }
 
+  void steps_ended() override {
+    for (const auto& reporter : reporters_) reporter->steps_ended();
+  }
+
   void evaluation(Evaluation when, const Progress& progress, const Score& score) override {
     for (const auto& reporter : reporters_) reporter->evaluation(when, progress, score);
   }

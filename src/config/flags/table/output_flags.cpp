@@ -51,9 +51,10 @@ constexpr FlagSpec kReplacing[] = {
 
 constexpr FlagSpec kLogging[] = {
     flag("--log-interval", integer(1, kMaxCount), "Steps between log lines.").by_default("100"),
-    flag("--log-style", choice("megatron|compact"),
-         "Megatron's lines, or short ones that come every few seconds.")
-        .by_default("megatron"),
+    flag("--log-style", choice("auto|megatron|compact"),
+         "Megatron's lines, or short ones that come every few seconds. auto is compact on a "
+         "terminal.")
+        .by_default("auto"),
     toggle("--eval-before-training", "Also validate before a new run's first step."),
     toggle("--log-throughput", "Add TFLOP/s per rank."),
     toggle("--log-params-norm", "Add the norm of the weights."),
