@@ -42,7 +42,8 @@ void CudaBackend::compute(const PagedAttention& op) {
       const Shape shape{ids.rows(), size};
       const Tensor all =
           table.cols() < size ? zeros(table.dtype(), shape) : empty(table.dtype(), shape);
-      compute(GatherRows{{table, ids}, all.slice_cols(0, table.cols())});
+      const RowLookup lookup{table, ids};
+      compute(GatherRows{lookup, all.slice_cols(0, table.cols())});
       return all.reshape({key_offsets.back(), op.groups * size});
     };
     const Tensor query = op.query.slice_rows(first_query, query_offsets.back());
