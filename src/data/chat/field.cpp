@@ -11,6 +11,14 @@ namespace {
 namespace ondemand = simdjson::ondemand;
 
 constexpr int kMaxFieldDepth = 64;
+constexpr size_t kMaxItemKeyBytes = 128;
+
+/// Every item has a copy, so a long key would make a list's memory grow with its text's square.
+std::string key_for_items(const std::string& key) {
+  size_t size = std::min(key.size(), kMaxItemKeyBytes);
+  while (size > 0 && (key[size] & 0xC0) == 0x80) --size;
+  return key.substr(0, size);
+}
 
 class FieldParser {
  public:
@@ -47,8 +55,9 @@ class FieldParser {
       }
     } else if (token.starts_with('[')) {
       field.kind = Field::Kind::list;
+      const std::string key = key_for_items(field.key);
       for (auto item : checked(value.get_array())) {
-        read(checked(item), field.items.emplace_back(Field{.key = field.key}), depth + 1);
+        read(checked(item), field.items.emplace_back(Field{.key = key}), depth + 1);
       }
     } else if (token.starts_with('"')) {
       field.kind = Field::Kind::string;

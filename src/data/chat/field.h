@@ -14,7 +14,7 @@ struct Field {
   enum class Kind { null, truth, number, string, list, object };
 
   Kind kind = Kind::null;
-  std::string key;   ///< An item of a list has the list's.
+  std::string key;   ///< An item of a list has the list's, or the start of a very long one.
   std::string text;  ///< A string, or a number or truth value as it is spelled: 1.50 is not 1.5.
   std::vector<Field> items;
 

@@ -69,13 +69,13 @@ EncodedDialogue SampleEncoder::encode(const Dialogue& dialogue, const SampleLimi
   return {std::move(sample), kept < answer_tokens};
 }
 
-Sample SampleEncoder::encode_prompt(const Conversation& conversation,
-                                    std::span<const Image> images) const {
+Sample SampleEncoder::encode_prompt(const Conversation& conversation, std::span<const Image> images,
+                                    int64_t context) const {
   MarkedText text{turns_->encode_prompt(with_image_tags(conversation))};
   text.trained.resize(text.ids.size());
   const std::vector<TileGrid> grids = fitting_grids(images, kUnlimited);
   Sample sample = merge(text, grids, kUnlimited);
-  add_pixels(images, grids, sample);
+  if (std::ssize(sample.tokens) <= context) add_pixels(images, grids, sample);
   return sample;
 }
 

@@ -27,8 +27,10 @@ class SampleEncoder {
   /// all ranks agree on it.
   EncodedDialogue encode(const Dialogue& dialogue, const SampleLimits& limits,
                          bool with_pixels) const;
-  /// `conversation` has a marker for each image. The sample ends where the answer begins.
-  Sample encode_prompt(const Conversation& conversation, std::span<const Image> images) const;
+  /// `conversation` has a marker for each image. The sample ends where the answer begins. One
+  /// that is longer than `context` gets no pixels.
+  Sample encode_prompt(const Conversation& conversation, std::span<const Image> images,
+                       int64_t context = INT64_MAX) const;
 
   int32_t end_of_turn() const { return turns_->end_of_turn(); }
 
