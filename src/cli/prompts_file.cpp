@@ -113,6 +113,8 @@ PromptRecord read_prompt_record(std::string_view json, const Path& folder, TextR
     if (other.has_value()) unread.insert(other.key);
   }
   result.request = engine.encode(request);
+  if (const auto what = engine.left_out(request, result.request))
+    fail("the chat format has no place for {}; remove that, or give another --sft-template", *what);
   engine.batcher().check(result.request, "its prompt");
   if (!request.images.empty()) {
     result.request = {};

@@ -71,6 +71,37 @@ TokenRequest Engine::encode(const TextRequest& request) const {
   return encoded;
 }
 
+std::optional<std::string_view> Engine::left_out(const TextRequest& request,
+                                                 const TokenRequest& encoded) const {
+  // `remove` returns how many it has removed.
+  const auto does_without = [&](const auto& remove) {
+    TextRequest without = request;
+    try {
+      return remove(without) > 0 && !without.conversation.empty() &&
+             encode(without).prompt == encoded.prompt;
+    } catch (const Error&) {
+      return false;  // The template has missed them.
+    }
+  };
+  const auto tools = [](TextRequest& one) {
+    return std::erase_if(one.variables, [](const Field& given) { return given.key == "tools"; });
+  };
+  const auto calls = [](TextRequest& one) {
+    size_t count = 0;
+    for (ChatTurn& turn : one.conversation)
+      count += std::erase_if(turn.others, [](const Field& any) { return any.key == "tool_calls"; });
+    return count;
+  };
+  const auto results = [](TextRequest& one) {
+    return std::erase_if(one.conversation,
+                         [](const ChatTurn& turn) { return turn.role == Role::tool; });
+  };
+  if (does_without(tools)) return "'tools'";
+  if (does_without(calls)) return "the messages' 'tool_calls'";
+  if (does_without(results)) return "tools' results";
+  return std::nullopt;
+}
+
 TokenRequest Engine::encode_plain(std::string_view text) const {
   TokenRequest encoded{.prompt = tokenizer_->framing().before_prompt,
                        .stop_ids = config_.declared_ids.all_stops()};

@@ -65,6 +65,9 @@ class Engine {
   /// The prompt, through the template if there is one, and the ids that end an answer. Only plain
   /// text slides.
   TokenRequest encode(const TextRequest& request) const;
+  /// Names the tools, calls or results of `request` that the chat format has left out of `encoded`.
+  std::optional<std::string_view> left_out(const TextRequest& request,
+                                           const TokenRequest& encoded) const;
   /// A text to continue, whatever the template: its ids, after the tokenizer's start token if it
   /// has one, and the ids that end a document. It does not slide.
   TokenRequest encode_plain(std::string_view text) const;

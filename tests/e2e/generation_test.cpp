@@ -90,6 +90,19 @@ TEST_F(ManyPrompts, ABadRecordIsNamedBeforeAnyIsAnswered) {
     EXPECT_EQ(outcome.out, "");
     EXPECT_TRUE(mentions(outcome.err, {"bad.jsonl, line 2", fault}));
   }
+  write("users.jinja",
+        "{% for m in messages if m.role != 'tool' %}{{ m.content }}{{ eos_token }}{% endfor %}");
+  const std::string turns = R"({"messages": [{"role": "user", "content": "a"}, )";
+  for (const auto& [record, fault] : std::map<std::string, std::string>{
+           {R"({"prompt": "a", "tools": [{"name": "f"}]})", "'tools'"},
+           {turns + R"({"role": "assistant", "content": "", "tool_calls": [{"name": "f"}]},)" +
+                R"({"role": "user", "content": "b"}]})",
+            "'tool_calls'"},
+           {turns + R"({"role": "tool", "content": "b"}]})", "tools' results"}}) {
+    write("tools.jsonl", record);
+    EXPECT_TRUE(mentions(generate("--prompts-file tools.jsonl --sft-template users.jinja").err,
+                         {"no place for", fault}));
+  }
   EXPECT_TRUE(
       mentions(generate("--prompts-file prompts.jsonl --prompt a").err, {"--prompts-file"}));
   const Outcome divided =
