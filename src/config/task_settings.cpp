@@ -69,6 +69,8 @@ TaskEvalConfig task_eval_config(const Flags& flags, int world_size, const Log& l
   config.mesh = read_mesh(flags, world_size, findings);
   config.mesh.experts = read_expert_grid(flags, config.model, config.mesh, findings);
   config.execution = read_execution(flags, {}, config.model, config.mesh, findings);
+  if (config.execution.fp8)
+    findings.problem("--task runs the model without the casts of --fp8-format; remove that flag");
   check_tasks_can_run("--task", config.model, config.mesh, false, findings);
   config.suite =
       read_suite("--task", vocabulary, length.value_or(longest_sequence(config.model)), findings);

@@ -137,7 +137,24 @@ void expect_same_tasks(const TaskSuite& suite, Communicator& world) {
   if (range[0] != -range[1]) fail("the ranks have read different tasks; give each the same files");
 }
 
+Batcher batcher_for(const TaskSuite& suite, const TaskSite& site) {
+  return {site.model,           site.spec,    site.backend,      site.mesh,
+          site.spec.vocab_size, suite.limits, site.sharing_ranks};
+}
+
 }  // namespace
+
+void check_cache_room(const TaskSuite& suite, const TaskSite& site) {
+  Batcher batcher = batcher_for(suite, site);
+  if (!batcher.leads()) return batcher.follow();
+  for (const Task& task : suite.tasks) {
+    const std::string name = "a record of " + task.name;
+    for (const Record& record : task.records) {
+      for (const Continuation& choice : record.choices)
+        batcher.check(request_for(record, choice, suite.window), name);
+    }
+  }
+}
 
 std::optional<std::vector<TaskResult>> score_tasks(const TaskSuite& suite, const TaskSite& site) {
   expect_same_tasks(suite, *site.mesh.world);
@@ -147,8 +164,7 @@ std::optional<std::vector<TaskResult>> score_tasks(const TaskSuite& suite, const
   }
   std::vector<double> tallies(choices * tally_count + 1);  // Then the votes to give up.
   {
-    Batcher batcher(site.model, site.spec, site.backend, site.mesh, site.spec.vocab_size,
-                    suite.limits, site.sharing_ranks);
+    Batcher batcher = batcher_for(suite, site);
     if (!batcher.leads()) {
       batcher.follow();
     } else if (!Scorer(batcher, suite, site).run(tallies)) {

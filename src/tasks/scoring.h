@@ -34,6 +34,10 @@ struct TaskSite {
   std::function<bool()> carry_on;
 };
 
+/// Throws a UsageError, on a replica's first rank, unless the caches have room for the longest
+/// record. It runs no model. Collective.
+void check_cache_room(const TaskSuite& suite, const TaskSite& site);
+
 /// A result for each task, on every rank. The replicas share the records. Collective.
 std::optional<std::vector<TaskResult>> score_tasks(const TaskSuite& suite, const TaskSite& site);
 

@@ -16,6 +16,12 @@ void gather_updated_weights(Model& model, Mesh& mesh) {
 
 }  // namespace
 
+void TaskWatch::check() const {
+  if (!config_.tasks) return;
+  tasks::check_cache_room(*config_.tasks,
+                          {model_, config_.model, site_.backend, site_.mesh, site_.sharing_ranks});
+}
+
 bool TaskWatch::is_due(const Progress& done) const {
   return config_.tasks && config_.task_interval > 0 && done.iteration % config_.task_interval == 0;
 }

@@ -11,6 +11,8 @@ class TaskWatch {
   TaskWatch(const TrainConfig& config, const TrainSite& site, Model& model)
       : config_(config), site_(site), model_(model) {}
 
+  /// Refuses, before any step, a cache that is too small for the tasks. Collective.
+  void check() const;
   bool is_due(const Progress& done) const;
   /// Does nothing without tasks, or for a step that it has measured. A request to stop cuts it
   /// short. `reporter` may be null. Collective.

@@ -65,6 +65,7 @@ class Trainer {
     describe();
 
     learner_.emplace(config, model_, site.backend, site.mesh);
+    tasks_.check();
     state_ = start_or_resume(config, survey, *learner_, site.backend, site.mesh, log_);
     saved_iteration_ = state_.progress.iteration;
     model_.seed_dropout(state_.seed);

@@ -71,10 +71,29 @@ TEST_F(TaskRun, TrainingMeasuresWhatEvalDoesAndIsNotChangedByIt) {
   EXPECT_EQ(evaluate("--per-record --nproc 3"), evaluate("--per-record --max-batch-sequences 1"));
 }
 
+TEST_F(TaskRun, ACacheThatCannotHoldThemIsRefusedBeforeTheFirstStep) {
+  work.write("long.txt", std::string(100, 'a') + " end\n");
+  for (const auto& [gigabytes, words] : {std::pair{"1e-9", "the caches need at least"},
+                                         {"1e-4", "a record of long makes 104 tokens"}}) {
+    const Outcome outcome = work.run(Workspace::command(
+        "small", fmt::format("--eval-task long.txt --max-position-embeddings 128 "
+                             "--cache-memory-gb {}",
+                             gigabytes)));
+    EXPECT_TRUE(mentions(outcome.err, {words, "--cache-memory-gb"}));
+    EXPECT_TRUE(!std::filesystem::exists(work / "small.jsonl") ||
+                work.metrics("small").steps.empty());
+  }
+}
+
 TEST_F(TaskRun, LayoutsThatCannotRunThemAreRefusedByName) {
   EXPECT_TRUE(
       mentions(work.failure("--eval-task pick.jsonl --nproc 2 --pipeline-model-parallel-size 2", 2),
                {"--eval-task does not go with pipeline parallelism"}));
+  work.train("fp8", "--train-iters 1 --bf16 --fp8-format e4m3 --save saved --save-interval 1");
+  EXPECT_EQ(evaluate("").size(), 2);
+  EXPECT_TRUE(
+      mentions(work.run("bevatron eval --load saved --task pick.jsonl --fp8-format e4m3").err,
+               {"without the casts of --fp8-format"}));
   EXPECT_TRUE(mentions(work.failure("--eval-task none.jsonl"), {"none.jsonl"}));
 }
 

@@ -44,12 +44,11 @@ std::vector<tasks::TaskResult> measure_tasks(const TaskEvalConfig& config, Job& 
   }
   Model model(config.model, config.execution, backend, mesh);
   check_inference_memory(model, backend, job.ranks_sharing_device());
+  const tasks::TaskSite site{model, config.model, backend, mesh, job.ranks_sharing_device(), log};
+  check_cache_room(config.suite, site);
   load_for_inference(model, config.candidates, backend, *mesh.world, log);
   const Stopwatch stopwatch;
-  std::vector<tasks::TaskResult> results =
-      score_tasks(config.suite,
-                  {model, config.model, backend, mesh, job.ranks_sharing_device(), log})
-          .value();
+  std::vector<tasks::TaskResult> results = score_tasks(config.suite, site).value();
   log.info("scored the tasks in {:.3f} s", stopwatch.seconds());
   for (const tasks::TaskResult& result : results) {
     if (std::isfinite(result.metrics[0].value)) continue;
