@@ -16,7 +16,6 @@ namespace bevatron::serve {
 namespace {
 
 constexpr int64_t kMaxValues = 1 << 20;
-constexpr size_t kMaxKeyBytes = 128;
 constexpr int64_t kMaxAlternatives = 20;
 constexpr size_t kMaxStops = 32;
 constexpr size_t kMaxStopBytes = 256;
@@ -27,25 +26,27 @@ constexpr std::string_view kKeysWithoutEffect[] = {
     "user",  "metadata",         "service_tier",           "safety_identifier",
     "store", "prompt_cache_key", "prompt_cache_retention", "prediction"};
 
-/// Parsed values take fifty times their text, and each item of a list copies the list's key.
-void check_extent(std::string_view json) {
-  int64_t values = 0;
-  size_t last_string = 0;
+/// Parsed values take fifty times their text, so those of a request are counted first.
+void count_values(std::string_view json, int64_t& values) {
   while (!json.empty()) {
-    const size_t size = first_lexeme_size(json);
-    if (json[0] == '"') last_string = size - 1;
-    if (json[0] == ':' && last_string > kMaxKeyBytes + 1)
-      fail("a key is longer than {} bytes", kMaxKeyBytes);
     if ((json[0] == ',' || json[0] == '[' || json[0] == ':') && ++values > kMaxValues)
       fail("it has more than {} values; send several requests", format_count(kMaxValues));
-    json.remove_prefix(size);
+    json.remove_prefix(first_lexeme_size(json));
   }
+}
+
+/// A call's arguments are JSON within a string, which is parsed for many templates.
+void count_arguments(const Field& field, int64_t& values) {
+  if (field.key == "arguments") count_values(field.text, values);
+  for (const Field& item : field.items) count_arguments(item, values);
 }
 
 Field parse_body(std::string_view body) {
   try {
-    check_extent(body);
+    int64_t values = 0;
+    count_values(body, values);
     Field root = parse_field(body);
+    count_arguments(root, values);
     // Records may have NaN and other words that JSON lacks.
     if (!Json::accept(body)) fail("it is not valid JSON");
     if (!root.is_object()) fail("it must be a JSON object");

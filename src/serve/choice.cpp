@@ -61,14 +61,21 @@ void Choice::echo(std::vector<ScoredToken> scores) {
   Detokenizer pieces(tokenizer_);
   std::string_view rest = news_.text;
   int64_t offset = 0;
+  size_t unplaced = 0;  // The bytes of the last tokens that the text spells otherwise.
+  const auto pass = [&](size_t bytes) {
+    offset += character_count(rest.substr(0, bytes));
+    rest.remove_prefix(bytes);
+  };
   for (ScoredToken& score : scores) {
     std::string piece = pieces.add(score.id);
-    news_.tokens.push_back({std::move(score), !news_.tokens.empty(), offset});
     // A start token, and a space before the first word, are the tokenizer's and not the text's.
-    if (!rest.starts_with(piece) && piece.starts_with(' ')) piece.erase(0, 1);
-    if (!rest.starts_with(piece)) continue;
-    rest.remove_prefix(piece.size());
-    offset += character_count(piece);
+    if (offset == 0 && !rest.starts_with(piece) && piece.starts_with(' ')) piece.erase(0, 1);
+    // Unicode's normal forms differ in size by at most three times.
+    const size_t start = rest.substr(0, 3 * unplaced + piece.size()).find(piece);
+    if (start != rest.npos) pass(start);
+    news_.tokens.push_back({std::move(score), !news_.tokens.empty(), offset});
+    if (start != rest.npos) pass(piece.size());
+    unplaced = start == rest.npos || piece.empty() ? unplaced + piece.size() : 0;
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <chrono>
 #include <condition_variable>
+#include <deque>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -31,7 +32,8 @@ class Dispatcher {
     Ticket& operator=(const Ticket&) = delete;
     ~Ticket();
 
-    /// Once, with sequences that the Batcher has checked.
+    /// Once, with sequences that the Batcher has checked. Throws a 429 if the other requests leave
+    /// no room for their prompts.
     void submit(std::vector<TokenRequest> sequences);
     /// Events that are on their way may still come.
     void cancel(size_t index);
@@ -42,6 +44,7 @@ class Dispatcher {
    private:
     Dispatcher& dispatcher_;
     std::shared_ptr<Order> order_;
+    int64_t prompt_bytes_ = 0;
   };
 
   struct Load {
@@ -51,8 +54,17 @@ class Dispatcher {
     int64_t computed_tokens = 0;
   };
 
-  Dispatcher(Batcher& batcher, int64_t max_requests)
-      : batcher_(batcher), max_requests_(max_requests) {}
+  struct Limits {
+    int64_t requests = 0;
+    /// A request's further sequences join the end of the queue as its earlier ones end, so that it
+    /// cannot keep the others waiting for all of them.
+    int64_t sequences_each = 0;
+    /// Of all requests' tokens and tiles, which take many times their bodies. A lone one may have
+    /// more.
+    int64_t prompt_bytes = 0;
+  };
+
+  Dispatcher(Batcher& batcher, const Limits& limits) : batcher_(batcher), limits_(limits) {}
 
   /// Drives the Batcher on the calling thread, until `carry_on` is false or the model fails.
   void run(const std::function<bool()>& carry_on);
@@ -62,16 +74,21 @@ class Dispatcher {
   struct Order {
     std::vector<Event> events;
     std::condition_variable has_events;
-    std::vector<SequenceId> sequences;  ///< For run()'s thread alone.
+    /// These two are for run()'s thread alone.
+    std::vector<SequenceId> sequences;
+    std::deque<TokenRequest> held_back;
   };
 
   /// Has `errand` done on run()'s thread, after those before it.
   void post(std::function<void()> errand);
-  void cancel(SequenceId sequence);
+  void start_next(const std::shared_ptr<Order>& order);
+  /// Gives its place to the next of its order. Passes over one that has ended.
+  void end(SequenceId sequence);
   void turn();
 
   Batcher& batcher_;
-  int64_t max_requests_;
+  Limits limits_;
+  int64_t held_back_ = 0;  ///< Of all orders. For run()'s thread alone.
   /// The order of each live sequence, and its index there. For run()'s thread alone.
   std::unordered_map<SequenceId, std::pair<std::shared_ptr<Order>, size_t>> owners_;
 
@@ -79,6 +96,7 @@ class Dispatcher {
   std::condition_variable has_errands_;
   std::vector<std::function<void()>> errands_;
   Load load_;
+  int64_t prompt_bytes_ = 0;
   bool has_ended_ = false;
 };
 

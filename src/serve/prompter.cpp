@@ -123,9 +123,11 @@ TokenRequest Prompter::encode(const ChatInput& chat) const {
   check_template_takes(chat);
   if (image_encoder_) return encode_with_images(chat);
   if (!chat.images.empty()) fail("the model has no vision tower; send no image");
-  TokenRequest encoded =
-      engine_.encode({.conversation = chat.conversation, .variables = chat.variables});
-  if (leaves_calls_out(chat, encoded)) refuse_for_template("the messages' 'tool_calls'");
+  const TextRequest asked{.conversation = chat.conversation, .variables = chat.variables};
+  TokenRequest encoded = engine_.encode(asked);
+  // One that is too long is refused anyway, and is not encoded again.
+  if (std::ssize(encoded.prompt) > engine_.batcher().context()) return encoded;
+  if (const auto what = engine_.left_out(asked, encoded)) refuse_for_template(*what);
   return encoded;
 }
 
@@ -134,6 +136,8 @@ TokenRequest Prompter::encode_with_images(const ChatInput& chat) const {
   if (conversation.back().role != Role::user) fail("the last message must be a user's");
   if (count_image_markers(conversation) != chat.images.size())
     fail("a message spells <image>, which this model keeps for images; remove it");
+  const std::optional<Resizing>& resizing = engine_.config().image_format.value().resizing;
+  const bool pads = resizing && resizing->pad_to_square;
   std::vector<Image> shown;
   int64_t pixels = 0;
   for (const size_t number : place_images(conversation, chat.images.size())) {
@@ -142,10 +146,14 @@ TokenRequest Prompter::encode_with_images(const ChatInput& chat) const {
     } catch (const Error& error) {
       fail("image {}: {}", number + 1, error.what());
     }
-    if ((pixels += shown.back().width() * shown.back().height()) > kMaxRequestPixels)
-      fail("the images have more than {} pixels; scale them down", format_count(kMaxRequestPixels));
+    const int64_t side = std::max(shown.back().width(), shown.back().height());
+    pixels += pads ? side * side : shown.back().width() * shown.back().height();
+    if (pixels > kMaxRequestPixels) {
+      fail("the images have more than {} pixels{}; scale them down",
+           format_count(kMaxRequestPixels), pads ? " once they are padded to squares" : "");
+    }
   }
-  Sample sample = image_encoder_->encode_prompt(conversation, shown);
+  Sample sample = image_encoder_->encode_prompt(conversation, shown, engine_.batcher().context());
   TokenRequest request = engine_.encode_plain("");
   if (!sample.tokens.empty()) request.prompt = std::move(sample.tokens);
   request.tiles = std::move(sample.tiles);
@@ -161,18 +169,6 @@ void Prompter::check_template_takes(const ChatInput& chat) const {
   for (const ChatTurn& turn : chat.conversation) {
     if (templates_.empty() && (turn.role == Role::tool || makes_calls(turn)))
       refuse_for_template("tools' calls and results");
-  }
-}
-
-bool Prompter::leaves_calls_out(const ChatInput& chat, const TokenRequest& encoded) const {
-  if (std::ranges::none_of(chat.conversation, makes_calls)) return false;
-  TextRequest without{.conversation = chat.conversation, .variables = chat.variables};
-  for (ChatTurn& turn : without.conversation)
-    std::erase_if(turn.others, [](const Field& other) { return other.key == "tool_calls"; });
-  try {
-    return engine_.encode(without).prompt == encoded.prompt;
-  } catch (const Error&) {
-    return false;  // The template has missed them.
   }
 }
 

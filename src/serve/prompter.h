@@ -29,7 +29,6 @@ class Prompter {
   TokenRequest encode_with_images(const ChatInput& chat) const;
   /// Refuses what the template would leave out.
   void check_template_takes(const ChatInput& chat) const;
-  bool leaves_calls_out(const ChatInput& chat, const TokenRequest& encoded) const;
   int64_t answer_tokens(const ApiRequest& request, std::span<const TokenRequest> prompts) const;
 
   const Engine& engine_;

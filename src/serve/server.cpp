@@ -19,6 +19,8 @@ constexpr std::string_view kChatPath = "/v1/chat/completions";
 constexpr std::string_view kModelsPath = "/v1/models";
 /// For the clients that are still sending, or are being refused.
 constexpr int64_t kSpareConnections = 512;
+/// The prompts of all requests may take so many times the largest body.
+constexpr int64_t kBodiesOfPrompts = 128;
 
 /// Makes an answer of what `work` throws.
 auto answering_errors(const auto& work) -> decltype(work()) {
@@ -59,7 +61,10 @@ Server::Server(ServerConfig config, Engine& engine)
     : config_(std::move(config)),
       engine_(engine),
       prompter_(engine, config_.max_tokens),
-      dispatcher_(engine.batcher(), config_.max_requests),
+      dispatcher_(engine.batcher(),
+                  {.requests = config_.max_requests,
+                   .sequences_each = ceil_div(engine.config().limits.max_sequences, 2),
+                   .prompt_bytes = kBodiesOfPrompts * config_.max_body_bytes}),
       started_(std::time(nullptr)),
       listener_(BEVATRON_SYMBOL(SharedLibrary{kHttpPlugin}, bevatron_make_http_listener)()) {
   require(is_loopback(config_.host) || !config_.api_key.empty(), "only loopback needs no key");

@@ -5,6 +5,7 @@ import gzip
 import http.client
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -73,7 +74,9 @@ def exchange(site, method, path, body=None, **headers):
 
 
 def wait_until(site, **wanted):
+    deadline = time.monotonic() + 600
     while (load := exchange(site, "GET", "/health")[1]) | wanted != load:
+        assert time.monotonic() < deadline, load
         time.sleep(0.01)
     return load
 
@@ -216,6 +219,10 @@ def test_images_are_seen_as_generate_sees_them(bevatron, executable, tmp_path):
             assert score == pytest.approx(expected, abs=1e-5)
             answers.add(round(score, 4))
         assert len(answers) == 2
+        with pytest.raises(openai.BadRequestError, match="maximum context length"):
+            client_of(url).chat.completions.create(
+                model="m", messages=[{"role": "user", "content": parts[:1] * 32}]
+            )
 
 
 def test_tensor_parallel_ranks_answer_alike(site, executable):
@@ -287,6 +294,37 @@ def test_slow_clients_hold_no_place_and_leaving_ones_free_theirs(site):
         with pytest.raises(openai.RateLimitError):
             site.client.completions.create(model="m", prompt="a")
     assert wait_until(site, requests=0, running=0)["computed_tokens"] - before < 60000
+
+
+def test_a_large_request_leaves_room_for_others(site):
+    wait_until(site, requests=0, running=0)
+    path = "/v1/completions"
+    large = json.dumps({"prompt": [5] * 4200, "n": 256, "max_tokens": 3900, "ignore_eos": True})
+    with connect(site) as connection:
+        connection.request("POST", path, large, HEADERS)
+        wait_until(site, running=32, waiting=224)
+        status, answer = exchange(site, "POST", path, large)
+        assert status == 429 and "long prompts" in answer["error"]["message"]
+        assert site.client.completions.create(model="m", prompt="a", max_tokens=1).choices
+        wait_until(site, requests=1, running=32, waiting=224)
+    wait_until(site, requests=0, running=0, waiting=0)
+
+    # The choices that had to wait are the same, also where a stop string ends the earlier ones.
+    asking = dict(model="m", prompt=[f"{number}" for number in range(40)], seed=1, stop="e")
+    together = [choice.text for choice in site.client.completions.create(**asking, n=2).choices]
+    alone = site.client.completions.create(**asking | {"prompt": "39"}, n=2).choices
+    assert together[78:] == [choice.text for choice in alone]
+
+
+def test_offsets_hold_where_the_tokenizer_normalises(site, executable, tmp_path):
+    shutil.copytree(site.folder, tmp_path / "model")
+    file = tmp_path / "model" / "tokenizer.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"normalizer": {"type": "NFC"}}))
+    text = "Cafe\u0301 by the sea"
+    with serving(executable, tmp_path / "model") as url:
+        asking = dict(model="m", prompt=text, echo=True, logprobs=0, max_tokens=0)
+        scores = client_of(url).completions.create(**asking).choices[0].logprobs
+    assert text[scores.text_offset[-1] :] == scores.tokens[-1]
 
 
 def test_a_short_soak(executable):

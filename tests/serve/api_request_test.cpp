@@ -65,8 +65,12 @@ TEST(ApiRequest, RefusesBodiesThatWouldGrowManyTimesAsTheyAreParsed) {
   for (int count = 0; count < 1 << 20; ++count) ids += ",0";
   EXPECT_TRUE(mentions(test::error_of([&] { completion_with("\"prompt\": [" + ids + "]"); }),
                        {"more than 1,048,576 values"}));
-  EXPECT_TRUE(mentions(test::error_of([&] { chat_with('"' + std::string(129, 'k') + "\": [], "); }),
-                       {"longer than 128 bytes"}));
+  const std::string called = R"("", "tool_calls": [{"function": {"arguments": "[)" + ids + "]\"}}]";
+  EXPECT_TRUE(
+      mentions(test::error_of([&] { chat_with("", called); }), {"more than 1,048,576 values"}));
+  // Each item has a copy of its list's key, which is cut between two characters.
+  const std::string start(127, 'k');
+  EXPECT_EQ(parse_field("[0]", start + "é" + start).items.at(0).key, start);
   EXPECT_TRUE(mentions(
       test::error_of([&] { chat_with("", std::string(9999, '[') + std::string(9999, ']')); }),
       {"body cannot be read"}));
