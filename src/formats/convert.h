@@ -21,8 +21,7 @@ struct ConvertOptions {
   /// Of the weights: f32, bf16 or f16. By default each keeps the type it is stored in, but beside
   /// Adam's state Megatron gets the run's precision. A native checkpoint always holds fp32.
   std::optional<DType> dtype;
-  bool q8_0 = false;  ///< GGUF only, in place of `dtype`.
-  int tp = 1;         ///< Megatron only: the layout that will load the result.
+  int tp = 1;  ///< Megatron only: the layout that will load the result.
   int pp = 1;
   int ep = 1;
   std::optional<int64_t> expert_tp;         ///< By default `tp`, or 1 for experts with biases.
@@ -36,6 +35,7 @@ struct ConvertOptions {
   bool optimizer = true;                       ///< Whether to carry its state.
   bool allow_differences = false;              ///< See settle_differences.
   bool overwrite = false;  ///< A checkpoint in the target is replaced, and other files stay.
+  bool q8_0 = false;       ///< GGUF only, in place of `dtype`.
 };
 
 /// Whether the format is for running a decoder, and has nothing that only training uses.
