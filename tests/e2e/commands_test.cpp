@@ -50,7 +50,7 @@ TEST_F(Commands, ExitWithTwoOnBadFlags) {
   EXPECT_TRUE(mentions(outcome.err, {"--input?", "--workers 0", "--output-prefix is missing"}));
   EXPECT_EQ(outcome.out, "");
   EXPECT_TRUE(mentions(run("bevatron inspect a b", 2).err, {"one PATH"}));
-  EXPECT_TRUE(mentions(run("bevatron convert --to gguf", 2).err, {"gguf", "--save", "--load"}));
+  EXPECT_TRUE(mentions(run("bevatron convert --to onnx", 2).err, {"onnx", "--save", "--load"}));
 }
 
 TEST_F(Commands, ExitWithOneOnMissingFiles) {

@@ -45,9 +45,9 @@ class OneCommand : public ::testing::Test {
 TEST_F(OneCommand, LowersTheLossAndLeavesAModelThatLoads) {
   write_records("sums.jsonl", 240);
   const std::string out = work_.succeed(tune("--save out --fp32")).out;
-  const std::string after = found(out, R"(validation loss ([\d.]+) after step 87, from)");
+  const std::string after = found(out, R"(validation loss ([\d.]+) after step 58, from)");
   EXPECT_LT(std::stod(after), 0.9 * std::stod(found(out, R"(loss ([\d.]+) before training)")));
-  EXPECT_TRUE(mentions(out, {"--split 228,12", "step  1/87 | loss", "step 87/87 | loss"}));
+  EXPECT_TRUE(mentions(out, {"--split 228,12", "step  1/58 | loss", "step 58/58 | loss"}));
   EXPECT_TRUE(exists(work_.path() / "out/config.json"));
   const std::string loaded =
       work_.succeed("bevatron eval --json --load out --train-data sums.jsonl --split 228,12").out;

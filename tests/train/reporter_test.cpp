@@ -47,7 +47,8 @@ TEST(LogLines, AverageTheIntervalInMegatronsFormat) {
   test::RecordedLog recorded;
   const auto reporter = make_reporter({.log_interval = 2}, hundred_steps(), recorded.log());
   reporter->step(record_of(1, 3));
-  EXPECT_EQ(recorded.info, "");
+  EXPECT_TRUE(mentions(recorded.info, {"iteration        1/", "lm loss: 3.000000E+00"}));
+  recorded.info.clear();
   reporter->step(record_of(2, 2));
   EXPECT_EQ(
       after_stamp(recorded.info),

@@ -49,7 +49,8 @@ constexpr Introduction kIntroductions[] = {
      "bevatron convert --load tuned --to gguf --dtype q8_0 --save tuned.gguf",
      "--load --save --to --dtype --tensor-model-parallel-size --pipeline-model-parallel-size "
      "--overwrite"},
-    {"inspect", "bevatron inspect run\nbevatron inspect book_text_document", ""},
+    {"inspect", "bevatron inspect run\nbevatron inspect book_text_document",
+     "--json --tokenizer-type --tokenizer-model"},
     {"run",
      "bevatron run --plan pretrain.sh\n"
      "bevatron run --world-size 2 --set '--num-layers 2 --train-iters 20' pretrain.sh",

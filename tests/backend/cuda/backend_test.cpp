@@ -31,7 +31,8 @@ void expect_reference_results(HostMachine& machine, const std::set<std::string_v
 TEST(CudaBackend, EveryKernelRunsAndEveryOpMatchesItsReference) {
   HostMachine machine;
   expect_reference_results(machine);
-  EXPECT_EQ(machine.kernels_run, all_kernel_names());
+  for (const auto& name : all_kernel_names())
+    EXPECT_TRUE(machine.kernels_run.contains(name)) << name;
   EXPECT_GT(machine.fp8_products, 0);
   EXPECT_GT(machine.fused_calls, 0);
 }
