@@ -16,7 +16,8 @@ void check_fp8_rounding(Trial& t) {
   for (const Shape block : {Shape{1, 128}, Shape{128, 1}, Shape{128, 128}, Shape{1, 32},
                             Shape{32, 1}, Shape{35, 11}, Shape{150, 139}}) {
     const DType format = block.rows == 1 ? DType::e5m2 : DType::e4m3;
-    t.run(RoundToFp8{t.matrix({150, 139}, 7.5), t.matrix({150, 139}), format, block});
+    for (const Shape shape : {Shape{150, 139}, Shape{131, 136}})  // A GPU packs the second's rows.
+      t.run(RoundToFp8{t.matrix(shape, 7.5), t.matrix(shape), format, block});
   }
   // Whether the small values underflow depends on their block, and on which side of 1.75 it ends.
   const std::vector<double> values{1.75, 0x3p-18, 1.7578125, 0x3p-18, 0,         0,
