@@ -15,8 +15,8 @@ from downloads import download
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("examples/**/*.md")]
 FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
-SCRIPT = """torchrun --nproc_per_node 1 pretrain_gpt.py --mock-data --tokenizer-type NullTokenizer \\
-  --vocab-size 99 --num-layers 1 --hidden-size 16 --num-attention-heads 2 --seq-length 8 \\
+SCRIPT = """torchrun --nproc_per_node 1 pretrain_gpt.py --tokenizer-type ByteTokenizer \\
+  --mock-data --num-layers 1 --hidden-size 16 --num-attention-heads 2 --seq-length 8 \\
   --max-position-embeddings 8 --micro-batch-size 1 --train-iters 2 --lr 1e-3 --eval-iters 0
 """
 
