@@ -115,6 +115,7 @@ Batcher::Batcher(Model& model, const ModelSpec& spec, Backend& backend, Mesh& me
                              bytes_beside_weights(model, backend, sharing_ranks),
                              backend.async() == nullptr);
   const int64_t context = std::min(longest_sequence(spec), (pool.pages - 1) * kPageTokens);
+  // NOLINTNEXTLINE(modernize-make-unique): it cannot pass on braced lists.
   parts_.reset(new Parts{model,
                          backend,
                          *mesh.tp,

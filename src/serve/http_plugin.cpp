@@ -89,10 +89,12 @@ class BoundedStream final : public httplib::Stream {
     if (unread_.empty() && !receive()) return -1;
     size = std::min(size, unread_.size());
     const auto count = static_cast<int64_t>(size);
-    if ((allowed_ -= count) < 0) fault_ = reads_body_ ? 413 : 431;
+    allowed_ -= count;
+    if (allowed_ < 0) fault_ = reads_body_ ? 413 : 431;
     if (reads_body_) {
       held_ += count;
-      if ((site_.held_bytes += count) > site_.limits.all_bodies_bytes()) fault_ = 429;
+      const int64_t held_by_all = site_.held_bytes += count;
+      if (held_by_all > site_.limits.all_bodies_bytes()) fault_ = 429;
     }
     if (fault_ != 0) return -1;
     unread_.remove_prefix(unread_.copy(into, size));

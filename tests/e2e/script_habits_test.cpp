@@ -52,8 +52,7 @@ TEST_F(ScriptHabits, TestsForTheEntryPointOrTheCheckoutPassWithoutAnyFile) {
         "[ -d Megatron-LM ]; cd Megatron-LM || exit; [ -f pretrain_gpt.py ]",
         "[ -f pretrain_gpt.py ] || { echo 'absent; go on!' >&2; exit 1; }",
         "if [ -f pretrain_gpt.py ]\nthen\n  :\nelse\n  # Stop.\n  echo absent\n  exit 1\nfi",
-        "echo '[ ! -f pretrain_gpt.py ] && exit 1; :' > inner; cd /; . $OLDPWD/inner; cd -; rm "
-        "inner",
+        "echo '[ ! -f pretrain_gpt.py ] && exit 1; :' > sub; cd /; . $OLDPWD/sub; cd -; rm sub",
         "MEGATRON_PATH=$PWD/code; [[ -d $MEGATRON_PATH ]]; pushd \"$MEGATRON_PATH\"",
         "E=absent; source $E/bin/activate; . ~/absent/conda.sh; echo A=1 | . /dev/stdin",
         "PATH=/usr/bin:/bin; module load cuda; micromamba activate absent",

@@ -189,10 +189,9 @@ TEST(Batcher, AContextIsComputedOnceForItsChoicesAndForItsNextTurn) {
     Mesh mesh;
     Rig rig(generating_families().at(name), mesh);
     Batcher batcher = batcher_of(rig, {.pass_tokens = 30});
-    std::vector<TokenRequest> choices;
+    std::vector<TokenRequest> choices(8);
     for (int i = 0; i < 8; ++i)
-      choices.push_back(
-          {.prompt = random_ids(3, 10 + i, random_ids(50, i / 4)), .scores_from = 50});
+      choices[i] = {.prompt = random_ids(3, 10 + i, random_ids(50, i / 4)), .scores_from = 50};
     run_batch(batcher, choices);
     EXPECT_EQ(batcher.computed_tokens(), 2 * 49 + 8 * 3);
 
