@@ -16,9 +16,6 @@ using json_reading::field_or;
 using json_reading::reading;
 using json_reading::text_field;
 
-constexpr const char* kGpt2Pattern =
-    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
-
 [[noreturn]] void refuse(std::string_view what, std::string_view value) {
   fail("{} {} is not supported; byte-level and SentencePiece-style BPE are", what, excerpt(value));
 }

@@ -6,6 +6,10 @@
 
 namespace bevatron {
 
+/// How GPT-2 cuts a text into words.
+inline constexpr const char* kGpt2Pattern =
+    R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
+
 /// GPT-2's vocab.json and merges.txt. As in Megatron, <|endoftext|> ends documents, but is ordinary
 /// text where it is written out.
 BpeDescription read_gpt2_files(const Path& vocab_file, const Path& merge_file);

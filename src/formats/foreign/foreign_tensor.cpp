@@ -122,4 +122,12 @@ void stream_rows(const Checkpoint& source, const ForeignTensor& tensor, DType dt
   for (; padding > 0; --padding) sink(row);
 }
 
+void read_whole(const Checkpoint& source, const ForeignTensor& tensor, const Tensor& values) {
+  int64_t row = 0;
+  stream_rows(source, tensor, values.dtype(), [&](const Tensor& run) {
+    copy_on_host(run, values.slice_rows(row, run.rows()));
+    row += run.rows();
+  });
+}
+
 }  // namespace bevatron

@@ -57,5 +57,7 @@ DType export_dtype(const Checkpoint& source, const ForeignTensor& tensor,
 /// `source` lacks are zero, such as the biases of a model that has none.
 void stream_rows(const Checkpoint& source, const ForeignTensor& tensor, DType dtype,
                  const std::function<void(const Tensor&)>& sink);
+/// The same rows, all at once and in the type of `values`, which has the tensor's shape.
+void read_whole(const Checkpoint& source, const ForeignTensor& tensor, const Tensor& values);
 
 }  // namespace bevatron

@@ -5,6 +5,7 @@
 #include <string>
 #include <vector>
 
+#include "data/tokenizers/bpe_files.h"
 #include "data/tokenizers/spelling.h"
 
 namespace bevatron::gguf {
@@ -31,11 +32,9 @@ std::vector<WordRules> known_word_rules() {
     return fmt::format(R"({0}{1}*{2}+{3}|{0}{1}+{2}*{3}|{4}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{5})",
                        kLead, kUpper, kLower, suffix, number, kBlanks);
   };
-  const std::string gpt2 =
-      R"('s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+)";
   const std::string cl100k = by_letters(R"(\p{L})", R"(\p{N}{1,3})", R"(\p{L})");
-  return {{"gpt-2", {gpt2}, false},
-          {"smollm", {R"(\pN)", gpt2}, false},
+  return {{"gpt-2", {kGpt2Pattern}, false},
+          {"smollm", {R"(\pN)", kGpt2Pattern}, false},
           {"llama-bpe", {cl100k}, true},
           {"dbrx", {cl100k}, false},
           {"qwen2", {by_letters(R"(\p{L})", R"(\p{N})", R"(\p{L})")}, false},

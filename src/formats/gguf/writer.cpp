@@ -4,7 +4,6 @@
 #include "checkpoint/heritage.h"
 #include "formats/gguf/tensors.h"
 #include "formats/gguf/vocabulary.h"
-#include "tensor/host.h"
 
 namespace bevatron::gguf {
 namespace {
@@ -38,11 +37,7 @@ void write_tensor(const Checkpoint& source, const GraphTensor& tensor, FileWrite
     return;
   }
   const Tensor values = Tensor::on_host(DType::f32, tensor.rows.shape);
-  int64_t row = 0;
-  stream_rows(source, tensor.rows, DType::f32, [&](const Tensor& run) {
-    copy_on_host(run, values.slice_rows(row, run.rows()));
-    row += run.rows();
-  });
+  read_whole(source, tensor.rows, values);
   for (const auto& edit : tensor.edits) edit(values);
   writer.append(values);
 }

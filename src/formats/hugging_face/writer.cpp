@@ -127,11 +127,7 @@ class Exporter {
 
   Tensor whole(const ForeignTensor& tensor, DType dtype) {
     Tensor values = whole_.take(dtype, tensor.shape);
-    int64_t row = 0;
-    stream_rows(source_, tensor, dtype, [&](const Tensor& run) {
-      copy_on_host(run, values.slice_rows(row, run.rows()));
-      row += run.rows();
-    });
+    read_whole(source_, tensor, values);
     return values;
   }
 
