@@ -30,7 +30,7 @@ def bevatron(*words: object) -> str:
 
 def read_chunks(count: int) -> list[str]:
     """The words of this repository's manual, as ASCII."""
-    pages = " ".join(page.read_text() for page in sorted((BENCH.parent / "docs").glob("*.md")))
+    pages = " ".join(page.read_text() for page in sorted((BENCH.parent / "docs").rglob("*.md")))
     text = " ".join(re.findall(r"[A-Za-z]+[.,]?", pages))
     text *= count * CHUNK_BYTES // len(text) + 1
     return [text[at * CHUNK_BYTES :][:CHUNK_BYTES] for at in range(count)]

@@ -1,7 +1,7 @@
 """Sets the step times of `bevatron plan` beside those of published runs of other trainers.
 
-It prints the table of docs/planning.md, and needs no GPU. The sources give tokens a second for
-each GPU, which become a step's time here.
+It prints the table of docs/reference/planning.md, and needs no GPU. The sources give tokens a
+second for each GPU, which become a step's time here.
 """
 
 import json

@@ -164,12 +164,12 @@ TEST(Help, OpensWithExamplesThatParseAndFlagsThatTheCommandUses) {
 }
 
 TEST(Docs, TheFlagReferenceIsCurrent) {
-  EXPECT_TRUE(test::contents_of(test::source_path("docs/flags.md")) == flag_reference())
-      << "docs/flags.md is stale; run: build/bevatron help --markdown > docs/flags.md";
+  EXPECT_TRUE(test::contents_of(test::source_path("docs/reference/flags.md")) == flag_reference())
+      << "it is stale; run: build/bevatron help --markdown > docs/reference/flags.md";
 }
 
 TEST(Docs, NameEveryHonouredDeepSpeedKey) {
-  const std::string page = test::contents_of(test::source_path("docs/deepspeed.md"));
+  const std::string page = test::contents_of(test::source_path("docs/reference/deepspeed.md"));
   for (const FlagSpec& key : honoured_deepspeed_keys()) {
     const std::string_view leaf = split_words(key.name, ".").back();
     EXPECT_NE(page.find(leaf), std::string::npos) << key.name;

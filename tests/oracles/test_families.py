@@ -116,7 +116,7 @@ def expect_same_training(bevatron, tmp_path, batches, name, flags, layout):
 def test_each_file_is_registered_and_documented(bevatron, tmp_path):
     message = refusal(bevatron, write_config("unheard_of", tmp_path / "hf"), tmp_path / "out")
     assert sorted(re.search("only (.*) are supported", message)[1].split(", ")) == FAMILIES
-    page = (ROOT / "docs/models.md").read_text().split("\n## ")[1]
+    page = (ROOT / "docs/reference/models.md").read_text().split("\n## ")[1]
     assert sorted(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE)) == FAMILIES
 
 

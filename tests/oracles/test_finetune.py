@@ -107,7 +107,7 @@ def tiny_model(folder, vocab_size):
 
 
 def corpus():
-    return [line for line in (ROOT / "docs" / "flags.md").read_text().splitlines() if line]
+    return [line for line in (ROOT / "docs/reference/flags.md").read_text().splitlines() if line]
 
 
 def with_sentencepiece(folder, template=None):

@@ -76,4 +76,4 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"\]\((docs/[^)#]+)", (ROOT / "README.md").read_text()))
-    assert {str(page.relative_to(ROOT)) for page in ROOT.glob("docs/*.md")} <= listed
+    assert {str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md")} <= listed

@@ -6,7 +6,7 @@ namespace bevatron::cuda {
 
 GpuSurvey survey_gpus() {
   return {.why_none =
-              "this build has no CUDA backend (it needs the CUDA toolkit; see docs/gpu.md)"};
+              "this build has no CUDA backend (it needs the CUDA toolkit; see docs/guides/gpu.md)"};
 }
 
 std::unique_ptr<Backend> make_cuda_backend(int /*index*/, const CudaOptions& /*options*/,

@@ -14,7 +14,7 @@ std::unique_ptr<AttentionLibrary> open_attention_library(Gpu& gpu, const Log& lo
 #if BEVATRON_WITH_CUDNN
     return open_cudnn(gpu.compute().handle());
 #else
-    fail("this build has no cuDNN for {} (see docs/gpu.md)", gpu.properties().name);
+    fail("this build has no cuDNN for {} (see docs/guides/gpu.md)", gpu.properties().name);
 #endif
   } catch (const Error& error) {
     log.warn("attention is composed of separate products, which is slow: {}", error.what());

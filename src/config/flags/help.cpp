@@ -129,7 +129,7 @@ std::string help_entry(const FlagSpec& spec) {
 }
 
 constexpr std::string_view kReferenceIntroduction =
-    R"(<!-- Generated from src/config/flags/table/ by `bevatron help --markdown > docs/flags.md`. -->
+    R"(<!-- Generated from src/config/flags/table/ by `bevatron help --markdown > docs/reference/flags.md`. -->
 
 # Flags
 

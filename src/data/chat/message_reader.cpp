@@ -149,7 +149,7 @@ class MessageReader {
     } else if (type.empty() || type == "text" || type == "input_text" || type == "output_text") {
       turn.content += part.take_required({"text", "value"}).as_text();
     } else {
-      fail("a part of type {} is not text; for images, see docs/image-data.md", excerpt(type));
+      fail("a part of type {} is not text; for images, see docs/guides/images.md", excerpt(type));
     }
     for (const Field& other : part.items) {
       if (other.has_value()) unread_.insert(other.key);
@@ -246,8 +246,8 @@ void refuse_media(const Field& owner) {
   for (const std::string_view key : {"image", "images", "video", "videos", "audio", "audios"}) {
     if (!owner.has({key})) continue;
     fail(
-        "it has '{0}', but these records are text; docs/image-data.md says how to train on images, "
-        "and --ignore-columns {0} trains without a record's",
+        "it has '{0}', but these records are text; docs/guides/images.md says how to train on "
+        "images, and --ignore-columns {0} trains without a record's",
         key);
   }
 }
