@@ -7,6 +7,10 @@
 #include <numbers>
 #include <utility>
 
+#if defined(__aarch64__)
+#include <sys/auxv.h>
+#endif
+
 #include "base/numbers.h"
 #include "tensor/float_formats.h"
 
@@ -27,6 +31,8 @@ namespace {
 
 #include "backend/cpu/simd/vector-inl.h"
 
+#include "backend/cpu/simd/pairs-inl.h"
+
 #include "backend/cpu/simd/activation-inl.h"
 #include "backend/cpu/simd/convert-inl.h"
 #include "backend/cpu/simd/delta-inl.h"
@@ -34,6 +40,7 @@ namespace {
 #include "backend/cpu/simd/rows-inl.h"
 #include "backend/cpu/simd/softmax-inl.h"
 
+#include "backend/cpu/simd/attention-inl.h"
 #include "backend/cpu/simd/divergence-inl.h"
 #include "backend/cpu/simd/in-place-inl.h"
 
@@ -57,27 +64,41 @@ HWY_AFTER_NAMESPACE();
 #if HWY_ONCE
 namespace bevatron::cpu {
 
+namespace {
+
+/// Whether the best target should multiply pairs of bf16. Intel's cores gain only from AMX.
+bool gains_from_pairs() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16");
+#elif defined(__aarch64__)
+  return (::getauxval(AT_HWCAP2) & HWCAP2_BF16) != 0;
+#else
+  return false;
+#endif
+}
+
+}  // namespace
+
 std::vector<Kernels> supported_kernels() {
   std::vector<Kernels> found;
-  const auto offer = [&](std::string_view name, int64_t target, const Kernels* kernels) {
+  const auto offer = [&](std::string_view name, int64_t target, const Kernels* kernels,
+                         bool takes_pairs = false) {
     if (kernels == nullptr || (hwy::SupportedTargets() & target) == 0) return;
     found.push_back(*kernels);
     found.back().target = name;
+    found.back().product.takes_pairs = takes_pairs;
   };
-  offer("AVX-512", HWY_AVX3, HWY_CHOOSE_AVX3(kKernels));
-#if defined(__x86_64__)
-  // AMD's cores multiply pairs of bf16 at twice the rate of floats. Intel's are left to oneDNN.
-  if (!found.empty() && __builtin_cpu_is("amd") && __builtin_cpu_supports("avx512bf16")) {
-    Kernels with_pairs = found.front();
-    with_pairs.target = "AVX-512 BF16";
-    with_pairs.product.takes_pairs = true;
-    found.insert(found.begin(), with_pairs);
+  if (gains_from_pairs()) {
+    offer("AVX-512 BF16", HWY_AVX3, HWY_CHOOSE_AVX3(kKernels), true);
+    offer("NEON BF16", HWY_NEON, HWY_CHOOSE_NEON(kKernels), true);
   }
-#endif
+  offer("AVX-512", HWY_AVX3, HWY_CHOOSE_AVX3(kKernels));
   offer("AVX2", HWY_AVX2, HWY_CHOOSE_AVX2(kKernels));
   offer("SSE4", HWY_SSE4, HWY_CHOOSE_SSE4(kKernels));
   offer("NEON", HWY_NEON, HWY_CHOOSE_NEON(kKernels));
   offer("portable", ~int64_t{0}, HWY_CHOOSE_FALLBACK(kKernels));
+  // Never the best, but tested with the rest.
+  offer("emulated BF16", HWY_AVX2, HWY_CHOOSE_AVX2(kKernels), true);
   return found;
 }
 

@@ -21,13 +21,11 @@ struct Bf16Words : FloatTerms {
   }
 };
 
-#if HWY_TARGET == HWY_AVX3
 struct PairedWords : PairedTerms {
   static constexpr int64_t kElements = 2;
   static constexpr int kTerms = 1;
   static HWY_INLINE Vec term(Vec words, int /*index*/) { return words; }
 };
-#endif
 
 #if HWY_TARGET == HWY_SCALAR
 HWY_INLINE void load_four_columns(const std::byte* from, int64_t /*stride*/, Vec (&columns)[4]) {
@@ -188,9 +186,7 @@ void in_place_tiles(const Product& p, const UnpackedRows& b) {
 }
 
 void multiply_in_place(const Product& p, const UnpackedRows& b) {
-#if HWY_TARGET == HWY_AVX3
   if (p.paired) return in_place_tiles<PairedWords>(p, b);
-#endif
   b.is_bf16 ? in_place_tiles<Bf16Words>(p, b) : in_place_tiles<FloatWords>(p, b);
 }
 
@@ -239,12 +235,7 @@ HWY_INLINE void fitting_mirrored_tiles(const MirroredProduct& p, int64_t col) {
 
 void multiply_mirrored(const MirroredProduct& p) {
   for (int64_t col = 0; col < p.cols; col += kPanelWidth) {
-#if HWY_TARGET == HWY_AVX3
-    if (p.paired) {
-      fitting_mirrored_tiles<PairedTerms>(p, col);
-      continue;
-    }
-#endif
-    fitting_mirrored_tiles<FloatTerms>(p, col);
+    p.paired ? fitting_mirrored_tiles<PairedTerms>(p, col)
+             : fitting_mirrored_tiles<FloatTerms>(p, col);
   }
 }

@@ -10,15 +10,6 @@ struct FloatTerms {
   static HWY_INLINE void add(Vec a, Vec b, Vec& sum) { sum = hn::MulAdd(a, b, sum); }
 };
 
-#if HWY_TARGET == HWY_AVX3
-/// In assembly, since the target is compiled for CPUs that lack the instruction too.
-struct PairedTerms {
-  static HWY_INLINE void add(Vec a, Vec b, Vec& sum) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
-  }
-};
-#endif
-
 template <class Terms, int Rows, int Vectors>
 HWY_INLINE void accumulate(const float* a, int64_t row_stride, const float* b,
                            Vec (&sums)[Rows][Vectors]) {
@@ -132,10 +123,7 @@ void multiply_tiles(const Product& p) {
 }
 
 void multiply(const Product& p) {
-#if HWY_TARGET == HWY_AVX3
-  if (p.paired) return multiply_tiles<PairedTerms>(p);
-#endif
-  multiply_tiles<FloatTerms>(p);
+  p.paired ? multiply_tiles<PairedTerms>(p) : multiply_tiles<FloatTerms>(p);
 }
 
 // Packing reads short runs from many pages, which the hardware does not foresee.
