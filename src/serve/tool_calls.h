@@ -16,8 +16,8 @@ struct ToolCall {
   bool operator==(const ToolCall&) const = default;
 };
 
-/// Parts an answer into words and calls, in any of the forms that docs/serving.md lists. What is
-/// not a whole call of an offered tool stays text. How the answer is cut changes nothing.
+/// Parts an answer into words and calls, in any of the forms that docs/reference/serving.md lists.
+/// What is not a whole call of an offered tool stays text. How the answer is cut changes nothing.
 class ToolCallFinder {
  public:
   /// `tools`, in OpenAI's form, must outlive this. Without any, all text passes at once.

@@ -74,6 +74,22 @@ def test_links_lead_somewhere(page):
         assert target.exists() and (not anchor or anchor in anchors(target)), link
 
 
+def test_the_tutorial_and_the_guides_stay_short():
+    pages = [ROOT / "docs/tutorial.md", *ROOT.glob("docs/guides/*.md")]
+    assert len(pages) > 1 and sum(len(page.read_text().split()) for page in pages) < 12_000
+
+
+def test_the_commands_of_all_pages_use_known_flags():
+    def flags(text):
+        return {flag.replace("_", "-") for flag in re.findall(r"(?<![\w-])--\w[\w-]*", text)}
+
+    known = flags((ROOT / "docs/reference/flags.md").read_text()) | {"--version"}
+    for page in PAGES:
+        script = "".join(text for kind, text in FENCED.findall(page.read_text()) if kind == "sh")
+        for command in re.findall(r"^bevatron .*", script.replace("\\\n", " "), re.MULTILINE):
+            assert flags(command) <= known, f"{page}: {command}"
+
+
 def test_the_readme_lists_every_page():
     listed = set(re.findall(r"\]\((docs/[^)#]+)", (ROOT / "README.md").read_text()))
     assert {str(page.relative_to(ROOT)) for page in ROOT.glob("docs/**/*.md")} <= listed

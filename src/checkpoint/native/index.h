@@ -9,7 +9,7 @@
 #include "checkpoint/native/index_search.h"
 #include "checkpoint/tokenizer_copy.h"
 
-// checkpoint.json, which describes a native checkpoint. docs/checkpoints.md specifies it.
+// checkpoint.json, which describes a native checkpoint. docs/reference/formats.md specifies it.
 
 namespace bevatron {
 

@@ -10,7 +10,7 @@
 
 // The index of a native checkpoint has a search tree for each tensor, whose nodes are pages. Each
 // link holds the checksum of the page that it leads to, so the one link in checkpoint.json vouches
-// for every byte. docs/checkpoints.md specifies the encoding.
+// for every byte. docs/reference/formats.md specifies the encoding.
 
 namespace bevatron {
 

@@ -1,6 +1,6 @@
 #pragma once
 
-// Every flag that bevatron knows. The entries are in table/; parsing, --help and docs/flags.md
+// Every flag that bevatron knows. The entries are in table/; parsing, --help and flags.md
 // all come from them.
 
 #include <span>

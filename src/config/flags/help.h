@@ -12,7 +12,7 @@ std::string program_help();
 std::string command_help(Command command);
 /// That of `--help-all`.
 std::string complete_help(Command command);
-/// The contents of docs/flags.md.
+/// The contents of docs/reference/flags.md.
 std::string flag_reference();
 
 }  // namespace bevatron

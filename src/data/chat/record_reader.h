@@ -38,11 +38,11 @@ struct RecordAnswers {
   std::vector<ChatRecord> answers;
 };
 
-/// Reads a row of any kind, or as the `wanted` one. docs/preferences.md has the further forms.
+/// Reads a row of any kind, or as the `wanted` one. docs/reference/tuning.md has more forms.
 RecordAnswers read_record_answers(std::string_view json, const ColumnChoice& columns,
                                   std::optional<RecordKind> wanted);
 
-/// Reads a row in any of the forms that docs/fine-tuning.md lists.
+/// Reads a row in any of the forms that docs/reference/records.md lists.
 ChatRecord read_record(std::string_view json, const ColumnChoice& columns = {});
 
 }  // namespace bevatron

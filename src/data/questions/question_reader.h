@@ -21,7 +21,7 @@ struct Question {
 };
 
 /// Calls `take` with each record of a JSON array or JSON Lines file, in the forms that
-/// docs/retro-model.md lists, and with its first answer, if it has one. An error, also one that
+/// docs/reference/retro.md lists, and with its first answer, if it has one. An error, also one that
 /// `take` throws, names the file and the record.
 void read_questions(
     const Path& file,

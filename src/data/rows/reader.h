@@ -36,7 +36,7 @@ class RowChunk {
 
   /// The row as the text of one JSON object. It lasts until the next call, and is followed by as
   /// many readable bytes as simdjson needs. A row of a JSON file is as it is written, and has not
-  /// been checked. docs/data.md says what the other forms become.
+  /// been checked. docs/reference/formats.md says what the other forms become.
   virtual std::string_view json(int64_t row) = 0;
 
   /// A short cut past json(): adds the string, or each string of the list, that the row has under

@@ -7,7 +7,7 @@
 
 namespace bevatron::stand_in {
 
-/// What the environment says of the machine; see docs/streams.md.
+/// What the environment says of the machine; see docs/developers/streams.md.
 struct Settings {
   static Settings from_environment();
 
