@@ -30,7 +30,12 @@ TEST(Profile, ListsTheOpsAndTracesEachRankWithoutChangingResults) {
 TEST(Selftest, PassesOnThisMachine) {
   const Outcome outcome = run("bevatron selftest --threads 2");
   EXPECT_EQ(outcome.status, 0) << outcome.out;
-  EXPECT_TRUE(mentions(outcome.out, {"attention", "bf16", "portable", " passed, 0 failed"}));
+#if defined(__aarch64__)
+  const char* const plainest = "NEON)";
+#else
+  const char* const plainest = "portable)";
+#endif
+  EXPECT_TRUE(mentions(outcome.out, {"attention", "bf16", plainest, " passed, 0 failed"}));
 }
 
 }  // namespace

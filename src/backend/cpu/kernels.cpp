@@ -12,10 +12,8 @@
 #endif
 
 #include "base/numbers.h"
+#include "base/simd_targets.h"
 #include "tensor/float_formats.h"
-
-// Tiles are arrays of vectors, which sizeless vector types cannot form. Arm uses NEON instead.
-#define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
 
 // Highway includes this file again for each target.
 #undef HWY_TARGET_INCLUDE
@@ -83,22 +81,24 @@ std::vector<Kernels> supported_kernels() {
   std::vector<Kernels> found;
   const auto offer = [&](std::string_view name, int64_t target, const Kernels* kernels,
                          bool takes_pairs = false) {
-    if (kernels == nullptr || (hwy::SupportedTargets() & target) == 0) return;
+    if (kernels == nullptr || (HWY_SUPPORTED_TARGETS & target) == 0) return;
     found.push_back(*kernels);
     found.back().target = name;
     found.back().product.takes_pairs = takes_pairs;
   };
-  if (gains_from_pairs()) {
-    offer("AVX-512 BF16", HWY_AVX3, HWY_CHOOSE_AVX3(kKernels), true);
-    offer("NEON BF16", HWY_NEON, HWY_CHOOSE_NEON(kKernels), true);
-  }
+  constexpr int64_t kAnyCpu = ~int64_t{0};
+#if defined(__aarch64__)
+  if (gains_from_pairs()) offer("NEON BF16", kAnyCpu, HWY_CHOOSE_FALLBACK(kKernels), true);
+  offer("NEON", kAnyCpu, HWY_CHOOSE_FALLBACK(kKernels));
+#else
+  if (gains_from_pairs()) offer("AVX-512 BF16", HWY_AVX3, HWY_CHOOSE_AVX3(kKernels), true);
   offer("AVX-512", HWY_AVX3, HWY_CHOOSE_AVX3(kKernels));
   offer("AVX2", HWY_AVX2, HWY_CHOOSE_AVX2(kKernels));
   offer("SSE4", HWY_SSE4, HWY_CHOOSE_SSE4(kKernels));
-  offer("NEON", HWY_NEON, HWY_CHOOSE_NEON(kKernels));
-  offer("portable", ~int64_t{0}, HWY_CHOOSE_FALLBACK(kKernels));
+  offer("portable", kAnyCpu, HWY_CHOOSE_FALLBACK(kKernels));
   // Never the best, but tested with the rest.
   offer("emulated BF16", HWY_AVX2, HWY_CHOOSE_AVX2(kKernels), true);
+#endif
   return found;
 }
 

@@ -18,6 +18,8 @@ bool spin_until(const Condition& done) {
     if (done()) return true;
 #if defined(__x86_64__)
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");  // `yield` takes no time on a core with one thread.
 #endif
   }
   std::this_thread::yield();

@@ -2,6 +2,8 @@
 
 #ifdef __x86_64__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include <algorithm>
@@ -37,7 +39,7 @@ struct BrainHalf {
 };
 
 // Compilers cannot vectorise the portable fp16 conversions, which are slower than a fast network.
-// These two convert whole groups of eight and return how many values that was.
+// These convert whole groups and return how many values that was.
 #ifdef __x86_64__
 [[gnu::target("f16c")]] size_t widen_with_f16c(const uint16_t* bits, size_t count, float* out) {
   size_t i = 0;
@@ -56,6 +58,22 @@ struct BrainHalf {
   }
   return i;
 }
+#elif defined(__aarch64__)
+size_t widen_with_neon(const uint16_t* bits, size_t count, float* out) {
+  size_t i = 0;
+  for (; i + 4 <= count; i += 4) {
+    vst1q_f32(out + i, vcvt_f32_f16(vreinterpret_f16_u16(vld1_u16(bits + i))));
+  }
+  return i;
+}
+
+size_t narrow_with_neon(const float* values, size_t count, uint16_t* out) {
+  size_t i = 0;
+  for (; i + 4 <= count; i += 4) {
+    vst1_u16(out + i, vreinterpret_u16_f16(vcvt_f16_f32(vld1q_f32(values + i))));
+  }
+  return i;
+}
 #endif
 
 struct Half {
@@ -66,6 +84,8 @@ struct Half {
     size_t i = 0;
 #ifdef __x86_64__
     if (__builtin_cpu_supports("f16c")) i = widen_with_f16c(bits, count, room);
+#elif defined(__aarch64__)
+    i = widen_with_neon(bits, count, room);
 #endif
     for (; i < count; ++i) room[i] = kF16.to_float(bits[i]);
     return room;
@@ -74,6 +94,8 @@ struct Half {
     size_t i = 0;
 #ifdef __x86_64__
     if (__builtin_cpu_supports("f16c")) i = narrow_with_f16c(values, count, out);
+#elif defined(__aarch64__)
+    i = narrow_with_neon(values, count, out);
 #endif
     for (; i < count; ++i) out[i] = kF16.from_float(values[i]);
   }

@@ -1,7 +1,6 @@
 #include "data/images/filter.h"
 
-// The targets that the CPU backend uses: none of them has more than 16 lanes of 32 bits.
-#define HWY_DISABLED_TARGETS (HWY_SSSE3 | HWY_SVE | HWY_SVE2 | HWY_SVE_256 | HWY_SVE2_128 | HWY_RVV)
+#include "base/simd_targets.h"
 
 // Highway includes this file again for each target.
 #undef HWY_TARGET_INCLUDE

@@ -4,6 +4,8 @@
 #include <cmath>
 #include <map>
 
+#include "base/simd_targets.h"
+
 #undef HWY_TARGET_INCLUDE
 #define HWY_TARGET_INCLUDE "data/order/largest_lag.cpp"
 #include <hwy/foreach_target.h>

@@ -7,9 +7,9 @@ struct PairedTerms {
   static HWY_INLINE void add(Vec a, Vec b, Vec& sum) {
     asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
   }
-#elif HWY_TARGET == HWY_NEON
+#elif HWY_ARCH_ARM_A64
   static HWY_INLINE void add(Vec a, Vec b, Vec& sum) {
-    asm(".arch armv8.2-a+bf16\n\tbfdot %0.4s, %1.8h, %2.8h"
+    asm(".arch_extension bf16\n\tbfdot %0.4s, %1.8h, %2.8h"
         : "+w"(sum.raw)
         : "w"(a.raw), "w"(b.raw));
   }
