@@ -11,6 +11,6 @@ set(CPACK_DEBIAN_PACKAGE_SECTION science)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 # For Faiss, which dpkg-shlibdeps would give the slow reference BLAS.
 set(CPACK_DEBIAN_PACKAGE_DEPENDS "libopenblas0-openmp | liblapack.so.3")
-set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "ca-certificates, libdnnl2")
+set(CPACK_DEBIAN_PACKAGE_RECOMMENDS ca-certificates)
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS openmpi-bin)
 include(CPack)

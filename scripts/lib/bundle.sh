@@ -17,26 +17,15 @@ bundle_library() {
   bundle_licence "$package" "$3"
 }
 
-# bundle_libraries PROGRAM FOLDER [NAME...]
-# Copies the shared libraries that PROGRAM starts with into FOLDER. The NAMEs are further ones that
-# it may open later; those that this machine has are copied too. glibc and the GPU's driver belong
+# bundle_libraries PROGRAM FOLDER
+# Copies the shared libraries that PROGRAM starts with into FOLDER. glibc and the GPU's driver belong
 # to the other machine, and stay out.
 bundle_libraries() {
   local program=$1 folder=$2 listing name path
   local system='^(ld-linux.*|lib(c|m|mvec|dl|rt|pthread|resolv|util|cuda))\.so'
-  shift 2
   listing=$(ldd "$program")
   if grep 'not found' <<<"$listing" >&2; then return 1; fi
   while read -r name _ path; do
     [[ $name =~ $system || -e $folder/$name ]] || bundle_library "$name" "${path% (*}" "$folder"
   done < <(grep ' => ' <<<"$listing")
-  for name in "$@"; do
-    path=$(PATH=$PATH:/sbin ldconfig -p | awk -v name="$name" '$1 == name && !seen++ { print $NF }')
-    if [[ -z $path ]]; then
-      echo "$name is not installed here, and so is left out." >&2
-      continue
-    fi
-    bundle_library "$name" "$path" "$folder"
-    bundle_libraries "$path" "$folder"
-  done
 }

@@ -61,10 +61,8 @@ need_arrow() {
 
 need_build_packages() {
   need_packages "${BUILD_PACKAGES[@]}"
-  # Loaded at run time, and only for the bf16 units of an Intel CPU.
-  if grep -qsw avx512_bf16 /proc/cpuinfo && ! grep -qsw AuthenticAMD /proc/cpuinfo; then
-    need_packages libdnnl-dev
-  fi
+  # For Intel's bf16 units, which the machine that runs the program may have though this has none.
+  if [[ $(uname -m) == x86_64 ]]; then need_packages libdnnl-dev; fi
   need_cudnn_frontend
   need_arrow
 }

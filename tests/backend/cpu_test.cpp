@@ -21,12 +21,6 @@ TEST(CpuBackend, EveryOpMatchesItsReferenceOnEveryTarget) {
   for (const Kernels& kernels : supported_kernels()) {
     backends.push_back(owned.emplace_back(std::make_unique<CpuBackend>(2, kernels)).get());
   }
-  // oneDNN emulates the bf16 instructions on any AVX-512, so that path is checked there too.
-  if (supported_kernels().front().target.starts_with("AVX-512")) {
-    auto with_units = std::make_unique<CpuBackend>(2);
-    with_units->use_bf16_units();
-    backends.push_back(owned.emplace_back(std::move(with_units)).get());
-  }
   const auto results = selftest::compare_with_reference(backends);
   EXPECT_EQ(results.size(), 3 * all_checks().size() * backends.size());
   for (const selftest::Result& result : results) {

@@ -1,18 +1,56 @@
 #include "backend/cpu/bf16_units.h"
 
-#include <dlfcn.h>
-
 #include <algorithm>
-#include <array>
+#include <cmath>
+#include <mutex>
+#include <optional>
 
-#include "backend/cpu/cpu_backend.h"
+#include "backend/cpu/onednn/tiled_product.h"
+#include "tensor/host.h"
 
 namespace bevatron::cpu {
 namespace {
 
-// Fixed, so that the order of summation does not depend on the number of threads.
-constexpr Shape kBlock{512, 256};
+using onednn::TiledProduct;
+
 constexpr int64_t kShortestSide = 16;
+// Groups differ in size, so they are cut finer than the threads need.
+constexpr int kGroupPartsPerThread = 4;
+
+/// So small that their products and sums are exact.
+Tensor small_integers(DType dtype, Shape shape) {
+  Tensor values = Tensor::on_host(dtype, shape);
+  for (int64_t row = 0; row < shape.rows; ++row) {
+    for (int64_t col = 0; col < shape.cols; ++col) {
+      set_element(values, row, col, static_cast<double>((row * row + 3 * col + row * col) % 7 - 3));
+    }
+  }
+  return values;
+}
+
+void multiply_together(Team& team, const std::vector<TiledProduct>& products) {
+  double total = 0;
+  for (const TiledProduct& product : products) total += product.multiplications();
+  const int wanted = team.size() * (products.size() > 1 ? kGroupPartsPerThread : 1);
+  std::vector<std::pair<const TiledProduct*, TiledProduct::Part>> tasks;
+  for (const TiledProduct& product : products) {
+    const double share = std::ceil(product.multiplications() / total * wanted);
+    for (const TiledProduct::Part& part : product.parts(static_cast<int64_t>(share))) {
+      tasks.emplace_back(&product, part);
+    }
+  }
+  std::mutex mutex;
+  std::optional<std::string> failure;
+  team.for_tasks(std::ssize(tasks), [&](Worker& worker, int64_t index) {
+    try {
+      tasks[index].first->multiply(worker, tasks[index].second);
+    } catch (const std::exception& error) {
+      const std::scoped_lock lock(mutex);
+      failure = error.what();
+    }
+  });
+  if (failure) fail("a product in oneDNN failed: {}", *failure);
+}
 
 }  // namespace
 
@@ -25,71 +63,49 @@ bool Bf16Units::on_this_cpu() {
 #endif
 }
 
-Bf16Units::Bf16Units() {
-  // Never closed: its OpenMP runtime keeps state in every thread that has called it.
-  for (const char* name : {"libdnnl.so.3", "libdnnl.so.2"}) {
-    void* library = ::dlopen(name, RTLD_NOW | RTLD_LOCAL);
-    if (library == nullptr) continue;
-    gemm_ = reinterpret_cast<Gemm>(::dlsym(library, "dnnl_gemm_bf16bf16f32"));
-    set_thread_count_ = reinterpret_cast<void (*)(int)>(::dlsym(library, "omp_set_num_threads"));
-    if (gemm_ != nullptr) break;
+Bf16Units::Bf16Units(Team& team, DType operands, std::unique_ptr<onednn::Library> library)
+    : operands_(operands), primitives_(std::move(library)) {
+  require(operands == DType::bf16 || operands == DType::f32, "oneDNN's tiles are bf16 or fp32");
+  constexpr Shape kOut{32, 64};
+  constexpr int64_t kDepth = 64;
+  Matmul trial{.a = small_integers(operands, {kOut.rows, kDepth}),
+               .b = small_integers(operands, {kDepth, kOut.cols}),
+               .out = Tensor::on_host(DType::f32, kOut),
+               .bias = small_integers(operands, {kOut.cols}),
+               .addend = small_integers(DType::f32, kOut)};
+  if (!multiply(team, trial)) {
+    fail(
+        "oneDNN has no fast {} product here, as where ONEDNN_MAX_CPU_ISA is below "
+        "AVX512_CORE_BF16",
+        name_of(operands));
   }
-  if (gemm_ == nullptr) fail("oneDNN is not installed; on Debian, install libdnnl-dev");
-  if (!multiplies()) {
-    fail("oneDNN declines bf16 products, as it does where ONEDNN_MAX_CPU_ISA is below AVX512_CORE");
+  const Tensor actual = std::exchange(trial.out, Tensor::on_host(DType::f32, kOut));
+  trial.reference();
+  if (!std::ranges::equal(actual.values<float>(), trial.out.values<float>())) {
+    fail("oneDNN got a trial product wrong; install another version of it");
   }
 }
 
-bool Bf16Units::multiplies() const {
-  constexpr int64_t kSide = kShortestSide;
-  constexpr uint16_t kOne = 0x3f80;
-  std::array<uint16_t, kSide * kSide> ones{};
-  ones.fill(kOne);
-  if (set_thread_count_ != nullptr) set_thread_count_(1);
-  for (const std::string_view layout : {"NN", "NT", "TN", "TT"}) {
-    std::array<float, kSide * kSide> sums{};
-    const int status = gemm_(layout[0], layout[1], kSide, kSide, kSide, 1, ones.data(), kSide,
-                             ones.data(), kSide, 0, sums.data(), kSide);
-    if (status != 0 || std::ranges::count(sums, float{kSide}) != std::ssize(sums)) return false;
+bool Bf16Units::suits(const GroupedMatmul& group) const {
+  const Matmul& op = group.all;
+  const int64_t depth = op.transpose_a && group.a_ids ? group.a_ids.rows() : op.depth();
+  return op.a.dtype() == operands_ && op.b.dtype() == operands_ && !op.a_scale &&
+         std::min({op.out.rows(), op.out.cols(), depth}) >= kShortestSide;
+}
+
+std::vector<GroupedMatmul> Bf16Units::multiply(Team& team,
+                                               const std::vector<GroupedMatmul>& groups) {
+  std::vector<TiledProduct> products;
+  std::vector<GroupedMatmul> others;
+  for (const GroupedMatmul& group : groups) {
+    if (suits(group)) {
+      if (products.emplace_back(group, std::ssize(groups), primitives_).is_supported()) continue;
+      products.pop_back();
+    }
+    others.push_back(group);
   }
-  return true;
-}
-
-bool Bf16Units::suits(const Matmul& op) {
-  return op.a.dtype() == DType::bf16 && op.b.dtype() == DType::bf16 &&
-         std::min({op.out.rows(), op.out.cols(), op.depth()}) >= kShortestSide;
-}
-
-void Bf16Units::matmul(Team& team, const Matmul& op) const {
-  const int64_t across = ceil_div(op.out.cols(), kBlock.cols);
-  std::atomic<int> failure = 0;
-  team.for_tasks(ceil_div(op.out.rows(), kBlock.rows) * across, [&](Worker& worker, int64_t task) {
-    const int64_t row = task / across * kBlock.rows;
-    const int64_t col = task % across * kBlock.cols;
-    const Shape block{std::min(kBlock.rows, op.out.rows() - row),
-                      std::min(kBlock.cols, op.out.cols() - col)};
-    if (const int status = multiply_block(worker, op, row, col, block)) failure = status;
-  });
-  check(failure);
-}
-
-int Bf16Units::multiply_block(Worker& worker, const Matmul& op, int64_t row, int64_t col,
-                              Shape block) const {
-  const bool accumulates = op.addend && op.addend.address() == op.out.address();
-  const bool in_place = op.out.dtype() == DType::f32 && !op.bias && (accumulates || !op.addend);
-  float* sums = in_place ? op.out.data<float>(row) + col : worker.scratch(block.count());
-  if (set_thread_count_ != nullptr) set_thread_count_(1);
-  const int status = gemm_(
-      op.transpose_a ? 'T' : 'N', op.transpose_b ? 'T' : 'N', block.rows, block.cols, op.depth(), 1,
-      op.transpose_a ? op.a.address(0, row) : op.a.address(row), op.a.row_stride(),
-      op.transpose_b ? op.b.address(col) : op.b.address(0, col), op.b.row_stride(),
-      in_place && accumulates ? 1 : 0, sums, in_place ? op.out.row_stride() : block.cols);
-  if (!in_place) finish_product(worker, op, sums, row, col, block);
-  return status;
-}
-
-void Bf16Units::check(int status) {
-  if (status != 0) fail("oneDNN's bf16 product failed with status {}", status);
+  if (!products.empty()) multiply_together(team, products);
+  return others;
 }
 
 }  // namespace bevatron::cpu

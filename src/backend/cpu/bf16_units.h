@@ -1,37 +1,37 @@
 #pragma once
 
+#include <vector>
+
+#include "backend/cpu/onednn/primitives.h"
 #include "backend/cpu/team.h"
 #include "ops/ops.h"
 
 namespace bevatron::cpu {
 
-/// bf16 products on the CPU's own bf16 instructions (AVX-512 BF16, AMX), through oneDNN. The
-/// library is large and starts an OpenMP runtime, so it is loaded only for a run that uses them.
+/// bf16 products on Intel's bf16 instructions (AMX, AVX-512 BF16), through oneDNN's matmul
+/// primitive. The packing and the threads are ours.
 class Bf16Units {
  public:
   /// Whether it has such instructions that our own kernels do not use.
   static bool on_this_cpu();
 
-  /// Throws if oneDNN is not installed, or declines bf16 products here.
-  Bf16Units();
+  /// Throws if the library declines a trial product, or gets it wrong. It takes the products of
+  /// `operands`: bf16, or fp32 to run the same code on a CPU without the units.
+  Bf16Units(Team& team, DType operands, std::unique_ptr<onednn::Library> library);
 
-  /// Whether `op` is a bf16 product that is large enough to gain.
-  static bool suits(const Matmul& op);
-  void matmul(Team& team, const Matmul& op) const;
-  /// The block of the output at (row, col). Its status is for check(), once the threads are done.
-  int multiply_block(Worker& worker, const Matmul& op, int64_t row, int64_t col, Shape block) const;
-  static void check(int status);
+  /// Runs those of the groups that are large enough to gain, and that the library has fast code
+  /// for. Returns the others.
+  std::vector<GroupedMatmul> multiply(Team& team, const std::vector<GroupedMatmul>& groups);
+  /// The same for one product; false if it was not run.
+  bool multiply(Team& team, const Matmul& op) {
+    return multiply(team, std::vector<GroupedMatmul>{{op}}).empty();
+  }
 
  private:
-  /// Row-major c = alpha a b + beta c in fp32; returns 0 on success.
-  using Gemm = int (*)(char transpose_a, char transpose_b, int64_t m, int64_t n, int64_t k,
-                       float alpha, const void* a, int64_t a_stride, const void* b,
-                       int64_t b_stride, float beta, float* c, int64_t c_stride);
+  bool suits(const GroupedMatmul& group) const;
 
-  bool multiplies() const;
-
-  Gemm gemm_ = nullptr;
-  void (*set_thread_count_)(int) = nullptr;
+  DType operands_;
+  onednn::PrimitiveCache primitives_;
 };
 
 }  // namespace bevatron::cpu

@@ -14,8 +14,11 @@ class CpuBackend final : public HostBackend {
   explicit CpuBackend(int threads, const Kernels& kernels = supported_kernels().front())
       : team_(kernels, threads) {}
 
-  /// Sends bf16 products to oneDNN from now on. Throws if that is not installed.
-  void use_bf16_units() { bf16_units_.emplace(); }
+  /// Sends the products of `operands` to oneDNN from now on. Throws if it is missing or declines.
+  void use_bf16_units(DType operands = DType::bf16,
+                      std::unique_ptr<onednn::Library> library = onednn::open_library()) {
+    bf16_units_.emplace(team_, operands, std::move(library));
+  }
 
   std::string description() const override;
   DeviceLimits measure_limits() override;

@@ -92,23 +92,11 @@ void CpuBackend::compute(const GroupedMatmul& op) {
     group.all.a = group.all.a.slice_rows(0, 0);
     group.all.b = group.all.b.slice_rows(0, 0);
   }
+  if (bf16_units_) groups = bf16_units_->multiply(team_, groups);
   const std::vector<GroupTask> tasks = group_tasks(groups, team_.size());
-  std::atomic<int> failure = 0;
   team_.for_tasks(std::ssize(tasks), [&](Worker& worker, int64_t index) {
-    const GroupedMatmul& group = groups[tasks[index].group];
-    const Matmul part = task_product(worker, group, tasks[index]);
-    Matmul whole = part;
-    whole.out = group.all.out;
-    if (!bf16_units_ || !Bf16Units::suits(whole)) return multiply_alone(worker, part);
-    for (int64_t col = 0; col < part.out.cols(); col += kGroupTileCols) {
-      const Shape tile{part.out.rows(), std::min(kGroupTileCols, part.out.cols() - col)};
-      worker.reusing_scratch([&] {
-        if (const int status = bf16_units_->multiply_block(worker, part, 0, col, tile))
-          failure = status;
-      });
-    }
+    multiply_alone(worker, task_product(worker, groups[tasks[index].group], tasks[index]));
   });
-  Bf16Units::check(failure);
 }
 
 }  // namespace bevatron::cpu

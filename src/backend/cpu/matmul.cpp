@@ -310,7 +310,7 @@ void CpuBackend::compute(const Matmul& op) {
     const Tensor none = zeros(DType::f32, out);
     return compute(DropoutAdd{.x = none, .bias = op.bias, .residual = op.addend, .out = op.out});
   }
-  if (bf16_units_ && Bf16Units::suits(op)) return bf16_units_->matmul(team_, op);
+  if (bf16_units_ && bf16_units_->multiply(team_, op)) return;
   if (stays_unpacked(op)) {
     return team_.for_ranges(out.cols, unpacked_task_cols(op, team_),
                             [&](Worker& worker, int64_t first, int64_t end) {
