@@ -34,7 +34,8 @@ Model::Model(const ModelSpec& config, const ExecutionConfig& execution, Backend&
   context_.mesh = &mesh;
   if (adapter_) context_.adapter = &*adapter_;
   context_.keep_cheap_values = execution.keep_cheap_values;
-  if (execution.fp8) context_.fp8 = &fp8_.emplace(*execution.fp8, backend, mesh);
+  if (execution.fp8)
+    context_.fp8 = &fp8_.emplace(*execution.fp8, backend, mesh, execution.keep_cheap_values);
   if (config.has_experts()) {
     ledger_.emplace(backend, config.routers(), config.mixture.experts,
                     config.mixture.balancing.bias_rate);

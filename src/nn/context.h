@@ -105,12 +105,14 @@ struct Pass {
   }
 };
 
-/// The backward pass of scale * dropout(x), which leaves `grad` as it is.
+/// The backward pass of scale * dropout(x), which leaves `grad` as it is. With dropout, the
+/// optional `bias_grad` gets the sum of the result's rows.
 inline Tensor dropout_gradient(Backend& backend, const Dropout& dropout, const Tensor& grad,
-                               float scale = 1) {
+                               float scale = 1, const GradientSink& bias_grad = {}) {
   if (!dropout && scale == 1) return grad;
   Tensor dropped = backend.empty_like(grad);
-  backend.run(DropoutAdd{.x = grad, .dropout = dropout, .out = dropped, .scale = scale});
+  backend.run(DropoutAdd{
+      .x = grad, .dropout = dropout, .out = dropped, .scale = scale, .out_sum = bias_grad});
   return dropped;
 }
 
@@ -129,6 +131,10 @@ Tensor upload(Backend& backend, const auto& values) {
 
 inline Tensor value_or_absent(const Param* param) {
   return param != nullptr ? param->value() : Tensor();
+}
+
+inline GradientSink gradient_or_absent(Param* param) {
+  return param != nullptr ? param->gradient() : GradientSink();
 }
 
 }  // namespace bevatron

@@ -23,6 +23,9 @@ Shape scaled_block(Fp8Recipe recipe, Fp8Role role, Summed summed, Shape whole) {
   return summed == Summed::along_rows ? Shape{1, run} : Shape{run, 1};
 }
 
+/// Whether its transpose has rows that the 8-bit units take. Otherwise the backend pads its own.
+bool transposes_evenly(const Tensor& x) { return x.rows() % 16 == 0; }
+
 }  // namespace
 
 bool Fp8Scaling::covers(std::string_view name) const {
@@ -49,6 +52,7 @@ void Fp8Scaling::allocate() {
 
 Fp8Pass Fp8Scaling::begin_forward(bool training) {
   if (!has_history()) return {};
+  advance(Fp8Role::input);
   const Tensor scales = backend_.empty_like(casts_of(Fp8Role::input).scales);
   backend_.run(Copy{casts_of(Fp8Role::input).scales, scales});
   return {scales, training};
@@ -64,16 +68,21 @@ Operand Fp8Scaling::cast_input(int64_t product, const Tensor& x, const Fp8Pass& 
                                Summed summed) {
   constexpr Fp8Role kRole = Fp8Role::input;
   if (config_.scales_blocks()) return {rounded(kRole, summed, x)};
-  return has_history() ? cast_delayed(kRole, product, x, pass.input_scales, pass.measure)
-                       : cast(kRole, x, pass.input_scale);
+  const bool transposed = summed == Summed::down_columns && transposes_evenly(x);
+  const Forms forms{!transposed, transposed};
+  return has_history() ? cast_delayed(kRole, product, x, pass.input_scales, forms, pass.measure)
+                       : cast(kRole, x, pass.input_scale, forms);
 }
 
-Operand Fp8Scaling::cast_gradient(int64_t product, const Tensor& grad) {
+Operand Fp8Scaling::cast_gradient(int64_t product, const Tensor& grad, bool for_weight_too) {
   constexpr Fp8Role kRole = Fp8Role::gradient;
   if (config_.scales_blocks()) return {rounded(kRole, Summed::along_rows, grad)};
+  advance(kRole);
+  const Forms forms{.transposed = for_weight_too && transposes_evenly(grad)};
   return has_history()
-             ? cast_delayed(kRole, product, grad, casts_of(kRole).scales, true)
-             : cast(kRole, grad, current_scale(kRole, grad, products_[product].divided.gradient));
+             ? cast_delayed(kRole, product, grad, casts_of(kRole).scales, forms, true)
+             : cast(kRole, grad, current_scale(kRole, grad, products_[product].divided.gradient),
+                    forms);
 }
 
 Operand Fp8Scaling::cast_weight(int64_t product, const Tensor& weight, const Fp8Pass& pass,
@@ -82,10 +91,15 @@ Operand Fp8Scaling::cast_weight(int64_t product, const Tensor& weight, const Fp8
   // To keep these would double the memory of the weights.
   if (config_.scales_blocks()) return {rounded(kRole, summed, weight)};
   Operand& kept = cast_weights_[product];
-  if (kept.values) return kept;
-  kept = has_history()
-             ? cast_delayed(kRole, product, weight, casts_of(kRole).scales, pass.measure)
-             : cast(kRole, weight, current_scale(kRole, weight, products_[product].divided.weight));
+  if (!kept.values) {
+    kept = has_history()
+               ? cast_delayed(kRole, product, weight, casts_of(kRole).scales, {}, pass.measure)
+               : cast(kRole, weight,
+                      current_scale(kRole, weight, products_[product].divided.weight), {});
+  }
+  if (summed == Summed::down_columns && keeps_transposes_ && !kept.transposed &&
+      transposes_evenly(weight))
+    kept.transposed = cast(kRole, weight, kept.scale, {false, true}).transposed;
   return kept;
 }
 
@@ -133,24 +147,39 @@ Tensor Fp8Scaling::current_scale(Fp8Role role, const Tensor& own, bool divided) 
   return scale;
 }
 
-Operand Fp8Scaling::cast(Fp8Role role, const Tensor& x, const Tensor& scale, const Tensor& amax) {
-  Operand operand{backend_.empty(dtype_of(role), x.shape()), scale};
-  backend_.run(Quantize{x, scale, operand.values, amax});
+Operand Fp8Scaling::cast(Fp8Role role, const Tensor& x, const Tensor& scale, Forms forms,
+                         const Tensor& amax) {
+  Operand operand{.scale = scale};
+  if (forms.plain) operand.values = backend_.empty(dtype_of(role), x.shape());
+  if (forms.transposed) operand.transposed = backend_.empty(dtype_of(role), {x.cols(), x.rows()});
+  backend_.run(Quantize{x, scale, operand.values, amax, operand.transposed});
   return operand;
 }
 
 Operand Fp8Scaling::cast_delayed(Fp8Role role, int64_t product, const Tensor& x,
-                                 const Tensor& scales, bool measure) {
-  return cast(role, x, scales.slice_rows(product, 1),
+                                 const Tensor& scales, Forms forms, bool measure) {
+  return cast(role, x, scales.slice_rows(product, 1), forms,
               measure ? casts_of(role).amax.slice_rows(product, 1) : Tensor());
 }
 
-void Fp8Scaling::advance(Fp8Role role) {
+void Fp8Scaling::end_step() {
+  share(Fp8Role::weight);
+  for (const Fp8Role role : {Fp8Role::input, Fp8Role::gradient, Fp8Role::weight}) advance(role);
+}
+
+void Fp8Scaling::share(Fp8Role role) {
   if (!has_history()) return;
-  const Casts& casts = casts_of(role);
-  for (Communicator* group : {mesh_.tp.get(), mesh_.gradients.get()}) {
-    group->all_reduce(casts.amax, Reduction::max, kSharedMagnitudes).wait();
-  }
+  advance(role);
+  Casts& casts = casts_[static_cast<int>(role)];
+  mesh_.tp->all_reduce(casts.amax, Reduction::max, kSharedMagnitudes).wait();
+  casts.sharing = mesh_.gradients->all_reduce(casts.amax, Reduction::max, kSharedMagnitudes);
+}
+
+void Fp8Scaling::advance(Fp8Role role) {
+  Casts& casts = casts_[static_cast<int>(role)];
+  if (!casts.sharing) return;
+  casts.sharing->wait();
+  casts.sharing.reset();
   backend_.run(ScaleUpdate{casts.amax, casts.history, casts.scales,
                            std::ldexp(largest_fp8_value(dtype_of(role)), -config_.margin),
                            config_.history_max});

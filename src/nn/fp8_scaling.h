@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -37,6 +38,11 @@ struct Fp8Config {
 struct Operand {
   Tensor values;
   Tensor scale;
+  /// For sums down the columns, since a GPU's 8-bit units sum only along rows. It is optional, and
+  /// may come without the values.
+  Tensor transposed;
+
+  const Tensor& transposed_or_values() const { return transposed ? transposed : values; }
 };
 
 /// The input scales that a microbatch started with. Its backward pass and its recomputation use
@@ -63,8 +69,9 @@ struct DividedOperands {
 /// and data-parallel ranks, and tensorwise scaling among those that share a microbatch.
 class Fp8Scaling {
  public:
-  Fp8Scaling(const Fp8Config& config, Backend& backend, Mesh& mesh)
-      : config_(config), backend_(backend), mesh_(mesh) {}
+  /// Keeping the weights' transposes for a step takes another byte for each weight.
+  Fp8Scaling(const Fp8Config& config, Backend& backend, Mesh& mesh, bool keeps_transposes)
+      : config_(config), backend_(backend), mesh_(mesh), keeps_transposes_(keeps_transposes) {}
 
   const Fp8Config& config() const { return config_; }
 
@@ -86,8 +93,8 @@ class Fp8Scaling {
   /// casts of gradients and weights.
   Fp8Pass for_input(int64_t product, const Tensor& own, Fp8Pass pass);
   Operand cast_input(int64_t product, const Tensor& x, const Fp8Pass& pass, Summed summed);
-  /// For the input's gradient. The weight's takes the same unless blocks are scaled.
-  Operand cast_gradient(int64_t product, const Tensor& grad);
+  /// For the input's gradient, and for the weight's too unless blocks are scaled.
+  Operand cast_gradient(int64_t product, const Tensor& grad, bool for_weight_too);
   /// An 8-bit result is kept, and given again until forget_weights().
   Operand cast_weight(int64_t product, const Tensor& weight, const Fp8Pass& pass, Summed summed);
 
@@ -97,9 +104,10 @@ class Fp8Scaling {
   Tensor rounded(Fp8Role role, Summed summed, const Tensor& x) const;
 
   /// These three move the scales of what was measured since their last call, and are collective.
-  void end_forward() { advance(Fp8Role::input); }
-  void end_backward() { advance(Fp8Role::gradient); }
-  void end_step() { advance(Fp8Role::weight); }
+  /// The magnitudes of the first two travel until their scales are needed, or the step ends.
+  void end_forward() { share(Fp8Role::input); }
+  void end_backward() { share(Fp8Role::gradient); }
+  void end_step();
   void forget_weights();
 
   /// For checkpoints, under delayed scaling: per product a [3, 1 + history length] tensor, with a
@@ -117,6 +125,12 @@ class Fp8Scaling {
     Tensor amax;  ///< Negative where nothing was measured.
     Tensor scales;
     Tensor history;
+    std::optional<Pending> sharing;  ///< Of `amax`, which the other two have not followed yet.
+  };
+  /// The forms that a cast should give.
+  struct Forms {
+    bool plain = true;
+    bool transposed = false;
   };
 
   bool has_history() const { return config_.recipe == Fp8Recipe::delayed && !products_.empty(); }
@@ -124,14 +138,18 @@ class Fp8Scaling {
   DType dtype_of(Fp8Role role) const;
   Tensor current_scale(Fp8Role role, const Tensor& own, bool divided);
   /// `amax` is optional.
-  Operand cast(Fp8Role role, const Tensor& x, const Tensor& scale, const Tensor& amax = {});
+  Operand cast(Fp8Role role, const Tensor& x, const Tensor& scale, Forms forms,
+               const Tensor& amax = {});
   Operand cast_delayed(Fp8Role role, int64_t product, const Tensor& x, const Tensor& scales,
-                       bool measure);
+                       Forms forms, bool measure);
+  void share(Fp8Role role);
+  /// Lets the scales follow what has been shared.
   void advance(Fp8Role role);
 
   Fp8Config config_;
   Backend& backend_;
   Mesh& mesh_;
+  bool keeps_transposes_;
   bool suspended_ = false;
   std::vector<std::string> wide_prefixes_;
   std::vector<Product> products_;

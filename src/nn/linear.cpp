@@ -83,7 +83,8 @@ void Projection::multiply(const Operand& input, const Operand& weight, int64_t f
                               .bias = bias,
                               .addend = addend,
                               .a_scale = input.scale,
-                              .b_scale = weight.scale});
+                              .b_scale = weight.scale,
+                              .role = ProductRole::forward});
 }
 
 Tensor Projection::forward(const Tensor& x, const Fp8Pass& fp8, const Tensor& bias,
@@ -95,7 +96,9 @@ Tensor Projection::forward(const Tensor& x, const Fp8Pass& fp8, const Tensor& bi
 }
 
 Projection::OutputGrad Projection::prepare(const Tensor& grad) const {
-  return {grad, fp8_ != nullptr ? fp8_->cast_gradient(fp8_product_, grad) : Operand{grad}};
+  if (fp8_ == nullptr) return {grad, {grad}};
+  const bool sums_tokens = fp8_->config().weight_gradient && !frozen() && !adapted();
+  return {grad, fp8_->cast_gradient(fp8_product_, grad, sums_tokens)};
 }
 
 Tensor Projection::input_gradient(const OutputGrad& grad) const {
@@ -103,10 +106,12 @@ Tensor Projection::input_gradient(const OutputGrad& grad) const {
   Tensor out =
       context_.backend.empty(grad.plain.dtype(), {grad.plain.rows(), weight_.shape().cols});
   context_.backend.run(Matmul{.a = grad.operand.values,
-                              .b = weight.values,
+                              .b = weight.transposed_or_values(),
                               .out = out,
+                              .transpose_b = static_cast<bool>(weight.transposed),
                               .a_scale = grad.operand.scale,
-                              .b_scale = weight.scale});
+                              .b_scale = weight.scale,
+                              .role = ProductRole::input_gradient});
   return out;
 }
 
@@ -124,13 +129,19 @@ void Projection::add_weight_gradient(const OutputGrad& grad, const Tensor& x,
     input = fp8_->cast_input(fp8_product_, x, unmeasured, kOverTokens);
   }
   const GradientSink sink = weight_.gradient();
-  context_.backend.run(Matmul{.a = out_grad.values,
-                              .b = input.values,
+  context_.backend.run(Matmul{.a = out_grad.transposed_or_values(),
+                              .b = input.transposed_or_values(),
                               .out = sink.sum,
-                              .transpose_a = true,
+                              .transpose_a = !out_grad.transposed,
+                              .transpose_b = static_cast<bool>(input.transposed),
                               .addend = sink.accumulate ? sink.sum : Tensor(),
                               .a_scale = out_grad.scale,
-                              .b_scale = input.scale});
+                              .b_scale = input.scale,
+                              .role = ProductRole::weight_gradient});
+}
+
+ValueUse Projection::weight_gradient_from(const OutputGrad& grad, const Fp8Pass& fp8) const {
+  return [this, grad, fp8](const Tensor& x) { add_weight_gradient(grad, x, fp8); };
 }
 
 ColumnParallelLinear::ColumnParallelLinear(const LayerContext& context, const LinearSpec& spec)
@@ -157,28 +168,34 @@ Tensor ColumnParallelLinear::forward(const Tensor& x, const Fp8Pass& fp8,
   return out;
 }
 
-Var ColumnParallelLinear::operator()(const Pass& pass, const Var& x) const {
+Var ColumnParallelLinear::operator()(const Pass& pass, const Var& x,
+                                     bool finds_bias_gradient) const {
   const int64_t blocks = context_.tp.sequence_parallel() ? context_.tp.size() : 1;
   const Adapter::Run adapter = projection_.begin_adapter(pass, x.value.rows() * blocks);
   const Fp8Pass fp8 = projection_.scales_for(pass, x.value);
   Var y = pass.tape->track(forward(x.value, fp8, adapter));
   adapter.add_to(y.value);
-  pass.tape->record(
-      [this, adapter, fp8, saved_x = projection_.save_input(x), x_grad = x.grad, y_grad = y.grad] {
-        const TensorParallel& tp = context_.tp;
-        const auto grad = projection_.prepare(y_grad.take());
-        Arriving input = saved_x ? tp.gather_tokens(saved_x()) : Arriving({});
-        Tensor partial = x_grad.wanted() ? projection_.input_gradient(grad) : Tensor();
-        const Tensor low_grad = adapter.backward(grad.plain, partial);
-        Arriving input_grad = partial ? tp.sum_partials(std::exchange(partial, {})) : Arriving({});
-        add_bias_gradient(context_.backend, bias_, grad.plain);
-        if (adapter) {
-          adapter.finish(low_grad, input.wait());
-        } else if (saved_x) {
-          projection_.add_weight_gradient(grad, input.wait(), fp8);
-        }
-        x_grad.add(context_.backend, input_grad.wait());
-      });
+  // Among several ranks, the weight's gradient stays here, where it hides the sum of the input's.
+  const auto lender = context_.tp.size() == 1 ? projection_.lender_of(pass, x) : nullptr;
+  pass.tape->record([this, adapter, fp8, finds_bias_gradient, lender,
+                     saved_x = lender ? Saved() : projection_.save_input(x), x_grad = x.grad,
+                     y_grad = y.grad] {
+    const TensorParallel& tp = context_.tp;
+    const auto grad = projection_.prepare(y_grad.take());
+    Arriving input = saved_x ? tp.gather_tokens(saved_x()) : Arriving({});
+    Tensor partial = x_grad.wanted() ? projection_.input_gradient(grad) : Tensor();
+    const Tensor low_grad = adapter.backward(grad.plain, partial);
+    Arriving input_grad = partial ? tp.sum_partials(std::exchange(partial, {})) : Arriving({});
+    if (finds_bias_gradient) add_bias_gradient(context_.backend, bias_, grad.plain);
+    if (lender) {
+      *lender = projection_.weight_gradient_from(grad, fp8);
+    } else if (adapter) {
+      adapter.finish(low_grad, input.wait());
+    } else if (saved_x) {
+      projection_.add_weight_gradient(grad, input.wait(), fp8);
+    }
+    x_grad.add(context_.backend, input_grad.wait());
+  });
   return y;
 }
 
@@ -245,17 +262,20 @@ Var RowParallelLinear::operator()(const Pass& pass, const Var& x, const Var& res
   }
 
   Var y = pass.tape->track(out);
-  pass.tape->record([this, adapter, dropout, fp8, saved_x = projection_.save_input(x),
-                     x_grad = x.grad, residual_grad = residual.grad, y_grad = y.grad] {
+  const auto lender = projection_.lender_of(pass, x);
+  pass.tape->record([this, adapter, dropout, fp8, lender,
+                     saved_x = lender ? Saved() : projection_.save_input(x), x_grad = x.grad,
+                     residual_grad = residual.grad, y_grad = y.grad] {
     Backend& backend = context_.backend;
     const Tensor out_grad = y_grad.take();
-    residual_grad.add(backend, out_grad);
-    const Tensor own_grad = dropout_gradient(backend, dropout, out_grad);
+    const GradientSink bias_grad = gradient_or_absent(bias_);
+    residual_grad.add(backend, out_grad, dropout ? GradientSink() : bias_grad);
+    const Tensor own_grad = dropout_gradient(backend, dropout, out_grad, 1, bias_grad);
     Arriving all_grads = context_.tp.gather_tokens(own_grad);
-    add_bias_gradient(backend, bias_, own_grad);
     Tensor input = saved_x && !adapter ? saved_x() : Tensor();
     const auto grad = projection_.prepare(all_grads.wait());
     if (input) projection_.add_weight_gradient(grad, std::exchange(input, {}), fp8);
+    if (lender) *lender = projection_.weight_gradient_from(grad, fp8);
     const Tensor input_grad = projection_.input_gradient(grad);
     if (adapter) adapter.finish(adapter.backward(grad.plain, input_grad), saved_x());
     x_grad.add(backend, input_grad);

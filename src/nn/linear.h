@@ -46,6 +46,10 @@ class Projection {
   bool frozen() const { return weight_.frozen(); }
   /// What the backward pass needs of the input: nothing if nothing here is trained.
   Saved save_input(const Var& x) const { return frozen() && !adapted() ? Saved() : x.save(); }
+  /// The node that will give the weight's gradient its input without a replay, if there is one.
+  std::shared_ptr<ValueUse> lender_of(const Pass& pass, const Var& x) const {
+    return frozen() || adapted() ? nullptr : pass.tape->lender_of(x);
+  }
 
   /// The products here leave the adapter out, and the layers add it.
   bool adapted() const { return adapter_ && context_.adapter_on; }
@@ -59,6 +63,8 @@ class Projection {
   OutputGrad prepare(const Tensor& grad) const;
   Tensor input_gradient(const OutputGrad& grad) const;
   void add_weight_gradient(const OutputGrad& grad, const Tensor& x, const Fp8Pass& fp8) const;
+  /// The same, once the input is known.
+  ValueUse weight_gradient_from(const OutputGrad& grad, const Fp8Pass& fp8) const;
 
  private:
   const LayerContext& context_;
@@ -73,7 +79,9 @@ class ColumnParallelLinear {
  public:
   ColumnParallelLinear(const LayerContext& context, const LinearSpec& spec);
 
-  Var operator()(const Pass& pass, const Var& x) const;
+  Var operator()(const Pass& pass, const Var& x, bool finds_bias_gradient = true) const;
+  /// For whoever finds it instead.
+  GradientSink bias_gradient() const { return gradient_or_absent(bias_); }
   /// Computes that value again, from what its backward pass keeps anyway. Collective.
   Saved replay(const Pass& pass, const Var& x) const;
   Tensor weight() const { return projection_.weight(); }

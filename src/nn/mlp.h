@@ -25,9 +25,11 @@ struct MlpConfig {
 };
 
 /// The Activate op; the fp32 `row_scales` may be an empty Var. Its output is replayed rather than
-/// saved, unless cheap values are kept.
+/// saved, unless cheap values are kept. If `x` is a `source`'s output that nothing else reads, the
+/// backward node overwrites it, and finds the gradient of that layer's bias.
 Var activate(const LayerContext& context, const Pass& pass, Activation kind, const Var& x,
-             const GateLimits& limits = {}, const Var& row_scales = {});
+             const GateLimits& limits = {}, const Var& row_scales = {},
+             const ColumnParallelLinear* source = nullptr);
 
 /// The feed-forward branch: dropout(down(activation(up(x)))).
 class Mlp {
@@ -35,8 +37,9 @@ class Mlp {
   Mlp(const LayerContext& context, const std::string& prefix, const MlpConfig& config);
 
   Branch operator()(const Pass& pass, const Var& x) const {
+    const Var inner = up_(pass, x, /*finds_bias_gradient=*/false);
     return {down_, pass,
-            activate(context_, pass, config_.activation, up_(pass, x), config_.limits)};
+            activate(context_, pass, config_.activation, inner, config_.limits, {}, &up_)};
   }
 
  private:

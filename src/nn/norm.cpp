@@ -30,16 +30,22 @@ void Norm::forward(const Tensor& x, const Tensor& out) const {
   backend_.run(Normalize{options_, x, gain_.value(), value_or_absent(bias_), out});
 }
 
+NormBackward Norm::backward_op(const Tensor& x, const Tensor& out_grad,
+                               const Tensor& x_grad) const {
+  return {.options = options_,
+          .x = x,
+          .gain = gain_.value(),
+          .out_grad = out_grad,
+          .x_grad = x_grad,
+          .gain_grad = gain_.gradient(),
+          .bias_grad = gradient_or_absent(bias_)};
+}
+
 void Norm::backward(const Tensor& x, const Tensor& out_grad, const Tensor& addend,
                     const Tensor& x_grad) const {
-  backend_.run(NormBackward{.options = options_,
-                            .x = x,
-                            .gain = gain_.value(),
-                            .out_grad = out_grad,
-                            .addend = addend,
-                            .x_grad = x_grad,
-                            .gain_grad = gain_.gradient(),
-                            .bias_grad = bias_ != nullptr ? bias_->gradient() : GradientSink()});
+  NormBackward op = backward_op(x, out_grad, x_grad);
+  op.addend = addend;
+  backend_.run(op);
 }
 
 Tensor Norm::apply(const Tensor& x) const {
@@ -53,11 +59,19 @@ Var Norm::operator()(const Pass& pass, const Var& x) const {
   Var y = has_gradients ? pass.tape->track(apply(x.value)) : Var{apply(x.value)};
   if (replays_) y.replay = [this, input = x.value] { return apply(input); };
   if (!has_gradients) return y;
-  pass.tape->record([this, input = x.value, x_grad = x.grad, y_grad = y.grad] {
-    const Tensor grad = backend_.empty_like(input);
-    backward(input, y_grad.take(), x_grad.take(), grad);
-    x_grad.add(backend_, grad);
-  });
+  pass.tape->record_lender(
+      y, [this, input = x.value, x_grad = x.grad, y_grad = y.grad](const ValueUse& use) {
+        NormBackward op = backward_op(input, y_grad.take(), backend_.empty_like(input));
+        std::tie(op.addend, op.addend_sum) = x_grad.take_with_row_sum();
+        if (use) {
+          op.out = op.out_grad;
+          op.bias = value_or_absent(bias_);
+        }
+        backend_.run(op);
+        x_grad.add(backend_, op.x_grad);
+        op.addend = op.x_grad = {};
+        if (use) use(op.out);
+      });
   return y;
 }
 

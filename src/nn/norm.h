@@ -15,6 +15,7 @@ class Norm {
   Norm(const LayerContext& context, const std::string& name, int64_t width,
        const NormOptions& options, Place place = Place::outside_region, bool decays = false);
 
+  /// Its backward node keeps any promise_row_sum() of x's gradient.
   Var operator()(const Pass& pass, const Var& x) const;
 
   /// The two halves of that, for a layer that has a backward node of its own. Each run of `width`
@@ -25,6 +26,7 @@ class Norm {
 
  private:
   Tensor apply(const Tensor& x) const;
+  NormBackward backward_op(const Tensor& x, const Tensor& out_grad, const Tensor& x_grad) const;
 
   Backend& backend_;
   bool replays_;

@@ -133,8 +133,8 @@ void OutputLayer::add_loss(const Pass& pass, const Var& x, const LossTarget& tar
   for (int64_t first = 0; first < input.rows(); first += step) {
     const TokenRows rows{first, std::min(step, input.rows() - first)};
     const LogitShard shard = shard_of(rows(input), rows(target.labels));
-    backend.run(CrossEntropy{shard, statistics(shard), rows(target.mask), target.total, gradient,
-                             target.gradient_scale});
+    backend.run(CrossEntropy{shard, context_.tp.size() > 1 ? statistics(shard) : Tensor(),
+                             rows(target.mask), target.total, gradient, target.gradient_scale});
     if (gradient) pass_back(shard.logits, rows(input), rows(input_grad));
   }
   add_gradient(x, input_grad, target);

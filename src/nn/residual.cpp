@@ -15,6 +15,13 @@ Residual::Residual(const LayerContext& context, const std::string& name,
   }
 }
 
+Var Residual::input(const Pass& pass, const Var& stream) const {
+  if (!input_norm_) return stream;
+  // The norm reads the gradient that passes by the branch, whose rows sum to that of its last bias.
+  stream.grad.promise_row_sum();
+  return (*input_norm_)(pass, stream);
+}
+
 Var Residual::add(const Var& stream, const Branch& branch) const {
   if (!output_norm_ && multiplier_ == 1) return stream + branch;
   const Pass& pass = branch.pass;

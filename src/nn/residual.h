@@ -23,9 +23,7 @@ class Residual {
   /// `name` is the branch's: "layers.3.mlp".
   Residual(const LayerContext& context, const std::string& name, const ResidualConfig& config);
 
-  Var input(const Pass& pass, const Var& stream) const {
-    return input_norm_ ? (*input_norm_)(pass, stream) : stream;
-  }
+  Var input(const Pass& pass, const Var& stream) const;
   Var add(const Var& stream, const Branch& branch) const;
 
  private:

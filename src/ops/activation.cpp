@@ -55,8 +55,16 @@ void check_limits_and_scales(Trial& t) {
       const auto per_row = [&] { return t.dense(DType::f32, {shape.rows}, -2, 2); };
       const Activate op{kind, t.matrix(input, 5), t.matrix(shape), {}, limits, per_row()};
       t.run(op);
-      t.run(ActivateBackward{
-          kind, op.x, t.matrix(shape), t.matrix(input), {}, {}, limits, op.row_scales, per_row()});
+      t.run(ActivateBackward{kind,
+                             op.x,
+                             t.matrix(shape),
+                             t.matrix(input),
+                             {},
+                             {},
+                             limits,
+                             op.row_scales,
+                             per_row(),
+                             t.matrix(shape)});
     }
   }
 }
@@ -69,6 +77,12 @@ void check_activation(Trial& t) {
         const Tensor x = t.matrix(input, shape.cols == 64 ? 120 : 5);
         t.run(Activate{kind, x, t.matrix(shape)});
         t.run(ActivateBackward{kind, x, t.matrix(shape), t.matrix(input)});
+        if (shape.rows > 100 && plain != Activation::silu) continue;
+        ActivateBackward in_place{kind, t.matrix(input, 5), t.matrix(shape)};
+        in_place.x_grad = in_place.x;
+        in_place.out = in_place.out_grad;
+        in_place.x_grad_sum = {t.dense(DType::f32, {input.cols}, -1, 1), shape.rows != 3};
+        t.run(in_place);
       }
     }
     const Shape shape{9, 40};
@@ -93,8 +107,18 @@ Activate Activate::without_gated_kind() const {
 
 ActivateBackward ActivateBackward::without_gated_kind() const {
   if (!is_gated(kind)) return *this;
-  return {ungated(kind),      half_of(x, 0), out_grad,   half_of(x_grad, 0), half_of(x, 1),
-          half_of(x_grad, 1), limits,        row_scales, row_scales_grad};
+  ActivateBackward plain = *this;
+  plain.kind = ungated(kind);
+  plain.x = half_of(x, 0);
+  plain.factor = half_of(x, 1);
+  plain.x_grad = half_of(x_grad, 0);
+  plain.factor_grad = half_of(x_grad, 1);
+  if (x_grad_sum.sum) {
+    const int64_t width = out_grad.cols();
+    plain.x_grad_sum.sum = x_grad_sum.sum.slice_rows(0, width);
+    plain.factor_grad_sum = {x_grad_sum.sum.slice_rows(width, width), x_grad_sum.accumulate};
+  }
+  return plain;
 }
 
 void Activate::reference() const {
@@ -107,6 +131,8 @@ void Activate::reference() const {
 
 void ActivateBackward::reference() const {
   if (is_gated(kind)) return without_gated_kind().reference();
+  const Tensor to_x = Tensor::on_host(DType::f64, x.shape());
+  const Tensor to_factor = Tensor::on_host(DType::f64, x.shape());
   for (int64_t r = 0; r < x.rows(); ++r) {
     double scale_grad = 0;
     for (int64_t c = 0; c < x.cols(); ++c) {
@@ -114,11 +140,16 @@ void ActivateBackward::reference() const {
       const double value = activate(kind, in.gate);
       const double grad = element(out_grad, r, c) * element_or(1, row_scales, r);
       scale_grad += element(out_grad, r, c) * value * in.up;
-      set_element(x_grad, r, c, in.gate_is_free ? grad * slope(kind, in.gate) * in.up : 0);
-      if (factor) set_element(factor_grad, r, c, in.up_is_free ? grad * value : 0);
+      set_element(to_x, r, c, in.gate_is_free ? grad * slope(kind, in.gate) * in.up : 0);
+      set_element(to_factor, r, c, in.up_is_free ? grad * value : 0);
     }
     if (row_scales) set_element(row_scales_grad, r, 0, scale_grad);
   }
+  if (out) Activate{kind, x, out, factor, limits, row_scales}.reference();
+  copy_on_host(to_x, x_grad);
+  if (factor) copy_on_host(to_factor, factor_grad);
+  SumRows{to_x, x_grad_sum}.reference();
+  SumRows{to_factor, factor_grad_sum}.reference();
 }
 
 Check Activate::check() { return {"activation", check_activation}; }

@@ -33,6 +33,10 @@ void check_dropout_add(Trial& t) {
     for (const double rate : {0.0, 0.3}) {
       t.run(DropoutAdd{t.matrix(shape), t.vector(shape.cols), t.matrix(shape),
                        t.dropout(rate, shape.rows), t.matrix(shape), 0.22F, 37});
+      t.run(DropoutAdd{.x = t.matrix(shape),
+                       .dropout = t.dropout(rate, shape.rows),
+                       .out = t.matrix(shape),
+                       .out_sum = {t.dense(DType::f32, {shape.cols}, -1, 1), rate > 0}});
     }
   }
 }
@@ -65,11 +69,13 @@ void FillNormal::reference() const {
 void Copy::reference() const { copy_on_host(from, to); }
 
 void DropoutAdd::reference() const {
-  define(out, [&](int64_t r, int64_t c) {
+  const auto value = [&](int64_t r, int64_t c) {
     const double factor = dropout_factor(dropout, token_stream(dropout, r), first_col + c);
     return element_or(0, residual, r, c) +
            scale * factor * (element(x, r, c) + element_or(0, bias, c));
-  });
+  };
+  sum_into(out_sum, out.rows(), value);
+  define(out, value);
 }
 
 void SumRows::reference() const {

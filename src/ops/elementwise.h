@@ -47,8 +47,9 @@ struct DropoutAdd {
   Tensor out;
   float scale = 1;
   int64_t first_col = 0;  ///< The place of x's first column among those that dropout draws for.
+  GradientSink out_sum;   ///< Optional: the sum of out's rows, before they are rounded.
 
-  auto operands() { return std::tie(x, bias, residual, dropout, out); }
+  auto operands() { return std::tie(x, bias, residual, dropout, out, out_sum); }
   OpCost cost() const { return pass_over("dropout, add", x, residual, out); }
   void reference() const;
   static Check check();

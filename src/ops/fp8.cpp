@@ -44,6 +44,13 @@ void check_fp8(Trial& t) {
                .a_scale = t.list(DType::f32, {2e4}),
                .b_scale = t.list(DType::f32, {128})});
   quantized(DType::e4m3, {9, 50}, 0.01);
+  for (const Shape shape : {Shape{80, 72}, Shape{37, 21}}) {
+    const Tensor scale = t.list(DType::f32, {64});
+    const Shape turned{shape.cols, shape.rows};
+    t.run(Quantize{t.matrix(shape, 9), scale, {}, {}, t.matrix(DType::e4m3, turned)});
+    t.run(Quantize{t.matrix(shape, 9), scale, t.matrix(DType::e5m2, shape),
+                   t.list(DType::f32, {-1}), t.matrix(DType::e5m2, turned)});
+  }
   for (const bool use_largest : {false, true}) {
     t.run(ScaleUpdate{t.list(DType::f32, {-1, 0, 0.5, 9, std::numeric_limits<double>::infinity()}),
                       t.dense(DType::f32, {5, 4}, 0, 2), t.dense(DType::f32, {5}, 1, 2), 448,
@@ -59,7 +66,9 @@ void Quantize::reference() const {
     const double magnitude = std::isnan(value) ? kInfinity : std::abs(value);
     set_element(amax, 0, 0, std::max(element(amax, 0), magnitude));
   }
-  if (out) define(out, [&](int64_t r, int64_t c) { return element(x, r, c) * element(scale, 0); });
+  const auto scaled = [&](int64_t r, int64_t c) { return element(x, r, c) * element(scale, 0); };
+  define(out, scaled);
+  define(transposed, [&](int64_t c, int64_t r) { return scaled(r, c); });
 }
 
 void RoundToFp8::reference() const {

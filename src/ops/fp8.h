@@ -10,11 +10,12 @@ namespace bevatron {
 struct Quantize {
   Tensor x;
   Tensor scale;  ///< fp32 [1]
-  Tensor out;    ///< Without it and the scale, `x` is only measured.
+  Tensor out;    ///< Optional, as the scale is if `x` is only measured.
   Tensor amax;   ///< Optional fp32 [1]. It becomes max(amax, |x|), with NaN counted as infinity.
+  Tensor transposed;  ///< Optional: the transpose of what `out` gets, or would get.
 
-  auto operands() { return std::tie(x, scale, out, amax); }
-  OpCost cost() const { return pass_over("fp8 cast", x, out); }
+  auto operands() { return std::tie(x, scale, out, amax, transposed); }
+  OpCost cost() const { return pass_over("fp8 cast", x, out, transposed); }
   void reference() const;
   static Check check();
 };

@@ -46,6 +46,18 @@ void check_cross_entropy(Trial& t) {
       t.run(CrossEntropy{shard, stats, mask, t.list(DType::f64, {2}), gradient, 40,
                          gradient ? Tensor() : t.dense(DType::f64, {kTokens}, 0, 1)});
     }
+    for (const int64_t ids : {1, 64, 333}) {
+      const LogitShard whole{t.matrix({kTokens, ids}, 20),
+                             t.dense(DType::i32, {kTokens}, 0, static_cast<double>(ids)), 0,
+                             options};
+      t.run(CrossEntropy{whole,
+                         {},
+                         mask,
+                         t.list(DType::f64, {2}),
+                         gradient,
+                         40,
+                         t.dense(DType::f64, {kTokens}, 0, 1)});
+    }
   }
 }
 
@@ -71,6 +83,7 @@ void SoftmaxStats::reference() const {
 }
 
 OpCost CrossEntropy::cost() const {
+  if (!stats) return pass_over("loss", shard.logits, gradient ? shard.logits : Tensor());
   const Tensor& touched = gradient ? shard.logits : stats;
   return pass_over("loss, gradient", touched, touched);
 }
@@ -78,6 +91,12 @@ OpCost CrossEntropy::cost() const {
 void CrossEntropy::reference() const {
   const Tensor& logits = shard.logits;
   const int64_t tokens = logits.rows();
+  if (!stats) {
+    CrossEntropy informed = *this;
+    informed.stats = Tensor::on_host(DType::f64, {tokens, stat_count});
+    SoftmaxStats{shard, informed.stats}.reference();
+    return informed.reference();
+  }
   for (int64_t token = 0; token < tokens; ++token) {
     const int64_t shards = stats.rows() / tokens;
     const auto stat = [&](int64_t owner, int which) {

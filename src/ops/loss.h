@@ -45,7 +45,9 @@ struct SoftmaxStats {
 /// gradient of gradient_scale times that sum.
 struct CrossEntropy {
   LogitShard shard;
-  Tensor stats;  ///< fp32 [shards * tokens, stat_count]: softmax_stats of every shard in turn.
+  /// fp32 [shards * tokens, stat_count]: SoftmaxStats of every shard in turn. A shard that has all
+  /// ids can do without.
+  Tensor stats;
   Tensor mask;   ///< fp32 [tokens]
   Tensor total;  ///< fp64 [1]
   bool gradient = false;

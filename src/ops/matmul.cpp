@@ -43,9 +43,10 @@ void check_matmul(Trial& t) {
 }  // namespace
 
 OpCost Matmul::cost() const {
-  const char* untransposed = transpose_b ? "matmul, forward" : "matmul, input gradient";
-  OpCost cost =
-      pass_over(transpose_a ? "matmul, weight gradient" : untransposed, out, a, b, addend);
+  const char* label = transpose_b ? "matmul, forward" : "matmul, input gradient";
+  if (role == ProductRole::input_gradient) label = "matmul, input gradient";
+  if (transpose_a || role == ProductRole::weight_gradient) label = "matmul, weight gradient";
+  OpCost cost = pass_over(label, out, a, b, addend);
   cost.depth = depth();
   cost.flops = 2 * static_cast<double>(out.count()) * static_cast<double>(depth());
   cost.factors = a.dtype();

@@ -4,6 +4,9 @@
 
 namespace bevatron {
 
+/// Which of a linear layer's three products one is.
+enum class ProductRole { unstated, forward, input_gradient, weight_gradient };
+
 /// out = a b / (a_scale b_scale) + bias + addend, with a as [m, k] and b as [k, n] once transposed.
 struct Matmul {
   Tensor a;
@@ -15,6 +18,9 @@ struct Matmul {
   Tensor addend;   ///< Optional [m, n] of out's type; it may be `out` itself.
   Tensor a_scale;  ///< fp32 [1], with 8-bit operands only.
   Tensor b_scale;
+  /// Profiles otherwise guess it from the transposes. With 8-bit operands, a forward product may
+  /// keep its running sums in a GPU's 8-bit units, which have fewer digits than fp32.
+  ProductRole role = ProductRole::unstated;
 
   int64_t depth() const { return transpose_a ? a.rows() : a.cols(); }
 

@@ -53,6 +53,18 @@ void check_norm(Trial& t) {
       t.run(Normalize{options, x, gain, layer ? t.vector(shape.cols) : Tensor(), t.matrix(shape)});
       t.run(NormBackward{options, x, gain, t.matrix(shape), layer ? t.matrix(shape) : Tensor(),
                          t.matrix(shape), sink(), layer ? sink() : GradientSink()});
+      const Tensor grad = t.matrix(shape);
+      t.run(NormBackward{options,
+                         x,
+                         gain,
+                         grad,
+                         t.matrix(shape),
+                         t.matrix(shape),
+                         options.zero_centered ? GradientSink() : sink(),
+                         {},
+                         sink(),
+                         grad,
+                         layer ? t.vector(shape.cols) : Tensor()});
     }
     for (const int64_t head_size : {5, 80}) {
       const Shape shape{77, 3 * head_size};
@@ -100,6 +112,8 @@ void NormBackward::reference() const {
     return element(grads, r, c) * element(normal.values, r, c);
   });
   SumRows{grads, bias_grad}.reference();
+  SumRows{addend, addend_sum}.reference();
+  if (out) Normalize{options, x, gain, bias, out}.reference();
 }
 
 Check Normalize::check() { return {"norm", check_norm}; }

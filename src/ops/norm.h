@@ -28,9 +28,15 @@ struct NormBackward {
   Tensor x_grad;  ///< It may be `out_grad` itself.
   GradientSink gain_grad;
   GradientSink bias_grad;
+  GradientSink addend_sum;  ///< Optional, with one run to a row: the addend's SumRows, to the bit.
+  /// Optional: Normalize's result again, to the bit. It may be `out_grad` if `x_grad` is not.
+  Tensor out;
+  Tensor bias;  ///< Optional, for `out`.
 
-  auto operands() { return std::tie(x, gain, out_grad, addend, x_grad, gain_grad, bias_grad); }
-  OpCost cost() const { return pass_over("norm, backward", x, out_grad, addend, x_grad); }
+  auto operands() {
+    return std::tie(x, gain, out_grad, addend, x_grad, gain_grad, bias_grad, addend_sum, out, bias);
+  }
+  OpCost cost() const { return pass_over("norm, backward", x, out_grad, addend, x_grad, out); }
   void reference() const;
 };
 

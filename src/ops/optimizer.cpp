@@ -18,8 +18,9 @@ void check_optimizer(Trial& t) {
     t.run(CountZeros{grad, t.list(DType::f64, {1})});
     const auto narrow = [&] { return t.dtype == DType::f32 ? Tensor() : t.vector(count); };
     const StepGuard guard{.grad_scale = 0.5};
-    t.run(AdamStep{values(-1), grad, values(-1), values(0.01), narrow(), guard, 0.1, 0.2, 0.9, 0.95,
-                   1e-2, 3});
+    t.run(AdamStep{
+        values(-1), grad, values(-1), values(0.01), narrow(), guard, 0.1, 0.2, 0.9, 0.95, 1e-2, 3,
+        count > 20'000 ? ElementRuns{{{0, 8}, {72, 16'392}, {40'000, count}}, 3} : ElementRuns()});
     t.run(LinearUpdate{values(-1), 0.9, grad, values(-1), 0.1, narrow(), guard});
     t.run(LinearUpdate{.target = values(-1), .other = grad, .other_factor = -0.3, .guard = guard});
     t.run(LinearUpdate{
@@ -50,7 +51,8 @@ void AdamStep::reference() const {
         m / (1 - std::pow(beta1, step)) / (std::sqrt(v / (1 - std::pow(beta2, step))) + epsilon);
     set_element(mean, i, 0, m);
     set_element(variance, i, 0, v);
-    add_to(master, i, 0, -lr * (direction + weight_decay * element(master, i)));
+    const double decay = undecayed.contains(i) ? 0 : weight_decay;
+    add_to(master, i, 0, -lr * (direction + decay * element(master, i)));
   }
   if (narrow) copy_on_host(master, narrow);
 }

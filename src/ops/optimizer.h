@@ -26,6 +26,32 @@ struct CountZeros {
   void reference() const;
 };
 
+/// A few runs of a vector's elements, in order. Each starts at a multiple of 8, and ends at one or
+/// where the vector does.
+struct ElementRuns {
+  static constexpr int kMost = 8;
+  struct Run {
+    int64_t first = 0;
+    int64_t end = 0;
+  };
+
+  Run runs[kMost];  ///< Those past the count are empty.
+  int count = 0;
+
+  constexpr bool contains(int64_t index) const {
+    bool found = false;
+    for (const Run& run : runs) found |= run.first <= index && index < run.end;
+    return found;
+  }
+  /// Returns false if there is no room for it.
+  [[nodiscard]] bool add(Run run) {
+    if (count > 0 && runs[count - 1].end == run.first) run.first = runs[--count].first;
+    if (count == kMost) return false;
+    runs[count++] = run;
+    return true;
+  }
+};
+
 /// One AdamW step over contiguous fp32 vectors.
 struct AdamStep {
   Tensor master;
@@ -40,6 +66,7 @@ struct AdamStep {
   double beta2 = 0;
   double epsilon = 0;
   int64_t step = 1;  ///< From 1, for the bias correction.
+  ElementRuns undecayed;
 
   auto operands() { return std::tie(master, grad, mean, variance, narrow, guard); }
   OpCost cost() const {

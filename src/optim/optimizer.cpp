@@ -13,12 +13,6 @@ constexpr int64_t kChunkElements = int64_t{1} << 24;
 
 bool decays(const ParamRun& run) { return run.param->spec().decays(); }
 
-/// All that makes an update differ from one parameter to the next.
-auto treatment(const ParamRun& run) {
-  return std::tuple(decays(run), has_matrices(*run.param),
-                    run.param->spec().role == ParamRole::vocabulary);
-}
-
 OptimizerConfig completed(OptimizerConfig config) {
   config.storage.states.resize(config.rule->states.size(), StateFormat::fp32);
   config.shard_what_must_be();
@@ -49,8 +43,8 @@ Optimizer::Optimizer(const OptimizerConfig& config, ParamStore& params, Backend&
   const bool plain =
       states_.empty() || std::ranges::all_of(states_[0].values, &StoredValues::in_place);
   cut_slices(!plain);
-  held_spans_ = plain ? joined(held_, /*by_treatment=*/true) : held_;
-  share_spans_ = joined(share_, /*by_treatment=*/false);
+  held_spans_ = plain ? joined(held_, /*for_updates=*/true) : held_;
+  share_spans_ = joined(share_, /*for_updates=*/false);
 
   largest_.resize(static_cast<size_t>(rule_state(storage.states.size())));
   for (size_t kind = 0; kind < largest_.size() && !plain; ++kind) {
@@ -132,18 +126,28 @@ void Optimizer::cut_slices(bool in_chunks) {
 }
 
 std::vector<Optimizer::Slice> Optimizer::joined(const std::vector<Slice>& slices,
-                                                bool by_treatment) {
+                                                bool for_updates) const {
+  const bool notes_decay = for_updates && rule().takes_undecayed;
+  // All that makes an update differ from one parameter to the next.
+  const auto treatment = [&](const ParamRun& run) {
+    return std::tuple(notes_decay || decays(run), is_whole_matrix(*run.param),
+                      run.param->spec().role == ParamRole::vocabulary);
+  };
+  const auto extend = [&](Slice& span, const Slice& slice) {
+    const int64_t first = span.run.count;
+    const bool follows = span.state == slice.state && span.run.first + first == slice.run.first &&
+                         (!for_updates || treatment(span.run) == treatment(slice.run));
+    if (!follows) return false;
+    if (notes_decay && !decays(slice.run) && !span.undecayed.add({first, first + slice.run.count}))
+      return false;
+    span.run.count += slice.run.count;
+    return true;
+  };
   std::vector<Slice> spans;
   for (const Slice& slice : slices) {
-    const auto continues = [&](const Slice& span) {
-      return span.state == slice.state && span.run.first + span.run.count == slice.run.first &&
-             (!by_treatment || treatment(span.run) == treatment(slice.run));
-    };
-    if (!spans.empty() && continues(spans.back())) {
-      spans.back().run.count += slice.run.count;
-    } else {
-      spans.push_back(slice);
-    }
+    if (!spans.empty() && extend(spans.back(), slice)) continue;
+    spans.emplace_back(slice).run.count = 0;
+    extend(spans.back(), slice);
   }
   return spans;
 }
@@ -228,7 +232,8 @@ std::vector<Tensor> Optimizer::updated(const Slice& slice, Update update, const 
     update.narrow = stored(slice, StateKind::master).narrow(range_of(slice, StateKind::master));
   update.lr =
       slice.run.param->spec().role == ParamRole::vocabulary ? rates.vocabulary_lr : rates.lr;
-  update.weight_decay = decays(slice.run) ? rates.weight_decay : 0;
+  update.undecayed = slice.undecayed;
+  update.weight_decay = decays(slice.run) || slice.undecayed.count > 0 ? rates.weight_decay : 0;
   (whole_matrix ? rule().matrices->apply : rule().apply)(backend_, update);
   return values;
 }

@@ -77,6 +77,7 @@ class Optimizer {
     int64_t tensor = 0;  ///< That of its logical tensor, on which all ranks of the stage agree.
     /// The rule's states leave out the elements that lack them: so many before this slice.
     int64_t left_out = 0;
+    ElementRuns undecayed;  ///< Only of those that are joined.
   };
 
   bool is_whole_matrix(const Param& param) const { return rule().matrices && has_matrices(param); }
@@ -86,7 +87,8 @@ class Optimizer {
   /// Fills held_ and share_. A chunk is small, and lies within one logical tensor.
   void cut_slices(bool in_chunks);
   /// Neighbours with no padding between them as one slice, under the first one's parameter.
-  static std::vector<Slice> joined(const std::vector<Slice>& slices, bool by_treatment);
+  /// `for_updates`, they must also be such that one call of the rule can move them all.
+  std::vector<Slice> joined(const std::vector<Slice>& slices, bool for_updates) const;
 
   const std::vector<Slice>& share_for_ops(StateKind kind) const {
     return in_place(kind) ? share_spans_ : share_;

@@ -19,6 +19,7 @@ struct Update {
   StepGuard guard;             ///< Every op that writes must take it.
   double lr = 0;
   double weight_decay = 0;           ///< Of these elements: vectors have none.
+  ElementRuns undecayed;             ///< Exceptions to that, for a rule that takes them.
   int64_t step = 1;                  ///< From 1, without the steps that were skipped.
   std::span<const double> settings;  ///< In the order of UpdateRule::flags.
 };
@@ -48,6 +49,7 @@ struct UpdateRule {
   std::vector<std::string_view> flags;
   void (*apply)(Backend& backend, const Update& update);
   std::optional<MatrixRule> matrices;  ///< It takes the place of `apply` for those.
+  bool takes_undecayed = false;        ///< Whether `apply` honours Update::undecayed.
 
   /// Whether a weight has that state, given whether `matrices` moves it.
   bool keeps(size_t state, bool whole_matrix) const {

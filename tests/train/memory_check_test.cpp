@@ -12,7 +12,12 @@ namespace bevatron::test {
 namespace {
 
 TEST(SpareMemory, KeepingCheapValuesTakesMemoryAndChangesNoBit) {
-  for (TrainConfig config : {small_gpt(), small_llama()}) {
+  TrainConfig narrow = small_gpt();
+  narrow.execution.dtype = DType::bf16;
+  TrainConfig fp8 = narrow;
+  fp8.execution.fp8.emplace();
+  fp8.schedule.seq_length = 8;  // Its operands are then cast with their transposes.
+  for (TrainConfig config : {small_gpt(), small_llama(), narrow, fp8}) {
     config.model.hidden_dropout = 0.1;
     const auto weights_and_peak = [&](bool keep) {
       config.execution.keep_cheap_values = keep;

@@ -75,6 +75,14 @@ TEST(Overlap, ShardedWeightsArriveWhileTheLayerBeforeThemRuns) {
   EXPECT_EQ(exposed(work_during(trace, "the data-parallel gradient sum")), 2);
 }
 
+TEST(Overlap, Fp8MagnitudesTravelDuringTheNextPass) {
+  TrainConfig config = six_layers({.dp = 2}, 2);
+  config.execution.fp8.emplace();
+  const std::vector<double> work = work_during(timeline_of(config), "the fp8 magnitudes");
+  EXPECT_EQ(work.size(), 2 * 2 + 1);
+  EXPECT_EQ(exposed(work), 2);  // Those of the last gradients and of the weights end the step.
+}
+
 TEST(Overlap, ForwardTensorParallelCollectivesRunBesideTheirProducts) {
   TrainConfig config = six_layers({.tp = 2}, 1);
   config.skip_training = true;

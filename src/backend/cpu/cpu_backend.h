@@ -3,7 +3,7 @@
 #include <optional>
 
 #include "backend/cpu/bf16_units.h"
-#include "backend/cpu/team.h"
+#include "backend/cpu/row_blocks.h"
 #include "backend/host_backend.h"
 
 namespace bevatron::cpu {
@@ -32,8 +32,6 @@ class CpuBackend final : public HostBackend {
   BEVATRON_FOR_EACH_OP(BEVATRON_DECLARE)
 #undef BEVATRON_DECLARE
 
-  /// Rows per partial sum. It depends only on the shape, which fixes the order of summation.
-  static int64_t rows_per_partial(Shape shape);
   /// Adds up fp32 `partials`, which hold a row for each task of an earlier pass, in order.
   void sum_partials(const Tensor& partials, const GradientSink& out);
 

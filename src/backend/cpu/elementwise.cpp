@@ -21,20 +21,6 @@ void for_runs(Team& team, Shape shape, bool contiguous, const Body& body) {
   }
 }
 
-void rotate_interleaved(float* x, int64_t heads, int64_t head_size, const float* cos_sin,
-                        int64_t pairs, float sign) {
-  for (float* head = x; head < x + heads * head_size; head += head_size) {
-#pragma omp simd
-    for (int64_t j = 0; j < pairs; ++j) {
-      const float first = head[2 * j];
-      const float second = head[2 * j + 1];
-      const float sin = sign * cos_sin[pairs + j];
-      head[2 * j] = first * cos_sin[j] - second * sin;
-      head[2 * j + 1] = second * cos_sin[j] + first * sin;
-    }
-  }
-}
-
 }  // namespace
 
 std::string CpuBackend::description() const {
@@ -83,36 +69,46 @@ void CpuBackend::compute(const Copy& op) {
 }
 
 void CpuBackend::compute(const DropoutAdd& op) {
-  const int64_t width = op.out.cols();
-  team_.for_rows(op.out.shape(), [&](Worker& worker, int64_t first, int64_t end) {
-    const float* bias = worker.read_vector(op.bias);
-    float* x = worker.scratch_for(op.x, width);
-    float* residual = worker.scratch_for(op.residual, width);
-    float* buffer = worker.scratch_for(op.out, width);
-    for (int64_t row = first; row < end; ++row) {
-      float* out = Worker::output(op.out, row, buffer);
-      RowDropout dropout = dropout_of(op.dropout, row);
-      dropout.keep_scale *= op.scale;
-      dropout.first = static_cast<uint32_t>(op.first_col);
-      worker.kernels.row.dropout_add(worker.read_row(op.x, row, x), bias,
-                                     worker.read_row(op.residual, row, residual), dropout, out,
-                                     width);
-      worker.write_row(out, op.out, row);
-    }
+  const RowDropout dropout{op.dropout.key, static_cast<uint32_t>(op.first_col),
+                           op.dropout.threshold(), op.dropout.keep_scale() * op.scale};
+  const RowType type(team_.kernels(), {&op.x, &op.bias, &op.residual, &op.out});
+  PartialSums sums(*this, op.out.shape(), {op.out_sum});
+  sums.run(team_, type, [&](RowBlock& block) {
+    block.kernels.dropout_add(
+        {.shape = {block.rows, op.out.cols()},
+         .x = block.read(op.x),
+         .bias = block.read_vector(op.bias),
+         .residual = block.read(op.residual),
+         .out = block.write(op.out),
+         .dropout = dropout,
+         .token_keys = op.dropout ? block.per_row<int64_t>(op.dropout.token_keys) : nullptr,
+         .out_sums = sums.of(block, 0)});
   });
 }
 
 void CpuBackend::compute(const Rotation& op) {
-  const auto positions = op.positions.values<int32_t>();
-  const auto turn = op.interleaved ? rotate_interleaved : team_.kernels().row.rotate;
-  team_.for_rows(op.x.shape(), [&](Worker& worker, int64_t first, int64_t end) {
-    float* buffer = worker.scratch_for(op.x, op.x.cols());
-    for (int64_t row = first; row < end; ++row) {
-      worker.read_row(op.x, row, buffer);
-      float* values = Worker::output(op.x, row, buffer);
-      turn(values, op.x.cols() / op.head_size, op.head_size, op.table.data<float>(positions[row]),
-           op.table.cols() / 2, op.inverse ? -1 : 1);
-      worker.write_row(values, op.x, row);
+  const int64_t pairs = op.table.cols() / 2;
+  for_blocks(team_, RowType(team_.kernels(), {&op.x}), op.x.shape(), [&](RowBlock& block) {
+    const TypedRows x = block.modify(op.x);
+    const int32_t* positions = block.per_row<int32_t>(op.positions);
+    float* by_element = op.interleaved ? block.worker.scratch(4 * pairs) : nullptr;
+    for (int64_t r = 0; r < block.rows; ++r) {
+      const float* angles = op.table.data<float>(positions[r]);
+      RotationRow row{
+          x.row<void>(r), x.stride,       op.x.cols() / op.head_size, op.head_size, pairs,
+          angles,         angles + pairs, op.inverse ? -1.0F : 1.0F};
+      if (!op.interleaved) {
+        block.kernels.rotate_halves(row);
+        continue;
+      }
+#pragma omp simd
+      for (int64_t j = 0; j < 2 * pairs; ++j) {
+        by_element[2 * j] = j < pairs ? angles[j] : -angles[j];
+        by_element[2 * j + 1] = angles[j];
+      }
+      row.cos = by_element;
+      row.sin = by_element + 2 * pairs;
+      block.kernels.rotate_neighbours(row);
     }
   });
 }

@@ -8,16 +8,18 @@ void CpuBackend::compute(const GatherRows& op) {
   require(op.lookup.table.dtype() == op.out.dtype(), "gather_rows: the types differ");
   const auto ids = op.lookup.ids.values<int32_t>();
   const int64_t row_bytes = op.out.cols() * size_of(op.out.dtype());
-  team_.for_rows(op.out.shape(), [&](Worker& /*worker*/, int64_t first, int64_t end) {
-    for (int64_t token = first; token < end; ++token) {
-      const int64_t row = ids[token] - op.lookup.first_id;
-      if (row >= 0 && row < op.lookup.table.rows()) {
-        std::memcpy(op.out.address(token), op.lookup.table.address(row), row_bytes);
-      } else {
-        std::memset(op.out.address(token), 0, row_bytes);
-      }
-    }
-  });
+  team_.for_ranges(op.out.rows(), rows_per_task(op.out.shape()),
+                   [&](Worker& /*worker*/, int64_t first, int64_t end) {
+                     for (int64_t token = first; token < end; ++token) {
+                       const int64_t row = ids[token] - op.lookup.first_id;
+                       if (row >= 0 && row < op.lookup.table.rows()) {
+                         std::memcpy(op.out.address(token), op.lookup.table.address(row),
+                                     row_bytes);
+                       } else {
+                         std::memset(op.out.address(token), 0, row_bytes);
+                       }
+                     }
+                   });
 }
 
 void CpuBackend::compute(const ScatterAddRows& op) {
@@ -25,7 +27,7 @@ void CpuBackend::compute(const ScatterAddRows& op) {
   const Tensor& table = op.lookup.table;
   // Each row of the table belongs to one task, which meets its tokens in order.
   const int64_t tasks =
-      std::min<int64_t>(team_.size(), ceil_div(op.rows.count(), Team::kTaskElements));
+      std::min<int64_t>(team_.size(), ceil_div(op.rows.count(), Team::kTaskElements / 4));
   team_.for_tasks(tasks, [&](Worker& worker, int64_t task) {
     float* values = worker.scratch_for(op.rows, op.rows.cols());
     float* buffer = worker.scratch_for(table, op.rows.cols());

@@ -87,16 +87,28 @@ void CpuBackend::compute(const RoundToFp8& op) {
 }
 
 void CpuBackend::compute(const Quantize& op) {
-  const float factor = op.out ? *op.scale.data<float>() : 1;
+  constexpr int64_t kTurnedRows = 32;
+  const float factor = op.scale ? *op.scale.data<float>() : 1;
+  const Tensor& result = op.out ? op.out : op.transposed;
+  const int64_t cols = op.x.cols();
   const Tensor row_maxima = empty(DType::f32, {op.x.rows()});
   const auto maxima = row_maxima.values<float>();
-  team_.for_rows(op.x.shape(), [&](Worker& worker, int64_t first, int64_t end) {
-    float* buffer = worker.scratch_for(op.x, op.x.cols());
-    void* unwanted = op.out ? nullptr : worker.scratch(op.x.cols());
+  const int64_t step = op.transposed ? kTurnedRows : rows_per_task(op.x.shape());
+  team_.for_ranges(op.x.rows(), step, [&](Worker& worker, int64_t first, int64_t end) {
+    float* buffer = worker.scratch_for(op.x, cols);
+    const TypedRows codes =
+        op.out ? TypedRows{op.out.address(first), op.out.row_stride() * size_of(op.out.dtype())}
+               : TypedRows{reinterpret_cast<std::byte*>(
+                               worker.scratch(op.transposed ? kTurnedRows * cols : cols)),
+                           op.transposed ? cols : 0};
     for (int64_t row = first; row < end; ++row) {
-      maxima[row] = worker.kernels.convert.quantize(
-          worker.read_row(op.x, row, buffer), factor, op.out ? op.out.dtype() : DType::f32,
-          op.out ? op.out.address(row) : unwanted, op.x.cols());
+      maxima[row] = worker.kernels.convert.quantize(worker.read_row(op.x, row, buffer), factor,
+                                                    result ? result.dtype() : DType::f32,
+                                                    codes.row<void>(row - first), cols);
+    }
+    for (int64_t c = 0; op.transposed && c < cols; ++c) {
+      std::byte* column = op.transposed.address(c, first);
+      for (int64_t r = 0; r < end - first; ++r) column[r] = codes.row<std::byte>(r)[c];
     }
   });
   if (!op.amax) return;

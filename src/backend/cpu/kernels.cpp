@@ -1,6 +1,7 @@
 #include "backend/cpu/kernels.h"
 
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -31,9 +32,12 @@ namespace {
 
 #include "backend/cpu/simd/pairs-inl.h"
 
-#include "backend/cpu/simd/activation-inl.h"
 #include "backend/cpu/simd/convert-inl.h"
+#include "backend/cpu/simd/twins-inl.h"
+
+#include "backend/cpu/simd/activation-inl.h"
 #include "backend/cpu/simd/delta-inl.h"
+#include "backend/cpu/simd/norm-inl.h"
 #include "backend/cpu/simd/product-inl.h"
 #include "backend/cpu/simd/rows-inl.h"
 #include "backend/cpu/simd/softmax-inl.h"
@@ -41,13 +45,14 @@ namespace {
 #include "backend/cpu/simd/attention-inl.h"
 #include "backend/cpu/simd/divergence-inl.h"
 #include "backend/cpu/simd/in-place-inl.h"
+#include "backend/cpu/simd/typed-inl.h"
 
 constexpr Kernels kKernels{
     .product = {kLanes, kPanelWidth, multiply, pack, pack_transposed, pack_stripes,
                 multiply_in_place, multiply_mirrored, dot_pairs, multiply_in_registers},
     .convert = {widen, narrow, quantize, pair_rows},
-    .row = {dropout_add, activation, activation_backward, norm, norm_backward, dot, scale,
-            scale_backward, rotate, normal, sum_squares, adamw},
+    .row = {dropout_add, dot, scale, scale_backward, normal, sum_squares, adamw},
+    .typed = kKernelsByType,
     .softmax = {softmax_stats, adjust_logits, exp_slope, attention_weights, attention_finish,
                 attention_gradient},
     .divergence = {divergence_sums, divergence_gradient},

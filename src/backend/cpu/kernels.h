@@ -5,12 +5,14 @@
 #include <string_view>
 #include <vector>
 
+#include "backend/cpu/typed_kernels.h"
 #include "base/random.h"
 #include "ops/options.h"
 #include "tensor/tensor.h"
 
 // The single-threaded leaf routines of the CPU backend, compiled once for each SIMD target. All
-// but `widen` and `narrow` see only fp32; tiling, threads and element types are the callers' job.
+// but the conversions and the typed kernels see only fp32; tiling, threads and element types are
+// the callers' job.
 
 namespace bevatron::cpu {
 
@@ -103,14 +105,6 @@ struct MirroredProduct {
   int64_t upcoming_step = 0;
 };
 
-/// The dropout of one row, from element `first` of its stream on. Threshold 0 keeps everything.
-struct RowDropout {
-  RandomKey key;
-  uint32_t first = 0;
-  uint32_t threshold = 0;
-  float keep_scale = 1;
-};
-
 /// The running maximum and denominator of an online softmax.
 struct SoftmaxState {
   float max;
@@ -129,22 +123,12 @@ struct ScoreStripe {
   float soft_cap;              ///< What the scores have been capped at, or 0.
 };
 
-struct ActivationRowBackward {
-  const float* x;
-  const float* factor;  ///< Optional.
-  const float* out_grad;
-  float* x_grad;
-  float* factor_grad;
-};
-
-struct NormRowBackward {
+struct ScaleRowBackward {
   const float* x;
   const float* gain;
   const float* out_grad;
-  const float* addend;  ///< Optional.
   float* x_grad;
-  float* gain_grad;  ///< These two are added to.
-  float* bias_grad;
+  float* gain_grad;  ///< It is added to.
 };
 
 struct AdamRow {
@@ -197,22 +181,13 @@ struct RowKernels {
   /// out = residual + dropout(x + bias); bias and residual are optional.
   void (*dropout_add)(const float* x, const float* bias, const float* residual,
                       const RowDropout& dropout, float* out, int64_t n);
-  /// For a kind that is not gated; the factor is optional.
-  void (*activation)(Activation kind, const float* x, const float* factor, float* out, int64_t n);
-  void (*activation_backward)(Activation kind, const ActivationRowBackward& row, int64_t n);
-  void (*norm)(const NormOptions& options, const float* x, const float* gain, const float* bias,
-               float* out, int64_t n);
-  void (*norm_backward)(const NormOptions& options, const NormRowBackward& row, int64_t n);
   /// The sum of a * b * gain; gain is optional.
   float (*dot)(const float* a, const float* b, const float* gain, int64_t n);
   /// out = x * factor * gain + addend; addend is optional.
   void (*scale)(const float* x, float factor, const float* gain, const float* addend, float* out,
                 int64_t n);
-  /// x_grad = factor * (gain * out_grad - x * factor * aligned); no addend and no bias.
-  void (*scale_backward)(const NormRowBackward& row, float factor, float aligned, int64_t n);
-  /// Turns the pairs (x[j], x[j + pairs]) of `heads` heads by the angles, times sign.
-  void (*rotate)(float* x, int64_t heads, int64_t head_size, const float* cos_sin, int64_t pairs,
-                 float sign);
+  /// x_grad = factor * (gain * out_grad - x * factor * aligned)
+  void (*scale_backward)(const ScaleRowBackward& row, float factor, float aligned, int64_t n);
   /// Normal values for elements `first` on of the key's stream.
   void (*normal)(RandomKey key, uint32_t first, float deviation, float* out, int64_t n);
   float (*sum_squares)(const float* x, int64_t n);
@@ -312,6 +287,7 @@ struct Kernels {
   ProductKernels product;
   ConvertKernels convert;
   RowKernels row;
+  KernelsByType typed;
   SoftmaxKernels softmax;
   DivergenceKernels divergence;
   DeltaKernels delta;

@@ -1,5 +1,6 @@
 #include <cmath>
 #include <limits>
+#include <numeric>
 
 #include "backend/cpu/cpu_backend.h"
 
@@ -12,7 +13,7 @@ int64_t label_column(const LogitShard& shard, int64_t token) {
   return col >= 0 && col < shard.logits.cols() ? col : -1;
 }
 
-/// A token's statistics over the whole vocabulary.
+/// A token's statistics over the whole vocabulary, or over one shard.
 struct Softmax {
   float max = -std::numeric_limits<float>::infinity();
   double exp_sum = 0;
@@ -32,11 +33,67 @@ Softmax combine_shards(const Tensor& stats, int64_t token, int64_t tokens) {
   return whole;
 }
 
-/// The slope of the adjustment at x.
-float logit_slope(const LogitOptions& options, float x) {
-  const double share = options.soft_cap > 0 ? std::tanh(options.scale * x / options.soft_cap) : 0;
-  return static_cast<float>(options.scale * (1 - share * share));
-}
+/// The adjustment of a product that has been scaled already, and its slope by the product.
+struct Capped {
+  Capped(const LogitOptions& options, double scaled) : logit(scaled), slope(options.scale) {
+    if (options.soft_cap <= 0) return;
+    const double share = std::tanh(scaled / options.soft_cap);
+    logit = options.soft_cap * share;
+    slope *= 1 - share * share;
+  }
+
+  double logit;
+  double slope;
+};
+
+/// One token's row of a shard.
+class LogitRow {
+ public:
+  LogitRow(const RowBlock& block, const LogitShard& shard, TypedRows rows, int64_t index)
+      : block_(block),
+        options_(shard.options),
+        values_(rows.row<std::byte>(index)),
+        ids_(shard.logits.cols()),
+        label_(label_column(shard, block.first + index)) {}
+
+  /// The optional `terms` are those that write_gradient() takes.
+  Softmax measure(float* terms) const {
+    if (ids_ == 0) return {};
+    const float largest = block_.kernels.largest(values_, static_cast<float>(options_.scale), ids_);
+    const auto max = static_cast<float>(Capped(options_, largest).logit);
+    return {max, find_terms(max, terms), label_ >= 0 ? label().logit : 0};
+  }
+
+  double find_terms(float max, float* terms) const {
+    return block_.kernels.exponentials(options_, values_, max, terms, ids_);
+  }
+
+  void write_gradient(const Softmax& softmax, const float* terms, double weight) const {
+    float at_label = 0;
+    if (label_ >= 0) {
+      const Capped own = label();
+      at_label = static_cast<float>(weight * own.slope *
+                                    (std::exp(own.logit - softmax.max) / softmax.exp_sum - 1));
+    }
+    block_.kernels.store_scaled(terms, static_cast<float>(weight / softmax.exp_sum), values_, ids_);
+    if (label_ >= 0) convert().narrow(&at_label, {1, 1}, block_.dtype, label_address(), 1);
+  }
+
+ private:
+  const ConvertKernels& convert() const { return block_.worker.kernels.convert; }
+  std::byte* label_address() const { return values_ + label_ * size_of(block_.dtype); }
+  Capped label() const {
+    float product = 0;
+    convert().widen(block_.dtype, label_address(), 1, {1, 1}, &product);
+    return {options_, static_cast<float>(options_.scale) * product};
+  }
+
+  const RowBlock& block_;
+  const LogitOptions& options_;
+  std::byte* values_;
+  int64_t ids_;
+  int64_t label_;
+};
 
 }  // namespace
 
@@ -55,54 +112,43 @@ void CpuBackend::compute(const AdjustLogits& op) {
 
 void CpuBackend::compute(const SoftmaxStats& op) {
   const Tensor& logits = op.shard.logits;
-  team_.for_rows(logits.shape(), [&](Worker& worker, int64_t first, int64_t end) {
-    float* buffer = worker.scratch(logits.cols());
-    for (int64_t token = first; token < end; ++token) {
-      const float* row = worker.read_row(logits, token, buffer);
-      if (op.shard.options.changes_logits()) {
-        worker.kernels.softmax.adjust(op.shard.options, row, buffer, logits.cols());
-        row = buffer;
-      }
-      const SoftmaxState state = worker.kernels.softmax.stats(row, logits.cols());
-      const int64_t label = label_column(op.shard, token);
-      auto* out = op.stats.data<float>(token);
-      out[stat_max] = state.max;
-      out[stat_exp_sum] = state.sum;
-      out[stat_label_logit] = label >= 0 ? row[label] : 0;
+  for_blocks(team_, RowType(team_.kernels(), {&logits}), logits.shape(), [&](RowBlock& block) {
+    const TypedRows rows = block.read(logits);
+    for (int64_t r = 0; r < block.rows; ++r) {
+      const Softmax softmax = LogitRow(block, op.shard, rows, r).measure(nullptr);
+      auto* out = op.stats.data<float>(block.first + r);
+      out[stat_max] = softmax.max;
+      out[stat_exp_sum] = static_cast<float>(softmax.exp_sum);
+      out[stat_label_logit] = static_cast<float>(softmax.label_logit);
     }
   });
 }
 
 void CpuBackend::compute(const CrossEntropy& op) {
   const Tensor& logits = op.shard.logits;
-  const auto mask = op.mask.values<float>();
-  constexpr int64_t kTokensPerTask = 16;
-  sum_ranges(
-      logits.rows(), kTokensPerTask, op.total, [&](Worker& worker, int64_t first, int64_t end) {
-        float* buffer = worker.scratch_for(logits, logits.cols());
-        double loss = 0;
-        for (int64_t token = first; token < end; ++token) {
-          const Softmax softmax = combine_shards(op.stats, token, logits.rows());
-          const double term =
-              mask[token] != 0
-                  ? mask[token] * (std::log(softmax.exp_sum) + softmax.max - softmax.label_logit)
-                  : 0;
-          loss += term;
-          if (op.losses) *op.losses.data<double>(token) = term;
-          if (!op.gradient) continue;
-          const float weight = mask[token] * op.gradient_scale;
-          const float* values = worker.read_row(logits, token, buffer);
-          const int64_t label = label_column(op.shard, token);
-          const float label_slope = label >= 0 ? logit_slope(op.shard.options, values[label]) : 0;
-          float* row = Worker::output(logits, token, buffer);
-          worker.kernels.softmax.exp_slope(op.shard.options, values, softmax.max,
-                                           static_cast<float>(weight / softmax.exp_sum), row,
-                                           logits.cols());
-          if (label >= 0) row[label] -= weight * label_slope;
-          worker.write_row(row, logits, token);
-        }
-        return loss;
-      });
+  const Tensor losses = op.losses ? op.losses : empty(DType::f64, {logits.rows()});
+  for_blocks(team_, RowType(team_.kernels(), {&logits}), logits.shape(), [&](RowBlock& block) {
+    TypedRows rows;
+    if (op.gradient || !op.stats) rows = op.gradient ? block.modify(logits) : block.read(logits);
+    // The exponentials wait here for their sum, so that each is computed once.
+    float* terms =
+        op.gradient ? block.worker.scratch(round_up(logits.cols(), kColumnGroup)) : nullptr;
+    for (int64_t r = 0; r < block.rows; ++r) {
+      const int64_t token = block.first + r;
+      const LogitRow row(block, op.shard, rows, r);
+      const Softmax softmax =
+          op.stats ? combine_shards(op.stats, token, logits.rows()) : row.measure(terms);
+      const float weight = *op.mask.data<float>(token);
+      *losses.data<double>(token) =
+          weight != 0 ? weight * (std::log(softmax.exp_sum) + softmax.max - softmax.label_logit)
+                      : 0;
+      if (!op.gradient) continue;
+      if (op.stats) row.find_terms(softmax.max, terms);
+      row.write_gradient(softmax, terms, weight * op.gradient_scale);
+    }
+  });
+  const auto terms = losses.values<double>();
+  *op.total.data<double>() += std::accumulate(terms.begin(), terms.end(), 0.0);
 }
 
 }  // namespace bevatron::cpu

@@ -4,15 +4,25 @@
 
 namespace bevatron::cpu {
 
-int64_t CpuBackend::rows_per_partial(Shape shape) {
-  constexpr int64_t kMaxPartials = 128;
-  return std::max({int64_t{32}, ceil_div(Team::kTaskElements, std::max<int64_t>(shape.cols, 1)),
-                   ceil_div(shape.rows, kMaxPartials)});
+namespace {
+
+/// What both passes have.
+template <class Op>
+NormRows norm_rows_of(const Op& op, RowBlock& block) {
+  return {.options = op.options,
+          .shape = {block.rows, op.x.cols()},
+          .run = op.gain.count(),
+          .x = block.read(op.x),
+          .gain = block.read_vector(op.gain),
+          .bias = block.read_vector(op.bias),
+          .out = block.write(op.out)};
 }
+
+}  // namespace
 
 void CpuBackend::sum_partials(const Tensor& partials, const GradientSink& out) {
   if (!out.sum) return;
-  const int64_t step = round_up(ceil_div(4 * Team::kTaskElements, partials.rows() + 1), 16);
+  const int64_t step = round_up(ceil_div(Team::kTaskElements / 2, partials.rows() + 1), 16);
   team_.for_ranges(partials.cols(), step, [&](Worker& worker, int64_t first, int64_t end) {
     float* sum = out.sum.data<float>() + first;
     if (!out.accumulate) std::fill_n(sum, end - first, 0.0F);
@@ -22,72 +32,46 @@ void CpuBackend::sum_partials(const Tensor& partials, const GradientSink& out) {
   });
 }
 
+// Its tasks divide the columns too, since a few rows may be very long.
 void CpuBackend::compute(const SumRows& op) {
-  const int64_t step = rows_per_partial(op.x.shape());
-  const Tensor partials = empty(DType::f32, {ceil_div(op.x.rows(), step), op.x.cols()});
-  team_.for_ranges(op.x.rows(), step, [&](Worker& worker, int64_t first, int64_t end) {
-    float* buffer = worker.scratch_for(op.x, op.x.cols());
-    auto* sum = partials.data<float>(first / step);
-    std::fill_n(sum, op.x.cols(), 0.0F);
-    for (int64_t row = first; row < end; ++row) {
-      worker.add(worker.read_row(op.x, row, buffer), sum, op.x.cols());
-    }
+  if (!op.out.sum) return;
+  constexpr int64_t kCols = 4096;
+  const RowType type(team_.kernels(), {&op.x});
+  const PartialSums sums(*this, op.x.shape(), {op.out});
+  const int64_t pieces = ceil_div(op.x.cols(), kCols);
+  team_.for_tasks(ceil_div(op.x.rows(), sums.step()) * pieces, [&](Worker& worker, int64_t task) {
+    const int64_t first = task / pieces * sums.step();
+    const int64_t col = task % pieces * kCols;
+    const Tensor piece = op.x.slice_cols(col, std::min(kCols, op.x.cols() - col));
+    float* own = sums.of(task / pieces, 0) + col;
+    std::fill_n(own, round_up(piece.cols(), kColumnGroup), 0.0F);
+    for_blocks(worker, type, first, std::min(first + sums.step(), piece.rows()), piece.cols(),
+               [&](RowBlock& block) {
+                 block.kernels.sum_rows(block.read(piece), {block.rows, piece.cols()}, own);
+               });
   });
-  sum_partials(partials, op.out);
+  sums.finish(team_, type);
 }
 
 void CpuBackend::compute(const Normalize& op) {
-  const int64_t run = op.gain.count();
-  team_.for_rows(op.x.shape(), [&](Worker& worker, int64_t first, int64_t end) {
-    const float* gains = worker.read_vector(op.gain);
-    const float* biases = worker.read_vector(op.bias);
-    float* input = worker.scratch_for(op.x, op.x.cols());
-    float* buffer = worker.scratch_for(op.out, op.x.cols());
-    for (int64_t row = first; row < end; ++row) {
-      float* values = Worker::output(op.out, row, buffer);
-      const float* x = worker.read_row(op.x, row, input);
-      for (int64_t at = 0; at < op.x.cols(); at += run) {
-        worker.kernels.row.norm(op.options, x + at, gains, biases, values + at, run);
-      }
-      worker.write_row(values, op.out, row);
-    }
-  });
+  for_blocks(team_, RowType(team_.kernels(), {&op.x, &op.gain, &op.bias, &op.out}), op.x.shape(),
+             [&](RowBlock& block) { block.kernels.norm(norm_rows_of(op, block)); });
 }
 
 void CpuBackend::compute(const NormBackward& op) {
-  const int64_t width = op.x.cols();
-  const int64_t run = op.gain.count();
-  const int64_t step = rows_per_partial(op.x.shape());
-  const Tensor partials = empty(DType::f32, {ceil_div(op.x.rows(), step), 2 * run});
-  team_.for_ranges(op.x.rows(), step, [&](Worker& worker, int64_t first, int64_t end) {
-    const float* gain = worker.read_vector(op.gain);
-    float* x = worker.scratch_for(op.x, width);
-    float* out_grad = worker.scratch_for(op.out_grad, width);
-    float* addend = worker.scratch_for(op.addend, width);
-    float* buffer = worker.scratch_for(op.x_grad, width);
-    auto* sums = partials.data<float>(first / step);
-    std::fill_n(sums, 2 * run, 0.0F);
-    for (int64_t row = first; row < end; ++row) {
-      float* x_grad = Worker::output(op.x_grad, row, buffer);
-      const float* x_row = worker.read_row(op.x, row, x);
-      const float* out_grad_row = worker.read_row(op.out_grad, row, out_grad);
-      const float* addend_row = worker.read_row(op.addend, row, addend);
-      for (int64_t at = 0; at < width; at += run) {
-        worker.kernels.row.norm_backward(op.options,
-                                         {.x = x_row + at,
-                                          .gain = gain,
-                                          .out_grad = out_grad_row + at,
-                                          .addend = op.addend ? addend_row + at : nullptr,
-                                          .x_grad = x_grad + at,
-                                          .gain_grad = sums,
-                                          .bias_grad = sums + run},
-                                         run);
-      }
-      worker.write_row(x_grad, op.x_grad, row);
-    }
+  const RowType type(team_.kernels(),
+                     {&op.x, &op.gain, &op.bias, &op.out, &op.out_grad, &op.addend, &op.x_grad});
+  PartialSums sums(*this, op.x.shape(), {op.gain_grad, op.bias_grad, op.addend_sum});
+  sums.run(team_, type, [&](RowBlock& block) {
+    NormRows rows = norm_rows_of(op, block);
+    rows.out_grad = block.read(op.out_grad);
+    rows.addend = block.read(op.addend);
+    rows.x_grad = block.write(op.x_grad);
+    rows.gain_sums = sums.of(block, 0);
+    rows.bias_sums = sums.of(block, 1);
+    rows.addend_sums = sums.of(block, 2);
+    block.kernels.norm_backward(rows);
   });
-  sum_partials(partials.slice_cols(0, run), op.gain_grad);
-  sum_partials(partials.slice_cols(run, run), op.bias_grad);
 }
 
 }  // namespace bevatron::cpu

@@ -36,15 +36,26 @@ void CpuBackend::compute(const AdamStep& op) {
       .mean_rate = static_cast<float>(1 - op.beta1),
       .variance_rate = static_cast<float>(1 - op.beta2),
       .epsilon = static_cast<float>(op.epsilon)};
+  const auto update = [&](Worker& worker, int64_t first, int64_t end, bool decays) {
+    if (first >= end) return;
+    AdamRow row = whole;
+    row.master += first;
+    row.grad += first;
+    row.mean += first;
+    row.variance += first;
+    if (!decays) row.decay_factor = 1;
+    worker.kernels.row.adamw(row, end - first);
+    if (op.narrow) worker.write(row.master, op.narrow, 0, first, end - first);
+  };
   team_.for_ranges(op.master.count(), Team::kTaskElements,
                    [&](Worker& worker, int64_t first, int64_t end) {
-                     AdamRow row = whole;
-                     row.master += first;
-                     row.grad += first;
-                     row.mean += first;
-                     row.variance += first;
-                     worker.kernels.row.adamw(row, end - first);
-                     if (op.narrow) worker.write(row.master, op.narrow, 0, first, end - first);
+                     for (const ElementRuns::Run& run : op.undecayed.runs) {
+                       if (run.end <= first || run.first >= end) continue;
+                       update(worker, first, run.first, true);
+                       update(worker, std::max(first, run.first), std::min(run.end, end), false);
+                       first = run.end;
+                     }
+                     update(worker, first, end, true);
                    });
 }
 

@@ -13,7 +13,11 @@ float score_token(const Kernels& kernels, RouterScore kind, const float* logits,
       kernels.softmax.exp_slope({}, logits, state.max, 1 / state.sum, scores, experts);
       break;
     case RouterScore::sigmoid:
-      kernels.row.activation(Activation::sigmoid, logits, nullptr, scores, experts);
+      std::copy_n(logits, experts, scores);
+      kernels.typed.f32->activate({.kind = Activation::sigmoid,
+                                   .shape = {1, experts},
+                                   .x = {reinterpret_cast<std::byte*>(scores)},
+                                   .out = {reinterpret_cast<std::byte*>(scores)}});
       break;
     case RouterScore::sqrt_softplus:
       std::transform(logits, logits + experts, scores, router_rows::sqrt_softplus);

@@ -24,9 +24,24 @@ void check_long_sums(Trial& t) {
     const Tensor x = t.matrix(shape);
     const Tensor gain = t.vector(shape.cols);
     t.run(Normalize{{}, x, gain, t.vector(shape.cols), t.matrix(shape)});
-    t.run(NormBackward{{}, x, gain, t.matrix(shape), {}, t.matrix(shape), sink(), sink()});
+    t.run(NormBackward{{},
+                       x,
+                       gain,
+                       t.matrix(shape),
+                       t.matrix(shape),
+                       t.matrix(shape),
+                       sink(),
+                       sink(),
+                       sink(),
+                       t.matrix(shape),
+                       t.vector(shape.cols)});
     const LogitShard logits{x, t.dense(DType::i32, {shape.rows}, 0, 16)};
     t.run(SoftmaxStats{logits, t.dense(DType::f32, {shape.rows, stat_count}, 0, 1)});
+    t.run(CrossEntropy{{t.matrix(shape), logits.labels},
+                       {},
+                       t.dense(DType::f32, {shape.rows}, 0, 1),
+                       t.list(DType::f64, {0}),
+                       true});
     t.run(ChannelScale{x, t.dense(DType::f32, {shape.cols}, -1, 1), {}, x, t.matrix(shape)});
   }
 }
@@ -56,7 +71,7 @@ void check_linear(Trial& t, int64_t tokens, Shape weight_shape, const MakeOperan
   const auto [grad, grad_scale] = operand(out_shape, DType::e5m2, 4096);
   const Tensor sums = t.matrix(DType::f32, weight_shape);
   t.run(Matmul{x, weight, t.matrix(out_shape), false, true, t.vector(out_shape.cols),
-               t.matrix(out_shape), x_scale, weight_scale});
+               t.matrix(out_shape), x_scale, weight_scale, ProductRole::forward});
   t.run(
       Matmul{grad, weight, t.matrix(input_shape), false, false, {}, {}, grad_scale, weight_scale});
   t.run(Matmul{grad, x, sums, true, false, {}, sums, grad_scale, x_scale});

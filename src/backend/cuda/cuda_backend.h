@@ -32,7 +32,9 @@ class CudaBackend : public AsyncBackend {
   /// Room for each strip's share of a sum over the rows of x; absent if the sum is not wanted.
   /// Where x has several runs of columns as wide as the sum, each has strips of its own.
   Tensor strips_for(const Tensor& x, const GradientSink& sink);
-  void sum_strips(const Tensor& strips, const GradientSink& sink);
+  /// Up to three sums in one launch. The strips of those that are wanted have one shape.
+  void sum_strips(std::initializer_list<std::pair<Tensor, GradientSink>> sums);
+  void sum_strips(const Tensor& strips, const GradientSink& sink) { sum_strips({{strips, sink}}); }
   void measure(const Tensor& x, bool count_zeros, const Tensor& total);
 
   Site site_;

@@ -62,15 +62,20 @@ void CudaBackend::compute(const Copy& op) {
 }
 
 void CudaBackend::compute(const DropoutAdd& op) {
-  const bool flat = !op.bias && !op.dropout && all_contiguous({&op.x, &op.residual, &op.out});
-  launch(kernels::DropoutAdd{view_of(op.x, flat),
-                             as_row(op.bias),
-                             view_of(op.residual, flat),
-                             DropoutMask(op.dropout),
-                             view_of(op.out, flat),
-                             {},
-                             op.scale,
-                             op.first_col});
+  const bool flat =
+      !op.bias && !op.dropout && !op.out_sum.sum && all_contiguous({&op.x, &op.residual, &op.out});
+  const kernels::DropoutAdd kernel{view_of(op.x, flat),
+                                   as_row(op.bias),
+                                   view_of(op.residual, flat),
+                                   DropoutMask(op.dropout),
+                                   view_of(op.out, flat),
+                                   {},
+                                   op.scale,
+                                   op.first_col};
+  if (!op.out_sum.sum) return launch(kernel);
+  const Tensor strips = strips_for(op.out, op.out_sum);
+  launch(kernels::DropoutAddStrips{kernel, strips});
+  sum_strips(strips, op.out_sum);
 }
 
 void CudaBackend::compute(const Activate& op) {
@@ -86,8 +91,15 @@ void CudaBackend::compute(const ActivateBackward& op) {
     launch(kernels::RowScaleGradient{op.kind, op.x, op.factor, op.out_grad, limits,
                                      array_of<float>(op.row_scales_grad)});
   }
-  launch(kernels::ActivateBackward{op.kind, op.x, op.factor, op.out_grad, op.x_grad, op.factor_grad,
-                                   limits, array_of<float>(op.row_scales)});
+  const kernels::ActivateBackward kernel{
+      op.kind,   op.x,           op.factor, op.out_grad,
+      op.x_grad, op.factor_grad, limits,    array_of<float>(op.row_scales),
+      op.out};
+  if (!op.x_grad_sum.sum && !op.factor_grad_sum.sum) return launch(kernel);
+  const Tensor x_strips = strips_for(op.x, op.x_grad_sum);
+  const Tensor factor_strips = strips_for(op.x, op.factor_grad_sum);
+  launch(kernels::ActivateBackwardStrips{kernel, x_strips, factor_strips});
+  sum_strips({{x_strips, op.x_grad_sum}, {factor_strips, op.factor_grad_sum}});
 }
 
 void CudaBackend::compute(const Matmul& op) { products_.multiply(op); }
@@ -122,8 +134,13 @@ Tensor CudaBackend::strips_for(const Tensor& x, const GradientSink& sink) {
   return site_.aligned(DType::f32, {kernels::strips_in(x.rows()) * runs, width});
 }
 
-void CudaBackend::sum_strips(const Tensor& strips, const GradientSink& sink) {
-  if (sink.sum) launch(kernels::SumStrips{strips, as_row(sink.sum), sink.accumulate});
+void CudaBackend::sum_strips(std::initializer_list<std::pair<Tensor, GradientSink>> sums) {
+  kernels::SumStrips kernel;
+  require(sums.size() <= std::size(kernel.jobs), "too many sums for one launch");
+  for (const auto& [strips, sink] : sums) {
+    if (sink.sum) kernel.jobs[kernel.count++] = {strips, as_row(sink.sum), sink.accumulate};
+  }
+  if (kernel.count > 0) launch(kernel);
 }
 
 void CudaBackend::compute(const SumRows& op) {
@@ -144,6 +161,7 @@ void CudaBackend::compute(const Normalize& op) {
 void CudaBackend::compute(const NormBackward& op) {
   const Tensor gain_strips = strips_for(op.x, op.gain_grad);
   const Tensor bias_strips = strips_for(op.x, op.bias_grad);
+  const Tensor addend_strips = strips_for(op.x, op.addend_sum);
   const int64_t width = op.gain.count();
   const int64_t runs = op.x.cols() / width;
   const kernels::NormGradients operands{{op.options, runs},
@@ -153,8 +171,11 @@ void CudaBackend::compute(const NormBackward& op) {
                                         first_columns(op.addend, width),
                                         first_columns(op.x_grad, width),
                                         gain_strips,
-                                        bias_strips};
-  if (width <= kernels::NormBackwardOnce::kWidest) {
+                                        bias_strips,
+                                        addend_strips,
+                                        first_columns(op.out, width),
+                                        as_row(op.bias)};
+  if (width <= kernels::kWidestHeld) {
     launch(kernels::NormBackwardOnce{operands});
   } else {
     const Tensor scratch = empty(DType::u8, {op.x.rows() * runs, sizeof(kernels::RowMoments)});
@@ -162,8 +183,8 @@ void CudaBackend::compute(const NormBackward& op) {
     launch(kernels::NormBackwardRows{operands, moments});
     launch(kernels::NormBackwardStrips{operands, moments});
   }
-  sum_strips(gain_strips, op.gain_grad);
-  sum_strips(bias_strips, op.bias_grad);
+  sum_strips(
+      {{gain_strips, op.gain_grad}, {bias_strips, op.bias_grad}, {addend_strips, op.addend_sum}});
 }
 
 void CudaBackend::compute(const DotRows& op) {

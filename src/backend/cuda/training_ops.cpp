@@ -11,17 +11,14 @@ void CudaBackend::compute(const AdjustLogits& op) {
 }
 
 void CudaBackend::compute(const SoftmaxStats& op) {
-  launch(kernels::SoftmaxStats{kernels::SoftCap(op.shard.options), op.shard.logits,
-                               array_of<int32_t>(op.shard.labels), op.shard.first_id, op.stats});
+  launch(kernels::SoftmaxStats{kernels::Logits(op.shard), op.stats});
 }
 
 void CudaBackend::compute(const CrossEntropy& op) {
   const LogitShard& shard = op.shard;
   const Tensor losses = op.losses ? op.losses : empty(DType::f64, {shard.logits.rows()});
-  launch(kernels::CrossEntropy{kernels::SoftCap(shard.options), shard.logits,
-                               array_of<int32_t>(shard.labels), shard.first_id, op.stats,
-                               array_of<float>(op.mask), losses.data<double>(), op.gradient,
-                               op.gradient_scale});
+  launch(kernels::CrossEntropy{kernels::Logits(shard), op.stats, array_of<float>(op.mask),
+                               losses.data<double>(), op.gradient, op.gradient_scale});
   launch(kernels::AddToTotal{losses.data<double>(), losses.rows(), op.total.data<double>()});
 }
 
@@ -71,7 +68,8 @@ void CudaBackend::compute(const AdamStep& op) {
                         .step_size = single(op.lr / (1 - std::pow(op.beta1, op.step))),
                         .variance_correction = single(1 / (1 - std::pow(op.beta2, op.step))),
                         .epsilon = single(op.epsilon),
-                        .decay = single(op.lr * op.weight_decay)});
+                        .decay = single(op.lr * op.weight_decay),
+                        .undecayed = op.undecayed});
 }
 
 void CudaBackend::compute(const LinearUpdate& op) {
@@ -99,7 +97,9 @@ void CudaBackend::compute(const WidenNf4& op) {
 }
 
 void CudaBackend::compute(const Quantize& op) {
-  launch(kernels::Quantize{op.x, array_of<float>(op.scale), op.out, array_of<float>(op.amax)});
+  const kernels::Quantize plain{op.x, array_of<float>(op.scale), op.out, array_of<float>(op.amax)};
+  if (!op.transposed) return launch(plain);
+  launch(kernels::QuantizeTransposed{plain, op.transposed});
 }
 
 void CudaBackend::compute(const RoundToFp8& op) {

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "backend/cuda/host_gpu.h"
+#include "backend/same_bits.h"
 #include "backend/selftest.h"
 #include "tensor/host.h"
 
@@ -35,6 +36,11 @@ TEST(CudaBackend, EveryKernelRunsAndEveryOpMatchesItsReference) {
     EXPECT_TRUE(machine.kernels_run.contains(name)) << name;
   EXPECT_GT(machine.fp8_products, 0);
   EXPECT_GT(machine.fused_calls, 0);
+}
+
+TEST(CudaBackend, BackwardKernelsGiveSideResultsToTheBit) {
+  HostMachine machine;
+  test::expect_side_results_to_the_bit(*make_host_backend(machine));
 }
 
 TEST(CudaBackend, AmpereWidensFp8AndPadsItsStatistics) {

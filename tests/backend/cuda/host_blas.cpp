@@ -196,6 +196,10 @@ cublasStatus_t matmul(cublasLtHandle_t /*handle*/, cublasLtMatmulDesc_t operatio
   HostMachine& machine = *current_machine();
   const Problem p(operation, {a_layout, b_layout, c_layout, d_layout});
   machine.fp8_products += p.is_8_bit() ? 1 : 0;
+  if (get<int8_t>(operation, CUBLASLT_MATMUL_DESC_FAST_ACCUM) != 0) {
+    EXPECT_TRUE(p.is_8_bit());
+    ++machine.quick_products;
+  }
   EXPECT_TRUE(stream != nullptr && is_multiple(workspace, 256) && (c != d || p.c.ld == p.d.ld));
   EXPECT_TRUE(is_multiple(p.a_scale, 16) && is_multiple(p.b_scale, 16));
   const float scale = *static_cast<const float*>(alpha);

@@ -2,6 +2,7 @@
 
 #include <cstring>
 
+#include "backend/host_backend.h"
 #include "tensor/host.h"
 
 namespace bevatron::cuda {
@@ -28,14 +29,17 @@ class HostStream final : public Stream {
   explicit HostStream(HostMachine& machine) : machine_(machine) {}
   std::shared_ptr<Event> record() override { return std::make_shared<HostEvent>(machine_); }
   void wait(const Event& /*event*/) override {}
-  void copy(const Tensor& from, const Tensor& to) override { copy_on_host(from, to); }
+  void copy(const Tensor& from, const Tensor& to) override {
+    ++machine_.copies;
+    copy_on_host(from, to);
+  }
   void* handle() override { return this; }
 
  private:
   HostMachine& machine_;
 };
 
-class HostGpu final : public Gpu {
+class HostGpu : public Gpu {
  public:
   explicit HostGpu(HostMachine& machine)
       : machine_(machine),
@@ -59,6 +63,19 @@ class HostGpu final : public Gpu {
   HostMachine& machine_;
   GpuProperties properties_;
   HostStream compute_;
+};
+
+class IdleGpu final : public HostGpu {
+ public:
+  explicit IdleGpu(HostMachine& machine) : HostGpu(machine), launches_(machine.launches) {}
+
+  std::shared_ptr<std::byte> device_region(int64_t bytes) override {
+    return map_host_memory(bytes);
+  }
+  void launch(const Kernel& /*kernel*/) override { ++launches_; }
+
+ private:
+  int& launches_;
 };
 
 class BackendOnHost final : public CudaBackend {
@@ -86,6 +103,12 @@ std::unique_ptr<Backend> make_host_backend(HostMachine& machine, const CudaOptio
   return std::make_unique<BackendOnHost>(std::make_unique<HostGpu>(machine), host_blas(machine),
                                          machine.has_cudnn ? host_cudnn(machine) : nullptr, options,
                                          machine.log.log());
+}
+
+std::unique_ptr<Backend> make_idle_backend(HostMachine& machine) {
+  return std::make_unique<CudaBackend>(std::make_unique<IdleGpu>(machine), host_blas(machine),
+                                       host_cudnn(machine), CudaOptions{.may_fall_back = false},
+                                       machine.log.log());
 }
 
 }  // namespace bevatron::cuda

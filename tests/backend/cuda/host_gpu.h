@@ -33,7 +33,10 @@ struct HostMachine {
   Fault fault = Fault::none;
 
   std::set<std::string> kernels_run;
+  int launches = 0;
+  int copies = 0;
   int fp8_products = 0;
+  int quick_products = 0;  ///< Those with FAST_ACCUM.
   int waits = 0;
   std::vector<AttentionShape> plans;
   int fused_calls = 0;
@@ -49,6 +52,10 @@ struct HostMachine {
 
 /// Every tensor is its own allocation, so that AddressSanitizer sees its ends, and starts as NaN.
 std::unique_ptr<Backend> make_host_backend(HostMachine& machine, const CudaOptions& options = {});
+
+/// One that only counts what it is asked, so a model of any size takes no time and no memory. All
+/// that its ops would write stays zero. The machine's `queue` decides about the libraries' work.
+std::unique_ptr<Backend> make_idle_backend(HostMachine& machine);
 
 /// Runs a kernel now. Returns the name of its body and access, or nothing if it had no work.
 std::string run_on_host(const Kernel& kernel);

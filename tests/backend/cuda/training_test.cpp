@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <map>
+
 #include "backend/cuda/host_gpu.h"
 #include "train/rig.h"
 
@@ -109,7 +111,67 @@ TEST(CudaTraining, Fp8GptStaysOnTheFp8Units) {
   HostMachine machine;
   expect_training_as_on_cpu(machine, config, 1e-2);
   EXPECT_GT(machine.fp8_products, 0);
+  EXPECT_EQ(3 * machine.quick_products, machine.fp8_products);  // Only the forward ones.
   EXPECT_EQ(machine.log.warnings, "");
+}
+
+TEST(CudaTraining, Fp8OperandsAreTransposedAsTheyAreCast) {
+  TrainConfig config = test::small_gpt();
+  config.model.ffn_hidden = 32;
+  config.schedule.seq_length = 8;
+  config.execution.dtype = DType::bf16;
+  config.execution.fp8.emplace();
+  for (const bool keep : {false, true}) {  // Or else the weights still take a pass.
+    config.execution.keep_cheap_values = keep;
+    HostMachine machine;
+    expect_training_as_on_cpu(machine, config, 1e-2);
+    EXPECT_EQ(std::ranges::any_of(machine.kernels_run,
+                                  [](const std::string& name) {
+                                    return name.find("TransposeBytes") != std::string::npos;
+                                  }),
+              !keep);
+  }
+}
+
+// At its true size, and so with its true buckets and chunks of logits.
+TEST(CudaTraining, AStepOfGpt2TakesAtMost500Launches) {
+  // The stand-ins see calls, not NVIDIA's kernels. A product counts as one, and so does cuDNN's
+  // forward pass. Its backward pass counts as four: a clearing, two small kernels and the large
+  // one.
+  constexpr int kMoreInAttentionBackward = 3;
+  TrainConfig config = test::small_gpt();
+  config.model = {.layers = 12,
+                  .hidden = 768,
+                  .ffn_hidden = 3072,
+                  .heads = 12,
+                  .kv_groups = 12,
+                  .head_size = 64,
+                  .vocab_size = 50304,
+                  .max_positions = 1024,
+                  .hidden_dropout = 0,
+                  .attention_dropout = 0};
+  config.schedule = {.micro_batch = 16, .global_batch = 16, .seq_length = 1024};
+  config.optimizer.bucket_elements = BucketPolicy().elements;
+  config.execution.dtype = DType::bf16;
+  for (const bool keep : {false, true}) {
+    config.execution.keep_cheap_values = keep;
+    HostMachine machine;
+    std::map<std::string, int> calls;
+    std::map<std::string, int> step;
+    machine.queue = [&](const char* call, auto&&...) { ++calls[call]; };
+    train(*make_idle_backend(machine), config, [&] {
+      step = std::exchange(calls, {});
+      step["kernels"] = std::exchange(machine.launches, 0);
+      step["copies"] = std::exchange(machine.copies, 0);
+    });
+    EXPECT_EQ(step["cublasLtMatmul"], 3 * (4 * 12 + 4));  // The logits come in four chunks.
+    EXPECT_EQ(step["cudnnBackendExecute"], 2 * 12);
+    int launches = kMoreInAttentionBackward * 12;
+    for (const auto& [kind, count] : step) launches += count;
+    EXPECT_LE(launches, 500) << testing::PrintToString(step);
+    RecordProperty(keep ? "keeping" : "replaying",
+                   fmt::format("{} {}", launches, testing::PrintToString(step)));
+  }
 }
 
 }  // namespace

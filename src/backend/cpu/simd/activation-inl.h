@@ -1,32 +1,50 @@
-// Activation functions and their derivatives.
+// Activation functions and their derivatives. `Narrow` results need fewer digits.
+
+/// 1 / (1 + 2^x). It may lose a NaN, which its callers get back when they multiply by their input.
+template <bool Narrow>
+HWY_INLINE Vec falling_sigmoid(Vec x) {
+  const PowerOfTwo power = power_of_two<Narrow>(hn::Min(hn::Max(x, splat(-126)), splat(126)));
+  return splat(1) / hn::MulAdd(power.whole, power.fraction, splat(1));
+}
+
+/// sigmoid(x) is falling_sigmoid(kFalling x).
+constexpr float kFalling = -std::numbers::log2e_v<float>;
 
 struct GeluTanh {
+  template <bool Narrow = false>
   static HWY_INLINE ValueAndSlope at(Vec x) {
     // (1 + tanh u) / 2 is sigmoid(2u).
     constexpr float kLinear = 2 * 0.7978845608F;
     constexpr float kCubic = kLinear * 0.044715F;
     const Vec square = x * x;
-    const Vec gate = sigmoid(x * polynomial(square, {kLinear, kCubic}));
+    const Vec gate =
+        falling_sigmoid<Narrow>(x * polynomial(square, {kFalling * kLinear, kFalling * kCubic}));
     const Vec value = x * gate;
     const Vec inner_slope = polynomial(square, {kLinear, 3 * kCubic});
-    return {value, hn::MulAdd(value * (splat(1) - gate), inner_slope, gate)};
+    return {value, hn::MulAdd(hn::NegMulAdd(value, gate, value), inner_slope, gate)};
   }
 };
 
 struct GeluErf {
+  template <bool Narrow = false>
   static HWY_INLINE ValueAndSlope at(Vec x) {
     // Abramowitz and Stegun 26.2.17: the normal distribution's tail to 7.5e-8.
-    const Vec density = splat(0.3989422804F) * exp(splat(-0.5F) * x * x);
-    const Vec t = splat(1) / hn::MulAdd(hn::Abs(x), splat(0.2316419F), splat(1));
+    constexpr float kLog2OfPeak = -1.3257480647F;
+    const PowerOfTwo power =
+        power_of_two<Narrow>(hn::Max(polynomial(x * x, {kLog2OfPeak, kFalling / 2}), splat(-126)));
+    const Vec density = power.whole * power.fraction;
+    const Vec magnitude = hn::Abs(x);
+    const Vec t = splat(1) / hn::MulAdd(magnitude, splat(0.2316419F), splat(1));
     const Vec tail =
         density * t *
         polynomial(t, {0.319381530F, -0.356563782F, 1.781477937F, -1.821255978F, 1.330274429F});
     const Vec gate = hn::IfThenElse(x < splat(0), tail, splat(1) - tail);
-    return {x * gate, hn::MulAdd(x, density, gate)};
+    return {hn::NegMulAdd(magnitude, tail, hn::Max(x, splat(0))), hn::MulAdd(x, density, gate)};
   }
 };
 
 struct SquaredRelu {
+  template <bool Narrow = false>
   static HWY_INLINE ValueAndSlope at(Vec x) {
     const Vec positive = hn::IfThenZeroElse(x < splat(0), x);
     return {positive * positive, positive + positive};
@@ -34,65 +52,181 @@ struct SquaredRelu {
 };
 
 struct Silu {
+  template <bool Narrow = false>
   static HWY_INLINE ValueAndSlope at(Vec x) {
-    const Vec gate = sigmoid(x);
+    const Vec gate = falling_sigmoid<Narrow>(x * splat(kFalling));
     const Vec value = x * gate;
     return {value, hn::MulAdd(value, splat(1) - gate, gate)};
   }
 };
 
 struct QuickGelu {
+  template <bool Narrow = false>
   static HWY_INLINE ValueAndSlope at(Vec x) {
     constexpr float kSharpness = 1.702F;
-    const Vec gate = sigmoid(x * splat(kSharpness));
+    const Vec gate = falling_sigmoid<Narrow>(x * splat(kFalling * kSharpness));
     const Vec value = x * gate;
     return {value, hn::MulAdd(value * splat(kSharpness), splat(1) - gate, gate)};
   }
 };
 
 struct Relu {
+  template <bool Narrow = false>
   static HWY_INLINE ValueAndSlope at(Vec x) {
     return {hn::IfThenZeroElse(x < splat(0), x), hn::IfThenElseZero(x > splat(0), splat(1))};
   }
 };
 
 struct Sigmoid {
+  template <bool Narrow = false>
   static HWY_INLINE ValueAndSlope at(Vec x) {
     const Vec value = sigmoid(x);
     return {value, hn::NegMulAdd(value, value, value)};
   }
 };
 
-template <class Body>
-HWY_INLINE void with_function(Activation kind, const Body& body) {
+/// Any of them, behind a call. The rarer functions and operands share one loop in this way.
+template <bool Narrow>
+HWY_NOINLINE void any_function(Activation kind, const Twin& x, Twin& values, Twin& slopes) {
+  const auto apply = [&]<class Function>(Function) BEVATRON_LANES {
+    const ValueAndSlope a = Function::template at<Narrow>(x.a);
+    const ValueAndSlope b = Function::template at<Narrow>(x.b);
+    values = {a.value, b.value};
+    slopes = {a.slope, b.slope};
+  };
   switch (kind) {
-    case Activation::gelu_tanh: return body(GeluTanh());
-    case Activation::gelu_erf: return body(GeluErf());
-    case Activation::squared_relu: return body(SquaredRelu());
-    case Activation::quick_gelu: return body(QuickGelu());
-    case Activation::relu: return body(Relu());
-    case Activation::sigmoid: return body(Sigmoid());
-    default: return body(Silu());
+    case Activation::gelu_tanh: return apply(GeluTanh());
+    case Activation::gelu_erf: return apply(GeluErf());
+    case Activation::squared_relu: return apply(SquaredRelu());
+    case Activation::quick_gelu: return apply(QuickGelu());
+    case Activation::relu: return apply(Relu());
+    case Activation::sigmoid: return apply(Sigmoid());
+    default: return apply(Silu());
   }
 }
 
-void activation(Activation kind, const float* x, const float* factor, float* out, int64_t n) {
-  with_function(kind, [=](auto function) BEVATRON_LANES {
-    for_each_vector(n, [=](auto lanes) BEVATRON_LANES {
-      const Vec value = function.at(lanes.load(x)).value;
-      lanes.store(factor != nullptr ? value * lanes.load(factor) : value, out);
-    });
-  });
-}
+/// Stands for any_function().
+struct AnyFunction {};
 
-void activation_backward(Activation kind, const ActivationRowBackward& operands, int64_t n) {
-  with_function(kind, [n, row = operands](auto function) BEVATRON_LANES {
-    for_each_vector(n, [=](auto lanes) BEVATRON_LANES {
-      const ValueAndSlope f = function.at(lanes.load(row.x));
-      const Vec grad = lanes.load(row.out_grad);
-      if (row.factor == nullptr) return lanes.store(grad * f.slope, row.x_grad);
-      lanes.store(grad * lanes.load(row.factor) * f.slope, row.x_grad);
-      lanes.store(grad * f.value, row.factor_grad);
-    });
-  });
+/// One row's work. Only that with AnyFunction honours limits.
+template <class Layout>
+struct ActivationRow {
+  using Code = typename Layout::Code;
+
+  ActivationRow(const ActivationRows& all, int64_t index)
+      : rows(all),
+        x(all.x.row<Code>(index)),
+        factor(all.factor.row<Code>(index)),
+        out_grad(all.out_grad.row<Code>(index)),
+        out(all.out.row<Code>(index)),
+        x_grad(all.x_grad.row<Code>(index)),
+        factor_grad(all.factor_grad.row<Code>(index)),
+        scale(all.row_scales != nullptr ? all.row_scales[index] : 1),
+        bound(all.limits.clamp > 0 ? static_cast<float>(all.limits.clamp) : kInfinity) {}
+
+  /// Returns its terms of the gradient of the row's scale.
+  template <class Function, bool Backward, class Lanes>
+  HWY_INLINE Twin work(Lanes lanes) const {
+    constexpr bool kAny = std::is_same_v<Function, AnyFunction>;
+    const Twin input = lanes.load(x);
+    const Twin given = factor != nullptr ? lanes.load(factor) : twin_of(1);
+    Twin up = given;
+    Twin value;
+    Twin slope;
+    if constexpr (kAny) {
+      const auto cut = [&](Vec v) BEVATRON_LANES {
+        return hn::IfThenElse(v > splat(bound), splat(bound), v);
+      };
+      const auto clamp = [&](Vec v) BEVATRON_LANES { return hn::CopySign(cut(hn::Abs(v)), v); };
+      any_function<Layout::kIsNarrow>(rows.kind, {cut(input.a), cut(input.b)}, value, slope);
+      if (rows.limits)
+        up = Twin{clamp(up.a), clamp(up.b)} + twin_of(static_cast<float>(rows.limits.offset));
+    } else {
+      const ValueAndSlope a = Function::template at<Layout::kIsNarrow>(input.a);
+      const ValueAndSlope b = Function::template at<Layout::kIsNarrow>(input.b);
+      value = {a.value, b.value};
+      slope = {a.slope, b.slope};
+    }
+    Twin result = factor != nullptr ? value * up : value;
+    Twin to_scale = twin_of(0);
+    if constexpr (Backward) {
+      Twin grad = lanes.load(out_grad);
+      if (rows.row_scales != nullptr) {
+        to_scale = grad * result;
+        grad = grad * twin_of(scale);
+      }
+      Twin to_x = grad * slope;
+      if (factor != nullptr) {
+        Twin to_factor = grad * value;
+        to_x = to_x * up;
+        if constexpr (kAny) {
+          to_x = {unless_beyond(input.a, to_x.a), unless_beyond(input.b, to_x.b)};
+          to_factor = {unless_beyond(hn::Abs(given.a), to_factor.a),
+                       unless_beyond(hn::Abs(given.b), to_factor.b)};
+        }
+        lanes.store(to_factor, factor_grad);
+        if (rows.factor_grad_sums != nullptr) lanes.add_to(rows.factor_grad_sums, to_factor);
+      }
+      lanes.store(to_x, x_grad);
+      if (rows.x_grad_sums != nullptr) lanes.add_to(rows.x_grad_sums, to_x);
+      if (out == nullptr) return to_scale;
+    }
+    if (rows.row_scales != nullptr) result = result * twin_of(scale);
+    lanes.store(result, out);
+    return to_scale;
+  }
+
+  HWY_INLINE Vec unless_beyond(Vec input, Vec grad) const {
+    return hn::IfThenZeroElse(input > splat(bound), grad);
+  }
+
+  /// The whole twins of a row of n, and then that with AnyFunction does the rest.
+  template <class Function, bool Backward>
+  static HWY_NOINLINE float along(const ActivationRows& operands, int64_t index, int64_t first,
+                                  int64_t n) {
+    const ActivationRows all = operands;  // No store can change a copy.
+    const ActivationRow row(all, index);
+    Twin to_scale = twin_of(0);
+    int64_t at = first;
+    for (; at + kTwinLanes <= n; at += kTwinLanes) {
+      const WholeTwin<Layout> lanes{at};
+      lanes.prefetch(row.x, all.x.stride);
+      if (row.factor != nullptr) lanes.prefetch(row.factor, all.factor.stride);
+      if constexpr (Backward) lanes.prefetch(row.out_grad, all.out_grad.stride);
+      if constexpr (!Backward) lanes.prefetch(row.out, all.out.stride);
+      const Twin terms = row.work<Function, Backward>(lanes);
+      if (Backward && all.row_scales != nullptr) to_scale = to_scale + terms;
+    }
+    if (at == n) return sum_of(to_scale);
+    if constexpr (std::is_same_v<Function, AnyFunction>) {
+      return sum_of(to_scale + row.work<Function, Backward>(TailTwin<Layout>{{at}, n - at}));
+    } else {
+      return sum_of(to_scale) + along<AnyFunction, Backward>(operands, index, at, n);
+    }
+  }
+
+  const ActivationRows& rows;
+  const Code* x;
+  const Code* factor;
+  const Code* out_grad;
+  Code* out;
+  Code* x_grad;
+  Code* factor_grad;
+  float scale;
+  float bound;
+};
+
+template <class Layout, bool Backward>
+void activate_rows(const ActivationRows& rows) {
+  using Row = ActivationRow<Layout>;
+  auto* along = Row::template along<AnyFunction, Backward>;
+  if (!rows.limits) {
+    if (rows.kind == Activation::gelu_tanh) along = Row::template along<GeluTanh, Backward>;
+    if (rows.kind == Activation::gelu_erf) along = Row::template along<GeluErf, Backward>;
+    if (rows.kind == Activation::silu) along = Row::template along<Silu, Backward>;
+  }
+  for (int64_t r = 0; r < rows.shape.rows; ++r) {
+    const float to_scale = along(rows, r, 0, rows.shape.cols);
+    if (Backward && rows.row_scales != nullptr) rows.row_scales_grad[r] = to_scale;
+  }
 }

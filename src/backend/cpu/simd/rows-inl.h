@@ -1,4 +1,4 @@
-// Row kernels: dropout, norms, rotation, initialisation and the optimizer.
+// Row kernels for fp32 alone: sums, factors, initialisation and the optimizer.
 
 void dropout_add(const float* x, const float* bias, const float* residual,
                  const RowDropout& row_dropout, float* out, int64_t n) {
@@ -9,66 +9,6 @@ void dropout_add(const float* x, const float* bias, const float* residual,
                                             : splat(dropout.keep_scale));
     if (residual != nullptr) value = value + lanes.load(residual);
     lanes.store(value, out);
-  });
-}
-
-/// A row normalises to (x - mean) * scale.
-struct Moments {
-  Vec mean;
-  Vec scale;
-};
-
-HWY_INLINE Moments moments_of(const NormOptions& options, const float* x, int64_t n) {
-  const float share = 1.0F / static_cast<float>(n);
-  Vec mean = splat(0);
-  if (options.kind == NormKind::layer) {
-    for_each_vector(n, [&](auto lanes) BEVATRON_LANES { mean = mean + lanes.load(x); });
-    mean = splat(sum_of(mean) * share);
-  }
-  Vec squares = splat(0);
-  for_each_vector(n, [&](auto lanes) BEVATRON_LANES {
-    const Vec centered = lanes.inside_or(lanes.load(x) - mean, 0);
-    squares = hn::MulAdd(centered, centered, squares);
-  });
-  const float variance = sum_of(squares) * share + static_cast<float>(options.epsilon);
-  return {mean, splat(1 / std::sqrt(variance))};
-}
-
-void norm(const NormOptions& options, const float* x, const float* gain, const float* bias,
-          float* out, int64_t n) {
-  const Moments moments = moments_of(options, x, n);
-  const Vec gain_offset = splat(options.zero_centered ? 1 : 0);
-  for_each_vector(n, [=](auto lanes) BEVATRON_LANES {
-    const Vec normal = (lanes.load(x) - moments.mean) * moments.scale;
-    const Vec shift = bias != nullptr ? lanes.load(bias) : splat(0);
-    lanes.store(hn::MulAdd(normal, lanes.load(gain) + gain_offset, shift), out);
-  });
-}
-
-void norm_backward(const NormOptions& options, const NormRowBackward& operands, int64_t n) {
-  const NormRowBackward row = operands;
-  const Moments moments = moments_of(options, row.x, n);
-  const Vec gain_offset = splat(options.zero_centered ? 1 : 0);
-  Vec grad_sum = splat(0);
-  Vec aligned_sum = splat(0);
-  for_each_vector(n, [&](auto lanes) BEVATRON_LANES {
-    const Vec normal = (lanes.load(row.x) - moments.mean) * moments.scale;
-    const Vec out_grad = lanes.load(row.out_grad);
-    const Vec grad = out_grad * (lanes.load(row.gain) + gain_offset);
-    grad_sum = grad_sum + grad;
-    aligned_sum = hn::MulAdd(grad, normal, aligned_sum);
-    lanes.store(hn::MulAdd(out_grad, normal, lanes.load(row.gain_grad)), row.gain_grad);
-    lanes.store(out_grad + lanes.load(row.bias_grad), row.bias_grad);
-  });
-  const float share = 1.0F / static_cast<float>(n);
-  const Vec grad_mean = splat(options.kind == NormKind::layer ? sum_of(grad_sum) * share : 0);
-  const Vec aligned_mean = splat(sum_of(aligned_sum) * share);
-  for_each_vector(n, [=](auto lanes) BEVATRON_LANES {
-    const Vec normal = (lanes.load(row.x) - moments.mean) * moments.scale;
-    const Vec grad = lanes.load(row.out_grad) * (lanes.load(row.gain) + gain_offset);
-    const Vec addend = row.addend != nullptr ? lanes.load(row.addend) : splat(0);
-    const Vec projected = hn::NegMulAdd(normal, aligned_mean, grad - grad_mean);
-    lanes.store(hn::MulAdd(projected, moments.scale, addend), row.x_grad);
   });
 }
 
@@ -89,27 +29,13 @@ void scale(const float* x, float factor, const float* gain, const float* addend,
   });
 }
 
-void scale_backward(const NormRowBackward& operands, float factor, float aligned, int64_t n) {
+void scale_backward(const ScaleRowBackward& operands, float factor, float aligned, int64_t n) {
   for_each_vector(n, [=, row = operands](auto lanes) BEVATRON_LANES {
     const Vec normal = lanes.load(row.x) * splat(factor);
     const Vec out_grad = lanes.load(row.out_grad);
     lanes.store(hn::MulAdd(out_grad, normal, lanes.load(row.gain_grad)), row.gain_grad);
     const Vec projected = hn::NegMulAdd(normal, splat(aligned), out_grad * lanes.load(row.gain));
     lanes.store(projected * splat(factor), row.x_grad);
-  });
-}
-
-void rotate(float* x, int64_t heads, int64_t head_size, const float* cos_sin, int64_t pairs,
-            float sign) {
-  for_each_vector(pairs, [=](auto lanes) BEVATRON_LANES {
-    const Vec cos = lanes.load(cos_sin);
-    const Vec sin = lanes.load(cos_sin + pairs) * splat(sign);
-    for (float* head = x; head < x + heads * head_size; head += head_size) {
-      const Vec first = lanes.load(head);
-      const Vec second = lanes.load(head + pairs);
-      lanes.store(hn::NegMulAdd(second, sin, first * cos), head);
-      lanes.store(hn::MulAdd(first, sin, second * cos), head + pairs);
-    }
   });
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "backend/cuda/kernels/access.h"
-#include "backend/cuda/kernels/team.h"
+#include "backend/cuda/kernels/strips.h"
 
 // Kernels in which each element, or each pair, stands alone.
 
@@ -88,14 +87,38 @@ struct DropoutAdd {
 
   template <class Access>
   BEVATRON_ANYWHERE void at(Access, int64_t row, int64_t chunk) const {
-    const int64_t col = chunk * kChunk;
+    store<Access>(row, chunk * kChunk);
+  }
+
+  /// Returns what it stores.
+  template <class Access>
+  BEVATRON_ANYWHERE Chunk store(int64_t row, int64_t col) const {
     Chunk value = Access::load(x, row, col);
     const Chunk kept = load_or_zeros<Access>(residual, row, col);
     if (scales[0] != nullptr) value = value * (1 / *scales[0]) * (1 / *scales[1]);
     if (bias) value = value + Access::load(bias, 0, col);
     if (dropout) value = value * dropout.factors(dropout.stream(row), first_col + col);
     value = value * factor;
-    Access::store(out, row, col, residual ? kept + value : value);
+    if (residual) value = kept + value;
+    Access::store(out, row, col, value);
+    return value;
+  }
+};
+
+/// The same down a strip, whose rows it also sums.
+struct DropoutAddStrips {
+  DropoutAdd each;
+  View strips;
+
+  Extent extent() const { return strips.extent(); }
+  DType packing() const { return each.packing(); }
+
+  template <class Access>
+  BEVATRON_ANYWHERE void at(Access, int64_t strip, int64_t chunk) const {
+    const int64_t col = chunk * kChunk;
+    Chunk sum{};
+    for_strip(each.out, strip, [&](int64_t row) { sum = sum + each.store<Access>(row, col); });
+    Floats::store(strips, strip, col, sum);
   }
 };
 
@@ -184,25 +207,61 @@ struct ActivateBackward {
   View up_grad;
   Limits limits;
   const float* row_scales;
+  View out;  ///< Optional.
+
+  struct Gradients {
+    Chunk of_x;
+    Chunk of_up;
+  };
 
   Extent extent() const { return out_grad.extent(); }
-  DType packing() const { return packing_of({x, up, out_grad, x_grad, up_grad}); }
+  DType packing() const { return packing_of({x, up, out_grad, x_grad, up_grad, out}); }
 
   template <class Access>
   BEVATRON_ANYWHERE void at(Access, int64_t row, int64_t chunk) const {
-    const int64_t col = chunk * kChunk;
+    store<Access>(row, chunk * kChunk);
+  }
+
+  /// Returns what it stores.
+  template <class Access>
+  BEVATRON_ANYWHERE Gradients store(int64_t row, int64_t col) const {
     const Chunk input = Access::load(x, row, col);
-    Chunk grad = Access::load(out_grad, row, col);
-    const Chunk factor = up ? Access::load(up, row, col) : repeated(1);
-    if (row_scales != nullptr) grad = grad * row_scales[row];
+    const float scale = row_scales != nullptr ? row_scales[row] : 1;
+    const Chunk grad = Access::load(out_grad, row, col) * scale;
+    const Chunk given = up ? Access::load(up, row, col) : repeated(1);
+    const Chunk factor = limits.up(given);
     const Activated f = activate(kind, limits.gate(input));
-    const Chunk to_x = grad * f.slope * limits.up(factor);
-    Access::store(x_grad, row, col,
-                  chunk_of([&](int i) { return input[i] > limits.bound ? 0 : to_x[i]; }));
-    if (!up) return;
-    Access::store(up_grad, row, col, chunk_of([&](int i) {
-                    return fabsf(factor[i]) > limits.bound ? 0 : grad[i] * f.value[i];
-                  }));
+    const Chunk to_x = grad * f.slope * factor;
+    const Chunk to_up = grad * f.value;
+    const Gradients found{
+        chunk_of([&](int i) { return input[i] > limits.bound ? 0 : to_x[i]; }),
+        chunk_of([&](int i) { return fabsf(given[i]) > limits.bound ? 0 : to_up[i]; })};
+    Access::store(x_grad, row, col, found.of_x);
+    if (up) Access::store(up_grad, row, col, found.of_up);
+    if (out) Access::store(out, row, col, f.value * (factor * scale));
+    return found;
+  }
+};
+
+/// The same down a strip, whose gradients it also sums.
+struct ActivateBackwardStrips {
+  ActivateBackward each;
+  View x_strips;  ///< Either may be absent.
+  View up_strips;
+
+  Extent extent() const { return {strips_in(each.x.rows), chunks_in(each.x.cols)}; }
+  DType packing() const { return each.packing(); }
+
+  template <class Access>
+  BEVATRON_ANYWHERE void at(Access, int64_t strip, int64_t chunk) const {
+    const int64_t col = chunk * kChunk;
+    ActivateBackward::Gradients sums{};
+    for_strip(each.x, strip, [&](int64_t row) {
+      const ActivateBackward::Gradients found = each.store<Access>(row, col);
+      sums = {sums.of_x + found.of_x, sums.of_up + found.of_up};
+    });
+    if (x_strips) Floats::store(x_strips, strip, col, sums.of_x);
+    if (up_strips) Floats::store(up_strips, strip, col, sums.of_up);
   }
 };
 

@@ -32,14 +32,24 @@ BEVATRON_ANYWHERE void raise_to(float* largest, float magnitude) {
 #endif
 }
 
-BEVATRON_ANYWHERE void store_fp8(const View& out, int64_t row, int64_t col, const Chunk& values) {
+/// A byte for each value, from the lowest on.
+BEVATRON_ANYWHERE uint64_t fp8_codes(const Chunk& values, DType dtype) {
   uint64_t codes = 0;
   BEVATRON_UNROLL
   for (int i = 0; i < kChunk; i += 2) {
     const float2 pair{values[i], values[i + 1]};
-    codes |= uint64_t{__nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, fp8_format(out.dtype))}
-             << (8 * i);
+    codes |= uint64_t{__nv_cvt_float2_to_fp8x2(pair, __NV_SATFINITE, fp8_format(dtype))} << (8 * i);
   }
+  return codes;
+}
+
+/// NaN counts as infinity.
+BEVATRON_ANYWHERE float largest_magnitude(const Chunk& values) {
+  return max_of(
+      chunk_of([&](int i) { return std::isnan(values[i]) ? INFINITY : fabsf(values[i]); }));
+}
+
+BEVATRON_ANYWHERE void store_fp8(const View& out, int64_t row, int64_t col, uint64_t codes) {
   auto* target = out.at<uint8_t>(row, col);
   const int64_t count = smaller(out.cols - col, kChunk);
   if (count == kChunk && reinterpret_cast<uintptr_t>(target) % kChunk == 0) {
@@ -63,9 +73,8 @@ struct Quantize {
     const float factor = scale != nullptr ? *scale : 1;
     const float largest = team_max(team, chunks_in(x.cols), [&](int64_t i) {
       const Chunk values = Access::load(x, row, i * kChunk);
-      if (out) store_fp8(out, row, i * kChunk, values * factor);
-      return max_of(
-          chunk_of([&](int j) { return std::isnan(values[j]) ? INFINITY : fabsf(values[j]); }));
+      if (out) store_fp8(out, row, i * kChunk, fp8_codes(values * factor, out.dtype));
+      return largest_magnitude(values);
     });
     if (amax != nullptr && x.cols > 0) team.once([&] { raise_to(amax, largest); });
   }
@@ -199,6 +208,63 @@ struct TransposeBytes {
         column.word[r / 4] |= (tile[r].word[c / 4] >> (c % 4 * 8) & 0xFF) << (r % 4 * 8);
       }
       store_words(out.at<uint8_t>(col + c, row), column);
+    }
+  }
+};
+
+/// Quantize, with a transposed result too. A chunk here is a tile of eight columns, and the tiles
+/// follow each other as in TransposeBytes.
+struct QuantizeTransposed {
+  static constexpr int kRows = TransposeBytes::kTile;
+  static constexpr int kBand = TransposeBytes::kBand;
+
+  Quantize plain;
+  View transposed;
+
+  Extent extent() const {
+    constexpr int kBandRows = kRows * kBand;
+    return {(plain.x.rows + kBandRows - 1) / kBandRows, chunks_in(plain.x.cols) * kBand};
+  }
+  DType packing() const { return plain.packing(); }
+
+  template <class Access>
+  BEVATRON_ANYWHERE void at(Access, int64_t band, int64_t chunk) const {
+    const View& x = plain.x;
+    const int64_t first = (band * kBand + chunk % kBand) * kRows;
+    const int64_t col = chunk / kBand * kChunk;
+    const int64_t rows = smaller(x.rows - first, kRows);
+    if (rows <= 0) return;
+    const float factor = *plain.scale;
+    uint64_t codes[kRows];
+    float largest = 0;
+    BEVATRON_UNROLL
+    for (int r = 0; r < kRows; ++r) {  // Without a branch, so that the loads overlap.
+      const Chunk values = Access::load(x, first + smaller(r, rows - 1), col);
+      largest = fmaxf(largest, largest_magnitude(values));
+      codes[r] = fp8_codes(values * factor, transposed.dtype);
+    }
+    if (plain.amax != nullptr) raise_to(plain.amax, largest);
+    BEVATRON_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      if (plain.out && r < rows) store_fp8(plain.out, first + r, col, codes[r]);
+    }
+    BEVATRON_UNROLL
+    for (int c = 0; c < kChunk; ++c) {
+      Words column{};
+      BEVATRON_UNROLL
+      for (int r = 0; r < kRows; ++r)
+        column.word[r / 4] |= static_cast<uint32_t>(codes[r] >> (8 * c) & 0xFF) << (r % 4 * 8);
+      if (c < Access::left(x, col)) store_column(column, col + c, first, rows);
+    }
+  }
+
+  BEVATRON_ANYWHERE void store_column(const Words& column, int64_t col, int64_t first,
+                                      int64_t rows) const {
+    auto* target = transposed.at<uint8_t>(col, first);
+    if (rows == kRows && is_aligned(target)) return store_words(target, column);
+    BEVATRON_UNROLL
+    for (int r = 0; r < kRows; ++r) {
+      if (r < rows) target[r] = static_cast<uint8_t>(column.word[r / 4] >> (r % 4 * 8));
     }
   }
 };

@@ -22,18 +22,19 @@ namespace bevatron::cuda {
 namespace kernels {
 
 using AnyBody =
-    std::variant<MoveBytes, Fill, FillNormal, DropoutAdd, Activate, ActivateBackward, Rotate,
-                 GatherRows, ScatterAddRows, Norm, NormBackwardOnce, NormBackwardRows,
-                 NormBackwardStrips, SumRows, SumStrips, DotRows, ScaleChannels,
-                 ScaleChannelsBackward, AdjustLogits, SoftmaxStats, CrossEntropy, AttentionWeights,
-                 AttentionWeightsBackward, AddSinks, MergeAttention, SinkGradients, MeasureSpans,
-                 AddToTotal, AdamW, LinearUpdate, LargestMagnitude, PackScaled, SplitFloats,
-                 Quantize, MeasureFp8Blocks, RoundFp8Blocks, Widen, TransposeBytes, InvertScales,
-                 UpdateScales, SegmentTables, DropoutSeed, MoveLogSums, SampleProduct, Convolve,
-                 ConvolveBackward, ConvolveWeightStrips, DeltaGates, DeltaDirections, DeltaScan,
-                 DeltaScanBackward, DeltaRowGradients, DeltaGateGradients, RowScaleGradient,
-                 MixRows, RouterScores, ChooseExperts, RouterTermValues, RouteBackward, Jitter,
-                 WidenNf4, SumRuns, PreferenceLoss, DivergenceSums, DivergenceLoss, StoreInPages>;
+    std::variant<MoveBytes, Fill, FillNormal, DropoutAdd, DropoutAddStrips, Activate,
+                 ActivateBackward, ActivateBackwardStrips, Rotate, GatherRows, ScatterAddRows, Norm,
+                 NormBackwardOnce, NormBackwardRows, NormBackwardStrips, SumRows, SumStrips,
+                 DotRows, ScaleChannels, ScaleChannelsBackward, AdjustLogits, SoftmaxStats,
+                 CrossEntropy, AttentionWeights, AttentionWeightsBackward, AddSinks, MergeAttention,
+                 SinkGradients, MeasureSpans, AddToTotal, AdamW, LinearUpdate, LargestMagnitude,
+                 PackScaled, SplitFloats, Quantize, QuantizeTransposed, MeasureFp8Blocks,
+                 RoundFp8Blocks, Widen, TransposeBytes, InvertScales, UpdateScales, SegmentTables,
+                 DropoutSeed, MoveLogSums, SampleProduct, Convolve, ConvolveBackward,
+                 ConvolveWeightStrips, DeltaGates, DeltaDirections, DeltaScan, DeltaScanBackward,
+                 DeltaRowGradients, DeltaGateGradients, RowScaleGradient, MixRows, RouterScores,
+                 ChooseExperts, RouterTermValues, RouteBackward, Jitter, WidenNf4, SumRuns,
+                 PreferenceLoss, DivergenceSums, DivergenceLoss, StoreInPages>;
 
 }  // namespace kernels
 

@@ -57,7 +57,7 @@ struct PackScaled {
       return values[i] > 0 ? fmaxf(values[i] * factor, floor) : values[i] * factor;
     });
     if (packed.dtype == DType::f16) return General::store(packed, row, col, scaled);
-    store_fp8(packed, row, col, scaled);
+    store_fp8(packed, row, col, fp8_codes(scaled, packed.dtype));
   }
 };
 

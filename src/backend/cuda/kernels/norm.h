@@ -29,10 +29,30 @@ struct NormSettings {
   float gain_offset;
 };
 
-/// x - mean, and zeros past the end of the row.
-template <class Access>
-BEVATRON_ANYWHERE Chunk load_centered(const View& x, int64_t row, int64_t col, float mean) {
-  return first_of(Access::load(x, row, col) - mean, Access::left(x, col), 0);
+/// The widest rows of which a team's lanes can each hold a chunk.
+inline constexpr int64_t kWidestHeld = int64_t{kLargestTeam} * kChunk;
+
+// The backward pass may give the forward pass's values again. So both use teams of one size, and
+// these functions, which leave the compiler no choice of what to fuse.
+
+/// The chunks of a norm's extent.
+inline int64_t norm_team(int64_t width) {
+  return width <= kWidestHeld ? lane_each(chunks_in(width)) : chunks_in(width);
+}
+
+BEVATRON_ANYWHERE float sum_of_squares(const Chunk& x) {
+  float sum = 0;
+  BEVATRON_UNROLL
+  for (const float value : x.values) sum = fmaf(value, value, sum);
+  return sum;
+}
+
+BEVATRON_ANYWHERE float norm_scale(float squares, int64_t width, float epsilon) {
+  return 1 / sqrtf(squares / static_cast<float>(width) + epsilon);
+}
+
+BEVATRON_ANYWHERE Chunk norm_output(const Chunk& normal, const Chunk& gains, const Chunk& biases) {
+  return chunk_of([&](int i) { return fmaf(normal[i], gains[i], biases[i]); });
 }
 
 struct Norm {
@@ -42,7 +62,7 @@ struct Norm {
   View bias;
   View out;
 
-  Extent extent() const { return {x.rows * settings.runs, chunks_in(x.cols)}; }
+  Extent extent() const { return {x.rows * settings.runs, norm_team(x.cols)}; }
   DType packing() const { return packing_of({x, gain, bias, out}); }
 
   template <class Access, class Team>
@@ -59,15 +79,15 @@ struct Norm {
     const auto sum = [&](int64_t i) { return sum_of(Access::load(x, row, i * kChunk)); };
     const float mean = settings.centered ? team_sum(team, chunks, sum) / width : 0;
     const float squares = team_sum(team, chunks, [&](int64_t i) {
-      const Chunk centered = load_centered<Access>(x, row, i * kChunk, mean);
-      return sum_of(centered * centered);
+      const int64_t col = i * kChunk;
+      return sum_of_squares(first_of(Access::load(x, row, col) - mean, Access::left(x, col), 0));
     });
-    const float scale = 1 / sqrtf(squares / width + settings.epsilon);
+    const float scale = norm_scale(squares, x.cols, settings.epsilon);
     team.each(chunks, [&](int64_t i) {
       const int64_t col = i * kChunk;
       const Chunk normal = (Access::load(x, row, col) - mean) * scale;
       const Chunk gains = Access::load(gain, 0, col) + settings.gain_offset;
-      Access::store(out, row, col, normal * gains + load_or_zeros<Access>(bias, 0, col));
+      Access::store(out, row, col, norm_output(normal, gains, load_or_zeros<Access>(bias, 0, col)));
     });
   }
 };
@@ -90,9 +110,9 @@ struct alignas(kAccessBytes) RowMoments {
     const float mean = plain.first / static_cast<float>(rows.cols);
     const SumPair products = team_sum(team, chunks, [&](int64_t i) {
       const Chunk centered = first_of(x(i) - mean, Access::left(rows, i * kChunk), 0);
-      return SumPair{sum_of(centered * centered), sum_of(centered * g(i))};
+      return SumPair{sum_of_squares(centered), sum_of(centered * g(i))};
     });
-    const float scale = 1 / sqrtf(products.first * share + settings.epsilon);
+    const float scale = norm_scale(products.first, rows.cols, settings.epsilon);
     return {mean, scale, plain.second * share, products.second * scale * share};
   }
 };
@@ -105,8 +125,11 @@ struct NormGradients {
   View out_grad;
   View addend;
   View x_grad;
-  View gain_strips;  ///< fp32 [strips * runs, cols]; either may be absent.
+  View gain_strips;  ///< fp32 [strips * runs, cols]; these and the rest may be absent.
   View bias_strips;
+  View addend_strips;
+  View out;
+  View bias;
 
   struct Inputs {
     Chunk x;
@@ -119,20 +142,22 @@ struct NormGradients {
     Chunk gains;
     Chunk gain_sum;
     Chunk bias_sum;
+    Chunk addend_sum;
   };
 
-  DType packing() const { return packing_of({x, gain, out_grad, addend, x_grad}); }
+  DType packing() const { return packing_of({x, gain, out_grad, addend, x_grad, out, bias}); }
 
   /// Those of the run that a place of the extent stands for.
   BEVATRON_ANYWHERE NormGradients run_at(int64_t place) const {
     const int64_t run = settings.run_of(place);
     return {settings,          x.moved(run),      gain,        out_grad.moved(run),
-            addend.moved(run), x_grad.moved(run), gain_strips, bias_strips};
+            addend.moved(run), x_grad.moved(run), gain_strips, bias_strips,
+            addend_strips,     out.moved(run),    bias};
   }
 
   template <class Access>
   BEVATRON_ANYWHERE Columns start(int64_t col) const {
-    return {Access::load(gain, 0, col) + settings.gain_offset, {}, {}};
+    return {Access::load(gain, 0, col) + settings.gain_offset, {}, {}, {}};
   }
 
   template <class Access>
@@ -149,21 +174,22 @@ struct NormGradients {
     Access::store(x_grad, row, col, grad * moments.scale + in.addend);
     columns.gain_sum = columns.gain_sum + in.out_grad * normal;
     columns.bias_sum = columns.bias_sum + in.out_grad;
+    columns.addend_sum = columns.addend_sum + in.addend;
+    if (!out) return;
+    Access::store(out, row, col,
+                  norm_output(normal, columns.gains, load_or_zeros<Access>(bias, 0, col)));
   }
 
   BEVATRON_ANYWHERE void finish(const Columns& columns, int64_t strip, int64_t col) const {
     if (gain_strips) Floats::store(gain_strips, strip, col, columns.gain_sum);
     if (bias_strips) Floats::store(bias_strips, strip, col, columns.bias_sum);
+    if (addend_strips) Floats::store(addend_strips, strip, col, columns.addend_sum);
   }
 };
 
 /// The backward pass in one reading of its operands, for rows that a team can hold.
 struct NormBackwardOnce : NormGradients {
-  static constexpr int64_t kWidest = int64_t{kLargestTeam} * kChunk;
-
-  Extent extent() const {
-    return {strips_in(x.rows) * settings.runs, lane_each(chunks_in(x.cols))};
-  }
+  Extent extent() const { return {strips_in(x.rows) * settings.runs, norm_team(x.cols)}; }
 
   template <class Access, class Team>
   BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t place) const {
@@ -187,7 +213,7 @@ struct NormBackwardOnce : NormGradients {
 struct NormBackwardRows : NormGradients {
   RowMoments* moments;  ///< [rows * runs]
 
-  Extent extent() const { return {x.rows * settings.runs, chunks_in(x.cols)}; }
+  Extent extent() const { return {x.rows * settings.runs, norm_team(x.cols)}; }
 
   template <class Access, class Team>
   BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t place) const {

@@ -105,6 +105,7 @@ struct AdamW {
   float variance_correction;  ///< 1 / (1 - beta2^step)
   float epsilon;
   float decay;  ///< lr * weight_decay
+  ElementRuns undecayed;
 
   Extent extent() const { return master.extent(); }
 
@@ -123,7 +124,7 @@ struct AdamW {
     v = v * variance_keep + g * g * variance_gain;
     const Chunk step =
         chunk_of([&](int i) { return m[i] / (sqrtf(v[i] * variance_correction) + epsilon); });
-    weight = weight - (step * step_size + weight * decay);
+    weight = weight - (step * step_size + weight * (undecayed.contains(col) ? 0 : decay));
     Floats::store(mean, row, col, m);
     Floats::store(variance, row, col, v);
     Floats::store(master, row, col, weight);

@@ -68,68 +68,98 @@ inline DType packing_of_whole_chunks(View view) {
   return packing_of({view});
 }
 
-struct SoftmaxStats {
+/// One rank's logits.
+struct Logits {
+  explicit Logits(const LogitShard& shard)
+      : adjustment(shard.options),
+        values(shard.logits),
+        labels(array_of<int32_t>(shard.labels)),
+        first_id(shard.first_id) {}
+
   SoftCap adjustment;
-  View logits;
+  View values;
   const int32_t* labels;
   int64_t first_id;
+
+  struct Stats {
+    ExpSum exponentials;
+    float label_logit = 0;
+
+    BEVATRON_ANYWHERE Stats operator+(const Stats& other) const {
+      return {exponentials + other.exponentials, label_logit + other.label_logit};
+    }
+  };
+
+  /// Once a lane has them, no other still reads the row.
+  template <class Access, class Team>
+  BEVATRON_ANYWHERE Stats stats_of(const Team& team, int64_t token) const {
+    const int64_t whole = values.cols / kChunk;
+    const Stats rest = team_sum(team, 1, [&](int64_t) {
+      Stats found;
+      if (const int64_t count = values.cols % kChunk; count > 0) {
+        const Chunk last = adjustment.of(General::load(values, token, whole * kChunk)).value;
+        found.exponentials = ExpSum::of(first_of(last, count, -INFINITY));
+      }
+      if (const int64_t label = labels[token] - first_id; label >= 0 && label < values.cols)
+        found.label_logit =
+            adjustment.of(repeated(General::element(values, token, label))).value[0];
+      return found;
+    });
+    const ExpSum front = team_sum(team, whole, [&](int64_t i) {
+      return ExpSum::of(adjustment.of(Access::load(values, token, i * kChunk)).value);
+    });
+    return Stats{front} + rest;
+  }
+};
+
+struct SoftmaxStats {
+  Logits logits;
   View stats;
 
-  Extent extent() const { return logits.extent(); }
-  DType packing() const { return packing_of_whole_chunks(logits); }
+  Extent extent() const { return logits.values.extent(); }
+  DType packing() const { return packing_of_whole_chunks(logits.values); }
 
   template <class Access, class Team>
   BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t token) const {
-    const int64_t whole = logits.cols / kChunk;
-    const ExpSum front = team_sum(team, whole, [&](int64_t i) {
-      return ExpSum::of(adjustment.of(Access::load(logits, token, i * kChunk)).value);
-    });
+    const Logits::Stats found = logits.stats_of<Access>(team, token);
     team.once([&] {
-      ExpSum all = front;
-      if (const int64_t rest = logits.cols % kChunk; rest > 0) {
-        const Chunk last = adjustment.of(General::load(logits, token, whole * kChunk)).value;
-        all = all + ExpSum::of(first_of(last, rest, -INFINITY));
-      }
-      const int64_t label = labels[token] - first_id;
-      const bool held = label >= 0 && label < logits.cols;
-      *stats.at<float>(token, stat_max) = all.max;
-      *stats.at<float>(token, stat_exp_sum) = all.sum;
-      const float product = held ? General::element(logits, token, label) : 0;
-      *stats.at<float>(token, stat_label_logit) = adjustment.of(repeated(product)).value[0];
+      *stats.at<float>(token, stat_max) = found.exponentials.max;
+      *stats.at<float>(token, stat_exp_sum) = found.exponentials.sum;
+      *stats.at<float>(token, stat_label_logit) = found.label_logit;
     });
   }
 };
 
 struct CrossEntropy {
-  SoftCap adjustment;
-  View logits;
-  const int32_t* labels;
-  int64_t first_id;
-  View stats;
+  Logits shard;
+  View stats;  ///< Without them it reads each row twice, the second time from the cache.
   const float* mask;
   double* losses;  ///< [tokens]
   bool gradient;
   float gradient_scale;
 
-  Extent extent() const { return {logits.rows, gradient ? chunks_in(logits.cols) : 0}; }
-  DType packing() const { return packing_of_whole_chunks(logits); }
+  Extent extent() const {
+    return {shard.values.rows, gradient || !stats ? chunks_in(shard.values.cols) : 0};
+  }
+  DType packing() const { return packing_of_whole_chunks(shard.values); }
 
   template <class Access, class Team>
   BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t token) const {
-    ExpSum all;
-    float label_logit = 0;
+    const View& logits = shard.values;
+    Logits::Stats all = stats ? Logits::Stats{} : shard.stats_of<Access>(team, token);
     for (int64_t row = token; row < stats.rows; row += logits.rows) {
-      all = all + ExpSum{*stats.at<float>(row, stat_max), *stats.at<float>(row, stat_exp_sum)};
-      label_logit += *stats.at<float>(row, stat_label_logit);
+      all = all +
+            Logits::Stats{{*stats.at<float>(row, stat_max), *stats.at<float>(row, stat_exp_sum)},
+                          *stats.at<float>(row, stat_label_logit)};
     }
-    const float log_sum = all.log();
+    const float log_sum = all.exponentials.log();
     const float weight = mask[token];
-    team.once([&] { losses[token] = weight == 0 ? 0 : weight * (log_sum - label_logit); });
+    team.once([&] { losses[token] = weight == 0 ? 0 : weight * (log_sum - all.label_logit); });
     if (!gradient) return;
 
-    const int64_t label = labels[token] - first_id;
+    const int64_t label = shard.labels[token] - shard.first_id;
     const auto replace = [&]<class Way>(Way, int64_t col) {
-      const Activated logit = adjustment.of(Way::load(logits, token, col));
+      const Activated logit = shard.adjustment.of(Way::load(logits, token, col));
       const Chunk probability = exp_of(logit.value - log_sum);
       const auto place = static_cast<int>(label - col);
       const Chunk target = chunk_of([&](int i) { return i == place ? 1.0F : 0.0F; });

@@ -35,21 +35,30 @@ struct SumRows {
   }
 };
 
-/// A team for each chunk of columns, whose lanes share out the strips.
+/// The sums of up to three sets of strips, all of one shape. There is a team for each chunk of
+/// each, whose lanes share out the strips.
 struct SumStrips {
-  View strips;
-  View sum;
-  bool accumulate;
+  struct Job {
+    View strips;
+    View sum;
+    bool accumulate = false;
+  };
 
-  Extent extent() const { return {chunks_in(sum.cols), strips.rows}; }
+  Job jobs[3];
+  int count = 0;
+
+  Extent extent() const { return {count * chunks_in(jobs[0].sum.cols), jobs[0].strips.rows}; }
 
   template <class Access, class Team>
-  BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t chunk) const {
-    const int64_t col = chunk * kChunk;
-    const Chunk total = team_sum(team, strips.rows,
-                                 [&](int64_t strip) { return Floats::load(strips, strip, col); });
+  BEVATRON_ANYWHERE void on(Access, const Team& team, int64_t place) const {
+    const int64_t chunks = chunks_in(jobs[0].sum.cols);
+    const Job& job = jobs[place / chunks];
+    const int64_t col = place % chunks * kChunk;
+    const Chunk total = team_sum(
+        team, job.strips.rows, [&](int64_t strip) { return Floats::load(job.strips, strip, col); });
     team.once([&] {
-      Floats::store(sum, 0, col, accumulate ? Floats::load(sum, 0, col) + total : total);
+      Floats::store(job.sum, 0, col,
+                    job.accumulate ? Floats::load(job.sum, 0, col) + total : total);
     });
   }
 };

@@ -37,8 +37,8 @@ const Tensor& c_of(const Matmul& op) { return op.addend ? op.addend : op.out; }
 
 /// All that a plan depends on.
 std::vector<int64_t> key_of(const Matmul& op, const Batch& batch) {
-  std::vector<int64_t> key{op.transpose_a, op.transpose_b, batch.count,
-                           batch.a_step,   batch.b_step,   batch.out_step};
+  std::vector<int64_t> key{op.transpose_a, op.transpose_b, batch.count,       batch.a_step,
+                           batch.b_step,   batch.out_step, has_quick_sums(op)};
   for (const Tensor* operand : {&op.a, &op.b, &op.out, &op.addend, &op.bias, &op.a_scale}) {
     key.insert(key.end(), {static_cast<int64_t>(operand->dtype()), operand->rows(), operand->cols(),
                            operand->row_stride(), alignment_of(*operand, 0)});
@@ -145,6 +145,8 @@ std::unique_ptr<Blas::Plan> Blas::make_plan(const Matmul& op, const Batch& batch
   };
   describe(CUBLASLT_MATMUL_DESC_TRANSA, op.transpose_b ? CUBLAS_OP_T : CUBLAS_OP_N);
   describe(CUBLASLT_MATMUL_DESC_TRANSB, op.transpose_a ? CUBLAS_OP_T : CUBLAS_OP_N);
+  if (has_quick_sums(op))
+    set(library_.set_operation, operation, CUBLASLT_MATMUL_DESC_FAST_ACCUM, int8_t{1});
   if (op.bias) {
     describe(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
     describe(CUBLASLT_MATMUL_DESC_BIAS_DATA_TYPE, type_of(op.bias.dtype()));

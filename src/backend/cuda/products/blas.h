@@ -41,7 +41,14 @@ struct Batch {
   int64_t out_step = 0;  ///< And the addend's.
 };
 
-/// One call of cuBLASLt for a Matmul, with sums in fp32 (never TF32) and in a fixed order.
+/// Whether the 8-bit units keep the running sums to themselves, as they do in Transformer Engine's
+/// forward products. Gradients are too easily lost in that way.
+inline bool has_quick_sums(const Matmul& op) {
+  return op.role == ProductRole::forward && size_of(op.a.dtype()) == 1;
+}
+
+/// One call of cuBLASLt for a Matmul. Other sums are in fp32 (never TF32), and all have a fixed
+/// order.
 class Blas {
  public:
   Blas(const BlasLibrary& library, Site& site);

@@ -152,6 +152,7 @@ bool Products::try_8_bit_units(const Matmul& op) {
                   true,
                   op.bias,
                   op.addend};
+  arranged.role = op.role;
   if (op.a_scale) {
     const Tensor inverses = site_.aligned(DType::f32, {2, 1});
     site_.gpu.launch(kernels::InvertScales{
@@ -226,13 +227,17 @@ void Products::checked(const Matmul& op, std::vector<int64_t> kind,
   site_.gpu.launch(sample);
 
   const bool is_f16 = op.out.dtype() == DType::f16;
+  // Quick sums may lose their 14th bit at every 32 terms.
+  const float share_of_terms =
+      0x1p-8F + (has_quick_sums(op) ? 0x1p-18F * static_cast<float>(op.depth()) : 0);
   const Tensor values = site_.backend.to_host(samples);
   for (int64_t i = 0; i < kSamples; ++i) {
     const float* row = values.data<float>(i);
     const float expected = row[kernels::sample_expected];
     const float found = row[kernels::sample_found];
     // Far more than rounding explains, since a false alarm would end the run.
-    const float margin = 0x1p-7F * std::abs(expected) + 0x1p-8F * row[kernels::sample_magnitude] +
+    const float margin = 0x1p-7F * std::abs(expected) +
+                         share_of_terms * row[kernels::sample_magnitude] +
                          (is_f16 ? 0x1p-23F : 1e-20F);
     const bool may_overflow = !(std::abs(expected) + margin < (is_f16 ? 65504 : 1e35F));
     if (may_overflow || std::abs(found - expected) <= margin) continue;
