@@ -1,38 +1,44 @@
-// Activation functions and their derivatives. `Narrow` results need fewer digits.
+// Activation functions and their derivatives. Each is taken in two steps, since one long chain of
+// dependent instructions would leave most of a core idle: start() finds the exponentials of a
+// piece of the row, and finish() goes on from them. `Narrow` results need fewer digits.
 
-/// 1 / (1 + 2^x). It may lose a NaN, which its callers get back when they multiply by their input.
+/// 1 + 2^x. It may lose a NaN, which its callers get back when they multiply by their input.
 template <bool Narrow>
-HWY_INLINE Vec falling_sigmoid(Vec x) {
+HWY_INLINE Vec one_plus_power(Vec x) {
   const PowerOfTwo power = power_of_two<Narrow>(hn::Min(hn::Max(x, splat(-126)), splat(126)));
-  return splat(1) / hn::MulAdd(power.whole, power.fraction, splat(1));
+  return hn::MulAdd(power.whole, power.fraction, splat(1));
 }
 
-/// sigmoid(x) is falling_sigmoid(kFalling x).
+/// sigmoid(x) is 1 / one_plus_power(kFalling x).
 constexpr float kFalling = -std::numbers::log2e_v<float>;
 
+/// x / 2 (1 + tanh u), which is x sigmoid(2 u).
 struct GeluTanh {
-  template <bool Narrow = false>
-  static HWY_INLINE ValueAndSlope at(Vec x) {
-    // (1 + tanh u) / 2 is sigmoid(2u).
-    constexpr float kLinear = 2 * 0.7978845608F;
-    constexpr float kCubic = kLinear * 0.044715F;
-    const Vec square = x * x;
-    const Vec gate =
-        falling_sigmoid<Narrow>(x * polynomial(square, {kFalling * kLinear, kFalling * kCubic}));
+  static constexpr float kLinear = 2 * 0.7978845608F;
+  static constexpr float kCubic = kLinear * 0.044715F;
+
+  template <bool Narrow>
+  static HWY_INLINE Vec start(Vec x) {
+    return one_plus_power<Narrow>(x * polynomial(x * x, {kFalling * kLinear, kFalling * kCubic}));
+  }
+  static HWY_INLINE ValueAndSlope finish(Vec x, Vec denominator) {
+    const Vec gate = splat(1) / denominator;
     const Vec value = x * gate;
-    const Vec inner_slope = polynomial(square, {kLinear, 3 * kCubic});
+    const Vec inner_slope = polynomial(x * x, {kLinear, 3 * kCubic});
     return {value, hn::MulAdd(hn::NegMulAdd(value, gate, value), inner_slope, gate)};
   }
 };
 
 struct GeluErf {
-  template <bool Narrow = false>
-  static HWY_INLINE ValueAndSlope at(Vec x) {
-    // Abramowitz and Stegun 26.2.17: the normal distribution's tail to 7.5e-8.
+  template <bool Narrow>
+  static HWY_INLINE Vec start(Vec x) {
     constexpr float kLog2OfPeak = -1.3257480647F;
     const PowerOfTwo power =
         power_of_two<Narrow>(hn::Max(polynomial(x * x, {kLog2OfPeak, kFalling / 2}), splat(-126)));
-    const Vec density = power.whole * power.fraction;
+    return power.whole * power.fraction;
+  }
+  static HWY_INLINE ValueAndSlope finish(Vec x, Vec density) {
+    // Abramowitz and Stegun 26.2.17: the normal distribution's tail to 7.5e-8.
     const Vec magnitude = hn::Abs(x);
     const Vec t = splat(1) / hn::MulAdd(magnitude, splat(0.2316419F), splat(1));
     const Vec tail =
@@ -43,45 +49,56 @@ struct GeluErf {
   }
 };
 
-struct SquaredRelu {
-  template <bool Narrow = false>
-  static HWY_INLINE ValueAndSlope at(Vec x) {
-    const Vec positive = hn::IfThenZeroElse(x < splat(0), x);
-    return {positive * positive, positive + positive};
-  }
-};
-
 struct Silu {
-  template <bool Narrow = false>
-  static HWY_INLINE ValueAndSlope at(Vec x) {
-    const Vec gate = falling_sigmoid<Narrow>(x * splat(kFalling));
+  template <bool Narrow>
+  static HWY_INLINE Vec start(Vec x) {
+    return one_plus_power<Narrow>(x * splat(kFalling));
+  }
+  static HWY_INLINE ValueAndSlope finish(Vec x, Vec denominator) {
+    const Vec gate = splat(1) / denominator;
     const Vec value = x * gate;
     return {value, hn::MulAdd(value, splat(1) - gate, gate)};
   }
+  static HWY_INLINE ValueAndSlope at(Vec x) { return finish(x, start<false>(x)); }
 };
 
 struct QuickGelu {
-  template <bool Narrow = false>
-  static HWY_INLINE ValueAndSlope at(Vec x) {
-    constexpr float kSharpness = 1.702F;
-    const Vec gate = falling_sigmoid<Narrow>(x * splat(kFalling * kSharpness));
+  static constexpr float kSharpness = 1.702F;
+
+  template <bool Narrow>
+  static HWY_INLINE Vec start(Vec x) {
+    return one_plus_power<Narrow>(x * splat(kFalling * kSharpness));
+  }
+  static HWY_INLINE ValueAndSlope finish(Vec x, Vec denominator) {
+    const Vec gate = splat(1) / denominator;
     const Vec value = x * gate;
     return {value, hn::MulAdd(value * splat(kSharpness), splat(1) - gate, gate)};
   }
 };
 
-struct Relu {
-  template <bool Narrow = false>
-  static HWY_INLINE ValueAndSlope at(Vec x) {
-    return {hn::IfThenZeroElse(x < splat(0), x), hn::IfThenElseZero(x > splat(0), splat(1))};
+struct Sigmoid {
+  template <bool Narrow>
+  static HWY_INLINE Vec start(Vec x) {
+    return sigmoid(x);
+  }
+  static HWY_INLINE ValueAndSlope finish(Vec /*x*/, Vec value) {
+    return {value, hn::NegMulAdd(value, value, value)};
   }
 };
 
-struct Sigmoid {
-  template <bool Narrow = false>
-  static HWY_INLINE ValueAndSlope at(Vec x) {
-    const Vec value = sigmoid(x);
-    return {value, hn::NegMulAdd(value, value, value)};
+struct Relu {
+  template <bool Narrow>
+  static HWY_INLINE Vec start(Vec x) {
+    return hn::IfThenZeroElse(x < splat(0), x);
+  }
+  static HWY_INLINE ValueAndSlope finish(Vec x, Vec positive) {
+    return {positive, hn::IfThenElseZero(x > splat(0), splat(1))};
+  }
+};
+
+struct SquaredRelu : Relu {
+  static HWY_INLINE ValueAndSlope finish(Vec /*x*/, Vec positive) {
+    return {positive * positive, positive + positive};
   }
 };
 
@@ -89,8 +106,8 @@ struct Sigmoid {
 template <bool Narrow>
 HWY_NOINLINE void any_function(Activation kind, const Twin& x, Twin& values, Twin& slopes) {
   const auto apply = [&]<class Function>(Function) BEVATRON_LANES {
-    const ValueAndSlope a = Function::template at<Narrow>(x.a);
-    const ValueAndSlope b = Function::template at<Narrow>(x.b);
+    const ValueAndSlope a = Function::finish(x.a, Function::template start<Narrow>(x.a));
+    const ValueAndSlope b = Function::finish(x.b, Function::template start<Narrow>(x.b));
     values = {a.value, b.value};
     slopes = {a.slope, b.slope};
   };
@@ -108,7 +125,7 @@ HWY_NOINLINE void any_function(Activation kind, const Twin& x, Twin& values, Twi
 /// Stands for any_function().
 struct AnyFunction {};
 
-/// One row's work. Only that with AnyFunction honours limits.
+/// One row's work. Only that with AnyFunction honours limits, and reaches the row's tail.
 template <class Layout>
 struct ActivationRow {
   using Code = typename Layout::Code;
@@ -126,7 +143,7 @@ struct ActivationRow {
 
   /// Returns its terms of the gradient of the row's scale.
   template <class Function, bool Backward, class Lanes>
-  HWY_INLINE Twin work(Lanes lanes) const {
+  HWY_INLINE Twin work(Lanes lanes, [[maybe_unused]] const float* started) const {
     constexpr bool kAny = std::is_same_v<Function, AnyFunction>;
     const Twin input = lanes.load(x);
     const Twin given = factor != nullptr ? lanes.load(factor) : twin_of(1);
@@ -142,8 +159,8 @@ struct ActivationRow {
       if (rows.limits)
         up = Twin{clamp(up.a), clamp(up.b)} + twin_of(static_cast<float>(rows.limits.offset));
     } else {
-      const ValueAndSlope a = Function::template at<Layout::kIsNarrow>(input.a);
-      const ValueAndSlope b = Function::template at<Layout::kIsNarrow>(input.b);
+      const ValueAndSlope a = Function::finish(input.a, Whole{0}.load(started));
+      const ValueAndSlope b = Function::finish(input.b, Whole{kLanes}.load(started));
       value = {a.value, b.value};
       slope = {a.slope, b.slope};
     }
@@ -180,28 +197,47 @@ struct ActivationRow {
     return hn::IfThenZeroElse(input > splat(bound), grad);
   }
 
-  /// The whole twins of a row of n, and then that with AnyFunction does the rest.
+  template <class Function>
+  HWY_INLINE void start(int64_t first, int64_t count, float* started) const {
+    for (int64_t at = 0; at < count; at += kTwinLanes) {
+      const WholeTwin<Layout> lanes{first + at};
+      lanes.prefetch(x, rows.x.stride);
+      const Twin input = lanes.load(x);
+      store_twin({Function::template start<Layout::kIsNarrow>(input.a),
+                  Function::template start<Layout::kIsNarrow>(input.b)},
+                 started + at);
+    }
+  }
+
+  /// A row from element `first` on. Returns the gradient of its scale.
   template <class Function, bool Backward>
-  static HWY_NOINLINE float along(const ActivationRows& operands, int64_t index, int64_t first,
-                                  int64_t n) {
+  static HWY_NOINLINE float along(const ActivationRows& operands, int64_t index, int64_t first) {
+    constexpr bool kAny = std::is_same_v<Function, AnyFunction>;
+    constexpr int64_t kPiece = 512;
     const ActivationRows all = operands;  // No store can change a copy.
     const ActivationRow row(all, index);
+    const int64_t rest = all.shape.cols % kTwinLanes;
+    const int64_t end = all.shape.cols - rest;
     Twin to_scale = twin_of(0);
-    int64_t at = first;
-    for (; at + kTwinLanes <= n; at += kTwinLanes) {
-      const WholeTwin<Layout> lanes{at};
-      lanes.prefetch(row.x, all.x.stride);
-      if (row.factor != nullptr) lanes.prefetch(row.factor, all.factor.stride);
-      if constexpr (Backward) lanes.prefetch(row.out_grad, all.out_grad.stride);
-      if constexpr (!Backward) lanes.prefetch(row.out, all.out.stride);
-      const Twin terms = row.work<Function, Backward>(lanes);
-      if (Backward && all.row_scales != nullptr) to_scale = to_scale + terms;
+    for (; first < end; first += kPiece) {
+      const int64_t count = std::min(kPiece, end - first);
+      alignas(64) float started[kPiece];
+      if constexpr (!kAny) row.start<Function>(first, count, started);
+      for (int64_t at = 0; at < count; at += kTwinLanes) {
+        const WholeTwin<Layout> lanes{first + at};
+        if (row.factor != nullptr) lanes.prefetch(row.factor, all.factor.stride);
+        if constexpr (Backward) lanes.prefetch(row.out_grad, all.out_grad.stride);
+        if constexpr (!Backward) lanes.prefetch(row.out, all.out.stride);
+        const Twin terms = row.work<Function, Backward>(lanes, started + at);
+        if (Backward && all.row_scales != nullptr) to_scale = to_scale + terms;
+      }
     }
-    if (at == n) return sum_of(to_scale);
-    if constexpr (std::is_same_v<Function, AnyFunction>) {
-      return sum_of(to_scale + row.work<Function, Backward>(TailTwin<Layout>{{at}, n - at}));
+    if (rest == 0) return sum_of(to_scale);
+    if constexpr (kAny) {
+      return sum_of(to_scale +
+                    row.work<Function, Backward>(TailTwin<Layout>{{end}, rest}, nullptr));
     } else {
-      return sum_of(to_scale) + along<AnyFunction, Backward>(operands, index, at, n);
+      return sum_of(to_scale) + along<AnyFunction, Backward>(operands, index, end);
     }
   }
 
@@ -224,9 +260,10 @@ void activate_rows(const ActivationRows& rows) {
     if (rows.kind == Activation::gelu_tanh) along = Row::template along<GeluTanh, Backward>;
     if (rows.kind == Activation::gelu_erf) along = Row::template along<GeluErf, Backward>;
     if (rows.kind == Activation::silu) along = Row::template along<Silu, Backward>;
+    if (rows.kind == Activation::squared_relu) along = Row::template along<SquaredRelu, Backward>;
   }
   for (int64_t r = 0; r < rows.shape.rows; ++r) {
-    const float to_scale = along(rows, r, 0, rows.shape.cols);
+    const float to_scale = along(rows, r, 0);
     if (Backward && rows.row_scales != nullptr) rows.row_scales_grad[r] = to_scale;
   }
 }
