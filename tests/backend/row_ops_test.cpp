@@ -98,6 +98,20 @@ TEST(RowOps, MixedTypesLongRowsAndLargeMeansMatchTheReference) {
         t.run(DropoutAdd{t.matrix(shape), t.vector(shape.cols), wide, t.dropout(0.2, shape.rows),
                          t.matrix(DType::f32, shape), 1, 0, sink(shape.cols)});
         t.run(SumRows{t.matrix({18, 8201}), sink(8201)});
+        const Shape wider{3, 2203};
+        for (const Activation kind : {Activation::gelu_tanh, Activation::silu}) {
+          t.run(ActivateBackward{.kind = kind,
+                                 .x = t.matrix(wider, 5),
+                                 .out_grad = t.matrix(wider),
+                                 .x_grad = t.matrix(wider),
+                                 .out = t.matrix(wider),
+                                 .x_grad_sum = sink(wider.cols)});
+        }
+        t.run(CrossEntropy{{t.matrix(wider, 9), t.list(DType::i32, {0, 2047, 2202})},
+                           {},
+                           t.list(DType::f32, {1, 2, 3}),
+                           t.list(DType::f64, {0}),
+                           true});
         t.run(Normalize{
             {}, t.dense(t.dtype, shape, 60, 68), t.vector(shape.cols), {}, t.matrix(shape)});
       }};

@@ -148,8 +148,8 @@ struct ActivationRow {
     const Twin input = lanes.load(x);
     const Twin given = factor != nullptr ? lanes.load(factor) : twin_of(1);
     Twin up = given;
-    Twin value;
-    Twin slope;
+    Twin value = twin_of(0);
+    Twin slope = twin_of(0);
     if constexpr (kAny) {
       const auto cut = [&](Vec v) BEVATRON_LANES {
         return hn::IfThenElse(v > splat(bound), splat(bound), v);

@@ -4,6 +4,7 @@
 constexpr int64_t kTwinLanes = 2 * kLanes;
 static_assert(kColumnGroup % kTwinLanes == 0);
 
+/// Always give it values: on Arm, GCC cannot compile its implicit constructor.
 struct Twin {
   Vec a;
   Vec b;
@@ -93,7 +94,7 @@ struct Bf16Layout {
   }
 
   static HWY_INLINE Twin load_floats(const float* from) {
-    Twin value;
+    Twin value = twin_of(0);
     hn::LoadInterleaved2(Floats(), from, value.a, value.b);
     return value;
   }
