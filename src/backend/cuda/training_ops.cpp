@@ -69,7 +69,7 @@ void CudaBackend::compute(const AdamStep& op) {
                         .variance_correction = single(1 / (1 - std::pow(op.beta2, op.step))),
                         .epsilon = single(op.epsilon),
                         .decay = single(op.lr * op.weight_decay),
-                        .undecayed = op.undecayed});
+                        .undecayed = std::to_array(op.undecayed.runs)});
 }
 
 void CudaBackend::compute(const LinearUpdate& op) {

@@ -105,7 +105,7 @@ struct AdamW {
   float variance_correction;  ///< 1 / (1 - beta2^step)
   float epsilon;
   float decay;  ///< lr * weight_decay
-  ElementRuns undecayed;
+  std::array<ElementRuns::Run, ElementRuns::kMost> undecayed;
 
   Extent extent() const { return master.extent(); }
 
@@ -124,7 +124,12 @@ struct AdamW {
     v = v * variance_keep + g * g * variance_gain;
     const Chunk step =
         chunk_of([&](int i) { return m[i] / (sqrtf(v[i] * variance_correction) + epsilon); });
-    weight = weight - (step * step_size + weight * (undecayed.contains(col) ? 0 : decay));
+    float own_decay = decay;
+    BEVATRON_UNROLL
+    for (const ElementRuns::Run& run : undecayed) {
+      if (run.first <= col && col < run.end) own_decay = 0;
+    }
+    weight = weight - (step * step_size + weight * own_decay);
     Floats::store(mean, row, col, m);
     Floats::store(variance, row, col, v);
     Floats::store(master, row, col, weight);

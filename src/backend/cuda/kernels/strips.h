@@ -45,7 +45,7 @@ struct SumStrips {
   };
 
   Job jobs[3];
-  int count = 0;
+  int64_t count = 0;
 
   Extent extent() const { return {count * chunks_in(jobs[0].sum.cols), jobs[0].strips.rows}; }
 

@@ -29,6 +29,7 @@ struct Entry {
   void (*call)(void (*function)(), void* const* arguments);
   std::span<const size_t> argument_sizes;
   /// Null where the compiler cannot. Padding may hold stale addresses, which would be refused.
+  /// GCC 12 misplaces any that follows an array of over 64 bytes, so a kernel must have none there.
   void (*clear_padding)(void* const* arguments) = nullptr;
 };
 
