@@ -4,6 +4,8 @@
 
 #include <gtest/gtest.h>
 
+#include "backend/cuda/gpus.h"
+#include "backend/same_bits.h"
 #include "tensor/host.h"
 
 namespace bevatron::cuda {
@@ -20,6 +22,11 @@ TEST(GpuOnStandIns, CopiesStridedTensorsBothWays) {
   gpu->compute().copy(on_gpu, returned);
   gpu->compute().record()->wait();
   for (int i = 0; i < 6; ++i) EXPECT_EQ(element(returned, i / 2, i % 2), i + 1);
+}
+
+// Only these teams have a GPU's lanes, and so its order of sums.
+TEST(GpuOnStandIns, BackwardKernelsGiveSideResultsToTheBit) {
+  test::expect_side_results_to_the_bit(*make_cuda_backend(0, {}, Log()));
 }
 
 }  // namespace
