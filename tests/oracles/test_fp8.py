@@ -174,18 +174,23 @@ ENDS = "--first-last-layers-bf16"
     ],
 )
 def test_a_step_follows_its_recipe_and_no_other(bevatron, start, tmp_path, model, flags, recipes):
-    run = [RUN, "--finetune --load", start(model)]
-    (batch,) = json_lines(bevatron("batches --json", *run).stdout)
-    bevatron("train", *run, flags, "--save", tmp_path / "end", "--metrics-file", tmp_path / "log")
-    (line,) = json_lines((tmp_path / "log").read_text())
-    tensors = {name: value.squeeze(-1) for name, value in read_native(tmp_path / "end")[1].items()}
-    ours = {k.removeprefix("adam_mean."): 10 * v for k, v in tensors.items() if "adam_mean." in k}
-    weights = {name: tensors[name].requires_grad_() for name in ours}
-
-    loss, gradients = Formulas(weights, recipes).loss_and_gradients(batch)
-    # Sums in another order now and then move a value to its other 8-bit neighbour.
+    # Sums in another order now and then move a value to its other 8-bit neighbour, and in about
+    # one batch of ten that spreads to a hundredth of a gradient. A wrong formula shows in all.
+    for seed in (1234, 1, 2):
+        run = [RUN, "--finetune --load", start(model), "--seed", seed]
+        end, log = tmp_path / f"end{seed}", tmp_path / f"log{seed}"
+        (batch,) = json_lines(bevatron("batches --json", *run).stdout)
+        bevatron("train", *run, flags, "--save", end, "--metrics-file", log)
+        (line,) = json_lines(log.read_text())
+        tensors = {name: value.squeeze(-1) for name, value in read_native(end)[1].items()}
+        means = {name: value for name, value in tensors.items() if "adam_mean." in name}
+        ours = {name.removeprefix("adam_mean."): 10 * mean for name, mean in means.items()}
+        weights = {name: tensors[name].requires_grad_() for name in ours}
+        loss, gradients = Formulas(weights, recipes).loss_and_gradients(batch)
+        if (error := largest_error(ours, gradients)) < 0.005:
+            break
+    assert error < 0.005
     assert math.isclose(line["loss"], loss, rel_tol=1e-4)
-    assert largest_error(ours, gradients) < 0.01
 
     (own,) = filter(None, recipes)
     others = [None, *(replace(own, name=name) for name in NAMES if name != own.name)]
