@@ -24,6 +24,7 @@ class Run:
     tensor_mib: float = 0  # The peak of the rank that held most.
     state_mib: float = 0  # Weights, gradients and optimizer state of the first rank.
     wall_seconds: float = 0
+    log: str = ""
 
     @property
     def steady_seconds(self) -> float:
@@ -49,7 +50,8 @@ def train(flags: str, steps: int) -> Run:
     if any(line["skipped"] for line in lines):
         sys.exit(f"a skipped step would flatter the time of: {' '.join(command)}")
     seconds = [line["step_seconds"] for line in lines]
-    return Run(seconds, usage.ru_maxrss / 1024, float(memory[1]), float(memory[2]), wall_seconds)
+    rss_mib = usage.ru_maxrss / 1024
+    return Run(seconds, rss_mib, float(memory[1]), float(memory[2]), wall_seconds, log)
 
 
 @contextmanager

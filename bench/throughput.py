@@ -1,38 +1,90 @@
-"""Tokens per second against the better of PyTorch's eager and compiled modes, interleaved."""
+"""Tokens per second against PyTorch's quickest way on this machine, and the share of the peak.
+
+Our fp32 meets its quickest fp32, on MKL or oneDNN. Our bf16 meets its quickest of any precision.
+Those are picked in eager mode, and then run both eagerly and compiled, taking turns with ours.
+"""
 
 import argparse
+import re
 import statistics
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 
-from runs import interleave, pytorch, ratio, train
+import torch
+from runs import Run, interleave, pytorch, ratio, train
 from shapes import SHAPES
 
+OUR_PRECISIONS = {"fp32": "", "bf16": "--bf16"}
+THEIR_FP32 = {"fp32 on MKL": "", "fp32 on oneDNN": "--onednn"}
+# Without oneDNN's kernels for it, a step in bf16 takes twenty times as long.
+THEIR_BF16 = {"bf16 autocast": "--bf16"} if torch.ops.mkldnn._is_mkldnn_bf16_supported() else {}
+THEIR_WAYS = THEIR_FP32 | THEIR_BF16
+PARTS = {
+    "step": "whole step",
+    "products": "matmul, [a-z ]+",
+    "attention": "attention",
+    "its backward": "attention, backward",
+}
 
-def compare(name: str, threads: int, rounds: int) -> list[float]:
-    """Prints the comparison, and returns each round's ratio."""
+
+def quickest_ways(baseline: str, steps: int) -> dict[str, str]:
+    """PyTorch's, by our precision."""
+    seconds = {}
+    for way, flags in THEIR_WAYS.items():
+        with pytorch(f"{baseline} {flags}") as run:
+            seconds[way] = min(run(steps).seconds)
+    return {
+        "fp32": min(THEIR_FP32, key=seconds.__getitem__),
+        "bf16": min(THEIR_WAYS, key=seconds.__getitem__),
+    }
+
+
+def shares_of_peak(flags: str, steps: int) -> str:
+    """From the profiler, which holds each op against the units that it uses."""
+    log = train(f"{flags} --timing-log-level 1", steps).log
+    shares = []
+    for part, label in PARTS.items():
+        rows = re.findall(rf"^{label} +\d+ +([\d.]+) +[\d.]+% +[\d.]+ +(\d+)%", log, re.MULTILINE)
+        times, percents = [float(row[0]) for row in rows], [float(row[1]) for row in rows]
+        shares.append(f"{part} {statistics.fmean(percents, times):.0f}%")
+    limits = re.findall(r"limits are (.*) and", log)[0]
+    return f"of {limits}: {', '.join(shares)}"
+
+
+def step_seconds(run: Callable[[int], Run], steps: int) -> float:
+    return run(steps).steady_seconds
+
+
+def compare(name: str, threads: int, rounds: int) -> dict[str, list[float]]:
+    """Prints the comparison, and returns each round's ratio by our precision."""
     shape = SHAPES[name]
     steps = 1 + max(2, round(2e11 / shape.flops_per_step))  # About a second's worth.
     baseline = f"--shape {name} --threads {threads}"
-    flags = f"{shape.flags} --threads {threads}"
-    with pytorch(baseline) as eager, pytorch(f"{baseline} --compile") as compiled:
-        eager(1)
-        compiled(1)
-        seconds = interleave(
-            {
-                "bevatron": lambda: train(flags, steps).steady_seconds,
-                "eager": lambda: eager(steps).steady_seconds,
-                "compiled": lambda: compiled(steps).steady_seconds,
-            },
-            rounds,
-        )
+    ours = {p: f"{shape.flags} --threads {threads} {flags}" for p, flags in OUR_PRECISIONS.items()}
+    ways = quickest_ways(baseline, steps)
+    runs: dict[str, Callable[[int], Run]] = {p: partial(train, flags) for p, flags in ours.items()}
+    with ExitStack() as processes:
+        for way in set(ways.values()):
+            for mode, flag in (("eager", ""), ("compiled", "--compile")):
+                run = processes.enter_context(pytorch(f"{baseline} {THEIR_WAYS[way]} {flag}"))
+                run(1)
+                runs[f"{mode} {way}"] = run
+        timers = {who: partial(step_seconds, run, steps) for who, run in runs.items()}
+        seconds = interleave(timers, rounds)
     median = {who: statistics.median(times) for who, times in seconds.items()}
-    best = min("eager", "compiled", key=lambda who: median[who])
-    rates = ", ".join(f"{who} {shape.tokens / time:,.0f}" for who, time in median.items())
-    print(
-        f"{name}: {ratio(seconds[best], seconds['bevatron'])} PyTorch; tokens per second: {rates}; "
-        f"{shape.flops_per_step / median['bevatron'] / 1e9:.0f} GFLOP/s",
-        flush=True,
-    )
-    return [theirs / ours for theirs, ours in zip(seconds[best], seconds["bevatron"], strict=True)]
+    ratios = {}
+    for precision, way in ways.items():
+        rivals = [who for who in runs if who.endswith((way, ways["fp32"]))]
+        best = min(rivals, key=median.__getitem__)
+        ratios[precision] = [t / o for t, o in zip(seconds[best], seconds[precision], strict=True)]
+        print(
+            f"{name}, {precision}: {ratio(seconds[best], seconds[precision])} PyTorch's {best}; "
+            f"{shape.tokens / median[precision]:,.0f} against {shape.tokens / median[best]:,.0f} "
+            f"tokens per second; {shares_of_peak(ours[precision], steps)}"
+        )
+    print(f"{name}: bf16 is {ratio(seconds['fp32'], seconds['bf16'])} our fp32", flush=True)
+    return ratios
 
 
 def draw(ratios: dict[str, list[float]], file: str) -> None:
@@ -54,7 +106,8 @@ if __name__ == "__main__":
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--chart", help="draw the ratios into this image (needs matplotlib)")
+    parser.add_argument("--chart-precision", choices=OUR_PRECISIONS, default="fp32")
     arguments = parser.parse_args()
     results = {s: compare(s, arguments.threads, arguments.rounds) for s in arguments.shapes}
     if arguments.chart:
-        draw(results, arguments.chart)
+        draw({s: r[arguments.chart_precision] for s, r in results.items()}, arguments.chart)

@@ -2,7 +2,9 @@
 
 #include <algorithm>
 #include <string>
+#include <vector>
 
+#include "backend/burst.h"
 #include "ops/ops.h"
 
 namespace bevatron {
@@ -19,6 +21,7 @@ struct MemoryUse {
 struct DeviceLimits {
   double flops_per_second = 0;
   double bytes_per_second = 0;
+  double fused_flops_per_second = flops_per_second;  ///< Of the units that attention uses.
 };
 
 /// A device, with the memory and the fused ops that models are made of. One thread at a time may
@@ -27,8 +30,12 @@ class Backend : public OpRunner {
  public:
   /// For people: "cpu (2 threads, AVX2)".
   virtual std::string description() const = 0;
-  /// Takes a fraction of a second.
-  virtual DeviceLimits measure_limits() = 0;
+  /// For products of that type. It takes a fraction of a second.
+  virtual DeviceLimits measure_limits(DType factors) = 0;
+  /// From now on, and until it is null, each piece of work for several threads is added to `log`.
+  virtual void log_bursts(std::vector<Burst>* /*log*/) {}
+  /// Whether attention on bf16 multiplies its weights and their gradients as bf16 too.
+  virtual bool rounds_attention_weights() const { return false; }
 
   /// Null where an op has run by the time it returns; otherwise the way to streams and events.
   virtual AsyncBackend* async() { return nullptr; }

@@ -40,7 +40,9 @@ class MetaBackend final : public Backend {
   const MetaWork& work() const { return work_; }
 
   std::string description() const override { return "meta"; }
-  DeviceLimits measure_limits() override { return {rates_.fp32_flops, rates_.bytes}; }
+  DeviceLimits measure_limits(DType factors) override {
+    return {product_rate(factors), rates_.bytes};
+  }
 
   bool computes() const override { return false; }
 

@@ -9,7 +9,7 @@ namespace bevatron {
 class ReferenceBackend final : public HostBackend {
  public:
   std::string description() const override { return "reference"; }
-  DeviceLimits measure_limits() override { return {}; }
+  DeviceLimits measure_limits(DType /*factors*/) override { return {}; }
 
   void run_any(AnyOp any) override {
     std::visit([](const auto* op) { op->reference(); }, any);

@@ -76,16 +76,18 @@ std::optional<Hardware> find_gpu(std::string_view name) {
   return std::nullopt;
 }
 
-Hardware share_of(std::string name, int64_t available_bytes, const DeviceLimits& limits,
-                  int ranks) {
+Hardware share_of(Backend& backend, DType dtype, int ranks) {
   constexpr double kLoopbackBytesPerSecond = 2e9;
-  const double flops = limits.flops_per_second * kCpuProductShare / ranks;
-  return {.name = std::move(name),
-          .usable_bytes = available_bytes / ranks,
-          .rates = {.fp32_flops = flops,
-                    .half_flops = flops,
-                    .fp8_flops = flops,
-                    .fused_share = kAttentionShare,
+  const DeviceLimits limits = backend.measure_limits(dtype);
+  const DeviceLimits wide = dtype == DType::f32 ? limits : backend.measure_limits(DType::f32);
+  const double share = kCpuProductShare / ranks;
+  return {.name = backend.description(),
+          .usable_bytes = backend.memory_available() / ranks,
+          .rates = {.fp32_flops = share * wide.flops_per_second,
+                    .half_flops = share * limits.flops_per_second,
+                    .fp8_flops = share * wide.flops_per_second,
+                    .fused_share =
+                        kAttentionShare * limits.fused_flops_per_second / limits.flops_per_second,
                     .bytes = limits.bytes_per_second / ranks,
                     .op_seconds = 2e-6},
           .network = {.ranks_per_host = ranks,

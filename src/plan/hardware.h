@@ -29,7 +29,7 @@ struct Hardware {
 std::vector<Hardware> known_gpus();
 std::optional<Hardware> find_gpu(std::string_view name);
 
-/// One of `ranks` equal shares of a device at hand, whose `limits` have been measured.
-Hardware share_of(std::string name, int64_t available_bytes, const DeviceLimits& limits, int ranks);
+/// One of `ranks` equal shares of a device at hand, which is measured for a run of this type.
+Hardware share_of(Backend& backend, DType dtype, int ranks);
 
 }  // namespace bevatron

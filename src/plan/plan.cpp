@@ -34,13 +34,13 @@ Hardware choose_hardware(const Flags& flags, const TrainConfig& config,
   const int cores = threads_per_rank({}, process_environment());
   runtime.threads =
       threads > 0 ? static_cast<int>(std::min<int64_t>(int64_t{threads} * ranks, cores)) : cores;
-  const auto backend = make_backend(runtime, DType::f32, {});
+  const auto backend = make_backend(runtime, config.execution.dtype, {});
   const int64_t available = backend->memory_available();
   if (device != "cpu" &&
       forecast_run(config, samples, {}, Coverage::one_pipeline).peak_bytes() > available / ranks) {
     return *find_gpu(kUsualGpu);
   }
-  return share_of(backend->description(), available, backend->measure_limits(), ranks);
+  return share_of(*backend, config.execution.dtype, ranks);
 }
 
 void count_model(Plan& plan, std::span<const Sample> samples) {

@@ -78,6 +78,62 @@ TEST(CpuBackend, AProductsRowHasTheSameBitsAmongAnyOthers) {
   }
 }
 
+// The selftest's products fit one block.
+TEST(CpuBackend, WideProductsEqualTheirColumnsTakenAFewAtATime) {
+  constexpr Shape kOut{103, 2900};
+  constexpr int64_t kFew = 50;
+  for (const Kernels& kernels : {supported_kernels().front(), supported_kernels().back()}) {
+    CpuBackend backend(1, kernels);
+    for (const auto& [transpose_a, depth] : {std::pair{false, 512}, {false, 1101}, {true, 1101}}) {
+      for (const DType out : {DType::f32, DType::bf16}) {
+        Trial t(backend, DType::bf16);
+        const auto noise = [&](DType dtype, Shape shape) {
+          const Tensor values = backend.empty(dtype, shape);
+          backend.run(FillNormal{values, RandomKey{1}.with(shape.count()), 1, 0, 0});
+          return values;
+        };
+        const Matmul all{
+            .a = noise(t.dtype, transpose_a ? Shape{depth, kOut.rows} : Shape{kOut.rows, depth}),
+            .b = noise(t.dtype, {depth, kOut.cols}),
+            .out = backend.empty(out, kOut),
+            .transpose_a = transpose_a,
+            .bias = t.vector(kOut.cols),
+            .addend = noise(out, kOut)};
+        const Tensor pieced = backend.empty_like(all.out);
+        backend.run(all);
+        for (int64_t col = 0; col < kOut.cols; col += kFew) {
+          backend.run(Matmul{all.a, all.b.slice_cols(col, kFew), pieced.slice_cols(col, kFew),
+                             transpose_a, false, all.bias.slice_rows(col, kFew),
+                             all.addend.slice_cols(col, kFew)});
+        }
+        EXPECT_EQ(std::memcmp(pieced.address(), all.out.address(), pieced.byte_count()), 0)
+            << kernels.target << ", " << name_of(out) << ", " << depth << ", " << transpose_a;
+      }
+    }
+  }
+}
+
+// vdpbf16ps, as Intel's manual defines it, in plain arithmetic.
+#if defined(__x86_64__)
+TEST(CpuBackend, PairsAreSummedAsTheInstructionDefines) {
+  for (const Kernels& kernels : supported_kernels()) {
+    if (!kernels.product.takes_pairs) continue;
+    CpuBackend backend(1, kernels);
+    Trial t(backend, DType::bf16);
+    const Matmul op{t.matrix({13, 200}), t.matrix({200, 70}), t.matrix(DType::f32, {13, 70})};
+    backend.run(op);
+    for (int64_t i = 0; i < op.out.rows(); ++i) {
+      for (int64_t j = 0; j < op.out.cols(); ++j) {
+        float sum = 0;
+        for (int64_t k = 0; k < op.depth(); ++k)
+          sum += static_cast<float>(element(op.a, i, k ^ 1) * element(op.b, k ^ 1, j));
+        ASSERT_EQ(element(op.out, i, j), sum) << kernels.target;
+      }
+    }
+  }
+}
+#endif
+
 // The scalar conversions are checked against PyTorch in tests/tensor.
 TEST(CpuBackend, VectorConversionsEqualScalarOnesAroundEveryValue) {
   for (const DType dtype : {DType::bf16, DType::f16, DType::e4m3, DType::e5m2}) {

@@ -24,6 +24,8 @@ TEST(Profile, ListsTheOpsAndTracesEachRankWithoutChangingResults) {
     }
     EXPECT_EQ(spans["step"], 8);
     EXPECT_EQ(spans["attention"], 8 * 4 * 4);  // Steps, microbatches and layers.
+    EXPECT_GE(spans["burst"], spans["attention"]);
+    EXPECT_GT(spans["task"], spans["burst"]);
   }
 }
 

@@ -1,79 +1,106 @@
-#include <limits>
+#include <cmath>
 
 #include "backend/cpu/attention_head.h"
-#include "backend/cpu/packing.h"
+#include "backend/cpu/cpu_backend.h"
+#include "tensor/host.h"
 
 namespace bevatron::cpu {
 namespace {
 
-constexpr int64_t kBlockKeys = 512;
-constexpr int64_t kTaskQueries = 1024;
-constexpr float kNoScore = -std::numeric_limits<float>::infinity();
+// The queries of a task: few enough for the cache, and enough to make up for packing the keys.
+constexpr int64_t kMaxTaskQueries = 171 * kStripeRows;
+constexpr int64_t kMinTaskQueries = 8 * kStripeRows;
 
-void attend(AttentionHead& head, int64_t begin, int64_t end) {
-  Worker& worker = head.worker;
-  const Attention& op = head.op;
-  const int64_t size = head.size;
-  const int64_t keys = head.seen(end - 1, 0, head.keys);
-  const int64_t block_keys = std::min(head.block_keys(kBlockKeys), keys);
-  const int64_t stride = AttentionHead::tile_stride(block_keys);
-  PanelBuffer key_buffer(worker, {size, block_keys}, head.form);
-  PanelBuffer value_buffer(worker, {block_keys, size});
-  float* tile = worker.scratch(kStripeRows * stride);
-  const Block queries = head.left_operand(op.query, begin, end - begin);
-  float* sums = worker.scratch((end - begin) * size);
-  auto* states = reinterpret_cast<SoftmaxState*>(worker.scratch(2 * (end - begin)));
-  std::fill_n(sums, (end - begin) * size, 0.0F);
-  std::fill_n(states, end - begin,
-              op.sinks ? SoftmaxState{head.sink(), 1} : SoftmaxState{kNoScore, 0});
+/// A block's operands must stay in the second-level cache. It is whole panels on any target.
+int64_t keys_per_block(int64_t head_size) {
+  constexpr int64_t kWidestPanel = 64;
+  constexpr int64_t kCachedElements = kMaxBlockKeys * 128;
+  return std::min(kMaxBlockKeys, round_up(ceil_div(kCachedElements, head_size), kWidestPanel));
+}
+
+void attend(HeadTask& task, Span queries) {
+  Worker& worker = task.worker;
+  const Attention& op = task.op;
+  const AttentionHead& head = task.head;
+  const Span keys = head.keys_seen_by(queries);
+  const int64_t block_keys = keys_per_block(head.size);
+  const int64_t most_keys = std::min(block_keys, keys.end);
+  const Shape shape{queries.size(), head.size};
+  const int64_t first_row = head.first_query + queries.first;
+
+  PanelBuffer key_buffer(worker, {head.size, most_keys}, task.form);
+  const Tile values = task.tile({task.form.words(most_keys), head.size});
+  const Tile scores = task.tile({0, most_keys});
+  const Tile rows = task.tile({shape.rows, task.form.words(head.size)});
+  task.gather_along(op.query, first_row, head.col, shape.rows, rows);
+  const Tile sums = task.sums(shape.rows);
+  auto* states = reinterpret_cast<AttentionState*>(worker.scratch(2 * shape.rows));
+  std::fill_n(
+      states, shape.rows,
+      op.sinks ? AttentionState::with_sink(element(op.sinks, head.index)) : AttentionState());
 
   // Blocks end at the same keys for every range of queries, which fixes the order of each sum.
-  for (int64_t key = head.behind(begin, 0) & -AttentionHead::kWidestPanel; key < keys;) {
-    const Shape block{std::min(block_keys - key % block_keys, keys - key), size};
-    const Panels k = key_buffer.pack_transposed(op.key, head.first_key + key, head.kv_col, block);
-    const Panels v = value_buffer.pack(op.value, head.first_key + key, head.kv_col, block);
-    const int64_t last = std::min(end, head.end_of_queries_seeing(key + block.rows - 1));
-    for (int64_t query = std::max(begin, head.first_query_seeing(key)); query < last;
-         query += kStripeRows) {
-      const WindowStripe stripe =
-          head.stripe(query, std::min(kStripeRows, last - query), key, block.rows, tile, stride);
-      const int64_t at = (query - begin) * size;
-      head.score(stripe, {queries.row(query - begin), queries.stride}, k);
-      for (int64_t r = 0; op.window > 0 && r < stripe.rows; ++r) {
-        std::fill(stripe.scores + r * stride, tile + r * stride + head.behind(query + r, key),
-                  kNoScore);
-      }
-      worker.kernels.softmax.attention_weights(stripe, states + query - begin, sums + at, size);
-      head.combine(Stripes::of({stripe.scores, stride}),
-                   skip_depth(worker.kernels, v, stripe.skipped), stripe.rows, stripe.width, 1,
-                   sums + at);
+  for (Span block{keys.first & -worker.kernels.product.panel_width, 0}; block.first < keys.end;
+       block.first = block.end) {
+    block.end = std::min(round_up(block.first + 1, block_keys), keys.end);
+    const int64_t key_row = head.first_key + block.first;
+    const Panels columns =
+        key_buffer.pack_transposed(op.key, key_row, head.kv_col, {block.size(), head.size});
+    task.gather_down(op.value, key_row, head.kv_col, block.size(), values);
+    const Shape next{std::min(block_keys, keys.end - block.end), head.size};
+    for (const Tensor* tensor : {&op.value, &op.key})
+      task.upcoming.add(*tensor, head.first_key + block.end, head.kv_col, next);
+    if (next.rows == 0) task.upcoming.add(op.out, first_row, head.col, shape);
+
+    const Span seeing = head.queries_seeing(block);
+    for (int64_t query = std::max(seeing.first, queries.first);
+         query < std::min(seeing.end, queries.end); query += kStripeRows) {
+      const int64_t row = query - queries.first;
+      const BlockStripe stripe = task.stripe(query, block, scores);
+      task.multiply(stripe, rows.from(row), columns, stripe.scores.data);
+      worker.kernels.attention.weights(stripe, states + row, sums.from(row), head.size);
+      task.combine(stripe, stripe.scores, values, sums.from(row));
     }
-    key += block.rows;
   }
-  worker.kernels.softmax.attention_finish(states, end - begin, sums, size, head.log_sums() + begin);
-  worker.write(sums, op.out, head.first_query + begin, head.col, {end - begin, size});
+  worker.kernels.attention.finish(states, op.dropout.keep_scale(), shape, sums,
+                                  op.log_sum.data<float>(head.index) + first_row);
+  worker.write(sums, op.out, first_row, head.col, shape);
+}
+
+int64_t cost_of_queries(const AttentionHead& head, Span queries) {
+  const int64_t middle = (queries.first + queries.end) / 2;
+  return queries.size() * head.keys_seen_by({middle, middle + 1}).size();
 }
 
 }  // namespace
 
 void CpuBackend::compute(const Attention& op) {
   require(op.causal || op.window == 0, "attention: a window needs a causal mask");
-  const int64_t heads = op.heads();
-  const auto offsets = op.query_offsets.values<int32_t>();
-  const int64_t segments = std::ssize(offsets) - 1;
-  int64_t longest = 1;
-  for (int64_t s = 0; s < segments; ++s) {
-    longest = std::max<int64_t>(longest, offsets[s + 1] - offsets[s]);
+  std::vector<AttentionHead> heads;
+  int64_t total_cost = 0;
+  for (int64_t number = 0; number < (op.query_offsets.rows() - 1) * op.heads(); ++number) {
+    const AttentionHead& head = heads.emplace_back(op, number);
+    total_cost += cost_of_queries(head, {0, head.queries});
   }
   // A query's result does not depend on the range that it is in, so ranges may suit the team.
-  const int64_t ranges = std::max(ceil_div(longest, kTaskQueries),
-                                  ceil_div(team_.size(), std::max<int64_t>(segments * heads, 1)));
-  const int64_t range = round_up(ceil_div(longest, ranges), kStripeRows);
-  team_.for_tasks(segments * heads * ranges, [&](Worker& worker, int64_t task) {
-    AttentionHead head(worker, op, task / ranges / heads, task / ranges % heads,
-                       OperandForm(worker.kernels, op.query, op.key));
-    const int64_t begin = (ranges - 1 - task % ranges) * range;  // The costliest first.
-    if (begin < head.queries) attend(head, begin, std::min(begin + range, head.queries));
+  std::vector<std::pair<const AttentionHead*, Span>> tasks;
+  std::vector<int64_t> costs;
+  for (const AttentionHead& head : heads) {
+    const int64_t cost = cost_of_queries(head, {0, head.queries});
+    const int64_t parts = team_.parts_for(cost, total_cost);
+    const Division ranges =
+        Division::into_at_most(head.queries, kStripeRows,
+                               std::clamp(round_up(ceil_div(head.queries, parts), kStripeRows),
+                                          kMinTaskQueries, kMaxTaskQueries));
+    for (int64_t i = 0; i < ranges.count; ++i) {
+      tasks.emplace_back(&head, Span{ranges.start(i), ranges.start(i + 1)});
+      costs.push_back(cost_of_queries(head, tasks.back().second));
+    }
+  }
+  const OperandForm form(team_.kernels(), op.query, op.key, op.value);
+  team_.for_uneven_tasks(costs, [&](Worker& worker, int64_t index) {
+    HeadTask task(worker, op, *tasks[index].first, form);
+    attend(task, tasks[index].second);
   });
 }
 

@@ -1,159 +1,172 @@
+// The backward pass of attention. A task takes a
+// whole head or, where heads are too few for the threads, one block of its keys. Either way a
+// query's gradient is the sum of its blocks' parts in their order, and so has the same bits.
+
+#include <cmath>
+
 #include "backend/cpu/attention_head.h"
-#include "backend/cpu/packing.h"
+#include "backend/cpu/cpu_backend.h"
+#include "tensor/host.h"
 
 namespace bevatron::cpu {
 namespace {
 
-constexpr int64_t kBackwardKeys = 256;
-constexpr int64_t kTileQueries = 16 * kStripeRows;
-// Key columns of a tile that share one range of queries.
-constexpr int64_t kKeyBand = 2 * kStripeRows;
+void dot_outputs(Team& team, const Attention& op, const Tensor& out_grad, Tile out_dots) {
+  team.for_rows(op.out.shape(), [&](Worker& worker, int64_t first, int64_t end) {
+    float* widened_out = worker.scratch_for(op.out, op.out.cols());
+    float* widened_grad = worker.scratch_for(out_grad, op.out.cols());
+    float* dots = worker.scratch(op.heads());
+    for (int64_t row = first; row < end; ++row) {
+      worker.kernels.product.dot_pairs({worker.read_row(out_grad, row, widened_grad), op.head_size},
+                                       {worker.read_row(op.out, row, widened_out), op.head_size},
+                                       {op.heads(), op.head_size}, dots);
+      for (int64_t head = 0; head < op.heads(); ++head) out_dots.row(head)[row] = dots[head];
+    }
+  });
+}
 
-/// The backward pass of one head. It recomputes the probabilities from log_sum, a tile at a time.
-class HeadBackward {
+/// All heads' backward passes.
+class BackwardTasks {
  public:
-  HeadBackward(AttentionHead& head, const Tensor& out_grad)
-      : worker_(head.worker),
-        head_(head),
-        size_(head.size),
-        block_keys_(std::min(head.block_keys(kBackwardKeys), head.keys)),
-        stride_(AttentionHead::tile_stride(block_keys_)),
-        query_(prepare(head.op.query)),
-        out_grad_(prepare(out_grad)),
-        out_dots_(worker_.scratch(head.queries)),
-        query_grad_(worker_.scratch(head.queries * size_)),
-        weights_(worker_.scratch(std::min(kTileQueries, head.queries) * stride_)),
-        score_grads_(worker_.scratch(std::min(kTileQueries, head.queries) * stride_)) {
-    float* widened_out = worker_.scratch_for(head.op.out, kWidenedRows * size_);
-    float* widened_grad = worker_.scratch_for(out_grad, kWidenedRows * size_);
-    for (int64_t query = 0; query < head.queries; query += kWidenedRows) {
-      const Shape part{std::min(kWidenedRows, head.queries - query), size_};
-      const int64_t row = head.first_query + query;
-      worker_.kernels.product.dot_pairs(worker_.read(out_grad, row, head.col, part, widened_grad),
-                                        worker_.read(head.op.out, row, head.col, part, widened_out),
-                                        part, out_dots_ + query);
-    }
-    std::fill_n(query_grad_, head.queries * size_, 0.0F);
-  }
-
-  /// A sink is a score whose value is zero.
-  float sink_gradient() const {
-    const float sink = head_.sink();
-    double sum = 0;
-    for (int64_t query = 0; query < head_.queries; ++query) {
-      sum -= std::exp(sink - head_.log_sums()[query]) * out_dots_[query];
-    }
-    return static_cast<float>(sum);
-  }
-
-  /// Writes this head's columns of the three gradients, which all have a column block per head.
-  void run(const AttentionGrads& grads) {
-    const Attention& op = head_.op;
-    PanelBuffer key_columns(worker_, {size_, block_keys_}, head_.form);
-    PanelBuffer value_columns(worker_, {size_, block_keys_}, head_.form);
-    PanelBuffer key_rows(worker_, {block_keys_, size_});
-    KeyBlock block{.key_grad = worker_.scratch(block_keys_ * size_),
-                   .value_grad = worker_.scratch(block_keys_ * size_)};
-    for (block.first = 0; block.first < head_.keys; block.first += block_keys_) {
-      block.count = std::min(block_keys_, head_.keys - block.first);
-      const int64_t row = head_.first_key + block.first;
-      const Shape shape{block.count, size_};
-      block.key_rows = key_rows.pack(op.key, row, head_.kv_col, shape);
-      block.key_columns = key_columns.pack_transposed(op.key, row, head_.kv_col, shape);
-      block.value_columns = value_columns.pack_transposed(op.value, row, head_.kv_col, shape);
-      std::fill_n(block.key_grad, shape.count(), 0.0F);
-      std::fill_n(block.value_grad, shape.count(), 0.0F);
-      const int64_t end = head_.end_of_queries_seeing(block.first + block.count - 1);
-      for (int64_t query = head_.first_query_seeing(block.first); query < end;
-           query += kTileQueries) {
-        run_tile(block, query, std::min(kTileQueries, end - query));
+  BackwardTasks(Team& team, const Attention& op, const AttentionGrads& grads)
+      : team_(team), op_(op), grads_(grads), stride_(round_up(op.head_size, kLineFloats)) {
+    int64_t total_cost = 0;
+    for (int64_t number = 0; number < (op.query_offsets.rows() - 1) * op.heads(); ++number)
+      total_cost += cost_of(heads_.emplace_back(op, number));
+    std::vector<Part> blocks;
+    for (const AttentionHead& head : heads_) {
+      if (head.keys <= kBackwardKeys || team.parts_for(cost_of(head), total_cost) == 1) {
+        parts_.push_back({&head, {0, head.keys}});
+        continue;
       }
-      worker_.write(block.key_grad, grads.key, row, head_.col, shape);
-      worker_.write(block.value_grad, grads.value, row, head_.col, shape);
+      for (int64_t key = 0; key < head.keys; key += kBackwardKeys)
+        blocks.push_back({&head, {key, std::min(key + kBackwardKeys, head.keys)}});
+      most_queries_ = std::max(most_queries_, head.queries);
     }
-    worker_.write(query_grad_, grads.query, head_.first_query, head_.col, {head_.queries, size_});
+    whole_heads_ = std::ssize(parts_);
+    parts_.insert(parts_.end(), blocks.begin(), blocks.end());
   }
+
+  /// Blocks run in waves, which bounds the memory of their parts of the queries' gradients.
+  void run() {
+    const int64_t blocks = std::ssize(parts_) - whole_heads_;
+    const Division waves = Division::into_at_most(blocks, 1, kWaveTasksPerThread * team_.size());
+    const int64_t slot_floats = blocks > 0 ? (waves.largest() + 2) * slot_size() : 0;
+    slots_ = team_.shared_scratch(slot_floats + op_.log_sum.count());
+    out_dots_ = {slots_ + slot_floats, op_.query.rows()};
+    dot_outputs(team_, op_, grads_.out, out_dots_);
+    for (int64_t wave = 0; wave < std::max<int64_t>(waves.count, 1); ++wave) {
+      const int64_t first = whole_heads_ + (blocks > 0 ? waves.start(wave) : 0);
+      const int64_t end = whole_heads_ + (blocks > 0 ? waves.start(wave + 1) : 0);
+      run_parts({wave == 0 ? 0 : first, end}, first);
+      add_parts({first, end}, wave);
+    }
+  }
+
+  /// After run(): each output times its gradient, as [heads, queries].
+  Block out_dots() const { return out_dots_; }
 
  private:
-  struct KeyBlock {
-    int64_t first, count;
-    Panels key_rows, key_columns, value_columns;
-    float* key_grad;
-    float* value_grad;
+  static constexpr int64_t kWaveTasksPerThread = 4;
+
+  struct Part {
+    const AttentionHead* head;
+    Span keys;
   };
 
-  /// The head's [queries, size] part of a tensor, as either operand of a product.
-  struct Operand {
-    Block left;
-    Panels right;
+  static int64_t cost_of(const Part& part) {
+    const int64_t middle = (part.keys.first + part.keys.end) / 2;
+    return part.keys.size() * part.head->queries_seeing({middle, middle + 1}).size();
+  }
+  static int64_t cost_of(const AttentionHead& head) { return cost_of({&head, {0, head.keys}}); }
 
-    Block from_row(int64_t query) const { return {left.row(query), left.stride}; }
-  };
+  int64_t slot_size() const { return (most_queries_ + kStripeRows) * stride_; }
+  /// Slots 0 and 1 take turns to carry a head's sums into the next wave.
+  Tile slot(int64_t index) const { return {slots_ + index * slot_size(), stride_}; }
 
-  Operand prepare(const Tensor& source) const {
-    const Shape shape{head_.queries, size_};
-    if (!head_.form.paired() && size_ == worker_.kernels.product.panel_width) {
-      float* rows = head_.gather(source, 0, shape.rows);  // They are one panel already.
-      return {{rows, size_}, {rows, 0}};
-    }
-    return {head_.left_operand(source, 0, shape.rows),
-            PanelBuffer(worker_, shape).pack(source, head_.first_query, head_.col, shape)};
+  void run_parts(Span range, int64_t first_block) {
+    std::vector<int64_t> costs;
+    for (int64_t i = range.first; i < range.end; ++i) costs.push_back(cost_of(parts_[i]));
+    const OperandForm form(team_.kernels(), op_.query, op_.key, op_.value, grads_.out);
+    team_.for_uneven_tasks(costs, [&](Worker& worker, int64_t offset) {
+      const int64_t index = range.first + offset;
+      const AttentionHead& head = *parts_[index].head;
+      HeadTask task(worker, op_, head, form);
+      const Span keys = parts_[index].keys;
+      const float* dots = out_dots_.row(head.index) + head.first_query;
+      if (index < first_block) {
+        const Tile sums = task.sums(head.queries);
+        run_backward(task, grads_, dots, keys, sums);
+        worker.write(sums, grads_.query, head.first_query, head.col, {head.queries, head.size});
+      } else {
+        const Span queries = head.queries_seeing(keys);
+        const Tile sums = slot(2 + index - first_block);
+        std::fill(sums.data, sums.row(queries.size() + kStripeRows), 0.0F);
+        run_backward(task, grads_, dots, keys, sums);
+      }
+    });
   }
 
-  void run_tile(const KeyBlock& block, int64_t first, int64_t rows) {
-    const int64_t width = head_.seen(first + rows - 1, block.first, block.count);
-    for (int64_t row = 0; row < rows; row += kStripeRows) {
-      const int64_t query = first + row;
-      WindowStripe stripe = head_.stripe(query, std::min(kStripeRows, rows - row), block.first,
-                                         block.count, weights_ + row * stride_, stride_);
-      float* grads = score_grads_ + row * stride_ + stripe.skipped;
-      const int64_t seen = stripe.width;
-      head_.score(stripe, query_.from_row(query), block.key_columns);
-      head_.multiply(stripe, out_grad_.from_row(query), block.value_columns, 1, grads);
-      // Zeros go as far to either side as the bands below read.
-      stripe.width = std::min(seen + kKeyBand, width - stripe.skipped);
-      worker_.kernels.softmax.attention_gradient(stripe, grads, head_.log_sums() + query,
-                                                 out_dots_ + query);
-      for (int64_t r = 0; head_.op.window > 0 && r < stripe.rows; ++r) {
-        const int64_t end = head_.behind(query + r, block.first);
-        const int64_t start = std::clamp<int64_t>(end - kKeyBand, 0, stripe.skipped);
-        for (float* tile : {weights_, score_grads_}) {
-          std::fill_n(tile + (row + r) * stride_ + start, end - start, 0.0F);
-        }
-      }
-      head_.combine(Stripes::of({grads, stride_}),
-                    skip_depth(worker_.kernels, block.key_rows, stripe.skipped), stripe.rows, seen,
-                    head_.scale, query_grad_ + query * size_);
+  void add_parts(Span range, int64_t wave) {
+    std::vector<Span> runs;  // Of the parts of one head.
+    for (int64_t i = range.first; i < range.end; ++i) {
+      if (i == range.first || parts_[i].head != parts_[i - 1].head) runs.push_back({i, i});
+      ++runs.back().end;
     }
-
-    // target [keys, size] += factor * tile^T source [queries, size]
-    const auto add_transposed = [&](const float* tile, Panels source, float factor, float* target) {
-      for (int64_t key = head_.behind(first, block.first); key < width; key += kKeyBand) {
-        const int64_t band = std::min(kKeyBand, width - key);
-        const int64_t query = std::max(head_.first_query_seeing(block.first + key), first);
-        const int64_t end =
-            std::min(head_.end_of_queries_seeing(block.first + key + band - 1), first + rows);
-        head_.combine(Stripes::of_transposed({tile + (query - first) * stride_ + key, stride_}),
-                      skip_depth(worker_.kernels, source, query), band, end - query, factor,
-                      target + key * size_);
+    const int64_t step = ceil_div(Team::kTaskElements / 8, stride_);
+    const int64_t bands = ceil_div(most_queries_, step);
+    team_.for_tasks(std::ssize(runs) * bands, [&](Worker& worker, int64_t task) {
+      const Span run = runs[task / bands];
+      const AttentionHead& head = *parts_[run.first].head;
+      const Span band{task % bands * step, std::min((task % bands + 1) * step, head.queries)};
+      if (band.size() <= 0) return;
+      const int64_t count = band.size() * stride_;
+      const bool is_last = parts_[run.end - 1].keys.end == head.keys;
+      const Tile sums =
+          is_last ? Tile{worker.scratch(count), stride_} : slot(wave % 2).from(band.first);
+      if (parts_[run.first].keys.first == 0) {
+        std::fill_n(sums.data, count, 0.0F);
+      } else {
+        std::copy_n(slot(1 - wave % 2).row(band.first), count, sums.data);
       }
-    };
-    add_transposed(weights_, out_grad_.right, 1, block.value_grad);
-    add_transposed(score_grads_, query_.right, head_.scale, block.key_grad);
+      for (int64_t i = run.first; i < run.end; ++i) {
+        const Span queries = head.queries_seeing(parts_[i].keys);
+        const Span both{std::max(queries.first, band.first), std::min(queries.end, band.end)};
+        if (both.size() <= 0) continue;
+        worker.add(slot(2 + i - range.first).row(both.first - queries.first),
+                   sums.row(both.first - band.first), both.size() * stride_);
+      }
+      if (!is_last) return;
+      worker.write(sums, grads_.query, head.first_query + band.first, head.col,
+                   {band.size(), head.size});
+    });
   }
 
-  Worker& worker_;
-  AttentionHead& head_;
-  int64_t size_;
-  int64_t block_keys_;
+  Team& team_;
+  const Attention& op_;
+  const AttentionGrads& grads_;
   int64_t stride_;
-  Operand query_;
-  Operand out_grad_;
-  float* out_dots_;
-  float* query_grad_;
-  float* weights_;
-  float* score_grads_;
+  std::vector<AttentionHead> heads_;
+  std::vector<Part> parts_;  ///< Whole heads, and then the blocks of the others.
+  int64_t whole_heads_ = 0;
+  int64_t most_queries_ = 0;  ///< Of any head in blocks.
+  float* slots_ = nullptr;
+  Tile out_dots_;
 };
+
+/// A sink is a score whose value is zero.
+void sink_gradients(Team& team, const Attention& op, Block out_dots, const Tensor& grads) {
+  team.for_tasks(op.heads(), [&](Worker& /*worker*/, int64_t head) {
+    const auto sink = static_cast<float>(element(op.sinks, head));
+    const float* log_sums = op.log_sum.data<float>(head);
+    const float* dots = out_dots.row(head);
+    const auto offsets = op.query_offsets.values<int32_t>();
+    double sum = 0;
+    for (int64_t query = offsets.front(); query < offsets.back(); ++query)
+      sum -= std::exp(sink - log_sums[query]) * dots[query];
+    grads.data<float>()[head] = static_cast<float>(sum);
+  });
+}
 
 /// Sums the column blocks of the heads of each group, in order.
 void sum_groups(Team& team, const Tensor& per_head, const Tensor& per_group, int64_t size) {
@@ -174,24 +187,20 @@ void sum_groups(Team& team, const Tensor& per_head, const Tensor& per_group, int
 void CpuBackend::compute(const AttentionBackward& backward) {
   const Attention& op = backward.forward;
   const AttentionGrads& grads = backward.grads;
-  const int64_t heads = op.heads();
-  // Heads that share keys get gradients of their own first, so that each head can be a task.
-  const bool grouped = op.groups() < heads;
+  // Heads that share keys get gradients of their own first, so that they can be apart in tasks.
+  const bool grouped = op.groups() < op.heads();
   AttentionGrads per_head = grads;
   if (grouped) {
     per_head.key = empty(DType::f32, {op.key.rows(), op.query.cols()});
     per_head.value = empty_like(per_head.key);
   }
-  const int64_t segments = op.query_offsets.rows() - 1;
-  const Tensor sink_grads = grads.sinks.sum ? empty(DType::f32, {segments, heads}) : Tensor();
-  team_.for_tasks(segments * heads, [&](Worker& worker, int64_t task) {
-    AttentionHead head(worker, op, task / heads, task % heads,
-                       OperandForm(worker.kernels, op.query, op.key, op.value, grads.out));
-    HeadBackward pass(head, grads.out);
-    pass.run(per_head);
-    if (sink_grads) sink_grads.data<float>()[task] = pass.sink_gradient();
-  });
-  sum_partials(sink_grads, grads.sinks);
+  BackwardTasks tasks(team_, op, per_head);
+  tasks.run();
+  if (grads.sinks.sum) {
+    const Tensor sink_grads = empty(DType::f32, {1, op.heads()});
+    sink_gradients(team_, op, tasks.out_dots(), sink_grads);
+    sum_partials(sink_grads, grads.sinks);
+  }
   if (grouped) {
     sum_groups(team_, per_head.key, grads.key, op.head_size);
     sum_groups(team_, per_head.value, grads.value, op.head_size);

@@ -1,148 +1,92 @@
 #pragma once
 
-// Flash-style attention on the product kernel: keys and values are packed a block at a time, scores
-// exist only as small tiles, and those above the causal diagonal or behind the window are never
-// computed.
+// Flash-style attention: keys and values are taken a block at a time, scores exist only as small
+// tiles, and those above the causal diagonal or behind the window are never computed. Where the CPU
+// multiplies pairs of bf16, all products do, so weights and their gradients are rounded as a GPU's
+// are.
 
 #include <array>
-#include <cmath>
 
-#include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/packing.h"
-#include "tensor/host.h"
+#include "ops/attention.h"
 
 namespace bevatron::cpu {
 
-/// A stripe that starts at the first vector of its block's keys of which a query sees any.
-struct WindowStripe : ScoreStripe {
-  int64_t skipped;  ///< The block's keys before it.
+// The keys of a block, in the two passes.
+inline constexpr int64_t kMaxBlockKeys = 512;
+inline constexpr int64_t kBackwardKeys = 128;
+
+/// The queries or keys from `first` to `end`.
+struct Span {
+  int64_t first;
+  int64_t end;
+
+  int64_t size() const { return end - first; }
 };
 
 /// One head of one segment. Queries and keys are numbered within the segment.
 struct AttentionHead {
-  AttentionHead(Worker& thread, const Attention& attention, int64_t segment, int64_t head,
-                OperandForm score_form)
-      : worker(thread),
-        op(attention),
-        index(head),
-        size(op.head_size),
-        col(head * size),
-        kv_col(head / (op.heads() / op.groups()) * size),
-        first_query(*op.query_offsets.data<int32_t>(segment)),
-        queries(*op.query_offsets.data<int32_t>(segment + 1) - first_query),
-        first_key(*op.key_offsets.data<int32_t>(segment)),
-        keys(*op.key_offsets.data<int32_t>(segment + 1) - first_key),
-        key_place(op.key_places ? *op.key_places.data<int32_t>(segment) : 0),
-        scale(static_cast<float>(op.score_scale())),
-        form(score_form) {}
+  /// The heads of all segments are numbered in turn.
+  AttentionHead(const Attention& op, int64_t number);
 
-  /// The keys of a block, if narrow heads take `most`: its packed operands must stay in the
-  /// second-level cache. It is a whole number of any target's panels.
-  int64_t block_keys(int64_t most) const {
-    return std::min(most, round_up(ceil_div(most * 128, size), kWidestPanel));
-  }
-  static constexpr int64_t kWidestPanel = 64;
+  /// The keys that any of the queries sees, and the reverse. The latter are whole stripes.
+  Span keys_seen_by(Span some_queries) const;
+  Span queries_seeing(Span some_keys) const;
 
-  /// A cache line wider than its keys, so that a tile's columns spread over the cache's sets.
-  static int64_t tile_stride(int64_t keys) { return round_up(keys, 16) + 16; }
+  int64_t index, size, col, kv_col, first_query, queries, first_key, keys, key_place;
+  /// Query q sees the keys from q + behind to q + ahead, as far as there are any.
+  int64_t behind, ahead;
+};
 
-  /// How many of the `count` keys from `key` on the query sees or has behind its window.
-  int64_t seen(int64_t query, int64_t key, int64_t count) const {
-    return op.causal ? std::clamp<int64_t>(query + 1 + keys - queries - key, 0, count) : count;
-  }
-  int64_t first_query_seeing(int64_t key) const {
-    return op.causal ? std::max<int64_t>(key - (keys - queries), 0) : 0;
-  }
-  /// How many keys from `key` on lie behind the query's window.
-  int64_t behind(int64_t query, int64_t key) const {
-    return op.window > 0 ? std::max<int64_t>(query + 1 + keys - queries - op.window - key, 0) : 0;
-  }
-  int64_t end_of_queries_seeing(int64_t key) const {
-    return op.window > 0 ? std::min(key - (keys - queries) + op.window, queries) : queries;
-  }
-  float sink() const { return static_cast<float>(element(op.sinks, index)); }
-  float* log_sums() const { return op.log_sum.data<float>(index) + first_query; }
+/// The scores of a stripe of queries, for the part of a block's keys that they see.
+struct BlockStripe : ScoreStripe {
+  int64_t skipped;  ///< The block's keys before that part, which are whole panels.
+};
 
-  /// The stripe of `rows` queries against a block of `count` keys, of which each sees some. The
-  /// block's first key is at `tile`. It is valid until the next call.
-  WindowStripe stripe(int64_t query, int64_t rows, int64_t key, int64_t count, float* tile,
-                      int64_t stride) {
-    const int64_t skipped = behind(query, key) & -worker.kernels.product.lanes;
-    for (int64_t r = 0; op.dropout && r < rows; ++r) {
-      dropouts[r] = dropout_of(op.dropout, first_query + query + r);
-      dropouts[r].key = dropouts[r].key.with(op.first_head + index);
-      dropouts[r].first = key_place + key + skipped;
-    }
-    return {{tile + skipped, stride, rows, seen(query + rows - 1, key, count) - skipped,
-             seen(query, key, count) - skipped, op.dropout ? dropouts.data() : nullptr,
-             static_cast<float>(op.soft_cap)},
-            skipped};
-  }
+/// What both passes of a head do on one thread.
+class HeadTask {
+ public:
+  HeadTask(Worker& thread, const Attention& attention, const AttentionHead& its_head,
+           OperandForm operand_form);
 
-  /// The stripe's part of factor * rows [.., size] columns [size, ..], written to `out`, which is
-  /// laid out as its scores are. It starts with a whole panel, and so may write before `out`.
-  void multiply(const WindowStripe& part, Block rows, Panels columns, float factor,
-                float* out) const {
-    const ProductKernels& kernels = worker.kernels.product;
-    const int64_t early = part.skipped & (kernels.panel_width - 1);
-    if (part.skipped > early)
-      columns.data += part.skipped / kernels.panel_width * columns.panel_stride;
-    kernels.multiply({.rows = part.rows,
-                      .cols = round_up(early + part.width, kernels.lanes),
-                      .depth = form.words(size),
-                      .a = Stripes::of(rows),
-                      .b = columns,
-                      .out = out - early,
-                      .out_stride = part.stride,
-                      .scale = factor,
-                      .paired = form.paired()});
-  }
+  /// Scratch with a stripe's worth of spare rows, whose columns spread over the cache's sets.
+  Tile tile(Shape shape) const;
+  /// Zeroed sums for so many of the head's rows.
+  Tile sums(int64_t rows) const;
+  /// Copies the head's part of some rows of a tensor, to be the left operand of its dot products.
+  /// The stripe that they end in is filled with zeros.
+  void gather_along(const Tensor& source, int64_t row, int64_t col, int64_t rows, Tile to) const;
+  /// The same as the right operand of a weighted sum. Floats need no second copy for that.
+  void gather_down(const Tensor& source, int64_t row, int64_t col, int64_t rows, Tile to) const;
 
-  /// Writes the stripe's scaled and capped scores.
-  void score(const WindowStripe& part, Block query_rows, Panels key_columns) const {
-    multiply(part, query_rows, key_columns, scale, part.scores);
-    for (int64_t r = 0; op.soft_cap > 0 && r < part.rows; ++r) {
-      float* row = part.scores + r * part.stride;
-      worker.kernels.softmax.adjust({1, op.soft_cap}, row, row,
-                                    round_up(part.width, worker.kernels.product.lanes));
-    }
-  }
-
-  /// out [rows, size] += factor * a b
-  void combine(Stripes a, Panels b, int64_t rows, int64_t depth, float factor, float* out) const {
-    worker.kernels.product.multiply({.rows = rows,
-                                     .cols = size,
-                                     .depth = depth,
-                                     .a = a,
-                                     .b = b,
-                                     .out = out,
-                                     .out_stride = size,
-                                     .addend = {out, size},
-                                     .scale = factor});
-  }
-
-  /// The head's columns of some rows of a per-query tensor, as contiguous fp32 in scratch.
-  float* gather(const Tensor& source, int64_t query, int64_t rows) const {
-    float* values = worker.scratch(rows * size);
-    worker.kernels.convert.widen(source.dtype(), source.address(first_query + query, col),
-                                 source.row_stride(), {rows, size}, values);
-    return values;
-  }
-
-  /// The same rows as the left operand of multiply().
-  Block left_operand(const Tensor& source, int64_t query, int64_t rows) const {
-    if (!form.paired()) return {gather(source, query, rows), size};
-    return form.read_along(worker, source, first_query + query, col, {rows, size},
-                           worker.scratch(rows * form.words(size)));
-  }
+  /// The block's first key is at the start of `scores`. The result is valid until the next call.
+  BlockStripe stripe(int64_t query, Span block, Tile scores);
+  /// The dot products of the stripe's rows with its keys, of a block's `columns`.
+  void multiply(const BlockStripe& part, Block rows, Panels columns, float* out);
+  /// out [rows, size] += weights [rows, depth] values [depth, size]. The depth counts elements.
+  void combine(int64_t rows, int64_t depth, Stripes weights, Block values, Tile out);
+  /// The same for a stripe's own weights and a whole block's values.
+  void combine(const BlockStripe& part, Block weights, Block values, Tile out);
 
   Worker& worker;
   const Attention& op;
-  int64_t index, size, col, kv_col, first_query, queries, first_key, keys, key_place;
-  float scale;
-  /// That of the products of two inputs. Weights and their gradients stay fp32 in any form.
-  OperandForm form;
-  std::array<RowDropout, kStripeRows> dropouts;
+  const AttentionHead head;
+  const OperandForm form;
+  UpcomingRows upcoming;
+
+ private:
+  int64_t whole_vectors(int64_t count) const { return (count + lanes_ - 1) & -lanes_; }
+
+  int64_t lanes_;
+  float scale_;
+  Tile paired_weights_;
+  std::array<RowDropout, kStripeRows> dropouts_;
 };
+
+/// Writes the gradients of whole blocks of the head's keys and values, to `grads` that have columns
+/// for each head. Those of the queries that see them, from the first on, are added to `query_grad`.
+/// `out_dots` has each of the head's outputs times its gradient.
+void run_backward(HeadTask& task, const AttentionGrads& grads, const float* out_dots, Span keys,
+                  Tile query_grad);
 
 }  // namespace bevatron::cpu

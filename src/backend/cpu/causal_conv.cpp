@@ -46,7 +46,7 @@ class ConvBlock {
 
   void widen(const Tensor& from, int64_t row, int64_t rows, float* to) const {
     worker_.kernels.convert.widen(from.dtype(), from.address(row, col), from.row_stride(),
-                                  {rows, cols}, to);
+                                  {rows, cols}, {to, cols});
   }
 
   /// x from width - 1 rows before the window on, with zeros in place of an earlier segment.

@@ -21,7 +21,9 @@ class CpuBackend final : public HostBackend {
   }
 
   std::string description() const override;
-  DeviceLimits measure_limits() override;
+  DeviceLimits measure_limits(DType factors) override;
+  void log_bursts(std::vector<Burst>* log) override { team_.log_bursts(log); }
+  bool rounds_attention_weights() const override { return team_.kernels().product.takes_pairs; }
 
   void run_any(AnyOp any) override {
     std::visit([this](const auto* op) { compute(*op); }, any);
@@ -52,10 +54,6 @@ class CpuBackend final : public HostBackend {
 
 /// The whole product on one thread, with the bits that any number of them would give.
 void multiply_alone(Worker& worker, const Matmul& op);
-
-/// Adds the bias and the addend to the contiguous `sums` of the block at (row, col), and stores it.
-void finish_product(Worker& worker, const Matmul& op, float* sums, int64_t row, int64_t col,
-                    Shape block);
 
 /// The dropout of one token's row.
 inline RowDropout dropout_of(const Dropout& dropout, int64_t token) {

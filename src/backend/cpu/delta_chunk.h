@@ -37,7 +37,7 @@ struct DeltaChunk {
   Tile scores;
   std::vector<HeadChunk> heads;
 
-  Tile keys() const { return directions.from_row(tokens); }
+  Tile keys() const { return directions.from(tokens); }
 };
 
 class DeltaTask {

@@ -154,7 +154,7 @@ void CpuBackend::compute(const DeltaRule& op) {
         }
         task.multiply({2 * chunk.tokens, task.value_size}, blank ? 0 : task.key_size,
                       Stripes::of(chunk.directions), states[head], recalled);
-        task.write_values(chunk, head, recalled.from_row(chunk.tokens));
+        task.write_values(chunk, head, recalled.from(chunk.tokens));
         task.scale_rows(shape, own.kept.data(), recalled, out);
         task.multiply(shape, chunk.tokens, Stripes::of({own.pairs.weights, kDeltaChunk}),
                       own.written, out, 1);

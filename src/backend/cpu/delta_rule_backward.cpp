@@ -107,7 +107,7 @@ class DeltaGradients {
     const HeadChunk& own = chunk.heads[head];
     const int64_t index = task_.first_head + head;
     const Shape shape{chunk.tokens, task_.value_size};
-    const Tile grads = read_grads_.from_row(chunk.tokens);
+    const Tile grads = read_grads_.from(chunk.tokens);
     task_.scale_rows(shape, nullptr, task_.read(op_.out_grad, chunk, index, shape.cols),
                      read_grads_);
     if (!is_last(chunk)) {
@@ -136,7 +136,7 @@ class DeltaGradients {
   void through_next_state(const DeltaChunk& chunk, int64_t head) {
     const HeadChunk& own = chunk.heads[head];
     const Shape shape{chunk.tokens, task_.key_size};
-    const Tile key_grads = direction_grads_.from_row(chunk.tokens);
+    const Tile key_grads = direction_grads_.from(chunk.tokens);
     kernels_.transpose(state_grads_[head], state_shape_, transposed_state_grad_);
     task_.multiply(shape, task_.value_size, Stripes::of(own.written), transposed_state_grad_,
                    by_key_);
@@ -198,7 +198,7 @@ class DeltaGradients {
     task_.multiply(both, chunk.tokens, Stripes::of(score_grads_), chunk.keys(), direction_grads_,
                    1);
     task_.multiply(half, both.rows, Stripes::of_transposed(score_grads_), chunk.directions,
-                   direction_grads_.from_row(chunk.tokens), 1);
+                   direction_grads_.from(chunk.tokens), 1);
     std::array<float, 2 * kDeltaChunk> along;
     dot_rows(chunk.directions, direction_grads_, both, along.data());
     for (int64_t r = 0; r < both.rows; ++r) {

@@ -57,8 +57,8 @@ void round_fp8_rows(Worker& worker, const RoundToFp8& op, const Tensor& largest,
     const float* values = worker.read_row(op.x, row, buffer);
 #pragma omp simd
     for (int64_t c = 0; c < cols; ++c) rounded[c] = values[c] * scales[c];
-    worker.kernels.convert.narrow(rounded, {1, cols}, op.format, codes, cols);
-    worker.kernels.convert.widen(op.format, codes, cols, {1, cols}, rounded);
+    worker.kernels.convert.narrow({rounded, cols}, {1, cols}, op.format, codes, cols);
+    worker.kernels.convert.widen(op.format, codes, cols, {1, cols}, {rounded, cols});
 #pragma omp simd
     for (int64_t c = 0; c < cols; ++c) {
       const float restored = rounded[c] / scales[c];

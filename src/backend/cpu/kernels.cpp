@@ -30,7 +30,7 @@ namespace {
 
 #include "backend/cpu/simd/vector-inl.h"
 
-#include "backend/cpu/simd/pairs-inl.h"
+#include "backend/cpu/simd/terms-inl.h"
 
 #include "backend/cpu/simd/convert-inl.h"
 #include "backend/cpu/simd/twins-inl.h"
@@ -42,9 +42,12 @@ namespace {
 #include "backend/cpu/simd/rows-inl.h"
 #include "backend/cpu/simd/softmax-inl.h"
 
+#include "backend/cpu/simd/packing-inl.h"
+
 #include "backend/cpu/simd/attention-inl.h"
 #include "backend/cpu/simd/divergence-inl.h"
 #include "backend/cpu/simd/in-place-inl.h"
+#include "backend/cpu/simd/padded-product-inl.h"
 #include "backend/cpu/simd/typed-inl.h"
 
 constexpr Kernels kKernels{
@@ -53,8 +56,9 @@ constexpr Kernels kKernels{
     .convert = {widen, narrow, quantize, pair_rows},
     .row = {dropout_add, dot, scale, scale_backward, normal, sum_squares, adamw},
     .typed = kKernelsByType,
-    .softmax = {softmax_stats, adjust_logits, exp_slope, attention_weights, attention_finish,
-                attention_gradient},
+    .softmax = {softmax_stats, adjust_logits, exp_slope},
+    .attention = {multiply_padded, attention_weights, attention_finish, attention_gradient,
+                  pair_along, pair_down},
     .divergence = {divergence_sums, divergence_gradient},
     .delta = {convolve, convolve_backward, transpose, mix_rows, delta_gates, weigh_pairs,
               weigh_pairs_backward, solve},

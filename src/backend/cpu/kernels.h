@@ -5,6 +5,8 @@
 #include <string_view>
 #include <vector>
 
+#include "backend/cpu/attention_kernels.h"
+#include "backend/cpu/blocks.h"
 #include "backend/cpu/typed_kernels.h"
 #include "base/random.h"
 #include "ops/options.h"
@@ -15,51 +17,6 @@
 // the callers' job.
 
 namespace bevatron::cpu {
-
-/// Rows of a product that share one pass over a panel.
-inline constexpr int64_t kStripeRows = 6;
-/// Spare floats after each packed stripe.
-inline constexpr int64_t kStripePadding = 2;
-
-/// A row-major block of floats.
-struct Block {
-  const float* data = nullptr;
-  int64_t stride = 0;
-
-  const float* row(int64_t index) const { return data + index * stride; }
-};
-
-/// A Block that may be written.
-struct Tile {
-  float* data = nullptr;
-  int64_t stride = 0;
-
-  float* row(int64_t index) const { return data + index * stride; }
-  Tile from_row(int64_t index) const { return {row(index), stride}; }
-  operator Block() const { return {data, stride}; }  // NOLINT(google-explicit-constructor)
-};
-
-/// The left operand of a product: element (i, k) is at
-/// (i / kStripeRows) * stripe_stride + (i % kStripeRows) * row_stride + k * depth_stride.
-struct Stripes {
-  const float* data = nullptr;
-  int64_t stripe_stride = 0;
-  int64_t row_stride = 0;
-  int64_t depth_stride = 0;
-
-  static Stripes of(Block block) {
-    return {block.data, kStripeRows * block.stride, block.stride, 1};
-  }
-  static Stripes of_transposed(Block block) { return {block.data, kStripeRows, 1, block.stride}; }
-};
-
-/// The right operand: element (k, j) is at (j / w) * panel_stride + k * w + j % w, for the target's
-/// panel width w. Columns are padded with zeros to a whole vector.
-struct Panels {
-  float* data = nullptr;
-  int64_t panel_stride = 0;
-  int64_t depth_stride = 0;  ///< In place of k's factor w, for a matrix that was never packed.
-};
 
 /// out = scale * a b + bias + addend_scale * addend
 struct Product {
@@ -77,6 +34,9 @@ struct Product {
   /// Each float of a and b is really two bf16 values that are neighbours along the depth, which
   /// counts such pairs. The routines that pack only move bits, so they serve pairs as they are.
   bool paired = false;
+  /// If given, the result goes here instead of to `out`, rounded to bf16.
+  uint16_t* narrow_out = nullptr;
+  int64_t narrow_stride = 0;
 };
 
 /// The transpose of a product's right operand, where it lies: a row for each column of the result.
@@ -105,22 +65,10 @@ struct MirroredProduct {
   int64_t upcoming_step = 0;
 };
 
-/// The running maximum and denominator of an online softmax.
+/// The maximum and the denominator of a softmax.
 struct SoftmaxState {
   float max;
   float sum;
-};
-
-/// Attention scores of up to kStripeRows queries. Each row is zeroed from the keys that it does not
-/// see up to `width`, and may be written on up to the next whole vector.
-struct ScoreStripe {
-  float* scores;
-  int64_t stride;
-  int64_t rows;
-  int64_t width;
-  int64_t first_seen;          ///< Row r sees min(first_seen + r, width) keys.
-  const RowDropout* dropouts;  ///< One per row, or null.
-  float soft_cap;              ///< What the scores have been capped at, or 0.
 };
 
 struct ScaleRowBackward {
@@ -149,8 +97,9 @@ struct ProductKernels {
   int64_t lanes;  ///< Floats in a vector.
   int64_t panel_width;
   void (*multiply)(const Product& product);
-  /// Packs `from` [depth, cols] as rows first_k on of the panels.
-  void (*pack)(Block from, int64_t depth, int64_t cols, Panels to, int64_t first_k);
+  /// Packs a block [depth, cols] of any type as panels: of pairs, or else of floats.
+  void (*pack)(DType dtype, bool paired, const void* from, int64_t stride, Shape shape, float* to,
+               int64_t panel_stride);
   /// Packs the transpose of `from` [cols, depth], cols at most one panel.
   void (*pack_transposed)(Block from, int64_t cols, int64_t depth, float* panel);
   /// Packs the transpose of `from` [depth, rows] as stripes that are [depth, kStripeRows] each.
@@ -163,18 +112,18 @@ struct ProductKernels {
   /// out[r] = a[r] . b[r]
   void (*dot_pairs)(Block a, Block b, Shape shape, float* out);
   /// Multiplies and adds as fast as the core can, touching no memory. Returns the FLOPs done.
-  double (*multiply_in_registers)(int64_t steps);
+  double (*multiply_in_registers)(bool paired, int64_t steps);
   bool takes_pairs = false;  ///< Whether a Product may be `paired`.
 };
 
 struct ConvertKernels {
   /// These two copy a block; `stride` is that of the side of type `dtype`, which may be fp32 too.
-  void (*widen)(DType dtype, const void* from, int64_t stride, Shape shape, float* to);
-  void (*narrow)(const float* from, Shape shape, DType dtype, void* to, int64_t stride);
+  void (*widen)(DType dtype, const void* from, int64_t stride, Shape shape, Tile to);
+  void (*narrow)(Block from, Shape shape, DType dtype, void* to, int64_t stride);
   /// Scales and narrows to 8 bits; returns max |from|, or infinity if there is a NaN.
   float (*quantize)(const float* from, float scale, DType dtype, void* to, int64_t n);
   /// Pairs each two rows of a block of 16-bit values, element by element; an odd one with zeros.
-  void (*pair_rows)(const void* from, int64_t stride, Shape shape, float* to);
+  void (*pair_rows)(const void* from, int64_t stride, Shape shape, Tile to);
 };
 
 struct RowKernels {
@@ -202,17 +151,6 @@ struct SoftmaxKernels {
   /// out = factor * exp(f(x) - shift) * f'(x)
   void (*exp_slope)(const LogitOptions& options, const float* x, float shift, float factor,
                     float* out, int64_t n);
-  /// One online step: turns the scores into dropped, unnormalised weights, and shrinks each row of
-  /// `sums` [rows, head_size] as far as the weights of earlier steps have shrunk.
-  void (*attention_weights)(const ScoreStripe& stripe, SoftmaxState* states, float* sums,
-                            int64_t head_size);
-  /// Divides each row of `sums` by its denominator, and gives the log of the unshifted one.
-  void (*attention_finish)(const SoftmaxState* states, int64_t rows, float* sums, int64_t head_size,
-                           float* log_sums);
-  /// Turns the scores into dropped probabilities and their gradients into those of the scores.
-  /// `out_dots` are the dot products of each row's output and its gradient.
-  void (*attention_gradient)(const ScoreStripe& stripe, float* grads, const float* log_sums,
-                             const float* out_dots);
 };
 
 struct SoftmaxRow {
@@ -289,6 +227,7 @@ struct Kernels {
   RowKernels row;
   KernelsByType typed;
   SoftmaxKernels softmax;
+  AttentionKernels attention;
   DivergenceKernels divergence;
   DeltaKernels delta;
 };

@@ -76,7 +76,7 @@ class LogitRow {
                                     (std::exp(own.logit - softmax.max) / softmax.exp_sum - 1));
     }
     block_.kernels.store_scaled(terms, static_cast<float>(weight / softmax.exp_sum), values_, ids_);
-    if (label_ >= 0) convert().narrow(&at_label, {1, 1}, block_.dtype, label_address(), 1);
+    if (label_ >= 0) convert().narrow({&at_label, 1}, {1, 1}, block_.dtype, label_address(), 1);
   }
 
  private:
@@ -84,7 +84,7 @@ class LogitRow {
   std::byte* label_address() const { return values_ + label_ * size_of(block_.dtype); }
   Capped label() const {
     float product = 0;
-    convert().widen(block_.dtype, label_address(), 1, {1, 1}, &product);
+    convert().widen(block_.dtype, label_address(), 1, {1, 1}, {&product, 1});
     return {options_, static_cast<float>(options_.scale) * product};
   }
 

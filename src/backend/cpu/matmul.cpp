@@ -1,9 +1,11 @@
 // The matrix product. Each task owns a block of the output. For one slice of the depth at a time it
-// packs its columns of b so that they fit the second-level cache, and streams rows of a past them.
+// packs as many columns of b as fit the second-level cache, and streams rows of a past them.
 // The slices depend only on the depth, so every element is summed in one order on any thread count,
 // and however many rows come with it.
 
 #include <unistd.h>
+
+#include <array>
 
 #include "backend/cpu/cpu_backend.h"
 #include "backend/cpu/packing.h"
@@ -12,8 +14,9 @@ namespace bevatron::cpu {
 namespace {
 
 constexpr int64_t kMaxSliceDepth = 384;  // In words, as the next is.
-// Transposing a is repeated for each block of columns, and shallower slices allow wider blocks.
-constexpr int64_t kMaxTransposedSliceDepth = 256;
+constexpr int64_t kMaxUnslicedDepth = 512;
+// A copy of a serves up to so many cachefuls of b's columns.
+constexpr int64_t kMaxBlockParts = 4;
 constexpr int64_t kMaxBlockRows = 256 * kStripeRows;
 // Rows of a that are widened or transposed at a time.
 constexpr int64_t kBandRows = 16 * kStripeRows;
@@ -42,18 +45,31 @@ struct Blocking {
 Division depth_slices(const Matmul& op, OperandForm form) {
   // Whole cache lines, for a b that is read in place.
   const bool narrow_rows = op.transpose_b && size_of(op.b.dtype()) == 2;
-  return Division::into_at_most(
-      op.depth(), narrow_rows || form.paired() ? 32 : 16,
-      (op.transpose_a ? kMaxTransposedSliceDepth : kMaxSliceDepth) * form.per_word());
+  const int64_t most =
+      form.words(op.depth()) <= kMaxUnslicedDepth ? kMaxUnslicedDepth : kMaxSliceDepth;
+  return Division::into_at_most(op.depth(), narrow_rows || form.paired() ? 32 : 16,
+                                most * form.per_word());
+}
+
+/// The columns of b whose slice fits the second-level cache.
+int64_t cached_cols(const Division& slices, OperandForm form) {
+  constexpr int64_t kWordBytes = sizeof(float);
+  return second_level_cache_bytes() * 5 / 8 / (form.words(slices.largest()) * kWordBytes);
+}
+
+bool copies_left(const Matmul& op, OperandForm form) {
+  return op.transpose_a || (op.a.dtype() != DType::f32 && !form.paired());
 }
 
 Blocking coarsest_blocking(const Matmul& op, const Kernels& kernels) {
   const OperandForm form(kernels, op.a, op.b);
   const Division depth = depth_slices(op, form);
-  const int64_t cached_cols =
-      second_level_cache_bytes() * 5 / 8 / (form.words(depth.largest()) * sizeof(float));
+  const int64_t width = kernels.product.panel_width;
+  const int64_t cached = std::max(cached_cols(depth, form) / width, int64_t{1}) * width;
   return {Division::into_at_most(op.out.rows(), kStripeRows, kMaxBlockRows),
-          Division::into_at_most(op.out.cols(), kernels.product.panel_width, cached_cols), depth};
+          Division::into_at_most(op.out.cols(), width,
+                                 copies_left(op, form) ? kMaxBlockParts * cached : cached),
+          depth};
 }
 
 Blocking choose_blocking(const Matmul& op, const Team& team) {
@@ -62,56 +78,64 @@ Blocking choose_blocking(const Matmul& op, const Team& team) {
 
   // Cut further where that evens out the threads' shares by more than it adds in packing. The
   // overheads are in rows and columns: what packing b, and fetching a, cost a block.
+  const int64_t threads = team.size();
   const auto cost = [&](const Blocking& blocking) {
     constexpr int64_t kPackingRows = 24;
     const int64_t fetching_cols = op.transpose_a ? 24 : 12;
-    return ceil_div(blocking.rows.count * blocking.cols.count, team.size()) *
+    return ceil_div(blocking.rows.count * blocking.cols.count, threads) *
            (blocking.rows.largest() + kPackingRows) * (blocking.cols.largest() + fetching_cols);
   };
   Blocking best = coarsest;
-  Blocking trial = coarsest;
-  const auto last_count = [&](const Division& start) {
-    return std::min(start.units(), start.count + team.size() - 1);
-  };
-  for (; trial.rows.count <= last_count(coarsest.rows); ++trial.rows.count) {
-    for (trial.cols = coarsest.cols; trial.cols.count <= last_count(coarsest.cols);
-         ++trial.cols.count) {
-      if (cost(trial) < cost(best)) best = trial;
+  int64_t least_cost = cost(best);
+  const int64_t last_rows = std::min(coarsest.rows.units(), coarsest.rows.count + threads - 1);
+  for (Blocking trial = coarsest; trial.rows.count <= last_rows; ++trial.rows.count) {
+    // As many columns of blocks as take no further round of the threads, or just one.
+    const int64_t least_tasks = round_up(trial.rows.count * coarsest.cols.count, threads);
+    for (const int64_t tasks : {least_tasks, least_tasks + threads}) {
+      trial.cols.count = std::min(tasks / trial.rows.count, coarsest.cols.units());
+      if (const int64_t trial_cost = cost(trial); trial_cost < least_cost) {
+        best = trial;
+        least_cost = trial_cost;
+      }
     }
   }
   return best;
 }
 
-/// Prepares bands of the left operand, [kBandRows, depth] at most.
+/// The left operand of a block, for one slice of the depth at a time.
 class LeftOperand {
  public:
-  LeftOperand(Worker& worker, const Matmul& op, OperandForm form, int64_t max_depth)
+  /// It holds `rows` rows if they are used more than once, and otherwise only a band of them.
+  LeftOperand(Worker& worker, const Matmul& op, OperandForm form, Shape most, bool is_reused)
       : worker_(worker),
         op_(op),
         form_(form),
-        band_(worker.scratch(kBandRows * (form.words(max_depth) + kStripePadding))),
+        pitch_(is_reused ? form.words(most.cols) + kStripePadding : 0),
+        bands_(worker.scratch((is_reused ? round_up(most.rows, kStripeRows) : kBandRows) *
+                              (form.words(most.cols) + kStripePadding))),
         widened_(worker.scratch_for(op.a, kWidenedRows * kBandRows)) {}
 
-  Stripes band(int64_t row, int64_t rows, int64_t first_k, int64_t depth) {
-    if (!op_.transpose_a) {
-      return Stripes::of(form_.read_along(worker_, op_.a, row, first_k, {rows, depth}, band_));
-    }
-    const int64_t stripe_stride = kStripeRows * form_.words(depth) + kStripePadding;
+  /// The band [rows, depth] at (row, k) of the operand, which starts `offset` rows into the block.
+  Stripes band(int64_t offset, int64_t row, int64_t k, Shape shape) {
+    float* band = bands_ + offset * pitch_;
+    if (!op_.transpose_a) return Stripes::of(form_.read_along(worker_, op_.a, row, k, shape, band));
+    const int64_t stripe_stride = kStripeRows * form_.words(shape.cols) + kStripePadding;
     const int64_t step = kWidenedRows * form_.per_word();
-    for (int64_t k = 0; k < depth; k += step) {
-      const Shape part{std::min(step, depth - k), rows};
+    for (int64_t at = 0; at < shape.cols; at += step) {
+      const Shape part{std::min(step, shape.cols - at), shape.rows};
       worker_.kernels.product.pack_stripes(
-          form_.read_down(worker_, op_.a, first_k + k, row, part, widened_), form_.words(part.rows),
-          rows, band_ + form_.words(k) * kStripeRows, stripe_stride);
+          form_.read_down(worker_, op_.a, k + at, row, part, widened_), form_.words(part.rows),
+          shape.rows, band + form_.words(at) * kStripeRows, stripe_stride);
     }
-    return {band_, stripe_stride, 1, kStripeRows};
+    return {band, stripe_stride, 1, kStripeRows};
   }
 
  private:
   Worker& worker_;
   const Matmul& op_;
   OperandForm form_;
-  float* band_;
+  int64_t pitch_;
+  float* bands_;
   float* widened_;
 };
 
@@ -120,41 +144,54 @@ float scale_of(const Matmul& op) {
 }
 
 void multiply_block(Worker& worker, const Matmul& op, const Division& slices, int64_t first_row,
-                    int64_t col, Shape block) {
+                    int64_t first_col, Shape block) {
   const OperandForm form(worker.kernels, op.a, op.b);
-  PanelBuffer right(worker, {slices.largest(), block.cols}, form);
-  LeftOperand left(worker, op, form, slices.largest());
-  const float* bias = worker.read_vector(op.bias ? op.bias.slice_rows(col, block.cols) : op.bias);
+  const Division parts = Division::into_at_most(block.cols, worker.kernels.product.panel_width,
+                                                cached_cols(slices, form));
+  PanelBuffer right(worker, {slices.largest(), parts.largest()}, form);
+  LeftOperand left(worker, op, form, {block.rows, slices.largest()}, parts.count > 1);
+  std::array<Stripes, kMaxBlockRows / kBandRows> bands;
+  const float* bias =
+      worker.read_vector(op.bias ? op.bias.slice_rows(first_col, block.cols) : op.bias);
   // A narrow output is summed in fp32 scratch, and rounded after the last slice.
   const bool narrow = op.out.dtype() != DType::f32;
   float* sums =
-      worker.scratch_for(op.out, (slices.count > 1 ? block.rows : kBandRows) * block.cols);
+      worker.scratch_for(op.out, slices.count > 1 ? block.count() : kBandRows * parts.largest());
 
   for (int64_t slice = 0; slice < slices.count; ++slice) {
     const int64_t k = slices.start(slice);
     const int64_t depth = slices.size(slice);
-    Product product{.cols = block.cols,
-                    .depth = form.words(depth),
-                    .scale = scale_of(op),
-                    .paired = form.paired()};
-    product.b = op.transpose_b ? right.pack_transposed(op.b, col, k, {block.cols, depth})
-                               : right.pack(op.b, k, col, {depth, block.cols});
-    product.bias = slice == 0 ? bias : nullptr;
-    product.out_stride = narrow ? block.cols : op.out.row_stride();
-    for (int64_t band = 0; band < block.rows; band += kBandRows) {
-      const int64_t row = first_row + band;
-      product.rows = std::min(kBandRows, block.rows - band);
-      product.a = left.band(row, product.rows, k, depth);
-      product.out = narrow ? sums + (slices.count > 1 ? band * block.cols : 0)
-                           : op.out.data<float>(row) + col;
-      if (slice > 0) {
-        product.addend = {product.out, product.out_stride};
-      } else if (op.addend) {
-        product.addend = worker.read(op.addend, row, col, {product.rows, block.cols}, product.out);
-      }
-      worker.kernels.product.multiply(product);
-      if (narrow && slice == slices.count - 1) {
-        worker.write(product.out, op.out, row, col, {product.rows, block.cols});
+    const bool is_last = slice == slices.count - 1;
+    for (int64_t part = 0; part < parts.count; ++part) {
+      const int64_t start = parts.start(part);
+      const int64_t col = first_col + start;
+      const int64_t cols = parts.size(part);
+      Product product{.cols = cols,
+                      .depth = form.words(depth),
+                      .b = op.transpose_b ? right.pack_transposed(op.b, col, k, {cols, depth})
+                                          : right.pack(op.b, k, col, {depth, cols}),
+                      .out_stride = narrow ? cols : op.out.row_stride(),
+                      .bias = slice == 0 && bias != nullptr ? bias + start : nullptr,
+                      .scale = scale_of(op),
+                      .paired = form.paired(),
+                      .narrow_stride = op.out.row_stride()};
+      for (int64_t band = 0; band < block.rows; band += kBandRows) {
+        const int64_t row = first_row + band;
+        product.rows = std::min(kBandRows, block.rows - band);
+        if (part == 0) bands[band / kBandRows] = left.band(band, row, k, {product.rows, depth});
+        product.a = bands[band / kBandRows];
+        product.out = narrow ? sums + (slices.count > 1 ? start * block.rows + band * cols : 0)
+                             : op.out.data<float>(row) + col;
+        if (slice > 0) {
+          product.addend = {product.out, product.out_stride};
+        } else if (op.addend) {
+          product.addend = worker.read(op.addend, row, col, {product.rows, cols}, product.out);
+        }
+        if (is_last && op.out.dtype() == DType::bf16)
+          product.narrow_out = reinterpret_cast<uint16_t*>(op.out.address(row, col));
+        worker.kernels.product.multiply(product);
+        if (narrow && is_last && product.narrow_out == nullptr)
+          worker.write(product.out, op.out, row, col, {product.rows, cols});
       }
     }
   }
@@ -224,7 +261,7 @@ void multiply_mirrored(Worker& worker, const Matmul& op, int64_t first, int64_t 
                           .upcoming_step = 16 * form.per_word() * element};
   for (int64_t col = 0; col < block.cols; col += kStripeRows) {
     product.rows = std::min(kStripeRows, block.cols - col);
-    product.out = sums.from_row(col);
+    product.out = sums.from(col);
     for (int64_t slice = 0, k = 0; slice < slices.count; ++slice) {
       const int64_t depth = slices.start(slice + 1) - k;
       product.depth = form.words(depth);
@@ -262,6 +299,19 @@ int64_t unpacked_task_cols(const Matmul& op, const Team& team) {
   return round_up(std::max(least / 4, ceil_div(op.out.cols(), tasks)), kStripeRows);
 }
 
+/// For a depth of 0: out = bias + addend
+void store_without_products(Worker& worker, const Matmul& op) {
+  const float* bias = worker.read_vector(op.bias);
+  float* widened = worker.scratch_for(op.addend, op.out.cols());
+  float* sums = worker.scratch(op.out.cols());
+  for (int64_t row = 0; row < op.out.rows(); ++row) {
+    std::fill_n(sums, op.out.cols(), 0.0F);
+    worker.kernels.row.dropout_add(sums, bias, worker.read_row(op.addend, row, widened), {}, sums,
+                                   op.out.cols());
+    worker.write_row(sums, op.out, row);
+  }
+}
+
 bool stays_unpacked(const Matmul& op) {
   return op.out.rows() <= kMaxUnpackedRows && op.transpose_b && !op.transpose_a && !op.a_scale;
 }
@@ -269,11 +319,7 @@ bool stays_unpacked(const Matmul& op) {
 }  // namespace
 
 void multiply_alone(Worker& worker, const Matmul& op) {
-  if (op.depth() == 0) {
-    float* zeros = worker.scratch(op.out.count());
-    std::fill_n(zeros, op.out.count(), 0.0F);
-    return finish_product(worker, op, zeros, 0, 0, op.out.shape());
-  }
+  if (op.depth() == 0) return store_without_products(worker, op);
   if (stays_unpacked(op)) return multiply_unpacked(worker, op, 0, op.out.cols());
   const auto [rows, cols, depth] = coarsest_blocking(op, worker.kernels);
   for (int64_t i = 0; i < rows.count; ++i) {
@@ -283,18 +329,6 @@ void multiply_alone(Worker& worker, const Matmul& op) {
         multiply_block(worker, op, slices, row, col, block);
       });
     }
-  }
-}
-
-void finish_product(Worker& worker, const Matmul& op, float* sums, int64_t row, int64_t col,
-                    Shape block) {
-  const float* bias = worker.read_vector(op.bias ? op.bias.slice_rows(col, block.cols) : op.bias);
-  float* widened = worker.scratch_for(op.addend, block.cols);
-  for (int64_t r = 0; r < block.rows; ++r, sums += block.cols) {
-    const float* addend =
-        op.addend ? worker.read(op.addend, row + r, col, {1, block.cols}, widened).data : nullptr;
-    worker.kernels.row.dropout_add(sums, bias, addend, {}, sums, block.cols);
-    worker.write(sums, op.out, row + r, col, block.cols);
   }
 }
 

@@ -23,7 +23,8 @@ Block OperandForm::read_along(Worker& worker, const Tensor& source, int64_t row,
 Block OperandForm::read_down(Worker& worker, const Tensor& source, int64_t row, int64_t col,
                              Shape shape, float* buffer) const {
   if (!paired_) return worker.read(source, row, col, shape, buffer);
-  worker.kernels.convert.pair_rows(source.address(row, col), source.row_stride(), shape, buffer);
+  worker.kernels.convert.pair_rows(source.address(row, col), source.row_stride(), shape,
+                                   {buffer, shape.cols});
   return {buffer, shape.cols};
 }
 
@@ -32,16 +33,12 @@ PanelBuffer::PanelBuffer(Worker& worker, Shape capacity, OperandForm form)
       form_(form),
       width_(worker.kernels.product.panel_width),
       panels_(worker.scratch(form.words(capacity.rows) * round_up(capacity.cols, width_))),
-      widened_(worker.scratch(kWidenedRows * std::max(capacity.rows, capacity.cols))) {}
+      widened_(worker.scratch(kWidenedRows * capacity.rows)) {}
 
 Panels PanelBuffer::pack(const Tensor& source, int64_t row, int64_t col, Shape shape) {
   const Panels panels{panels_, form_.words(shape.rows) * width_};
-  const int64_t step = kWidenedRows * form_.per_word();
-  for (int64_t k = 0; k < shape.rows; k += step) {
-    const Shape part{std::min(step, shape.rows - k), shape.cols};
-    worker_.kernels.product.pack(form_.read_down(worker_, source, row + k, col, part, widened_),
-                                 form_.words(part.rows), part.cols, panels, form_.words(k));
-  }
+  worker_.kernels.product.pack(source.dtype(), form_.paired(), source.address(row, col),
+                               source.row_stride(), shape, panels_, panels.panel_stride);
   return panels;
 }
 

@@ -39,7 +39,7 @@ class PagedRows {
         scores_(worker.scratch(task.rows * kPagedScoreStride)),
         sums_(worker.scratch(task.rows * value_size_)),
         widened_(worker.scratch_for(op.keys, kPageTokens * key_size_)),
-        states_(reinterpret_cast<SoftmaxState*>(worker.scratch(2 * task.rows))),
+        states_(reinterpret_cast<AttentionState*>(worker.scratch(2 * task.rows))),
         packed_keys_(worker, {key_size_, kPageTokens}),
         packed_values_(worker, {kPageTokens, value_size_}) {}
 
@@ -48,9 +48,9 @@ class PagedRows {
     for (int64_t r = 0; r < task_.rows; ++r) {
       worker_.kernels.convert.widen(op_.query.dtype(),
                                     op_.query.address(query(r), head(r) * key_size_), 0,
-                                    {1, key_size_}, queries_ + r * key_size_);
-      states_[r] = op_.sinks ? SoftmaxState{static_cast<float>(element(op_.sinks, head(r))), 1}
-                             : SoftmaxState{-INFINITY, 0};
+                                    {1, key_size_}, {queries_ + r * key_size_, 0});
+      states_[r] =
+          op_.sinks ? AttentionState::with_sink(element(op_.sinks, head(r))) : AttentionState();
     }
     for (int64_t first = op_.first_seen(position(0)) & -kPageTokens; first < end_;) {
       const int64_t end = std::min(round_up(first + 1, kPagedBlockKeys), end_);
@@ -59,7 +59,8 @@ class PagedRows {
       for (int64_t key = first; key < end; key += kPageTokens) mix(key, key - first);
       first = end;
     }
-    worker_.kernels.softmax.attention_finish(states_, task_.rows, sums_, value_size_, scores_);
+    worker_.kernels.attention.finish(states_, 1, {task_.rows, value_size_}, {sums_, value_size_},
+                                     scores_);
     for (int64_t r = 0; r < task_.rows; ++r)
       worker_.write(sums_ + r * value_size_, op_.out, query(r), head(r) * value_size_, value_size_);
   }
@@ -84,8 +85,7 @@ class PagedRows {
                     .depth = key_size_,
                     .a = Stripes::of({queries_, key_size_}),
                     .out = scores_ + col,
-                    .out_stride = kPagedScoreStride,
-                    .scale = static_cast<float>(op_.scale)};
+                    .out_stride = kPagedScoreStride};
     if (task_.rows > kMaxRowsOnPlainKeys) {
       product.b = packed_keys_.pack_transposed(op_.keys, row, 0, {keys, key_size_});
       return kernels.multiply(product);
@@ -97,14 +97,16 @@ class PagedRows {
 
   /// Turns a row's scores for the keys from `first` to `end` into weights.
   void weigh(int64_t r, int64_t first, int64_t end) const {
-    float* row = scores_ + r * kPagedScoreStride;
-    const int64_t behind = std::max<int64_t>(op_.first_seen(position(r)) - first, 0);
-    const int64_t seen = std::min(position(r) + 1, end) - first;
-    if (behind >= seen) return std::fill(row, row + (end - first), 0.0F);
-    if (op_.soft_cap > 0) worker_.kernels.softmax.adjust({1, op_.soft_cap}, row, row, seen);
-    std::fill_n(row, behind, -INFINITY);
-    worker_.kernels.softmax.attention_weights({row, 0, 1, end - first, seen, nullptr, 0},
-                                              states_ + r, sums_ + r * value_size_, value_size_);
+    worker_.kernels.attention.weights(
+        {.scores = {scores_ + r * kPagedScoreStride, 0},
+         .rows = 1,
+         .width = round_up(end - first, worker_.kernels.product.lanes),
+         .first_seen = op_.first_seen(position(r)) - first,
+         .end_seen = position(r) + 1 - first,
+         .keys = end - first,
+         .scale = static_cast<float>(op_.scale),
+         .soft_cap = static_cast<float>(op_.soft_cap)},
+        states_ + r, {sums_ + r * value_size_, 0}, value_size_);
   }
 
   void mix(int64_t key, int64_t col) {
@@ -139,7 +141,7 @@ class PagedRows {
   float* scores_;
   float* sums_;
   float* widened_;
-  SoftmaxState* states_;
+  AttentionState* states_;
   PanelBuffer packed_keys_;
   PanelBuffer packed_values_;
 };

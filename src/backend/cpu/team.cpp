@@ -1,5 +1,8 @@
 #include "backend/cpu/team.h"
 
+#include <numeric>
+#include <optional>
+
 #if defined(__x86_64__)
 #include <xmmintrin.h>
 #endif
@@ -9,7 +12,6 @@
 namespace bevatron::cpu {
 namespace {
 
-constexpr int64_t kLineFloats = 16;
 constexpr int64_t kFirstSlabFloats = int64_t{1} << 20;
 
 // Subnormal numbers slow x86 down a hundredfold, and attention weights and Adam's variance reach
@@ -56,7 +58,7 @@ Block Worker::read(const Tensor& tensor, int64_t row, int64_t col, Shape shape,
     return {reinterpret_cast<const float*>(tensor.address(row, col)), tensor.row_stride()};
   }
   kernels.convert.widen(tensor.dtype(), tensor.address(row, col), tensor.row_stride(), shape,
-                        buffer);
+                        {buffer, shape.cols});
   return {buffer, shape.cols};
 }
 
@@ -65,10 +67,10 @@ const float* Worker::read_vector(const Tensor& tensor) {
   return read(tensor, 0, 0, {1, tensor.count()}, scratch_for(tensor, tensor.count())).data;
 }
 
-void Worker::write(const float* values, const Tensor& tensor, int64_t row, int64_t col,
+void Worker::write(Block values, const Tensor& tensor, int64_t row, int64_t col,
                    Shape shape) const {
   void* target = tensor.address(row, col);
-  if (target == values) return;
+  if (target == values.data) return;
   kernels.convert.narrow(values, shape, tensor.dtype(), target, tensor.row_stride());
 }
 
@@ -77,7 +79,22 @@ Team::Team(const Kernels& kernels, int threads) : kernels_(kernels), pool_(threa
   while (size() < threads) workers_.push_back(std::make_unique<Worker>(kernels_));
 }
 
+std::vector<int64_t> Team::by_falling_cost(std::span<const int64_t> costs) {
+  std::vector<int64_t> order(costs.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](int64_t task) { return costs[task]; });
+  return order;
+}
+
 void Team::run(int64_t count, const void* context, Call call) {
+  if (log_ == nullptr) return share_out(count, context, call, nullptr);
+  const WorkTimer timer;
+  Burst& burst = log_->emplace_back(Burst{.tasks = std::vector<TimedWork>(count)});
+  share_out(count, context, call, burst.tasks.data());
+  burst.caller = timer.so_far();
+}
+
+void Team::share_out(int64_t count, const void* context, Call call, TimedWork* times) {
   const int threads = count > 1 ? size() : 1;
   for (int thread = 0; thread < threads; ++thread) {
     workers_[thread]->next_task_.store(count * thread / threads, std::memory_order_relaxed);
@@ -92,7 +109,9 @@ void Team::run(int64_t count, const void* context, Call call) {
         const int64_t task = owner.next_task_.fetch_add(1, std::memory_order_relaxed);
         if (task >= owner.end_task_) break;
         worker.begin_task();
+        const auto timer = times != nullptr ? std::optional(WorkTimer()) : std::nullopt;
         call(context, worker, task);
+        if (timer) times[task] = timer->so_far(thread);
       }
     }
   };

@@ -4,8 +4,10 @@
 #include <atomic>
 #include <cstdint>
 #include <memory>
+#include <span>
 #include <vector>
 
+#include "backend/burst.h"
 #include "backend/cpu/kernels.h"
 #include "backend/cpu/thread_pool.h"
 #include "base/numbers.h"
@@ -48,9 +50,12 @@ class Worker {
   static float* output(const Tensor& tensor, int64_t row, float* buffer) {
     return tensor.dtype() == DType::f32 ? reinterpret_cast<float*>(tensor.address(row)) : buffer;
   }
-  /// Stores a contiguous block at (row, col), unless it is there already.
+  /// Stores a block at (row, col), unless it is there already.
+  void write(Block values, const Tensor& tensor, int64_t row, int64_t col, Shape shape) const;
   void write(const float* values, const Tensor& tensor, int64_t row, int64_t col,
-             Shape shape) const;
+             Shape shape) const {
+    write({values, shape.cols}, tensor, row, col, shape);
+  }
   void write(const float* values, const Tensor& tensor, int64_t row, int64_t col,
              int64_t count) const {
     write(values, tensor, row, col, Shape{1, count});
@@ -94,6 +99,8 @@ class Team {
   int size() const { return static_cast<int>(workers_.size()); }
   const Kernels& kernels() const { return kernels_; }
 
+  void log_bursts(std::vector<Burst>* log) { log_ = log; }
+
   /// Calls body(worker, task) for each task. A thread starts on its own run of neighbouring tasks,
   /// so that rows stay in one cache from op to op, and then helps the others. `body` must not
   /// throw.
@@ -102,6 +109,29 @@ class Team {
     run(count, &body, [](const void* context, Worker& worker, int64_t task) {
       (*static_cast<const Body*>(context))(worker, task);
     });
+  }
+
+  /// The same for tasks of different costs, which start in order of them, the greatest first.
+  template <class Body>
+  void for_uneven_tasks(std::span<const int64_t> costs, const Body& body) {
+    if (std::ranges::count(costs, costs.empty() ? 0 : costs[0]) == std::ssize(costs))
+      return for_tasks(std::ssize(costs), body);
+    const std::vector<int64_t> order = by_falling_cost(costs);
+    std::atomic<int64_t> next = 0;
+    for_tasks(std::ssize(costs), [&](Worker& worker, int64_t) { body(worker, order[next++]); });
+  }
+
+  /// Into how many parts to cut a task that has this share of an op's cost, so that the threads
+  /// finish together.
+  int64_t parts_for(int64_t cost, int64_t total) const {
+    const int64_t wanted = size() == 1 ? 1 : 2 * size();
+    return cost * wanted <= total ? 1 : ceil_div(3 * cost * wanted, 2 * total);
+  }
+
+  /// Uninitialised floats for all threads of one op, which last until the next call.
+  float* shared_scratch(int64_t count) {
+    shared_.begin_task();
+    return shared_.scratch(count);
   }
 
   /// Calls body(worker, first, end) for ranges of `step` of the `count` items.
@@ -124,9 +154,14 @@ class Team {
   using Call = void (*)(const void* context, Worker& worker, int64_t task);
 
   void run(int64_t count, const void* context, Call call);
+  /// `times` is null, or has room for each task.
+  void share_out(int64_t count, const void* context, Call call, TimedWork* times);
+  static std::vector<int64_t> by_falling_cost(std::span<const int64_t> costs);
 
   Kernels kernels_;
+  Worker shared_{kernels_};
   std::vector<std::unique_ptr<Worker>> workers_;
+  std::vector<Burst>* log_ = nullptr;
   ThreadPool pool_;
 };
 

@@ -3,7 +3,7 @@
 #include <cstddef>
 #include <cstdint>
 
-#include "base/random.h"
+#include "backend/cpu/blocks.h"
 #include "ops/options.h"
 #include "tensor/tensor.h"
 
@@ -16,14 +16,6 @@ namespace bevatron::cpu {
 
 /// Two of the widest vectors.
 inline constexpr int64_t kColumnGroup = 32;
-
-/// The dropout of one row, from element `first` of its stream on. Threshold 0 keeps everything.
-struct RowDropout {
-  RandomKey key;
-  uint32_t first = 0;
-  uint32_t threshold = 0;
-  float keep_scale = 1;
-};
 
 /// Rows of a kernel's element type.
 struct TypedRows {

@@ -59,7 +59,7 @@ int64_t CudaBackend::memory_available() const {
   return site_.gpu.free_memory() + use.reserved - use.in_use;
 }
 
-DeviceLimits CudaBackend::measure_limits() {
+DeviceLimits CudaBackend::measure_limits(DType factors) {
   const auto per_second = [&](const auto& queue) {
     constexpr int kRepeats = 20;
     queue();
@@ -71,7 +71,8 @@ DeviceLimits CudaBackend::measure_limits() {
   };
   // Larger than any GPU's cache, and random, since a GPU multiplies zeros at a higher clock.
   constexpr Shape kShape{8192, 8192};
-  const Tensor x = empty(DType::bf16, kShape);
+  // 8-bit products are held against the 16-bit units.
+  const Tensor x = empty(size_of(factors) == 1 ? DType::bf16 : factors, kShape);
   const Tensor y = empty_like(x);
   run(FillNormal{x, RandomKey{}, 1, 0, 0});
   const double products = per_second([&] { run(Matmul{x, x, y, false, true}); });

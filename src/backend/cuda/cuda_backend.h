@@ -15,7 +15,7 @@ class CudaBackend : public AsyncBackend {
   ~CudaBackend() override;
 
   std::string description() const override;
-  DeviceLimits measure_limits() override;
+  DeviceLimits measure_limits(DType factors) override;
   int64_t memory_available() const override;
 
   void run_any(AnyOp any) override {

@@ -22,9 +22,12 @@ class DeferredBackend final : public AsyncBackend {
   std::string description() const override {
     return "simulated device on " + own().executor().description();
   }
-  DeviceLimits measure_limits() override {
+  DeviceLimits measure_limits(DType factors) override {
     synchronize();
-    return own().executor().measure_limits();
+    return own().executor().measure_limits(factors);
+  }
+  bool rounds_attention_weights() const override {
+    return own().executor().rounds_attention_weights();
   }
   int64_t memory_available() const override { return own().executor().memory_available(); }
 

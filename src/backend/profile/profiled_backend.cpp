@@ -9,10 +9,13 @@ namespace {
 
 class ProfiledBackend final : public Backend {
  public:
-  ProfiledBackend(Backend& inner, Profile& profile) : inner_(inner), profile_(profile) {}
+  ProfiledBackend(Backend& inner, Profile& profile) : inner_(inner), profile_(profile) {
+    inner_.log_bursts(profile_.burst_log());
+  }
+  ~ProfiledBackend() override { inner_.log_bursts(nullptr); }
 
   std::string description() const override { return inner_.description(); }
-  DeviceLimits measure_limits() override { return inner_.measure_limits(); }
+  DeviceLimits measure_limits(DType factors) override { return inner_.measure_limits(factors); }
   Tensor empty(DType dtype, Shape shape) override { return inner_.empty(dtype, shape); }
   MemoryUse memory_use() const override { return inner_.memory_use(); }
   int64_t memory_available() const override { return inner_.memory_available(); }

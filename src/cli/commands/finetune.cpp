@@ -118,7 +118,8 @@ TuningMachine survey_machine(const RuntimeConfig& runtime, const Placement& plac
   const int sharing = is_gpu ? (on_host + gpu_count() - 1) / gpu_count() : on_host;
   return {.ranks = placement.world_size,
           .is_gpu = is_gpu,
-          .has_fast_bf16 = is_gpu || cpu::Bf16Units::on_this_cpu(),
+          .has_fast_bf16 = is_gpu || cpu::Bf16Units::on_this_cpu() ||
+                           cpu::supported_kernels().front().product.takes_pairs,
           .memory = backend->memory_available() / sharing};
 }
 

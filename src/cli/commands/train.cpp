@@ -21,7 +21,8 @@ void train_with_profile_if_asked(const Flags& flags, const TrainConfig& config,
   const int rank = site.mesh.world->rank();
   std::optional<AtomicFile> trace;
   if (traces) trace.emplace(trace_file_of(flags, rank));
-  Profile profile(trace.has_value());
+  const Profile::Trace detail = level > 1 ? Profile::Trace::tasks : Profile::Trace::ops;
+  Profile profile(traces ? detail : Profile::Trace::none);
   const auto backend = make_profiled_backend(site.backend, profile);
   train(config, {*backend, site.mesh, site.sharing_ranks, site.log, site.stop, site.since_start,
                  [&] { profile.end_step(); }});
@@ -29,8 +30,7 @@ void train_with_profile_if_asked(const Flags& flags, const TrainConfig& config,
     trace->file().write(profile.trace(rank));
     trace->commit();
   }
-  if (level > 0 && rank == 0)
-    site.log.info("{}", profile.table(backend->measure_limits(), level > 1));
+  if (level > 0 && rank == 0) site.log.info("{}", profile.table(site.backend, level > 1));
 }
 
 }  // namespace

@@ -45,7 +45,7 @@ void Operand::copy_down(Worker& worker, Extent cols, Extent depth, int64_t word,
     return;
   }
   const int64_t stride = (address(row + rows - 1, cols.first) - first) / size_of(DType::bf16);
-  worker.kernels.convert.pair_rows(first, stride, {rows, cols.count}, to);
+  worker.kernels.convert.pair_rows(first, stride, {rows, cols.count}, {to, width});
 }
 
 const void* Operand::as_left(Worker& worker, Extent rows, Extent depth, float* buffer) const {

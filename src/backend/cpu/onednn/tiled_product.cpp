@@ -51,10 +51,10 @@ void copy_tile(const Kernels& kernels, TileValues from, TileValues to, Shape sha
       std::memcpy(target, source, shape.cols * to_size);
     } else if (to.dtype == DType::f32) {
       kernels.convert.widen(from.dtype, source, from.stride, {1, shape.cols},
-                            reinterpret_cast<float*>(target));
+                            {reinterpret_cast<float*>(target), to.stride});
     } else {
-      kernels.convert.narrow(reinterpret_cast<const float*>(source), {1, shape.cols}, to.dtype,
-                             target, to.stride);
+      kernels.convert.narrow({reinterpret_cast<const float*>(source), from.stride}, {1, shape.cols},
+                             to.dtype, target, to.stride);
     }
   }
 }
@@ -79,7 +79,7 @@ class TiledProduct::Task {
     if (!op_.bias) return;
     bias_ = worker.scratch(width_);
     worker.kernels.convert.widen(op_.bias.dtype(), op_.bias.address(part.cols.first), width_,
-                                 {1, part.cols.count}, bias_);
+                                 {1, part.cols.count}, {bias_, width_});
     std::fill(bias_ + part.cols.count, bias_ + width_, 0.0F);
   }
 

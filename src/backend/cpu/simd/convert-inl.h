@@ -137,44 +137,30 @@ HWY_INLINE int64_t elements_ahead(Shape shape, int64_t stride) {
   return shape.rows > 1 ? kRowsAhead * stride : stride;
 }
 
-void widen(DType dtype, const void* from, int64_t stride, Shape shape, float* to) {
+void widen(DType dtype, const void* from, int64_t stride, Shape shape, Tile to) {
   const int64_t ahead = elements_ahead(shape, stride);
   with_format(dtype, [&](auto format) BEVATRON_LANES {
     const auto* row = static_cast<const typename decltype(format)::Code*>(from);
-    for (int64_t r = 0; r < shape.rows; ++r, row += stride, to += shape.cols) {
+    for (int64_t r = 0; r < shape.rows; ++r, row += stride, to = to.from(1)) {
       for_each_vector(shape.cols, [=](auto lanes) BEVATRON_LANES {
         __builtin_prefetch(row + ahead + lanes.at);
-        lanes.store(load_as(format, lanes, row), to);
+        lanes.store(load_as(format, lanes, row), to.data);
       });
     }
   });
 }
 
-void narrow(const float* from, Shape shape, DType dtype, void* to, int64_t stride) {
+void narrow(Block from, Shape shape, DType dtype, void* to, int64_t stride) {
   const int64_t ahead = elements_ahead(shape, stride);
   with_format(dtype, [&](auto format) BEVATRON_LANES {
     auto* row = static_cast<typename decltype(format)::Code*>(to);
-    for (int64_t r = 0; r < shape.rows; ++r, row += stride, from += shape.cols) {
+    for (int64_t r = 0; r < shape.rows; ++r, row += stride, from = from.from(1)) {
       for_each_vector(shape.cols, [=](auto lanes) BEVATRON_LANES {
         __builtin_prefetch(row + ahead + lanes.at);
-        store_as(format, lanes, lanes.load(from), row);
+        store_as(format, lanes, lanes.load(from.data), row);
       });
     }
   });
-}
-
-void pair_rows(const void* from, int64_t stride, Shape shape, float* to) {
-  const auto* row = static_cast<const uint16_t*>(from);
-  for (int64_t r = 0; r < shape.rows; r += 2, row += 2 * stride, to += shape.cols) {
-    const bool has_second = r + 1 < shape.rows;
-    for_each_vector(shape.cols, [=](auto lanes) BEVATRON_LANES {
-      __builtin_prefetch(row + kRowsAhead * stride + lanes.at);
-      __builtin_prefetch(row + (kRowsAhead + 1) * stride + lanes.at);
-      const WordVec first = hn::ShiftRight<16>(bits_of(load_as(Bf16Format(), lanes, row)));
-      const Vec second = has_second ? load_as(Bf16Format(), lanes, row + stride) : splat(0);
-      lanes.store(from_bits(hn::Or(first, bits_of(second))), to);
-    });
-  }
 }
 
 float quantize(const float* from, float scale, DType dtype, void* to, int64_t n) {

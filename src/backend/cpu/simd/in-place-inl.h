@@ -3,8 +3,6 @@
 // terms in the order of multiply_tile, and so has the same bits.
 
 constexpr int kInPlaceRows = 4;  // Of a tile.
-constexpr int64_t kWordBytes = sizeof(float);
-constexpr int64_t kLineBytes = kLineFloats * kWordBytes;
 
 struct FloatWords : FloatTerms {
   static constexpr int64_t kElements = 1;  ///< Of b, in a word.
@@ -26,44 +24,6 @@ struct PairedWords : PairedTerms {
   static constexpr int kTerms = 1;
   static HWY_INLINE Vec term(Vec words, int /*index*/) { return words; }
 };
-
-#if HWY_TARGET == HWY_SCALAR
-HWY_INLINE void load_four_columns(const std::byte* from, int64_t /*stride*/, Vec (&columns)[4]) {
-  for (int k = 0; k < 4; ++k) std::memcpy(&columns[k].raw, from + k * kWordBytes, kWordBytes);
-}
-#else
-/// Four words from each of the places that lie `step` bytes apart.
-template <class Tag>
-HWY_INLINE hn::Vec<Tag> load_quartets(Tag tag, const std::byte* from, int64_t step) {
-  if constexpr (hn::MaxLanes(Tag()) == 4) {
-    const hn::Repartition<uint8_t, Tag> bytes;
-    return hn::BitCast(tag, hn::LoadU(bytes, reinterpret_cast<const uint8_t*>(from)));
-  } else {
-    const hn::Half<Tag> half;
-    constexpr int64_t kQuartets = hn::MaxLanes(Tag()) / 8;
-    return hn::Combine(tag, load_quartets(half, from + kQuartets * step, step),
-                       load_quartets(half, from, step));
-  }
-}
-
-/// Four neighbouring columns of as many rows as a vector has lanes.
-HWY_INLINE void load_four_columns(const std::byte* from, int64_t stride, Vec (&columns)[4]) {
-  const Words words;
-  const hn::Repartition<uint64_t, Words> pairs;
-  const WordVec row0 = load_quartets(words, from, 4 * stride);
-  const WordVec row1 = load_quartets(words, from + stride, 4 * stride);
-  const WordVec row2 = load_quartets(words, from + 2 * stride, 4 * stride);
-  const WordVec row3 = load_quartets(words, from + 3 * stride, 4 * stride);
-  const auto low01 = hn::BitCast(pairs, hn::InterleaveLower(words, row0, row1));
-  const auto high01 = hn::BitCast(pairs, hn::InterleaveUpper(words, row0, row1));
-  const auto low23 = hn::BitCast(pairs, hn::InterleaveLower(words, row2, row3));
-  const auto high23 = hn::BitCast(pairs, hn::InterleaveUpper(words, row2, row3));
-  columns[0] = hn::BitCast(Floats(), hn::InterleaveLower(pairs, low01, low23));
-  columns[1] = hn::BitCast(Floats(), hn::InterleaveUpper(pairs, low01, low23));
-  columns[2] = hn::BitCast(Floats(), hn::InterleaveLower(pairs, high01, high23));
-  columns[3] = hn::BitCast(Floats(), hn::InterleaveUpper(pairs, high01, high23));
-}
-#endif
 
 /// A run of whole cache lines of both operands.
 struct InPlaceLines {
@@ -130,11 +90,7 @@ template <class Form, int Rows, int Vectors>
 HWY_NOINLINE void in_place_tile(const Product& p, const UnpackedRows& b, int64_t row, int64_t col,
                                 Upcoming upcoming) {
   Vec sums[Rows][Vectors];
-#pragma GCC unroll 8
-  for (int r = 0; r < Rows; ++r) {
-#pragma GCC unroll 2
-    for (int v = 0; v < Vectors; ++v) sums[r][v] = splat(0);
-  }
+  clear(sums);
   constexpr int64_t kLineElements = kLineFloats * Form::kElements;
   const int64_t cols = std::min(p.cols - col, Vectors * kLanes);
   const InPlaceLines whole{{p.a.data + row * p.a.row_stride, p.a.row_stride},
@@ -186,18 +142,16 @@ void in_place_tiles(const Product& p, const UnpackedRows& b) {
 }
 
 void multiply_in_place(const Product& p, const UnpackedRows& b) {
-  if (p.paired) return in_place_tiles<PairedWords>(p, b);
+  if constexpr (kHasPairs) {
+    if (p.paired) return in_place_tiles<PairedWords>(p, b);
+  }
   b.is_bf16 ? in_place_tiles<Bf16Words>(p, b) : in_place_tiles<FloatWords>(p, b);
 }
 
 template <class Terms, int Rows, int Vectors>
 HWY_NOINLINE void mirrored_tile(const MirroredProduct& p, int64_t row, int64_t col) {
   Vec sums[Rows][Vectors];
-#pragma GCC unroll 6
-  for (int r = 0; r < Rows; ++r) {
-#pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) sums[r][v] = splat(0);
-  }
+  clear(sums);
   const int64_t row_stride = p.a.stride;
   const float* a = p.a.row(row);
   const float* b = p.b.data + col / kPanelWidth * p.b.panel_stride;
@@ -234,8 +188,8 @@ HWY_INLINE void fitting_mirrored_tiles(const MirroredProduct& p, int64_t col) {
 }
 
 void multiply_mirrored(const MirroredProduct& p) {
-  for (int64_t col = 0; col < p.cols; col += kPanelWidth) {
-    p.paired ? fitting_mirrored_tiles<PairedTerms>(p, col)
-             : fitting_mirrored_tiles<FloatTerms>(p, col);
-  }
+  with_terms(p.paired, [&](auto terms) BEVATRON_LANES {
+    for (int64_t col = 0; col < p.cols; col += kPanelWidth)
+      fitting_mirrored_tiles<decltype(terms)>(p, col);
+  });
 }

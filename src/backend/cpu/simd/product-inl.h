@@ -1,14 +1,18 @@
-// The matrix product's innermost loops and the packing that feeds them.
+// The matrix product's innermost loops.
 
 // A tile of kStripeRows x kPanelVectors accumulators, the panel's row and one broadcast fill the
 // registers: 32 on AVX-512 and 64-bit Arm, otherwise 16.
 constexpr int kPanelVectors = HWY_TARGET == HWY_AVX3 || HWY_ARCH_ARM_A64 ? 4 : 2;
 constexpr int64_t kPanelWidth = kPanelVectors * kLanes;
-constexpr int64_t kLineFloats = 16;
 
-struct FloatTerms {
-  static HWY_INLINE void add(Vec a, Vec b, Vec& sum) { sum = hn::MulAdd(a, b, sum); }
-};
+template <int Rows, int Vectors>
+HWY_INLINE void clear(Vec (&sums)[Rows][Vectors]) {
+#pragma GCC unroll 6
+  for (int r = 0; r < Rows; ++r) {
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) sums[r][v] = splat(0);
+  }
+}
 
 template <class Terms, int Rows, int Vectors>
 HWY_INLINE void accumulate(const float* a, int64_t row_stride, const float* b,
@@ -56,15 +60,35 @@ HWY_INLINE void store_tile(const Product& p, int64_t row, int64_t col, Lanes las
   }
 }
 
-/// One tile. While it computes, it draws in what lies `lookahead` floats past its first row of a.
+/// The same for a narrow result. Adding has made any NaN quiet.
 template <class Terms, int Rows, int Vectors>
+HWY_INLINE void store_narrow_tile(const Product& p, int64_t row, int64_t col,
+                                  const Vec (&sums)[Rows][Vectors]) {
+  const Vec scale = splat(p.scale);
+  const float* bias = p.bias;
+  const Block addend = p.addend;
+  const int64_t stride = p.narrow_stride;
+  uint16_t* out = p.narrow_out + row * stride + col;
+#pragma GCC unroll 6
+  for (int r = 0; r < Rows; ++r, out += stride) {
+    const auto value = [&](int v) BEVATRON_LANES {
+      const Whole lanes{col + v * kLanes};
+      const Vec sum = hn::MulAdd(sums[r][v], scale, bias != nullptr ? lanes.load(bias) : splat(0));
+      return addend.data != nullptr ? sum + lanes.load(addend.row(row + r)) : sum;
+    };
+#pragma GCC unroll 2
+    for (int v = 0; v < Vectors; v += 2) {
+      const Vec both = Terms::narrow(value(v), value(v + 1));
+      std::memcpy(out + v * kLanes, &both, sizeof both);
+    }
+  }
+}
+
+/// One tile. While it computes, it draws in what lies `lookahead` floats past its first row of a.
+template <class Terms, int Rows, int Vectors, bool Narrows = false>
 HWY_NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t col, int64_t lookahead) {
   Vec sums[Rows][Vectors];
-#pragma GCC unroll 6
-  for (int r = 0; r < Rows; ++r) {
-#pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) sums[r][v] = splat(0);
-  }
+  clear(sums);
   const int64_t row_stride = p.a.row_stride;
   const int64_t depth_stride = p.a.depth_stride;
   const float* a = p.a.data + row / kStripeRows * p.a.stripe_stride;
@@ -73,10 +97,15 @@ HWY_NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t col, int6
   const float* const b_end = b + p.depth * b_step;
   // The output's lines are asked for a row at a time, so that the requests never queue up.
   // Unrolling the loop over the depth would only make the compiler spill the sums.
-  const float* out = p.out + row * p.out_stride + col;
-  for (int r = 0; r < Rows && b < b_end; ++r, out += p.out_stride) {
+  const Block sums_so_far = Narrows ? p.addend : Block{p.out, p.out_stride};
+  for (int r = 0; r < Rows && b < b_end; ++r) {
 #pragma GCC unroll 4
-    for (int64_t at = 0; at < Vectors * kLanes; at += kLineFloats) prefetch_to_l1(out + at);
+    for (int64_t at = 0; at < Vectors * kLanes; at += kLineFloats) {
+      if (!Narrows || sums_so_far.data != nullptr)
+        prefetch_to_l1(sums_so_far.row(row + r) + col + at);
+      if (Narrows && at % (2 * kLineFloats) == 0)
+        __builtin_prefetch(p.narrow_out + (row + r) * p.narrow_stride + col + at);
+    }
     accumulate<Terms>(a, row_stride, b, sums);
     a += depth_stride;
     b += b_step;
@@ -87,7 +116,9 @@ HWY_NOINLINE void multiply_tile(const Product& p, int64_t row, int64_t col, int6
   }
 
   constexpr int64_t kLast = (Vectors - 1) * kLanes;
-  if (const int64_t left = p.cols - col - kLast; left >= kLanes) {
+  if constexpr (Narrows) {
+    store_narrow_tile<Terms>(p, row, col, sums);
+  } else if (const int64_t left = p.cols - col - kLast; left >= kLanes) {
     store_tile(p, row, col, Whole{kLast}, sums);
   } else {
     store_tile(p, row, col, Tail{kLast, left}, sums);
@@ -110,125 +141,74 @@ HWY_INLINE void multiply_fitting_tile(const Product& p, int64_t row, int64_t col
   multiply_tile<Terms, Rows, Vectors>(p, row, col, lookahead);
 }
 
+/// A whole tile is rounded in its registers, and one at an edge by way of memory.
+template <class Terms>
+HWY_INLINE void multiply_narrow_tile(const Product& p, int64_t row, int64_t col,
+                                     int64_t lookahead) {
+  const Shape shape{std::min(p.rows - row, kStripeRows), std::min(p.cols - col, kPanelWidth)};
+  if (shape.count() == kStripeRows * kPanelWidth)
+    return multiply_tile<Terms, kStripeRows, kPanelVectors, true>(p, row, col, lookahead);
+  float sums[kStripeRows * kPanelWidth];
+  Product edge = p;
+  edge.rows = shape.rows;
+  edge.cols = shape.cols;
+  edge.a.data += row / kStripeRows * p.a.stripe_stride;
+  edge.b.data += col / kPanelWidth * p.b.panel_stride;
+  edge.out = sums;
+  edge.out_stride = kPanelWidth;
+  if (p.addend.data != nullptr) edge.addend = p.addend.from(row, col);
+  if (p.bias != nullptr) edge.bias += col;
+  multiply_fitting_tile<Terms>(edge, 0, 0, lookahead);
+  narrow({sums, kPanelWidth}, shape, DType::bf16, p.narrow_out + row * p.narrow_stride + col,
+         p.narrow_stride);
+}
+
 template <class Terms>
 void multiply_tiles(const Product& p) {
   for (int64_t row = 0; row < p.rows; row += kStripeRows) {
     // Each of a stripe's first tiles fetches one row of the next stripe.
     int64_t next_row = 0;
     for (int64_t col = 0; col < p.cols; col += kPanelWidth) {
-      multiply_fitting_tile<Terms>(p, row, col, p.a.stripe_stride + next_row * p.a.row_stride);
+      const int64_t lookahead = p.a.stripe_stride + next_row * p.a.row_stride;
+      p.narrow_out != nullptr ? multiply_narrow_tile<Terms>(p, row, col, lookahead)
+                              : multiply_fitting_tile<Terms>(p, row, col, lookahead);
       next_row = std::min(next_row + 1, kStripeRows - 1);
     }
   }
 }
 
 void multiply(const Product& p) {
-  p.paired ? multiply_tiles<PairedTerms>(p) : multiply_tiles<FloatTerms>(p);
-}
-
-// Packing reads short runs from many pages, which the hardware does not foresee.
-constexpr int64_t kPackLookahead = 4;
-
-void pack(Block from, int64_t depth, int64_t cols, Panels to, int64_t first_k) {
-  for (int64_t k = 0; k < depth; ++k) {
-    const float* source = from.row(k);
-    const float* upcoming = from.row(k + kPackLookahead);
-    float* target = to.data + (first_k + k) * kPanelWidth;
-    for_each_vector(cols, [&](auto lanes) BEVATRON_LANES {
-      const auto at = static_cast<uint64_t>(lanes.at);
-      prefetch_to_l2(upcoming + at);
-      hn::Store(lanes.load(source), Floats(),
-                target + at / kPanelWidth * to.panel_stride + at % kPanelWidth);
-    });
-  }
-}
-
-#if HWY_TARGET != HWY_SCALAR
-/// Transposes four rows into four adjacent columns of a panel; returns how far along it got.
-HWY_INLINE int64_t transpose_four_rows(Block from, int64_t depth, float* to) {
-  const hn::FixedTag<uint32_t, 4> words;
-  const hn::FixedTag<uint64_t, 2> pairs;
-  int64_t k = 0;
-  for (; k + 4 <= depth; k += 4) {
-    const auto load = [&](int64_t row) BEVATRON_LANES {
-      return hn::BitCast(words, hn::LoadU(hn::FixedTag<float, 4>(), from.row(row) + k));
-    };
-    const auto store = [&](auto column, int64_t index) BEVATRON_LANES {
-      const hn::FixedTag<float, 4> floats;
-      hn::StoreU(hn::BitCast(floats, column), floats, to + (k + index) * kPanelWidth);
-    };
-    prefetch_to_l2(from.row(kPackLookahead + k / 4 % 4) + k / kLineFloats * kLineFloats);
-    const auto low01 = hn::BitCast(pairs, hn::InterleaveLower(words, load(0), load(1)));
-    const auto high01 = hn::BitCast(pairs, hn::InterleaveUpper(words, load(0), load(1)));
-    const auto low23 = hn::BitCast(pairs, hn::InterleaveLower(words, load(2), load(3)));
-    const auto high23 = hn::BitCast(pairs, hn::InterleaveUpper(words, load(2), load(3)));
-    store(hn::InterleaveLower(pairs, low01, low23), 0);
-    store(hn::InterleaveUpper(pairs, low01, low23), 1);
-    store(hn::InterleaveLower(pairs, high01, high23), 2);
-    store(hn::InterleaveUpper(pairs, high01, high23), 3);
-  }
-  return k;
-}
-#endif
-
-void pack_transposed(Block from, int64_t cols, int64_t depth, float* panel) {
-  const auto copy_column = [&](int64_t col, int64_t first_k) {
-    for (int64_t k = first_k; k < depth; ++k) {
-      panel[k * kPanelWidth + col] = col < cols ? from.row(col)[k] : 0;
-    }
-  };
-  int64_t col = 0;
-#if HWY_TARGET != HWY_SCALAR
-  for (; col + 4 <= cols; col += 4) {
-    const int64_t done = transpose_four_rows({from.row(col), from.stride}, depth, panel + col);
-    for (int64_t i = 0; i < 4; ++i) copy_column(col + i, done);
-  }
-#endif
-  for (; col < round_up(cols, kLanes); ++col) copy_column(col, 0);
-}
-
-void pack_stripes(Block from, int64_t depth, int64_t rows, float* to, int64_t stripe_stride) {
-  for (int64_t k = 0; k < depth; ++k) {
-    const float* source = from.row(k);
-    for (int64_t at = 0; at < rows; at += kLineFloats)
-      prefetch_to_l2(from.row(k + 2 * kPackLookahead) + at);
-    float* target = to + k * kStripeRows;
-    int64_t i = 0;
-    // One move of eight floats is cheaper than two for six; the next k overwrites the surplus.
-    for (; i + kStripePadding + kStripeRows <= rows; i += kStripeRows, target += stripe_stride) {
-      std::memcpy(target, source + i, (kStripeRows + kStripePadding) * sizeof(float));
-    }
-    for (; i + kStripeRows <= rows; i += kStripeRows, target += stripe_stride) {
-      std::memcpy(target, source + i, kStripeRows * sizeof(float));
-    }
-    for (; i < rows; ++i) *target++ = source[i];
-  }
+  with_terms(p.paired, [&](auto terms) BEVATRON_LANES { multiply_tiles<decltype(terms)>(p); });
 }
 
 void dot_pairs(Block a, Block b, Shape shape, float* out) {
   for (int64_t r = 0; r < shape.rows; ++r) {
     Vec sum = splat(0);
     for_each_vector(shape.cols, [&](auto lanes) BEVATRON_LANES {
-      prefetch_to_l2(b.row(r + kPackLookahead) + lanes.at);
+      prefetch_to_l2(b.row(r + kRowsAhead) + lanes.at);
       sum = hn::MulAdd(lanes.load(a.row(r)), lanes.load(b.row(r)), sum);
     });
     out[r] = sum_of(sum);
   }
 }
 
-double multiply_in_registers(int64_t steps) {
-  constexpr int kChains = 12;
+double multiply_in_registers(bool paired, int64_t steps) {
+  // Enough to cover the latency of any of the instructions, if there are registers for them.
+  constexpr int kChains = kStripeRows * kPanelVectors;
   Vec sums[kChains];
-#pragma GCC unroll 12
-  for (int chain = 0; chain < kChains; ++chain) sums[chain] = splat(chain);
+#pragma GCC unroll 24
+  for (int chain = 0; chain < kChains; ++chain) sums[chain] = splat(static_cast<float>(chain));
   const Vec factor = splat(1 / static_cast<float>(steps + 1));
-  for (int64_t step = 0; step < steps; ++step) {
-#pragma GCC unroll 12
-    for (Vec& sum : sums) sum = hn::MulAdd(sum, factor, factor);
-  }
+  with_terms(paired, [&](auto terms) BEVATRON_LANES {
+    for (int64_t step = 0; step < steps; ++step) {
+#pragma GCC unroll 24
+      for (Vec& sum : sums) decltype(terms)::add(factor, factor, sum);
+    }
+  });
   Vec total = splat(0);
-#pragma GCC unroll 12
+#pragma GCC unroll 24
   for (const Vec& sum : sums) total = total + sum;
   // The count depends on the sums, or the compiler would drop them.
-  return sum_of(total) > 0 ? 2.0 * kChains * kLanes * static_cast<double>(steps) : 0;
+  return sum_of(total) != 0 ? (paired ? 4.0 : 2.0) * kChains * kLanes * static_cast<double>(steps)
+                            : 0;
 }

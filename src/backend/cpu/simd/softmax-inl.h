@@ -1,7 +1,6 @@
 // The softmax of the loss.
 
 /// A NaN may be missed here; it then shows in the exponentials.
-template <class Last>
 HWY_INLINE float row_max(const float* x, int64_t n) {
   Vec even = splat(-kInfinity);
   Vec odd = even;
@@ -10,14 +9,14 @@ HWY_INLINE float row_max(const float* x, int64_t n) {
     even = hn::Max(even, Whole{at}.load(x));
     odd = hn::Max(odd, Whole{at + kLanes}.load(x));
   }
-  for_each_vector<Last>(n - at, [&](auto lanes) BEVATRON_LANES {
+  for_each_vector(n - at, [&](auto lanes) BEVATRON_LANES {
     even = hn::Max(even, lanes.inside_or(lanes.load(x + at), -kInfinity));
   });
   return max_of(hn::Max(even, odd));
 }
 
 SoftmaxState softmax_stats(const float* x, int64_t n) {
-  const float max = row_max<Tail>(x, n);
+  const float max = row_max(x, n);
   // Summing in pieces keeps the rounding error small for any vocabulary and vector width.
   constexpr int64_t kPiece = 64 * kLanes;
   double total = 0;

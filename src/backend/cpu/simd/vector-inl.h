@@ -60,21 +60,12 @@ struct Tail {
   }
 };
 
-/// A Tail in a padded scratch row, where whole vectors may be read and written.
-struct PaddedTail : Whole {
-  int64_t count;
-
-  HWY_INLINE Vec inside_or(Vec value, float outside) const {
-    return Tail{at, count}.inside_or(value, outside);
-  }
-};
-
-/// Calls body(Whole) along a row of n elements, then body(Last) for what is left.
-template <class Last = Tail, class Body>
+/// Calls body(Whole) along a row of n elements, then body(Tail) for what is left.
+template <class Body>
 HWY_INLINE void for_each_vector(int64_t n, const Body& body) {
   int64_t at = 0;
   for (; at + kLanes <= n; at += kLanes) body(Whole{at});
-  if (at < n) body(Last{{at}, n - at});
+  if (at < n) body(Tail{at, n - at});
 }
 
 #undef BEVATRON_LANES

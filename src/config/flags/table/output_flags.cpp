@@ -67,7 +67,8 @@ constexpr FlagSpec kLogging[] = {
     toggle("--log-timers-to-tensorboard", "Add step time and throughput to them."),
     toggle("--log-validation-ppl-to-tensorboard", "Add the validation perplexity to them."),
     flag("--timing-log-level", integer(0, 2),
-         "At the end, print where a step's time went: 1 by op, 2 by op and size.")
+         "At the end, print where a step's time went: 1 by op, 2 by op and size. At 2, a "
+         "trace shows each thread's tasks too.")
         .by_default("0"),
     flag("--trace-file", path("FILE"),
          "Write a timeline of the ops that Perfetto opens; rank N > 0 writes FILE.N.")

@@ -1,0 +1,65 @@
+// The two primitives that products are made of.
+
+struct FloatTerms {
+  static HWY_INLINE void add(Vec a, Vec b, Vec& sum) { sum = hn::MulAdd(a, b, sum); }
+
+  /// Two vectors as one of bf16 values, in order. A NaN must be a quiet one.
+  static HWY_INLINE Vec narrow(Vec first, Vec second) {
+    const auto rounded = [](Vec value) BEVATRON_LANES {
+      const WordVec bits = bits_of(value);
+      const WordVec half = splat_word(0x7FFF) + hn::And(hn::ShiftRight<16>(bits), splat_word(1));
+      return hn::ShiftRight<16>(
+          bits + hn::AndNot(bits_of(hn::VecFromMask(Floats(), hn::IsNaN(value))), half));
+    };
+#if HWY_TARGET == HWY_SCALAR
+    return from_bits(hn::Or(rounded(first), hn::ShiftLeft<16>(rounded(second))));
+#else
+    const hn::Repartition<uint16_t, Floats> halves;
+    return hn::BitCast(Floats(), hn::ConcatEven(halves, hn::BitCast(halves, rounded(second)),
+                                                hn::BitCast(halves, rounded(first))));
+#endif
+  }
+};
+
+constexpr bool kHasPairs = HWY_ARCH_ARM_A64 != 0 || (HWY_TARGET & (HWY_AVX3 | HWY_AVX2)) != 0;
+
+/// Each lane of a and b holds two bf16 values, and both of their products are added to its sum. The
+/// instructions are in assembly, since their targets are compiled for CPUs that lack them too.
+struct PairedTerms : FloatTerms {
+#if HWY_TARGET == HWY_AVX3
+  static HWY_INLINE void add(Vec a, Vec b, Vec& sum) {
+    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+  }
+
+  static HWY_INLINE Vec narrow(Vec first, Vec second) {
+    Vec both;
+    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(both.raw) : "v"(first.raw), "v"(second.raw));
+    return both;
+  }
+#elif HWY_ARCH_ARM_A64
+  static HWY_INLINE void add(Vec a, Vec b, Vec& sum) {
+    asm(".arch_extension bf16\n\tbfdot %0.4s, %1.8h, %2.8h"
+        : "+w"(sum.raw)
+        : "w"(a.raw), "w"(b.raw));
+  }
+#else
+  /// The bits of vdpbf16ps, so that any CPU can test what is built on it: the upper halves' product
+  /// comes first, and each sum is rounded. Tasks flush subnormal numbers, as the instruction does.
+  static HWY_INLINE void add(Vec a, Vec b, Vec& sum) {
+    const auto upper = [](Vec pair) BEVATRON_LANES {
+      return from_bits(hn::And(bits_of(pair), splat_word(0xFFFF0000)));
+    };
+    const auto lower = [](Vec pair)
+                           BEVATRON_LANES { return from_bits(hn::ShiftLeft<16>(bits_of(pair))); };
+    sum = hn::MulAdd(lower(a), lower(b), hn::MulAdd(upper(a), upper(b), sum));
+  }
+#endif
+};
+
+template <class Body>
+HWY_INLINE void with_terms(bool paired, const Body& body) {
+  if constexpr (kHasPairs) {
+    if (paired) return body(PairedTerms());
+  }
+  body(FloatTerms());
+}
