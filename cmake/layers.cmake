@@ -4,6 +4,9 @@ function(bevatron_set_warnings target)
     -Wno-missing-field-initializers  # Designated initializers leave out defaults on purpose.
     -Wno-restrict                    # g++ 12 misfires on std::string concatenation.
     $<$<BOOL:${BEVATRON_WERROR}>:-Werror>)
+  if(CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64)
+    target_compile_options(${target} PRIVATE -Wno-psabi)  # Notes on how g++ 9 passed pairs.
+  endif()
 endfunction()
 
 # Parsing the standard library is over half of the build, so all layers share one precompiled copy.
