@@ -28,7 +28,9 @@ constexpr bool kHasPairs = HWY_ARCH_ARM_A64 != 0 || (HWY_TARGET & (HWY_AVX3 | HW
 struct PairedTerms : FloatTerms {
 #if HWY_TARGET == HWY_AVX3
   static HWY_INLINE void add(Vec a, Vec b, Vec& sum) {
-    asm("vdpbf16ps %2, %1, %0" : "+v"(sum.raw) : "v"(a.raw), "v"(b.raw));
+    auto raw = sum.raw;  // GCC keeps an array's element in memory if it is the operand itself.
+    asm("vdpbf16ps %2, %1, %0" : "+v"(raw) : "v"(a.raw), "v"(b.raw));
+    sum.raw = raw;
   }
 
   static HWY_INLINE Vec narrow(Vec first, Vec second) {
@@ -38,9 +40,9 @@ struct PairedTerms : FloatTerms {
   }
 #elif HWY_ARCH_ARM_A64
   static HWY_INLINE void add(Vec a, Vec b, Vec& sum) {
-    asm(".arch_extension bf16\n\tbfdot %0.4s, %1.8h, %2.8h"
-        : "+w"(sum.raw)
-        : "w"(a.raw), "w"(b.raw));
+    auto raw = sum.raw;
+    asm(".arch_extension bf16\n\tbfdot %0.4s, %1.8h, %2.8h" : "+w"(raw) : "w"(a.raw), "w"(b.raw));
+    sum.raw = raw;
   }
 #else
   /// The bits of vdpbf16ps, so that any CPU can test what is built on it: the upper halves' product
