@@ -113,6 +113,31 @@ TEST(CpuBackend, WideProductsEqualTheirColumnsTakenAFewAtATime) {
   }
 }
 
+TEST(CpuBackend, ManyThreadsShareASmallOutputsDepthAndGiveTheSameBits) {
+  for (const Kernels& kernels : {supported_kernels().front(), supported_kernels().back()}) {
+    CpuBackend one(1, kernels);
+    CpuBackend many(16, kernels);
+    for (const DType dtype : {DType::f32, DType::bf16}) {
+      for (const bool transposed : {false, true}) {
+        Trial t(one, dtype);
+        const Shape side = transposed ? Shape{9001, 70} : Shape{70, 9001};
+        const Matmul op{t.matrix(side), t.matrix(side), one.empty(dtype, {70, 70}), transposed,
+                        !transposed,    t.vector(70),   t.matrix({70, 70})};
+        one.run(op);
+        Matmul shared = op;
+        shared.out = one.empty_like(op.out);
+        std::vector<Burst> bursts;
+        many.log_bursts(&bursts);
+        many.run(shared);
+        many.log_bursts(nullptr);
+        EXPECT_EQ(bursts.size(), 2U);  // The slices, and their sum.
+        EXPECT_EQ(std::memcmp(shared.out.address(), op.out.address(), op.out.byte_count()), 0)
+            << kernels.target << ", " << name_of(dtype) << ", " << transposed;
+      }
+    }
+  }
+}
+
 // vdpbf16ps, as Intel's manual defines it, in plain arithmetic.
 #if defined(__x86_64__)
 TEST(CpuBackend, PairsAreSummedAsTheInstructionDefines) {

@@ -59,7 +59,7 @@ void attend(HeadTask& task, Span queries) {
       const BlockStripe stripe = task.stripe(query, block, scores);
       task.multiply(stripe, rows.from(row), columns, stripe.scores.data);
       worker.kernels.attention.weights(stripe, states + row, sums.from(row), head.size);
-      task.combine(stripe, stripe.scores, values, sums.from(row));
+      task.combine(stripe, stripe.scores, values, sums.from(row), true);
     }
   }
   worker.kernels.attention.finish(states, op.dropout.keep_scale(), shape, sums,

@@ -99,10 +99,7 @@ class BackwardTasks {
         run_backward(task, grads_, dots, keys, sums);
         worker.write(sums, grads_.query, head.first_query, head.col, {head.queries, head.size});
       } else {
-        const Span queries = head.queries_seeing(keys);
-        const Tile sums = slot(2 + index - first_block);
-        std::fill(sums.data, sums.row(queries.size() + kStripeRows), 0.0F);
-        run_backward(task, grads_, dots, keys, sums);
+        run_backward(task, grads_, dots, keys, slot(2 + index - first_block));
       }
     });
   }

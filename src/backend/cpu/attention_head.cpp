@@ -114,19 +114,21 @@ void HeadTask::multiply(const BlockStripe& part, Block rows, Panels columns, flo
                                     upcoming);
 }
 
-void HeadTask::combine(int64_t rows, int64_t depth, Stripes weights, Block values, Tile out) {
+void HeadTask::combine(int64_t rows, int64_t depth, Stripes weights, Block values, Tile out,
+                       bool adds) {
   const Panels in_place{values.data, worker.kernels.product.panel_width, values.stride};
   worker.kernels.attention.multiply({rows, whole_vectors(head.size), form.words(depth), weights,
-                                     in_place, out, true, form.paired()},
+                                     in_place, out, adds, form.paired()},
                                     upcoming);
 }
 
-void HeadTask::combine(const BlockStripe& part, Block weights, Block values, Tile out) {
+void HeadTask::combine(const BlockStripe& part, Block weights, Block values, Tile out, bool adds) {
   if (form.paired()) {
     worker.kernels.attention.pair_along(weights, {kStripeRows, part.width}, paired_weights_);
     weights = paired_weights_;
   }
-  combine(part.rows, part.keys, Stripes::of(weights), values.from(form.words(part.skipped)), out);
+  combine(part.rows, part.keys, Stripes::of(weights), values.from(form.words(part.skipped)), out,
+          adds);
 }
 
 }  // namespace bevatron::cpu

@@ -63,10 +63,11 @@ class HeadTask {
   BlockStripe stripe(int64_t query, Span block, Tile scores);
   /// The dot products of the stripe's rows with its keys, of a block's `columns`.
   void multiply(const BlockStripe& part, Block rows, Panels columns, float* out);
-  /// out [rows, size] += weights [rows, depth] values [depth, size]. The depth counts elements.
-  void combine(int64_t rows, int64_t depth, Stripes weights, Block values, Tile out);
+  /// out [rows, size] = or += weights [rows, depth] values [depth, size]. The depth counts
+  /// elements.
+  void combine(int64_t rows, int64_t depth, Stripes weights, Block values, Tile out, bool adds);
   /// The same for a stripe's own weights and a whole block's values.
-  void combine(const BlockStripe& part, Block weights, Block values, Tile out);
+  void combine(const BlockStripe& part, Block weights, Block values, Tile out, bool adds);
 
   Worker& worker;
   const Attention& op;
@@ -84,8 +85,9 @@ class HeadTask {
 };
 
 /// Writes the gradients of whole blocks of the head's keys and values, to `grads` that have columns
-/// for each head. Those of the queries that see them, from the first on, are added to `query_grad`.
-/// `out_dots` has each of the head's outputs times its gradient.
+/// for each head. Those of the queries that see them, from the first on, are added to `query_grad`,
+/// or for a single block written there. `out_dots` has each of the head's outputs times its
+/// gradient.
 void run_backward(HeadTask& task, const AttentionGrads& grads, const float* out_dots, Span keys,
                   Tile query_grad);
 

@@ -29,9 +29,10 @@ class HeadBackward {
         keys_(keys),
         queries_(head_.queries_seeing(keys)),
         tile_queries_(kTileWords * task.form.per_word()),
-        gathered_(queries_.first),
-        query_(task, queries_.size()),
-        out_grad_(task, queries_.size()),
+        is_one_block_(keys.size() <= kBackwardKeys),
+        gathered_{queries_.first, queries_.first},
+        query_(task, is_one_block_ ? tile_queries_ : queries_.size()),
+        out_grad_(task, is_one_block_ ? tile_queries_ : queries_.size()),
         weights_(make_tile()),
         score_grads_(make_tile()) {}
 
@@ -89,11 +90,12 @@ class HeadBackward {
 
   /// Queries are gathered as they are first needed, so that the next arrive during the products.
   void gather(int64_t end) {
-    if (end <= gathered_) return;
-    const int64_t row = head_.first_query + gathered_;
-    const int64_t at = gathered_ - queries_.first;
-    const int64_t rows = end - gathered_;
-    gathered_ = end;
+    if (end <= gathered_.end) return;
+    if (is_one_block_) gathered_.first = gathered_.end;
+    const int64_t row = head_.first_query + gathered_.end;
+    const int64_t at = gathered_.size();
+    const int64_t rows = end - gathered_.end;
+    gathered_.end = end;
     const auto gather_rows = [&](const Tensor& source, const GatheredRows& to) {
       task_.gather_along(source, row, head_.col, rows, to.along.from(at));
       if (task_.form.paired())
@@ -119,13 +121,13 @@ class HeadBackward {
     const float* log_sums = task_.op.log_sum.data<float>(head_.index) + head_.first_query;
     for (int64_t query = queries.first; query < queries.end; query += kStripeRows) {
       const int64_t row = query - queries.first;
-      const int64_t at = query - queries_.first;
+      const int64_t at = query - gathered_.first;
       const BlockStripe stripe = task_.stripe(query, block, weights_.stripe(row));
       const Tile grads = score_grads_.stripe(row).from(0, stripe.skipped);
       task_.multiply(stripe, query_.along.from(at), block.key_columns, stripe.scores.data);
       task_.multiply(stripe, out_grad_.along.from(at), block.value_columns, grads.data);
       kernels.gradient(stripe, grads.data, log_sums + query, out_dots_ + query);
-      task_.combine(stripe, grads, block.key_rows, query_grad.from(row));
+      task_.combine(stripe, grads, block.key_rows, query_grad.from(row), !is_one_block_);
       for (const ScoreTile* tile : {&weights_, &score_grads_}) {
         const Span used = clear_margins(stripe, block, tile->stripe(row));
         if (!task_.form.paired()) continue;
@@ -161,7 +163,7 @@ class HeadBackward {
       task_.combine(
           band, end - first,
           Stripes::of_transposed(tile.from(form.words(first - queries.first), key - block.first)),
-          source.from(form.words(first - queries_.first)), target.from(key - block.first));
+          source.from(form.words(first - gathered_.first)), target.from(key - block.first), true);
     }
   }
 
@@ -172,7 +174,8 @@ class HeadBackward {
   Span keys_;
   Span queries_;  ///< Those that see any of the keys.
   int64_t tile_queries_;
-  int64_t gathered_;
+  bool is_one_block_;
+  Span gathered_;  ///< The queries in the next two. One block needs them only a tile at a time.
   GatheredRows query_;
   GatheredRows out_grad_;
   ScoreTile weights_;
