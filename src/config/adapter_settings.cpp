@@ -130,7 +130,7 @@ void expect_same_adapter(const ModelSpec& model, const Source& source, Findings&
   const auto refuse = [&](std::string_view flag, const std::string& saved) {
     findings.problem(
         "{} {} contradicts the adapter in {}, which has {}. Leave the flag out, or merge that "
-        "adapter with `bevatron convert --to hf` and give the result a new one",
+        "adapter with `bevatron convert --to native` and give the result a new one",
         flag, join_words(flags.list(flag)), source.info()->folder.string(), saved);
   };
   for (const std::string_view flag : {"--lora-rank", "--lora-alpha"}) {

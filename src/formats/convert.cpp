@@ -16,7 +16,9 @@
 #include "formats/hugging_face/config.h"
 #include "formats/hugging_face/writer.h"
 #include "formats/inspect.h"
+#include "formats/megatron/fitting.h"
 #include "formats/megatron/writer.h"
+#include "formats/unfit_format.h"
 
 namespace bevatron {
 namespace {
@@ -101,9 +103,9 @@ void move_checkpoint(const Path& folder, const Path& bin) {
 /// decoder.
 void keep_decoder_only(CheckpointInfo& info, const Log& log) {
   if (reads_neighbours(info.model)) {
-    fail<UsageError>(
-        "this format has no Retro model, and {} attends to neighbours; use --to megatron "
-        "or native, or first fine-tune it with --retro-attention-gate 0",
+    fail<UnfitFormat>(
+        "this format has no Retro model, and {} attends to neighbours, as it would not after "
+        "fine-tuning with --retro-attention-gate 0",
         info.folder.string());
   }
   info.model.retro.reset();
@@ -217,26 +219,8 @@ void write_gguf(const Checkpoint& source, const Path& file, const ConvertOptions
   gguf::write(source, info, file, options, log);
 }
 
-}  // namespace
-
-Path gguf_file_for(const Path& target) {
-  return target.extension() == ".gguf" ? target : target / "model.gguf";
-}
-
-std::vector<Path> checkpoint_entries(const Path& folder) {
-  std::vector<Path> entries = list_folder(folder);
-  std::erase_if(entries,
-                [](const Path& entry) { return !belongs_to_checkpoint(entry.filename()); });
-  std::ranges::stable_partition(entries, [](const Path& entry) {
-    return entry.filename() == kTrackerName || entry.filename() == hugging_face::kConfigName ||
-           entry.filename() == kAdapterConfigName;
-  });
-  for (const IterationFolder& saved : list_iterations(folder)) entries.push_back(saved.path);
-  return entries;
-}
-
-LoadingAdvice convert_checkpoint(const Checkpoint& source, const Path& target,
-                                 const ConvertOptions& options, const Log& log) {
+LoadingAdvice write_converted(const Checkpoint& source, const Path& target,
+                              const ConvertOptions& options, const Log& log) {
   check_options(options);
   const std::optional<AdapterSpec>& adapter = source.info().model.adapter;
   if (adapter && options.overwrite && options.format != CheckpointFormat::gguf &&
@@ -247,11 +231,11 @@ LoadingAdvice convert_checkpoint(const Checkpoint& source, const Path& target,
     expect_complete(source);
     log.info("Merging the adapter into the weights of {}{}.", adapter->base.folder,
              adapter->nf4 ? ", as they were before NF4" : "");
-    return convert_checkpoint(*merged(source), target, options, log);
+    return write_converted(*merged(source), target, options, log);
   }
   if (!adapter && options.format == CheckpointFormat::peft) {
-    fail<UsageError>("--to peft writes an adapter, and {} has none; use --to hf",
-                     source.info().folder.string());
+    fail<UnfitFormat>("--to peft writes an adapter, and {} has none",
+                      source.info().folder.string());
   }
   if (options.format == CheckpointFormat::gguf) {
     write_gguf(source, gguf_file_for(target), options, log);
@@ -301,6 +285,72 @@ LoadingAdvice convert_checkpoint(const Checkpoint& source, const Path& target,
   rename_path(scratch / keystone, home / keystone);
   claim.publish();
   return advice;
+}
+
+/// Whether `format`, which is Hugging Face's or Megatron's, has the model of `source`.
+bool fits_format(const Checkpoint& source, CheckpointFormat format, const ConvertOptions& given) {
+  const ConvertOptions options{.format = format,
+                               .tokenizer = given.tokenizer,
+                               .image_format = given.image_format,
+                               .run = given.run,
+                               .optimizer = given.optimizer,
+                               .allow_differences = given.allow_differences};
+  const Log silent;
+  try {
+    CheckpointInfo info = target_info(source, options, silent);
+    if (format == CheckpointFormat::hugging_face) {
+      hugging_face::fit_export(source, info, options, silent);
+    } else {
+      megatron::fit_export(info, DType::f32, options, silent);
+    }
+  } catch (const Error&) {
+    return false;
+  }
+  return true;
+}
+
+std::string other_formats_advice(const Checkpoint& source, const ConvertOptions& options) {
+  if (source.info().model.adapter) {
+    return other_formats_advice(*merged(source), options) + ". That merges the adapter";
+  }
+  const auto is_way_out = [&](CheckpointFormat format) {
+    return format != options.format && fits_format(source, format, options);
+  };
+  std::string advice = "Use ";
+  if (is_way_out(CheckpointFormat::hugging_face)) {
+    advice += options.format == CheckpointFormat::gguf
+                  ? "--to hf, which llama.cpp's own converter reads, or "
+                  : "--to hf or ";
+  }
+  if (is_way_out(CheckpointFormat::megatron)) advice += "--to megatron or ";
+  return advice + "--to native";
+}
+
+}  // namespace
+
+Path gguf_file_for(const Path& target) {
+  return target.extension() == ".gguf" ? target : target / "model.gguf";
+}
+
+std::vector<Path> checkpoint_entries(const Path& folder) {
+  std::vector<Path> entries = list_folder(folder);
+  std::erase_if(entries,
+                [](const Path& entry) { return !belongs_to_checkpoint(entry.filename()); });
+  std::ranges::stable_partition(entries, [](const Path& entry) {
+    return entry.filename() == kTrackerName || entry.filename() == hugging_face::kConfigName ||
+           entry.filename() == kAdapterConfigName;
+  });
+  for (const IterationFolder& saved : list_iterations(folder)) entries.push_back(saved.path);
+  return entries;
+}
+
+LoadingAdvice convert_checkpoint(const Checkpoint& source, const Path& target,
+                                 const ConvertOptions& options, const Log& log) {
+  try {
+    return write_converted(source, target, options, log);
+  } catch (const UnfitFormat& refusal) {
+    fail<UsageError>("{}\n{}", refusal.what(), other_formats_advice(source, options));
+  }
 }
 
 }  // namespace bevatron

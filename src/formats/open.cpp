@@ -21,7 +21,7 @@ std::unique_ptr<Checkpoint> open_alone(const Path& folder, const Log& log) {
   if (format == CheckpointFormat::peft) {
     fail(
         "{} is an adapter, and a whole model is needed here; merge it with `bevatron convert --to "
-        "hf`",
+        "native`",
         folder.string());
   }
   if (format == CheckpointFormat::native) return open_native_checkpoint(folder);
@@ -59,7 +59,7 @@ std::unique_ptr<Checkpoint> open_base(const Path& adapter, const BaseModel& reco
     if (base->info().model.adapter) {
       fail(
           "{} cannot be the base of {}, since it is an adapter itself; merge it with `bevatron "
-          "convert --to hf`",
+          "convert --to native`",
           folder.string(), adapter.string());
     }
     place.folder = resolve_folder(folder);

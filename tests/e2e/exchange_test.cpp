@@ -1,5 +1,7 @@
 // Models on their way between layouts and formats.
 
+#include <map>
+
 #include "e2e/workspace.h"
 
 namespace bevatron::test {
@@ -34,6 +36,30 @@ TEST_F(Exchange, SwigluKeepsItsWeightsAndLogitsThroughTensorParallelismAndExport
         model));
   }
   EXPECT_TRUE(contents_of(path() / "split-hf.logits") == contents_of(path() / "first.logits"));
+}
+
+TEST_F(Exchange, ARefusalAdvisesExactlyTheFormatsThatWork) {
+  int refusals = 0;
+  for (const std::string option :
+       {"--parallel-residual", "--squared-relu --normalization RMSNorm"}) {
+    train("odd", option + " --save odd --save-interval 8");
+    std::map<std::string, Outcome> outcomes;
+    for (const std::string format : {"hf", "megatron", "native", "gguf", "peft"})
+      outcomes[format] = run("rm -rf out; bevatron convert --load odd --save out --to " + format);
+    for (const auto& [format, outcome] : outcomes) {
+      if (outcome.status == 0) continue;
+      ++refusals;
+      const size_t advice = outcome.err.rfind("\nUse ");
+      ASSERT_NE(advice, std::string::npos) << outcome.err;
+      for (const std::string other : {"hf", "megatron", "native"}) {
+        EXPECT_EQ(outcome.err.find("--to " + other, advice) != std::string::npos,
+                  outcomes[other].status == 0)
+            << other << " after " << outcome.err;
+      }
+    }
+    std::filesystem::remove_all(path() / "odd");
+  }
+  EXPECT_EQ(refusals, 7);
 }
 
 TEST_F(Exchange, EveryCommandNamesATensorThatTheModelLacks) {

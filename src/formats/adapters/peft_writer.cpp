@@ -11,6 +11,7 @@
 #include "formats/hugging_face/kept_config.h"
 #include "formats/hugging_face/tokenizer_writer.h"
 #include "formats/template_copy.h"
+#include "formats/unfit_format.h"
 #include "tensor/host.h"
 
 namespace bevatron::peft {
@@ -29,9 +30,7 @@ hugging_face::ModelConfig base_config(const CheckpointInfo& info) {
   hugging_face::ModelConfig config = hugging_face::nearest_config(base, info.family);
   if (config.model.kv_groups != base.kv_groups ||
       config.model.rotary.interleaved != base.rotary.interleaved) {
-    fail<UsageError>(
-        "--to peft: transformers arranges this model's weights in another way; merge the adapter "
-        "with --to hf");
+    fail<UnfitFormat>("--to peft: transformers arranges this model's weights in another way");
   }
   if (info.heritage) config.wrapper = hugging_face::wrapper_to_keep(*info.heritage, config);
   return config;
@@ -45,9 +44,8 @@ std::vector<Target> targets_among(const std::vector<Module>& modules, const Adap
     if (pair != adapter.modules.end()) targets.push_back({&module, &*pair});
   }
   if (targets.size() != adapter.modules.size()) {
-    fail<UsageError>(
-        "--to peft: transformers fuses some of the matrices that are adapted apart here; merge the "
-        "adapter with --to hf");
+    fail<UnfitFormat>(
+        "--to peft: transformers fuses some of the matrices that are adapted apart here");
   }
   return targets;
 }

@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 #include "formats/foreign/same_logits.h"
+#include "formats/unfit_format.h"
 #include "models/options.h"
 
 namespace bevatron::gguf {
@@ -218,9 +219,9 @@ Graph choose_graph(ModelSpec model) {
       if (fewest.empty() || differences.size() < fewest.size()) fewest = std::move(differences);
     }
   }
-  fail<UsageError>(
-      "--to gguf: no architecture of llama.cpp that is supported here can compute this model; use "
-      "--to hf, and then llama.cpp's own converter. Against the nearest, it has\n  {}",
+  fail<UnfitFormat>(
+      "--to gguf: no architecture of llama.cpp that is supported here can compute this model. "
+      "Against the nearest, it has\n  {}",
       fmt::join(fewest, "\n  "));
 }
 

@@ -4,6 +4,7 @@
 #include "checkpoint/heritage.h"
 #include "formats/gguf/tensors.h"
 #include "formats/gguf/vocabulary.h"
+#include "formats/unfit_format.h"
 
 namespace bevatron::gguf {
 namespace {
@@ -47,8 +48,8 @@ void write_tensor(const Checkpoint& source, const GraphTensor& tensor, FileWrite
 void write(const Checkpoint& source, const CheckpointInfo& info, const Path& file,
            const ConvertOptions& options, const Log& log) {
   if (info.model.vision) {
-    fail<UsageError>("--to gguf writes language models, and {} has a vision tower; use --to hf",
-                     source.info().folder.string());
+    fail<UnfitFormat>("--to gguf writes language models, and {} has a vision tower",
+                      source.info().folder.string());
   }
   const auto [architecture, model] = choose_graph(info.model);
   const std::vector<GraphTensor> tensors = graph_tensors(model, architecture);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "formats/unfit_format.h"
+
 namespace bevatron::hugging_face {
 
 Family deepseek_v3();
@@ -45,9 +47,9 @@ const Family* find_family(std::string_view model_type) {
 
 void need(bool holds, std::string_view otherwise) {
   if (holds) return;
-  fail<UsageError>(
+  fail<UnfitFormat>(
       "--to hf: no model of transformers that is supported here can compute this one, because it "
-      "has {}; use --to megatron or --to native",
+      "has {}",
       otherwise);
 }
 

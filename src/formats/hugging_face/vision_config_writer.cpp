@@ -3,15 +3,15 @@
 #include "base/numbers.h"
 #include "checkpoint/folders.h"
 #include "formats/hugging_face/vision.h"
+#include "formats/unfit_format.h"
 
 namespace bevatron::hugging_face {
 namespace {
 
 void expect(bool holds, std::string_view otherwise) {
   if (holds) return;
-  fail<UsageError>(
-      "--to hf: none of LLaVA, InternVL and NVLM can compute this model, because it has {}; use "
-      "--to megatron or --to native",
+  fail<UnfitFormat>(
+      "--to hf: none of LLaVA, InternVL and NVLM can compute this model, because it has {}",
       otherwise);
 }
 

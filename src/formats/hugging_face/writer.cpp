@@ -296,8 +296,8 @@ CarriedExport restore_surroundings(const CheckpointInfo& info, const ModelConfig
 
 }  // namespace
 
-void write(const Checkpoint& source, const CheckpointInfo& info, const Path& folder,
-           const ConvertOptions& options, const Log& log) {
+FittedExport fit_export(const Checkpoint& source, const CheckpointInfo& info,
+                        const ConvertOptions& options, const Log& log) {
   Differences differences;
   ModelConfig config = fitted_to_tokenizer(
       nearest_config(without_added_biases(source, info.model), info.family), info.tokenizer);
@@ -311,7 +311,14 @@ void write(const Checkpoint& source, const CheckpointInfo& info, const Path& fol
     find_image_differences(config, *images, differences);
   }
   settle_differences(differences, options, log);
+  return {std::move(config), std::move(images)};
+}
 
+void write(const Checkpoint& source, const CheckpointInfo& info, const Path& folder,
+           const ConvertOptions& options, const Log& log) {
+  FittedExport fitted = fit_export(source, info, options, log);
+  ModelConfig& config = fitted.config;
+  const std::optional<ImageFormat>& images = fitted.images;
   std::vector<ForeignTensor> tensors = model_tensors(config);
   if (config.model.kv_groups != info.model.kv_groups) {
     for (ForeignTensor& tensor : tensors) repeat_kv_heads(tensor, info.model);

@@ -52,12 +52,6 @@ Entries position_arguments(const ModelSpec& model) {
   constexpr const char* kTypes[] = {"learned_absolute", "rope", "none"};
   const RotaryConfig& rotary = model.rotary;
   const Llama3Scaling scaling = rotary.llama3.value_or(Llama3Scaling());
-  if (scaling != Llama3Scaling{.factor = scaling.factor}) {
-    fail<UsageError>(
-        "--to megatron: Megatron's LLaMA 3 rotary scaling always has frequency factors 1 and 4 and "
-        "8192 original positions, but this model has {}, {} and {}; use --to hf or --to native",
-        scaling.low_freq_factor, scaling.high_freq_factor, scaling.original_positions);
-  }
   Entries entries{
       {"position_embedding_type",
        rotary.yarn ? "yarn" : kTypes[static_cast<size_t>(model.positions)]},

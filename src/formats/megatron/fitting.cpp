@@ -9,6 +9,7 @@
 #include "formats/megatron/expert_arguments.h"
 #include "formats/megatron/latent_arguments.h"
 #include "formats/megatron/vision.h"
+#include "formats/unfit_format.h"
 #include "models/options.h"
 #include "models/vision/presets.h"
 
@@ -185,10 +186,17 @@ void fit_options(CheckpointInfo& info, Differences& differences, const Log& log)
     }
   }
   if (lacking.empty()) return;
-  fail<UsageError>(
-      "--to megatron: the model has {}, which cannot be written for Megatron; use --to hf or --to "
-      "native",
-      fmt::join(lacking, ", "));
+  fail<UnfitFormat>("--to megatron: the model has {}, which cannot be written for Megatron",
+                    fmt::join(lacking, ", "));
+}
+
+void check_llama3_scaling(const Llama3Scaling& scaling) {
+  if (scaling != Llama3Scaling{.factor = scaling.factor}) {
+    fail<UnfitFormat>(
+        "--to megatron: Megatron's LLaMA 3 rotary scaling always has frequency factors 1 and 4 and "
+        "8192 original positions, but this model has {}, {} and {}",
+        scaling.low_freq_factor, scaling.high_freq_factor, scaling.original_positions);
+  }
 }
 
 /// Settings for which Megatron has flags that its scripts do not pass on to the model.
@@ -274,6 +282,7 @@ ExportLayout fit_export(CheckpointInfo& info, DType stored, const ConvertOptions
   }
   if (info.training) fit_optimizer(info.training->optimizer, model);
   if (model.rotary.llama3 && model.rotary.llama3->factor == 1) model.rotary.llama3.reset();
+  if (model.rotary.llama3) check_llama3_scaling(*model.rotary.llama3);
   Differences differences;
   find_rotary_differences(model, differences);
   find_newer_differences(model, differences);

@@ -1,6 +1,7 @@
 #include <cmath>
 
 #include "formats/megatron/vision.h"
+#include "formats/unfit_format.h"
 #include "models/vision/presets.h"
 
 namespace bevatron::megatron {
@@ -136,8 +137,8 @@ void fit_vision(VisionConfig& vision, int64_t tp) {
   const TowerConfig standard = standard_tower(tower.kind);
   const auto need = [&](bool holds, std::string_view otherwise) {
     if (holds) return;
-    fail<UsageError>("--to megatron: Megatron's {} cannot have {}; use --to hf or --to native",
-                     name_of(tower.kind), otherwise);
+    fail<UnfitFormat>("--to megatron: Megatron's {} cannot have {}", name_of(tower.kind),
+                      otherwise);
   };
   need(tower.activation == standard.activation, "this tower's activation");
   need(vision.projector.activation == Activation::gelu_erf, "this projector's activation");
