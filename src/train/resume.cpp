@@ -207,7 +207,7 @@ DataHistory resume_history(const CheckpointInfo& saved, const LoadConfig& load,
   const TrainingState& state = saved.training.value();
   const std::optional<DataHistory>& history = state.data ? state.data : load.assumed_history;
   if (!history || state.progress.samples == 0) return survey;
-  const std::string differences = fact_differences(history->facts, "saved", survey.facts, "given");
+  const std::string differences = data_differences(*history, survey);
   if (differ_in(*history, survey, kLoaderFact)) {
     fail<UsageError>(
         "the run in {} had other data:{}\nGive it the loader that it had, which even --new-data "

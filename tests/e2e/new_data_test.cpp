@@ -113,6 +113,19 @@ TEST_F(NewData, EveryChangeIsRefusedByName) {
   EXPECT_TRUE(snapshot("r") == before);
 }
 
+TEST_F(NewData, SetsThatAreOnlyDividedOtherwiseHaveNoOtherContents) {
+  const std::string blend = "--data-path 1 s 1 t --split 8,2 --eval-iters 1 ";
+  advance(0, 4, blend);
+  for (const auto& [change, reason] : std::map<std::string, std::string>{
+           {"--split 7,3", "--split: saved"}, {"--data-path 1 s 3 t", "weights of the blend"}}) {
+    const std::string error = run("bevatron train " + flags(blend + change)).err;
+    EXPECT_TRUE(mentions(error, {reason}));
+    EXPECT_EQ(error.find("other contents"), std::string::npos) << error;
+  }
+  make_set("t", 3000);
+  expect_refusal("bevatron train " + flags(blend + "--split 7,3"), "has other contents");
+}
+
 TEST_F(NewData, TheLoaderCannotChange) {
   advance(0, 4, "");
   expect_refusal("bevatron train " + flags("--dataloader-type cyclic --new-data"),

@@ -22,6 +22,34 @@ bool is_of_kind(const DataHistory& history, std::string_view name) {
 
 bool is_of_images(const DataHistory& history) { return is_of_kind(history, kImageKind); }
 
+bool facts_differ(const std::vector<DataFact>& one, const std::vector<DataFact>& other,
+                  std::string_view name) {
+  const DataFact* first = find_fact(one, name);
+  const DataFact* second = find_fact(other, name);
+  return first != nullptr && second != nullptr && first->value != second->value;
+}
+
+bool is_part(const DataFact& fact) { return std::ranges::count(kPartFacts, fact.name) > 0; }
+
+/// The digests of the training sets in use, in their order, of which pieces count once.
+std::vector<uint64_t> digests_in_use(const DataHistory& history) {
+  std::vector<uint64_t> digests;
+  for (const SetPlace& set : history.sets) {
+    if (set.weight > 0 && std::ranges::count(digests, set.digest) == 0)
+      digests.push_back(set.digest);
+  }
+  return digests;
+}
+
+/// Whether the part that `name` means is a share of the training sets. Images' sets have a digest
+/// for each part.
+bool shares_training_sets(const DataHistory& history, std::string_view name) {
+  const DataFact* training = find_fact(history.facts, kPartFacts[0]);
+  const DataFact* part = find_fact(history.facts, name);
+  return training != nullptr && part != nullptr && !is_of_images(history) &&
+         part->files.substr(0, part->files.find(kWeightsNote)) == training->files;
+}
+
 /// The sets of `saved`, each with all its rows up to `consumed` counted as read, and out of use.
 std::vector<SetPlace> places_after(const DataHistory& saved, int64_t consumed, uint32_t seed) {
   std::vector<SetPlace> sets = saved.sets;
@@ -108,9 +136,7 @@ std::vector<SetPlace> carry_images(std::vector<SetPlace> earlier, std::vector<Se
 }  // namespace
 
 bool differ_in(const DataHistory& one, const DataHistory& other, std::string_view name) {
-  const DataFact* first = find_fact(one.facts, name);
-  const DataFact* second = find_fact(other.facts, name);
-  return first != nullptr && second != nullptr && first->value != second->value;
+  return facts_differ(one.facts, other.facts, name);
 }
 
 std::string fact_differences(const std::vector<DataFact>& first, std::string_view one,
@@ -123,13 +149,34 @@ std::string fact_differences(const std::vector<DataFact>& first, std::string_vie
       lines +=
           fmt::format("\n  {}: {} {}, {} {}", right.name, one, left->value, other, right.value);
     } else if (left->files.empty() || left->files == right.files) {
-      lines += fmt::format("\n  {}: {} has other contents", right.name, right.files);
+      // A part's digest also covers its bounds.
+      const bool may_be_split = is_part(right) && facts_differ(first, second, kSplitFact);
+      lines += fmt::format("\n  {}: {} {}has other contents", right.name, right.files,
+                           may_be_split ? "is split otherwise or " : "");
     } else {
       lines +=
           fmt::format("\n  {}: {} {}, {} {}", right.name, one, left->files, other, right.files);
     }
   }
   return lines;
+}
+
+std::string data_differences(const DataHistory& saved, const DataHistory& given) {
+  const std::vector<uint64_t> digests = digests_in_use(given);
+  const bool same_sets = !digests.empty() && digests == digests_in_use(saved);
+  const bool is_explained =
+      differ_in(saved, given, kSplitFact) || differ_in(saved, given, kWeightsFact);
+  std::vector<DataFact> others;
+  std::string lines;
+  for (const DataFact& fact : given.facts) {
+    if (!same_sets || !is_part(fact) || !shares_training_sets(saved, fact.name) ||
+        !shares_training_sets(given, fact.name)) {
+      others.push_back(fact);
+    } else if (!is_explained && differ_in(saved, given, fact.name)) {
+      lines += fmt::format("\n  {}: another share of {}", fact.name, fact.files);
+    }
+  }
+  return fact_differences(saved.facts, "saved", others, "given") + lines;
 }
 
 DataHistory continue_history(const DataHistory& saved, DataHistory fresh, int64_t consumed) {

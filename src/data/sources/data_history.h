@@ -55,6 +55,10 @@ inline constexpr std::string_view kKindFact = "the kind of data";
 inline constexpr std::string_view kSeedFact = "--seed";
 inline constexpr std::string_view kLengthFact = "--seq-length";
 inline constexpr std::string_view kLoaderFact = "--dataloader-type";
+inline constexpr std::string_view kSplitFact = "--split";
+inline constexpr std::string_view kWeightsFact = "the weights of the blend";
+/// In DataFact::files, between the sets of a part and the weights that its digest covers.
+inline constexpr std::string_view kWeightsNote = " with the weights ";
 inline constexpr PerPart<std::string_view> kPartFacts{"the training data", "the validation data",
                                                       "the test data"};
 inline constexpr std::string_view kImageKind = "images";
@@ -67,6 +71,9 @@ bool differ_in(const DataHistory& one, const DataHistory& other, std::string_vie
 /// whose the lists are: "saved" and "given".
 std::string fact_differences(const std::vector<DataFact>& first, std::string_view one,
                              const std::vector<DataFact>& second, std::string_view other);
+
+/// As fact_differences, but it tells sets that are only divided otherwise from sets that changed.
+std::string data_differences(const DataHistory& saved, const DataHistory& given);
 
 /// The history of a run that has read `consumed` samples under `saved`, and goes on with data of
 /// which `fresh` is the survey. The same data keeps its order, whatever the run's length now is.

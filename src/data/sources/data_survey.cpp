@@ -51,9 +51,15 @@ void DataSurvey::add_part(Part part, RandomKey contents, const std::vector<std::
   if (names.empty()) return;
   const bool is_blend = names.size() > 1;
   const std::string shares = weights.empty() ? "the sets' lengths" : shares_text(weights);
-  if (is_blend && part == Part::train) add({"the weights of the blend", shares});
+  if (is_blend && part == Part::train) add({std::string(kWeightsFact), shares});
   if (is_blend && part != Part::train) contents = contents.with(shares);
-  add(digest_fact(kPartFacts[static_cast<size_t>(part)], contents.value, list_names(names)));
+  std::string files = list_names(names);
+  if (is_blend && part != Part::train && !weights.empty()) {
+    std::vector<std::string> texts;
+    for (const double weight : weights) texts.push_back(fmt::format("{:.9g}", weight));
+    files += std::string(kWeightsNote) + list_names(texts);
+  }
+  add(digest_fact(kPartFacts[static_cast<size_t>(part)], contents.value, std::move(files)));
 }
 
 std::string shares_text(std::span<const double> weights) {

@@ -57,7 +57,7 @@ class RawText final : public DataSource {
 
   void survey(DataSurvey& survey) const override {
     survey.begin("text", survey.settings().seq_length, std::nullopt);
-    if (config_.split) survey.add({"--split", shares_text(*config_.split)});
+    if (config_.split) survey.add({std::string(kSplitFact), shares_text(*config_.split)});
     RandomKey contents;
     for (const Path& file : files({})) contents = contents.with(file_digest(file));
     for (const Part part : survey.parts()) survey.add_part(part, contents, config_.corpus.inputs);

@@ -292,7 +292,7 @@ void PreprocessedText::survey(DataSurvey& survey) const {
   const PretrainingDataConfig config{survey.settings(), files_};
   survey.begin("preprocessed text", config.seq_length, config.order);
   PartFiles files(config);
-  if (!files.has_own_files()) survey.add({"--split", shares_text(config.split)});
+  if (!files.has_own_files()) survey.add({std::string(kSplitFact), shares_text(config.split)});
   std::map<Path, uint64_t> digests;
   for (const Part part : survey.parts()) {
     if (!files.has_share(part)) continue;
