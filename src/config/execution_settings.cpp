@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "base/numbers.h"
+#include "comm/placement.h"
 #include "config/context_settings.h"
 #include "config/flags/value_type.h"
 #include "config/fp8_settings.h"
@@ -85,9 +86,9 @@ int64_t replica_ranks(const Flags& flags) {
 
 int imagined_world_size(const Flags& flags) {
   const int64_t replica = replica_ranks(flags);
-  if (!flags.has("--world-size") && replica > kMaxRanks) {
+  if (!flags.has("--world-size") && replica > kMaxWorldSize) {
     fail<UsageError>("the parallel sizes need {} ranks, but a job has at most {}; lower them",
-                     replica, kMaxRanks);
+                     replica, kMaxWorldSize);
   }
   return static_cast<int>(flags.integer("--world-size").value_or(replica));
 }

@@ -4,6 +4,7 @@
 #include <array>
 
 #include "base/error.h"
+#include "comm/placement.h"
 #include "config/flags/flag_table.h"
 #include "config/flags/words.h"
 #include "launch/flag_edits.h"
@@ -13,7 +14,7 @@ namespace bevatron {
 namespace {
 
 int read_world_size(std::string_view spelling, const std::string& value) {
-  const ParsedValue parsed = parse_value(takes::integer(1, kMaxRanks), value);
+  const ParsedValue parsed = parse_value(takes::integer(1, kMaxWorldSize), value);
   if (!parsed.fault.empty()) fail<UsageError>("{} {}: the value {}", spelling, value, parsed.fault);
   return static_cast<int>(*parse_integer(parsed.canonical));
 }

@@ -4,6 +4,7 @@
 #include <bit>
 #include <map>
 
+#include "comm/placement.h"
 #include "plan/layout_flags.h"
 #include "plan/prospects.h"
 #include "train/largest_batch.h"
@@ -15,7 +16,6 @@ namespace {
 constexpr int64_t kSearchBudget = 20'000;
 /// The search for the fewest ranks gives up after this much.
 constexpr int64_t kFewestRanksBudget = 500'000;
-constexpr int kMostRanksTried = 16'384;
 /// A rehearsal is not expected to take less than this share of its sketch's time.
 constexpr double kLeastOfASketch = 0.95;
 /// Where a layout that fits turns out slower than others' sketches, so many of a family are tried.
@@ -48,7 +48,7 @@ class LayoutSearch {
   /// See LayoutAdvice. `tried` ranks are known not to fit within `furthest`.
   std::vector<Layout> on_fewest_ranks(int tried, Reach furthest) {
     std::vector<Layout> found;
-    for (int ranks = 1; ranks <= kMostRanksTried && spent_ < kFewestRanksBudget;
+    for (int ranks = 1; ranks <= kMaxWorldSize && spent_ < kFewestRanksBudget;
          ranks = next_rank_count(ranks, hardware_.network.ranks_per_host)) {
       if (ranks == tried) continue;
       for (Layout& layout : find(ranks, 1, furthest)) found.push_back(std::move(layout));

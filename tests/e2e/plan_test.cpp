@@ -305,6 +305,19 @@ TEST_F(Plan, AHugeJobIsComparedAtTheEndsOfItsAxes) {
               1024, 1e-6);
 }
 
+TEST_F(Plan, RefusesMoreRanksThanAJobMayHave) {
+  const std::string planning = fmt::format("plan {} {} ", kRun, kMock);
+  for (const std::string& words : std::initializer_list<std::string>{
+           planning + "--world-size 16385", planning + "--nproc 16385",
+           planning + "--tensor-model-parallel-size 256 --pipeline-model-parallel-size 128",
+           "batches --world-size 16385", "retro query --world-size 16385",
+           "run --plan --world-size 16385 script.sh"}) {
+    const Outcome outcome = bevatron(words);
+    EXPECT_EQ(outcome.status, 2) << words;
+    EXPECT_TRUE(mentions(outcome.err, {"16384"})) << words;
+  }
+}
+
 TEST_F(Plan, RefusesWhatTrainRefuses) {
   for (const char* flags : {"--tensor-model-parallel-size 3 --nproc 3", "--global-batch-size 6",
                             "--pipeline-model-parallel-size 4 --nproc 2",

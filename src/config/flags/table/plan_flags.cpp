@@ -1,3 +1,4 @@
+#include "comm/placement.h"
 #include "config/flags/flag_table.h"
 
 namespace bevatron {
@@ -9,7 +10,7 @@ constexpr FlagSpec kPlan[] = {
     flag("--device", choice("auto|cpu|cuda|rtx4090|a100-40gb|l40s|h100|a100|h200|b200"),
          "What to forecast for: cpu is this machine, shared by all ranks; cuda is an h100; auto is "
          "cpu if there is no GPU and the run fits."),
-    flag("--world-size", integer(1, kMaxRanks),
+    flag("--world-size", integer(1, kMaxWorldSize),
          "The ranks of the run; by default those of one model replica.")
         .also("--nproc"),
     flag("--layouts", integer(0, 1000),

@@ -1,3 +1,4 @@
+#include "comm/placement.h"
 #include "config/flags/flag_table.h"
 
 namespace bevatron {
@@ -95,7 +96,7 @@ constexpr FlagSpec kTrainingRun[] = {
     flag("--retro-gpt-eval-iters", integer(0, kMaxIterations), "Its --eval-iters."),
     flag("--retro-gpt-data-cache-path", path("DIR"), "Its --data-cache-path."),
     flag("--retro-gpt-dataloader-type", choice("single|cyclic"), "Its --dataloader-type."),
-    flag("--world-size", integer(1, kMaxRanks),
+    flag("--world-size", integer(1, kMaxWorldSize),
          "Its ranks, which decide the global batch if no flag does. `retro` stays one process.")
         .also("--nproc"),
     flag("--tensor-model-parallel-size", integer(1, 4096), "Its ranks that share each layer.")

@@ -1,3 +1,4 @@
+#include "comm/placement.h"
 #include "config/flags/flag_table.h"
 
 namespace bevatron {
@@ -30,7 +31,7 @@ constexpr FlagSpec kBatches[] = {
         .by_default("train"),
     flag("--count", integer(0, kMaxCount),
          "How many global batches to show; by default one as text, and all with --json."),
-    flag("--world-size", integer(1, kMaxRanks),
+    flag("--world-size", integer(1, kMaxWorldSize),
          "The ranks of the run; by default those of one model replica.")
         .also("--nproc"),
     toggle("--resumed", "Start where the run of --load would resume, and not at its beginning."),
@@ -120,7 +121,7 @@ constexpr FlagSpec kRun[] = {
          "Add flags or replace the script's. They also win over presets and DeepSpeed's file. May "
          "be repeated."),
     flag("--unset", text("'FLAGS'"), "Remove flags of the script, with their values. Likewise."),
-    flag("--world-size", integer(1, kMaxRanks),
+    flag("--world-size", integer(1, kMaxWorldSize),
          "Start N ranks on this machine, whatever the script asks of its launcher."),
     flag("--entry-point", text("FILE"), "Another Python file that the trainer is to replace."),
 };
