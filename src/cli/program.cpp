@@ -73,7 +73,7 @@ bool asks_for_help(std::string_view word) {
 }
 
 std::string help_on(const std::vector<std::string>& topics) {
-  if (topics.empty()) return program_help();
+  if (topics.empty() || asks_for_help(topics[0])) return program_help();
   return topics[0] == "--markdown" ? flag_reference() : command_help(command_named(topics[0]));
 }
 

@@ -142,6 +142,14 @@ TEST(Help, ListsACommandsOwnFlagsWithinTheLineWidth) {
   }
 }
 
+TEST(Help, EveryCommandHasExamples) {
+  for (const CommandSpec& command : kCommands) {
+    EXPECT_TRUE(mentions(command_help(command.command),
+                         {"Examples:\n  ", "bevatron " + std::string(command.name) + " "}));
+  }
+  EXPECT_TRUE(mentions(complete_help(Command::finetune), {"bevatron train --help-all"}));
+}
+
 TEST(Help, OpensWithExamplesThatParseAndFlagsThatTheCommandUses) {
   for (const Introduction& introduction : introductions()) {
     const auto* about = std::ranges::find(kCommands, introduction.command, &CommandSpec::name);

@@ -183,6 +183,9 @@ std::string complete_help(Command command) {
     if (spec.group != group) text += fmt::format("\n{}:\n", group = spec.group);
     text += help_entry(spec);
   }
+  if (command == Command::finetune)
+    text += "\nIt also takes the flags of `train`, which `bevatron train --help-all` lists.\n";
+  if (group.empty()) return text;
   return text +
          "\n`bevatron help --markdown` also lists other trainers' flags that have no "
          "effect or are refused.\n";

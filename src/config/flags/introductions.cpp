@@ -51,11 +51,21 @@ constexpr Introduction kIntroductions[] = {
      "--overwrite"},
     {"inspect", "bevatron inspect run\nbevatron inspect book_text_document",
      "--json --tokenizer-type --tokenizer-model"},
+    {"retro",
+     "bevatron retro build --retro-project-dir project --data-path book_text_document \\\n"
+     "  --tokenizer-type ByteTokenizer --split 90,10,0\n"
+     "bevatron retro query --retro-project-dir project --seq-length 256 --global-batch-size 8 \\\n"
+     "  --train-iters 2000",
+     "--retro-project-dir --data-path --split --tokenizer-type --tokenizer-model "
+     "--retro-gpt-chunk-length --retro-embedder --retro-index-str --seq-length "
+     "--global-batch-size --train-iters --eval-iters --overwrite"},
+    {"selftest", "bevatron selftest\nbevatron selftest --device cuda", ""},
     {"run",
      "bevatron run --plan pretrain.sh\n"
      "bevatron run --world-size 2 --set '--num-layers 2 --train-iters 20' pretrain.sh",
      ""},
     {"report", "bevatron report first.jsonl second.jsonl --output runs.html", ""},
+    {"completion", "source <(bevatron completion bash)\nbevatron completion fish | source", ""},
 };
 
 }  // namespace
