@@ -47,6 +47,16 @@ function(bevatron_compile_as_layer target)
   endif()
 endfunction()
 
+# For files that Highway includes once for each instruction set. Unoptimised, they are very slow,
+# and do not compile: a precompiled fmt leaves g++ 12 with __OPTIMIZE__, and so the wrong intrinsics.
+function(bevatron_simd_files)
+  set_source_files_properties(${ARGN} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  if(CMAKE_BUILD_TYPE MATCHES "^[Dd][Ee][Bb][Uu][Gg]$" OR CMAKE_CONFIGURATION_TYPES)
+    set_source_files_properties(${ARGN} PROPERTIES
+      COMPILE_OPTIONS $<$<CONFIG:Debug>:-Og> SKIP_PRECOMPILE_HEADERS ON)
+  endif()
+endfunction()
+
 # Adds what a target links from outside the project, as files and linker flags, to the list that the
 # installed CMake package passes on.
 function(bevatron_note_outside_libraries target)
@@ -103,7 +113,15 @@ function(bevatron_plugin name)
   endif()
 
   add_library(${plugin} MODULE ${ARG_SOURCE})
-  set_target_properties(${plugin} PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${folder})
+  # Its folder, name and entry point must not follow the defaults of a project that includes ours.
+  set_target_properties(${plugin} PROPERTIES CXX_VISIBILITY_PRESET default)
+  foreach(type IN LISTS CMAKE_CONFIGURATION_TYPES CMAKE_BUILD_TYPE)
+    string(TOUPPER ${type} type)
+    set_target_properties(${plugin} PROPERTIES
+      LIBRARY_OUTPUT_DIRECTORY_${type} ${folder} ${type}_POSTFIX "")
+  endforeach()
+  set_target_properties(${plugin} PROPERTIES
+    LIBRARY_OUTPUT_DIRECTORY ${folder} BUILD_RPATH_USE_ORIGIN ON)
   target_include_directories(${plugin} PRIVATE ${PROJECT_SOURCE_DIR}/src)
   target_link_libraries(${plugin} PRIVATE ${ARG_LINKS})
   bevatron_set_warnings(${plugin})

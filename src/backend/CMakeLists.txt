@@ -1,7 +1,6 @@
 pkg_check_modules(highway REQUIRED IMPORTED_TARGET libhwy)
 bevatron_layer(backend USES ops LINKS PkgConfig::highway ${CMAKE_DL_LIBS})
-# Highway includes this file once for each instruction set.
-set_source_files_properties(cpu/kernels.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+bevatron_simd_files(cpu/kernels.cpp)
 
 # For Intel's bf16 units. Debian's CMake package of oneDNN would ask for OpenCL's headers.
 set(onednn_libraries)

@@ -101,5 +101,43 @@ TEST(Install, TheProgramAndOneThatLinksTheLibraryFindTheInstalledPlugIn) {
   }
 }
 
+TEST(Install, AProjectThatFetchesTheSourceKeepsItsOwnSettings) {
+  const Workspace work;
+  write_file_atomically(work / "CMakeLists.txt", R"(cmake_minimum_required(VERSION 3.22)
+    project(own LANGUAGES CXX)
+    enable_testing()
+    set(CMAKE_DEBUG_POSTFIX d)
+    set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+    include(FetchContent)
+    FetchContent_Declare(bevatron SOURCE_DIR "${FROM}")
+    FetchContent_MakeAvailable(bevatron)
+    add_executable(complete "${FROM}/examples/library/complete.cpp")
+    target_link_libraries(complete PRIVATE bevatron::bevatron))");
+  const auto configure = [&](std::string_view more) {
+    const Outcome outcome = work.run(fmt::format(
+        "cmake -S . -B own -G Ninja -DBEVATRON_CUDA=OFF -DFROM='{}' {} >&2 && ninja -C own -t "
+        "commands",
+        source_path("").string(), more));
+    EXPECT_EQ(outcome.status, 0) << outcome.err;
+    write_file_atomically(work / "commands", outcome.out);
+  };
+  const auto command_for = [&](std::string_view output) {
+    return work.run(fmt::format("grep -e ' -o [^ ]*{} ' commands", output)).out;
+  };
+  configure("");
+  EXPECT_TRUE(mentions(contents_of(work / "own/CMakeCache.txt"), {"CMAKE_BUILD_TYPE:STRING=\n"}));
+  EXPECT_TRUE(mentions(command_for("kernels.cpp.o"), {" -O2 "}));
+  EXPECT_TRUE(mentions(command_for("complete.cpp.o"), {"/src "}));
+  EXPECT_EQ(command_for("complete.cpp.o").find(" -O"), std::string::npos);
+  EXPECT_TRUE(mentions(command_for("complete"), {"-rpath,", "bevatron-build/plugins"}));
+  EXPECT_TRUE(mentions(work.run("ctest --test-dir own -N").out, {"Total Tests: 0"}));
+  EXPECT_EQ(work.run("cmake --install own --prefix installed").status, 0);
+  EXPECT_FALSE(exists(work / "installed"));
+
+  configure("-DCMAKE_BUILD_TYPE=Debug");
+  EXPECT_NE(command_for("plugins/libbevatron_faiss.so"), "");
+  EXPECT_TRUE(mentions(command_for("faiss_plugin.cpp.o"), {"-fvisibility=default"}));
+}
+
 }  // namespace
 }  // namespace bevatron::test
