@@ -73,8 +73,9 @@ SelftestSubjects selftest_subjects(const RuntimeConfig& runtime, const Log& log)
   }
   const int threads = thread_count(runtime, {});
   for (const cpu::Kernels& kernels : cpu::supported_kernels()) {
-    backends.push_back(
-        simulate_device_if_asked(std::make_unique<cpu::CpuBackend>(threads, kernels)));
+    auto backend = std::make_unique<cpu::CpuBackend>(threads, kernels);
+    backend->poison_scratch();
+    backends.push_back(simulate_device_if_asked(std::move(backend)));
   }
   if (cpu::Bf16Units::on_this_cpu()) {
     backends.push_back(make_cpu_backend(threads, DType::bf16, log));

@@ -85,7 +85,7 @@ class DeltaNet::Core {
     backend_.run(ActivateBackward{Activation::silu, gate_part(projected_), out_grad,
                                   gate_part(grad), normed(), heads_grad});
     normed_ = {};
-    layer_.norm_.backward(heads_, heads_grad, {}, heads_grad);
+    layer_.norm_.backward(heads_, heads_grad, heads_grad);
     heads_ = {};
 
     if (!convolved_) convolved_ = convolve(conv_part(projected_), offsets_);

@@ -41,11 +41,8 @@ NormBackward Norm::backward_op(const Tensor& x, const Tensor& out_grad,
           .bias_grad = gradient_or_absent(bias_)};
 }
 
-void Norm::backward(const Tensor& x, const Tensor& out_grad, const Tensor& addend,
-                    const Tensor& x_grad) const {
-  NormBackward op = backward_op(x, out_grad, x_grad);
-  op.addend = addend;
-  backend_.run(op);
+void Norm::backward(const Tensor& x, const Tensor& out_grad, const Tensor& x_grad) const {
+  backend_.run(backward_op(x, out_grad, x_grad));
 }
 
 Tensor Norm::apply(const Tensor& x) const {

@@ -19,10 +19,9 @@ class Norm {
   Var operator()(const Pass& pass, const Var& x) const;
 
   /// The two halves of that, for a layer that has a backward node of its own. Each run of `width`
-  /// columns is normed by itself. `addend` is optional, and `x_grad` may be `out_grad`.
+  /// columns is normed by itself. `x_grad` may be `out_grad`.
   void forward(const Tensor& x, const Tensor& out) const;
-  void backward(const Tensor& x, const Tensor& out_grad, const Tensor& addend,
-                const Tensor& x_grad) const;
+  void backward(const Tensor& x, const Tensor& out_grad, const Tensor& x_grad) const;
 
  private:
   Tensor apply(const Tensor& x) const;

@@ -28,7 +28,7 @@ class NormOfEachHead final : public QueryKeyNorm {
     return [this, inputs, query_width](const Tensor& grad) {
       const auto grads = parts_of(grad, query_width);
       for (const size_t part : {0, 1}) {
-        norms_[part].backward(inputs[part], grads[part], {}, grads[part]);
+        norms_[part].backward(inputs[part], grads[part], grads[part]);
       }
     };
   }

@@ -16,20 +16,22 @@ struct AttentionCase {
   std::vector<double> offsets;
   int64_t window = 0;
   double dropout = 0;
+  std::vector<double> key_offsets = offsets;
+  bool causal = true;
 };
 
 /// The output and the three gradients.
 std::array<Tensor, 4> attend_both_ways(Backend& backend, DType dtype, const AttentionCase& size) {
   Trial t(backend, dtype);
   const Shape queries{std::lround(size.offsets.back()), size.heads * size.head_size};
-  const Shape keys{queries.rows, size.groups * size.head_size};
-  const Tensor offsets = t.list(DType::i32, size.offsets);
+  const Shape keys{std::lround(size.key_offsets.back()), size.groups * size.head_size};
   const Attention op{.query = t.matrix(queries, 2),
                      .key = t.matrix(keys, 2),
                      .value = t.matrix(keys),
-                     .query_offsets = offsets,
-                     .key_offsets = offsets,
+                     .query_offsets = t.list(DType::i32, size.offsets),
+                     .key_offsets = t.list(DType::i32, size.key_offsets),
                      .head_size = size.head_size,
+                     .causal = size.causal,
                      .dropout = t.dropout(size.dropout, queries.rows),
                      .out = backend.empty(dtype, queries),
                      .log_sum = backend.empty(DType::f32, {size.heads, queries.rows}),
@@ -42,17 +44,20 @@ std::array<Tensor, 4> attend_both_ways(Backend& backend, DType dtype, const Atte
 }
 
 TEST(CpuAttention, HasTheSameBitsHoweverItsHeadsAreCut) {
-  // One thread takes whole heads. Two take the long ones in several waves, and many in one.
-  const AttentionCase cases[] = {{1, 1, 16, {0, 2500}},
+  // One thread takes whole heads. With two, the first three cases need more than one wave.
+  const AttentionCase cases[] = {{1, 1, 64, {0, 4400}},
+                                 {3, 1, 264, {0, 300, 1500}, 400},
+                                 {1, 1, 130, {0, 2600}, 0, 0, {0, 1500}, false},
                                  {4, 2, 48, {0, 5, 700, 701, 900}, 0, 0.1},
-                                 {3, 1, 7, {0, 1300, 1600}, 150}};
+                                 {2, 1, 7, {0, 0, 200, 330}, 150, 0, {0, 300, 1300, 1600}}};
   for (const Kernels& kernels : {supported_kernels().front(), supported_kernels().back()}) {
     CpuBackend one(1, kernels);
-    for (const int threads : {2, 3, 64}) {
-      CpuBackend many(threads, kernels);
-      for (const AttentionCase& size : cases) {
-        const DType dtype = kernels.product.takes_pairs ? DType::bf16 : DType::f32;
-        const auto expected = attend_both_ways(one, dtype, size);
+    const DType dtype = kernels.product.takes_pairs ? DType::bf16 : DType::f32;
+    for (const AttentionCase& size : cases) {
+      const auto expected = attend_both_ways(one, dtype, size);
+      for (const int threads : {2, 64}) {
+        CpuBackend many(threads, kernels);
+        many.poison_scratch();
         const auto actual = attend_both_ways(many, dtype, size);
         for (size_t i = 0; i < actual.size(); ++i) {
           EXPECT_EQ(std::memcmp(actual[i].address(), expected[i].address(), actual[i].byte_count()),

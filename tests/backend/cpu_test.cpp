@@ -19,7 +19,9 @@ TEST(CpuBackend, EveryOpMatchesItsReferenceOnEveryTarget) {
   std::vector<std::unique_ptr<Backend>> owned;
   std::vector<Backend*> backends;
   for (const Kernels& kernels : supported_kernels()) {
-    backends.push_back(owned.emplace_back(std::make_unique<CpuBackend>(2, kernels)).get());
+    auto backend = std::make_unique<CpuBackend>(2, kernels);
+    backend->poison_scratch();
+    backends.push_back(owned.emplace_back(std::move(backend)).get());
   }
   const auto results = selftest::compare_with_reference(backends);
   EXPECT_EQ(results.size(), 3 * all_checks().size() * backends.size());

@@ -187,7 +187,9 @@ def test_a_step_follows_its_recipe_and_no_other(bevatron, start, tmp_path, model
         ours = {name.removeprefix("adam_mean."): 10 * mean for name, mean in means.items()}
         weights = {name: tensors[name].requires_grad_() for name in ours}
         loss, gradients = Formulas(weights, recipes).loss_and_gradients(batch)
-        if (error := largest_error(ours, gradients)) < 0.005:
+        error = largest_error(ours, gradients)
+        assert error < 0.05 and math.isclose(line["loss"], loss, rel_tol=1e-3)
+        if error < 0.005:
             break
     assert error < 0.005
     assert math.isclose(line["loss"], loss, rel_tol=1e-4)

@@ -11,19 +11,12 @@ namespace {
 constexpr int64_t kMaxTaskQueries = 171 * kStripeRows;
 constexpr int64_t kMinTaskQueries = 8 * kStripeRows;
 
-/// A block's operands must stay in the second-level cache. It is whole panels on any target.
-int64_t keys_per_block(int64_t head_size) {
-  constexpr int64_t kWidestPanel = 64;
-  constexpr int64_t kCachedElements = kMaxBlockKeys * 128;
-  return std::min(kMaxBlockKeys, round_up(ceil_div(kCachedElements, head_size), kWidestPanel));
-}
-
 void attend(HeadTask& task, Span queries) {
   Worker& worker = task.worker;
   const Attention& op = task.op;
   const AttentionHead& head = task.head;
   const Span keys = head.keys_seen_by(queries);
-  const int64_t block_keys = keys_per_block(head.size);
+  const int64_t block_keys = keys_per_block(kMaxBlockKeys, head.size);
   const int64_t most_keys = std::min(block_keys, keys.end);
   const Shape shape{queries.size(), head.size};
   const int64_t first_row = head.first_query + queries.first;

@@ -33,33 +33,30 @@ class BackwardTasks {
     int64_t total_cost = 0;
     for (int64_t number = 0; number < (op.query_offsets.rows() - 1) * op.heads(); ++number)
       total_cost += cost_of(heads_.emplace_back(op, number));
-    std::vector<Part> blocks;
+    const int64_t block_keys = keys_per_backward_block(op.head_size);
     for (const AttentionHead& head : heads_) {
-      if (head.keys <= kBackwardKeys || team.parts_for(cost_of(head), total_cost) == 1) {
-        parts_.push_back({&head, {0, head.keys}});
+      if (head.keys <= block_keys || team.parts_for(cost_of(head), total_cost) == 1) {
+        whole_heads_.push_back({&head, {0, head.keys}});
         continue;
       }
-      for (int64_t key = 0; key < head.keys; key += kBackwardKeys)
-        blocks.push_back({&head, {key, std::min(key + kBackwardKeys, head.keys)}});
-      most_queries_ = std::max(most_queries_, head.queries);
+      for (int64_t key = 0; key < head.keys; key += block_keys)
+        add_block(head, {key, std::min(key + block_keys, head.keys)});
     }
-    whole_heads_ = std::ssize(parts_);
-    parts_.insert(parts_.end(), blocks.begin(), blocks.end());
   }
 
-  /// Blocks run in waves, which bounds the memory of their parts of the queries' gradients.
   void run() {
-    const int64_t blocks = std::ssize(parts_) - whole_heads_;
-    const Division waves = Division::into_at_most(blocks, 1, kWaveTasksPerThread * team_.size());
-    const int64_t slot_floats = blocks > 0 ? (waves.largest() + 2) * slot_size() : 0;
-    slots_ = team_.shared_scratch(slot_floats + op_.log_sum.count());
-    out_dots_ = {slots_ + slot_floats, op_.query.rows()};
+    float* floats =
+        team_.shared_scratch((most_rows_ + 2 * most_queries_) * stride_ + op_.log_sum.count());
+    partials_ = {floats, stride_};
+    carried_in_ = partials_.from(most_rows_);
+    carried_out_ = carried_in_.from(most_queries_);
+    out_dots_ = {carried_out_.row(most_queries_), op_.query.rows()};
     dot_outputs(team_, op_, grads_.out, out_dots_);
-    for (int64_t wave = 0; wave < std::max<int64_t>(waves.count, 1); ++wave) {
-      const int64_t first = whole_heads_ + (blocks > 0 ? waves.start(wave) : 0);
-      const int64_t end = whole_heads_ + (blocks > 0 ? waves.start(wave + 1) : 0);
-      run_parts({wave == 0 ? 0 : first, end}, first);
-      add_parts({first, end}, wave);
+    for (const std::vector<Part>& wave : waves_) {
+      std::vector<Part> parts = std::exchange(whole_heads_, {});
+      parts.insert(parts.end(), wave.begin(), wave.end());
+      run_parts(parts);
+      add_partials(wave);
     }
   }
 
@@ -67,11 +64,13 @@ class BackwardTasks {
   Block out_dots() const { return out_dots_; }
 
  private:
-  static constexpr int64_t kWaveTasksPerThread = 4;
-
   struct Part {
     const AttentionHead* head;
     Span keys;
+    Span partial;  ///< A block's rows of partials_.
+
+    bool is_whole() const { return keys.size() == head->keys; }
+    Span queries() const { return head->queries_seeing(keys); }
   };
 
   static int64_t cost_of(const Part& part) {
@@ -80,63 +79,87 @@ class BackwardTasks {
   }
   static int64_t cost_of(const AttentionHead& head) { return cost_of({&head, {0, head.keys}}); }
 
-  int64_t slot_size() const { return (most_queries_ + kStripeRows) * stride_; }
-  /// Slots 0 and 1 take turns to carry a head's sums into the next wave.
-  Tile slot(int64_t index) const { return {slots_ + index * slot_size(), stride_}; }
+  /// Blocks run in waves, which bounds the memory of their parts of the queries' gradients: by
+  /// kWaveFloats for each thread, or by one block for each.
+  void add_block(const AttentionHead& head, Span keys) {
+    constexpr int64_t kWaveFloats = int64_t{1} << 21;
+    const int64_t rows = head.queries_seeing(keys).size() + kStripeRows;
+    const std::vector<Part>& wave = waves_.back();
+    int64_t first = wave.empty() ? 0 : wave.back().partial.end;
+    const int64_t threads = team_.size();
+    // A wave ends with a whole round of the threads, so the next round has to fit.
+    if (!wave.empty() && std::ssize(wave) % threads == 0 &&
+        (first + threads * rows) * stride_ > threads * kWaveFloats) {
+      waves_.emplace_back();
+      first = 0;
+    }
+    waves_.back().push_back({&head, keys, {first, first + rows}});
+    most_rows_ = std::max(most_rows_, first + rows);
+    most_queries_ = std::max(most_queries_, head.queries);
+  }
 
-  void run_parts(Span range, int64_t first_block) {
+  void run_parts(std::span<const Part> parts) {
     std::vector<int64_t> costs;
-    for (int64_t i = range.first; i < range.end; ++i) costs.push_back(cost_of(parts_[i]));
+    for (const Part& part : parts) costs.push_back(cost_of(part));
     const OperandForm form(team_.kernels(), op_.query, op_.key, op_.value, grads_.out);
-    team_.for_uneven_tasks(costs, [&](Worker& worker, int64_t offset) {
-      const int64_t index = range.first + offset;
-      const AttentionHead& head = *parts_[index].head;
+    team_.for_uneven_tasks(costs, [&](Worker& worker, int64_t index) {
+      const Part& part = parts[index];
+      const AttentionHead& head = *part.head;
       HeadTask task(worker, op_, head, form);
-      const Span keys = parts_[index].keys;
-      const float* dots = out_dots_.row(head.index) + head.first_query;
-      if (index < first_block) {
-        const Tile sums = task.sums(head.queries);
-        run_backward(task, grads_, dots, keys, sums);
+      const Tile sums =
+          part.is_whole() ? task.sums(head.queries) : partials_.from(part.partial.first);
+      run_backward(task, grads_, out_dots_.row(head.index) + head.first_query, part.keys, sums);
+      if (part.is_whole())
         worker.write(sums, grads_.query, head.first_query, head.col, {head.queries, head.size});
-      } else {
-        run_backward(task, grads_, dots, keys, slot(2 + index - first_block));
-      }
     });
   }
 
-  void add_parts(Span range, int64_t wave) {
-    std::vector<Span> runs;  // Of the parts of one head.
-    for (int64_t i = range.first; i < range.end; ++i) {
-      if (i == range.first || parts_[i].head != parts_[i - 1].head) runs.push_back({i, i});
-      ++runs.back().end;
-    }
+  /// A wave's first head may go on from the last wave, and its last head into the next.
+  void add_partials(std::span<const Part> wave) {
+    struct Band {
+      std::span<const Part> blocks;  ///< Of one head.
+      Span queries;
+    };
+    std::vector<Band> bands;
     const int64_t step = ceil_div(Team::kTaskElements / 8, stride_);
-    const int64_t bands = ceil_div(most_queries_, step);
-    team_.for_tasks(std::ssize(runs) * bands, [&](Worker& worker, int64_t task) {
-      const Span run = runs[task / bands];
-      const AttentionHead& head = *parts_[run.first].head;
-      const Span band{task % bands * step, std::min((task % bands + 1) * step, head.queries)};
-      if (band.size() <= 0) return;
-      const int64_t count = band.size() * stride_;
-      const bool is_last = parts_[run.end - 1].keys.end == head.keys;
-      const Tile sums =
-          is_last ? Tile{worker.scratch(count), stride_} : slot(wave % 2).from(band.first);
-      if (parts_[run.first].keys.first == 0) {
-        std::fill_n(sums.data, count, 0.0F);
-      } else {
-        std::copy_n(slot(1 - wave % 2).row(band.first), count, sums.data);
-      }
-      for (int64_t i = run.first; i < run.end; ++i) {
-        const Span queries = head.queries_seeing(parts_[i].keys);
-        const Span both{std::max(queries.first, band.first), std::min(queries.end, band.end)};
-        if (both.size() <= 0) continue;
-        worker.add(slot(2 + i - range.first).row(both.first - queries.first),
-                   sums.row(both.first - band.first), both.size() * stride_);
-      }
-      if (!is_last) return;
-      worker.write(sums, grads_.query, head.first_query + band.first, head.col,
-                   {band.size(), head.size});
+    while (!wave.empty()) {
+      const AttentionHead* head = wave.front().head;
+      const auto blocks = wave.first(std::ranges::count(wave, head, &Part::head));
+      wave = wave.subspan(blocks.size());
+      const Span queries{blocks.front().queries().first, blocks.back().queries().end};
+      for (int64_t query = queries.first; query < queries.end; query += step)
+        bands.push_back({blocks, {query, std::min(query + step, queries.end)}});
+    }
+    team_.for_tasks(std::ssize(bands), [&](Worker& worker, int64_t task) {
+      add_band(worker, bands[task].blocks, bands[task].queries);
     });
+    std::swap(carried_in_, carried_out_);
+  }
+
+  void add_band(Worker& worker, std::span<const Part> blocks, Span band) const {
+    const AttentionHead& head = *blocks.front().head;
+    const Span keys{blocks.front().keys.first, blocks.back().keys.end};
+    const auto rows_before = [&](int64_t query) {
+      return std::clamp(query, band.first, band.end) - band.first;
+    };
+    const int64_t begun =
+        keys.first > 0 ? rows_before(head.queries_seeing({0, keys.first}).end) : 0;
+    const int64_t finished = keys.end < head.keys
+                                 ? rows_before(head.queries_seeing({keys.end, head.keys}).first)
+                                 : band.size();
+    const Tile sums{worker.scratch(band.size() * stride_), stride_};
+    std::copy_n(carried_in_.row(band.first), begun * stride_, sums.data);
+    std::fill(sums.row(begun), sums.row(band.size()), 0.0F);
+    for (const Part& block : blocks) {
+      const Span queries = block.queries();
+      const Span rows{rows_before(queries.first), rows_before(queries.end)};
+      if (rows.size() <= 0) continue;
+      worker.add(partials_.row(block.partial.first + band.first + rows.first - queries.first),
+                 sums.row(rows.first), rows.size() * stride_);
+    }
+    worker.write(sums, grads_.query, head.first_query + band.first, head.col,
+                 {finished, head.size});
+    std::copy(sums.row(finished), sums.row(band.size()), carried_out_.row(band.first + finished));
   }
 
   Team& team_;
@@ -144,10 +167,13 @@ class BackwardTasks {
   const AttentionGrads& grads_;
   int64_t stride_;
   std::vector<AttentionHead> heads_;
-  std::vector<Part> parts_;  ///< Whole heads, and then the blocks of the others.
-  int64_t whole_heads_ = 0;
+  std::vector<Part> whole_heads_;  ///< They run with the first wave.
+  std::vector<std::vector<Part>> waves_{1};
+  int64_t most_rows_ = 0;     ///< Of any wave's partials.
   int64_t most_queries_ = 0;  ///< Of any head in blocks.
-  float* slots_ = nullptr;
+  Tile partials_;
+  Tile carried_in_;  ///< The sums of the queries that the last wave left unfinished.
+  Tile carried_out_;
   Tile out_dots_;
 };
 

@@ -12,9 +12,16 @@
 
 namespace bevatron::cpu {
 
-// The keys of a block, in the two passes.
 inline constexpr int64_t kMaxBlockKeys = 512;
-inline constexpr int64_t kBackwardKeys = 128;
+
+/// The keys of a block, if narrow heads take `most`: its operands must stay in the second-level
+/// cache. They are whole panels on any target.
+inline int64_t keys_per_block(int64_t most, int64_t head_size) {
+  constexpr int64_t kWidestPanel = 64;
+  constexpr int64_t kWidestNarrowHead = 128;
+  return std::min(most, round_up(ceil_div(most * kWidestNarrowHead, head_size), kWidestPanel));
+}
+inline int64_t keys_per_backward_block(int64_t head_size) { return keys_per_block(128, head_size); }
 
 /// The queries or keys from `first` to `end`.
 struct Span {

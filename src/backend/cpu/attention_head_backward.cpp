@@ -29,7 +29,8 @@ class HeadBackward {
         keys_(keys),
         queries_(head_.queries_seeing(keys)),
         tile_queries_(kTileWords * task.form.per_word()),
-        is_one_block_(keys.size() <= kBackwardKeys),
+        block_keys_(keys_per_backward_block(head_.size)),
+        is_one_block_(keys.size() <= block_keys_),
         gathered_{queries_.first, queries_.first},
         query_(task, is_one_block_ ? tile_queries_ : queries_.size()),
         out_grad_(task, is_one_block_ ? tile_queries_ : queries_.size()),
@@ -39,13 +40,13 @@ class HeadBackward {
   void run(Tile query_grad) {
     Worker& worker = task_.worker;
     const Attention& op = task_.op;
-    const int64_t most_keys = std::min(kBackwardKeys, keys_.size());
+    const int64_t most_keys = std::min(block_keys_, keys_.size());
     PanelBuffer key_columns(worker, {head_.size, most_keys}, task_.form);
     PanelBuffer value_columns(worker, {head_.size, most_keys}, task_.form);
     KeyBlock block{};
     block.key_rows = task_.tile({task_.form.words(most_keys), head_.size});
     for (block.first = keys_.first; block.first < keys_.end; block.first = block.end) {
-      block.end = std::min(block.first + kBackwardKeys, keys_.end);
+      block.end = std::min(block.first + block_keys_, keys_.end);
       const int64_t row = head_.first_key + block.first;
       const Shape shape{block.size(), head_.size};
       task_.gather_down(op.key, row, head_.kv_col, shape.rows, block.key_rows);
@@ -83,7 +84,7 @@ class HeadBackward {
   };
 
   ScoreTile make_tile() const {
-    const int64_t keys = std::min(kBackwardKeys, keys_.size());
+    const int64_t keys = std::min(block_keys_, keys_.size());
     return {task_.tile({std::min(kTileWords, queries_.size()), keys}),
             task_.form.paired() ? task_.tile({0, keys}) : Tile()};
   }
@@ -108,7 +109,7 @@ class HeadBackward {
   }
 
   void expect_next(Span block) {
-    const Shape next{std::min(kBackwardKeys, keys_.end - block.end), head_.size};
+    const Shape next{std::min(block_keys_, keys_.end - block.end), head_.size};
     for (const Tensor* tensor : {&task_.op.value, &task_.op.key})
       task_.upcoming.add(*tensor, head_.first_key + block.end, head_.kv_col, next);
     for (const Tensor* tensor : {&grads_.value, &grads_.key})
@@ -174,6 +175,7 @@ class HeadBackward {
   Span keys_;
   Span queries_;  ///< Those that see any of the keys.
   int64_t tile_queries_;
+  int64_t block_keys_;
   bool is_one_block_;
   Span gathered_;  ///< The queries in the next two. One block needs them only a tile at a time.
   GatheredRows query_;

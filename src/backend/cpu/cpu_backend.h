@@ -20,6 +20,8 @@ class CpuBackend final : public HostBackend {
     bf16_units_.emplace(team_, operands, std::move(library));
   }
 
+  void poison_scratch() { team_.poison_scratch(); }
+
   std::string description() const override;
   DeviceLimits measure_limits(DType factors) override;
   void log_bursts(std::vector<Burst>* log) override { team_.log_bursts(log); }

@@ -1,5 +1,6 @@
 #include "backend/cpu/team.h"
 
+#include <cstring>
 #include <numeric>
 #include <optional>
 
@@ -31,6 +32,9 @@ class FlushSubnormals {
 #endif
 };
 
+/// These bits are NaN as a float, and as two 16-bit values.
+void poison(float* floats, int64_t count) { std::memset(floats, 0xFF, count * sizeof(float)); }
+
 }  // namespace
 
 float* Worker::scratch(int64_t count) {
@@ -44,7 +48,9 @@ float* Worker::scratch(int64_t count) {
     used_ = 0;
   }
   used_ += count;
-  return reinterpret_cast<float*>(slabs_.back().storage.get()) + used_ - count;
+  float* floats = reinterpret_cast<float*>(slabs_.back().storage.get()) + used_ - count;
+  if (poisons_) poison(floats, count);
+  return floats;
 }
 
 void Worker::begin_task() {
@@ -77,6 +83,20 @@ void Worker::write(Block values, const Tensor& tensor, int64_t row, int64_t col,
 Team::Team(const Kernels& kernels, int threads) : kernels_(kernels), pool_(threads - 1) {
   require(threads >= 1, "a team needs a thread");
   while (size() < threads) workers_.push_back(std::make_unique<Worker>(kernels_));
+}
+
+float* Team::shared_scratch(int64_t count) {
+  if (count > shared_.size) {
+    shared_ = {};
+    shared_ = {map_host_memory(count * int64_t{sizeof(float)}), count};
+  }
+  auto* floats = reinterpret_cast<float*>(shared_.storage.get());
+  if (workers_.front()->poisons_ && count > 0) poison(floats, count);
+  return floats;
+}
+
+void Team::poison_scratch() {
+  for (const auto& worker : workers_) worker->poisons_ = true;
 }
 
 std::vector<int64_t> Team::by_falling_cost(std::span<const int64_t> costs) {

@@ -86,6 +86,7 @@ class Worker {
 
   std::vector<Slab> slabs_;
   int64_t used_ = 0;  ///< Of the last slab.
+  bool poisons_ = false;
   // The tasks that this worker starts with. They share a cache line with no other worker's.
   alignas(64) std::atomic<int64_t> next_task_{0};
   int64_t end_task_ = 0;
@@ -129,10 +130,9 @@ class Team {
   }
 
   /// Uninitialised floats for all threads of one op, which last until the next call.
-  float* shared_scratch(int64_t count) {
-    shared_.begin_task();
-    return shared_.scratch(count);
-  }
+  float* shared_scratch(int64_t count);
+  /// From now on all scratch starts as NaN, so that a test sees any use of what was never written.
+  void poison_scratch();
 
   /// Calls body(worker, first, end) for ranges of `step` of the `count` items.
   template <class Body>
@@ -159,7 +159,7 @@ class Team {
   static std::vector<int64_t> by_falling_cost(std::span<const int64_t> costs);
 
   Kernels kernels_;
-  Worker shared_{kernels_};
+  Worker::Slab shared_;
   std::vector<std::unique_ptr<Worker>> workers_;
   std::vector<Burst>* log_ = nullptr;
   ThreadPool pool_;

@@ -134,7 +134,7 @@ TEST(CudaTraining, Fp8OperandsAreTransposedAsTheyAreCast) {
 }
 
 // At its true size, and so with its true buckets and chunks of logits.
-TEST(CudaTraining, AStepOfGpt2TakesAtMost500Launches) {
+TEST(CudaTraining, AStepOfGpt2WithoutDropoutTakesAtMost500Launches) {
   // The stand-ins see calls, not NVIDIA's kernels. A product counts as one, and so does cuDNN's
   // forward pass. Its backward pass counts as four: a clearing, two small kernels and the large
   // one.

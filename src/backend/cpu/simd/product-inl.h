@@ -65,6 +65,7 @@ template <class Terms, int Rows, int Vectors>
 HWY_INLINE void store_narrow_tile(const Product& p, int64_t row, int64_t col,
                                   const Vec (&sums)[Rows][Vectors]) {
   const Vec scale = splat(p.scale);
+  const Vec addend_scale = splat(p.addend_scale);
   const float* bias = p.bias;
   const Block addend = p.addend;
   const int64_t stride = p.narrow_stride;
@@ -74,7 +75,8 @@ HWY_INLINE void store_narrow_tile(const Product& p, int64_t row, int64_t col,
     const auto value = [&](int v) BEVATRON_LANES {
       const Whole lanes{col + v * kLanes};
       const Vec sum = hn::MulAdd(sums[r][v], scale, bias != nullptr ? lanes.load(bias) : splat(0));
-      return addend.data != nullptr ? sum + lanes.load(addend.row(row + r)) : sum;
+      return addend.data != nullptr ? hn::MulAdd(lanes.load(addend.row(row + r)), addend_scale, sum)
+                                    : sum;
     };
 #pragma GCC unroll 2
     for (int v = 0; v < Vectors; v += 2) {

@@ -135,10 +135,13 @@ BEVATRON_ANYWHERE Activated activate(Activation kind, const Chunk& x) {
       constexpr float kLinear = 1.5957691216F;  // 2 sqrt(2 / pi), as 1 + tanh u = 2 sigmoid(2 u).
       constexpr float kCubic = 0.044715F * kLinear;
       const Chunk square = x * x;
-      return gated_by_sigmoid(x, x * (square * kCubic + kLinear), square * (3 * kCubic) + kLinear);
+      // Fused by hand, so that each kernel that has this gives the same bits.
+      const Chunk inner = chunk_of([&](int i) { return fmaf(square[i], kCubic, kLinear); });
+      return gated_by_sigmoid(x, x * inner, square * (3 * kCubic) + kLinear);
     }
     case Activation::gelu_erf: {
-      const Chunk below = chunk_of([&](int i) { return 0.5F + 0.5F * erff(x[i] * 0.70710678F); });
+      const Chunk below =
+          chunk_of([&](int i) { return fmaf(0.5F, erff(x[i] * 0.70710678F), 0.5F); });
       const Chunk bell = chunk_of([&](int i) { return quick_exp(-0.5F * x[i] * x[i]); });
       return {x * below, below + x * bell * 0.39894228F};
     }

@@ -61,7 +61,7 @@ bool fits_one_call(const Matmul& op) {
 
 std::vector<int64_t> kind_of(const Matmul& op) {
   std::vector<int64_t> kind{op.transpose_a, op.transpose_b, static_cast<bool>(op.bias),
-                            static_cast<bool>(op.addend)};
+                            static_cast<bool>(op.addend), has_quick_sums(op)};
   for (const Tensor* matrix : {&op.a, &op.b, &op.out}) {
     kind.push_back(static_cast<int64_t>(matrix->dtype()));
   }
@@ -227,16 +227,16 @@ void Products::checked(const Matmul& op, std::vector<int64_t> kind,
   site_.gpu.launch(sample);
 
   const bool is_f16 = op.out.dtype() == DType::f16;
-  // Quick sums may lose their 14th bit at every 32 terms.
-  const float share_of_terms =
-      0x1p-8F + (has_quick_sums(op) ? 0x1p-18F * static_cast<float>(op.depth()) : 0);
+  // Quick sums may lose the 14th bit of the sum so far at every 32 terms.
+  const float drift = has_quick_sums(op) ? 0x1p-18F * static_cast<float>(op.depth()) : 0;
+  const float share_of_terms = 0x1p-8F + std::min(drift, 0x1p-8F);
   const Tensor values = site_.backend.to_host(samples);
   for (int64_t i = 0; i < kSamples; ++i) {
     const float* row = values.data<float>(i);
     const float expected = row[kernels::sample_expected];
     const float found = row[kernels::sample_found];
     // Far more than rounding explains, since a false alarm would end the run.
-    const float margin = 0x1p-7F * std::abs(expected) +
+    const float margin = (0x1p-7F + drift) * std::abs(expected) +
                          share_of_terms * row[kernels::sample_magnitude] +
                          (is_f16 ? 0x1p-23F : 1e-20F);
     const bool may_overflow = !(std::abs(expected) + margin < (is_f16 ? 65504 : 1e35F));
