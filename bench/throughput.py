@@ -1,7 +1,7 @@
 """Tokens per second against PyTorch's quickest way on this machine, and the share of the peak.
 
 Our fp32 meets its quickest fp32, on MKL or oneDNN. Our bf16 meets its quickest of any precision.
-Those are picked in eager mode, and then run both eagerly and compiled, taking turns with ours.
+Each way is tried eagerly and compiled, and the two quickest then take turns with ours.
 """
 
 import argparse
@@ -20,6 +20,7 @@ THEIR_FP32 = {"fp32 on MKL": "", "fp32 on oneDNN": "--onednn"}
 # Without oneDNN's kernels for it, a step in bf16 takes twenty times as long.
 THEIR_BF16 = {"bf16 autocast": "--bf16"} if torch.ops.mkldnn._is_mkldnn_bf16_supported() else {}
 THEIR_WAYS = THEIR_FP32 | THEIR_BF16
+THEIR_MODES = {"eager": "", "compiled": "--compile"}
 PARTS = {
     "step": "whole step",
     "products": "matmul, [a-z ]+",
@@ -28,15 +29,20 @@ PARTS = {
 }
 
 
-def quickest_ways(baseline: str, steps: int) -> dict[str, str]:
-    """PyTorch's, by our precision."""
-    seconds = {}
-    for way, flags in THEIR_WAYS.items():
-        with pytorch(f"{baseline} {flags}") as run:
-            seconds[way] = min(run(steps).seconds)
+def choose_rivals(baseline: str, steps: int) -> dict[str, dict[str, str]]:
+    """The names and flags of PyTorch's two quickest ways, by our precision."""
+    seconds, flags = {}, {}
+    for way, way_flags in THEIR_WAYS.items():
+        for mode, mode_flags in THEIR_MODES.items():
+            name = f"{mode} {way}"
+            flags[name] = f"{baseline} {way_flags} {mode_flags}"
+            with pytorch(flags[name]) as run:
+                seconds[name] = min(run(steps).seconds)
+    ranked = sorted(seconds, key=seconds.__getitem__)
+    in_fp32 = [name for name in ranked if name.endswith(tuple(THEIR_FP32))]
     return {
-        "fp32": min(THEIR_FP32, key=seconds.__getitem__),
-        "bf16": min(THEIR_WAYS, key=seconds.__getitem__),
+        "fp32": {name: flags[name] for name in in_fp32[:2]},
+        "bf16": {name: flags[name] for name in ranked[:2]},
     }
 
 
@@ -62,21 +68,18 @@ def compare(name: str, threads: int, rounds: int) -> dict[str, list[float]]:
     steps = 1 + max(2, round(2e11 / shape.flops_per_step))  # About a second's worth.
     baseline = f"--shape {name} --threads {threads}"
     ours = {p: f"{shape.flags} --threads {threads} {flags}" for p, flags in OUR_PRECISIONS.items()}
-    ways = quickest_ways(baseline, steps)
+    rivals = choose_rivals(baseline, max(2, steps // 2))
     runs: dict[str, Callable[[int], Run]] = {p: partial(train, flags) for p, flags in ours.items()}
     with ExitStack() as processes:
-        for way in set(ways.values()):
-            for mode, flag in (("eager", ""), ("compiled", "--compile")):
-                run = processes.enter_context(pytorch(f"{baseline} {THEIR_WAYS[way]} {flag}"))
-                run(1)
-                runs[f"{mode} {way}"] = run
+        for rival, flags in (rivals["fp32"] | rivals["bf16"]).items():
+            runs[rival] = processes.enter_context(pytorch(flags))
+            runs[rival](1)
         timers = {who: partial(step_seconds, run, steps) for who, run in runs.items()}
         seconds = interleave(timers, rounds)
     median = {who: statistics.median(times) for who, times in seconds.items()}
     ratios = {}
-    for precision, way in ways.items():
-        rivals = [who for who in runs if who.endswith((way, ways["fp32"]))]
-        best = min(rivals, key=median.__getitem__)
+    for precision in OUR_PRECISIONS:
+        best = min(rivals[precision], key=median.__getitem__)
         ratios[precision] = [t / o for t, o in zip(seconds[best], seconds[precision], strict=True)]
         print(
             f"{name}, {precision}: {ratio(seconds[best], seconds[precision])} PyTorch's {best}; "
