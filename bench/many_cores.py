@@ -1,8 +1,8 @@
 """The best speed-up that many cores could give a step, from a trace of its tasks on this machine.
 
 A run with that many threads cuts its work as it would there. Each task's CPU time is traced, and
-each burst's tasks are then dealt out to the cores, the longest first. What lies between bursts stays
-on one core. Memory, caches and barriers are taken to cost no more than they do here.
+each burst's tasks are then dealt out to the cores, the longest first. What lies between bursts
+stays on one core. Memory, caches and barriers are taken to cost no more than they do here.
 """
 
 import argparse
