@@ -43,23 +43,23 @@ class HeadBackward {
     const int64_t most_keys = std::min(block_keys_, keys_.size());
     PanelBuffer key_columns(worker, {head_.size, most_keys}, task_.form);
     PanelBuffer value_columns(worker, {head_.size, most_keys}, task_.form);
-    KeyBlock block{};
+    KeyBlock block{.keys = {0, keys_.first}};
     block.key_rows = task_.tile({task_.form.words(most_keys), head_.size});
-    for (block.first = keys_.first; block.first < keys_.end; block.first = block.end) {
-      block.end = std::min(block.first + block_keys_, keys_.end);
-      const int64_t row = head_.first_key + block.first;
-      const Shape shape{block.size(), head_.size};
+    for (Span& keys = block.keys; keys.end < keys_.end;) {
+      keys = {keys.end, std::min(keys.end + block_keys_, keys_.end)};
+      const int64_t row = head_.first_key + keys.first;
+      const Shape shape{keys.size(), head_.size};
       task_.gather_down(op.key, row, head_.kv_col, shape.rows, block.key_rows);
       block.key_columns = key_columns.pack_transposed(op.key, row, head_.kv_col, shape);
       block.value_columns = value_columns.pack_transposed(op.value, row, head_.kv_col, shape);
       worker.reusing_scratch([&] {
         block.key_grad = task_.sums(shape.rows);
         block.value_grad = task_.sums(shape.rows);
-        const Span seeing = head_.queries_seeing(block);
+        const Span seeing = head_.queries_seeing(block.keys);
         for (int64_t query = seeing.first; query < seeing.end; query += tile_queries_) {
           const Span queries{query, std::min(query + tile_queries_, seeing.end)};
           gather(queries.end);
-          if (queries.end == seeing.end) expect_next(block);
+          if (queries.end == seeing.end) expect_next(block.keys);
           run_tile(block, queries, query_grad.from(query - queries_.first));
         }
         worker.write(block.key_grad, grads_.key, row, head_.col, shape);
@@ -69,7 +69,8 @@ class HeadBackward {
   }
 
  private:
-  struct KeyBlock : Span {
+  struct KeyBlock {
+    Span keys;
     Tile key_rows;
     Panels key_columns, value_columns;
     Tile key_grad, value_grad;
@@ -123,21 +124,21 @@ class HeadBackward {
     for (int64_t query = queries.first; query < queries.end; query += kStripeRows) {
       const int64_t row = query - queries.first;
       const int64_t at = query - gathered_.first;
-      const BlockStripe stripe = task_.stripe(query, block, weights_.stripe(row));
+      const BlockStripe stripe = task_.stripe(query, block.keys, weights_.stripe(row));
       const Tile grads = score_grads_.stripe(row).from(0, stripe.skipped);
       task_.multiply(stripe, query_.along.from(at), block.key_columns, stripe.scores.data);
       task_.multiply(stripe, out_grad_.along.from(at), block.value_columns, grads.data);
       kernels.gradient(stripe, grads.data, log_sums + query, out_dots_ + query);
       task_.combine(stripe, grads, block.key_rows, query_grad.from(row), !is_one_block_);
       for (const ScoreTile* tile : {&weights_, &score_grads_}) {
-        const Span used = clear_margins(stripe, block, tile->stripe(row));
+        const Span used = clear_margins(stripe, block.keys, tile->stripe(row));
         if (!task_.form.paired()) continue;
         kernels.pair_down(tile->floats.from(0, used.first), {stripe.rows, used.size()},
                           tile->operand.from(row / 2, used.first));
       }
     }
-    add_transposed(block, queries, weights_.operand, out_grad_.down, block.value_grad);
-    add_transposed(block, queries, score_grads_.operand, query_.down, block.key_grad);
+    add_transposed(block.keys, queries, weights_.operand, out_grad_.down, block.value_grad);
+    add_transposed(block.keys, queries, score_grads_.operand, query_.down, block.key_grad);
   }
 
   /// Zeroes a band's width to either side of the stripe, and returns the columns that then count.
