@@ -46,16 +46,18 @@ def choose_rivals(baseline: str, steps: int) -> dict[str, dict[str, str]]:
     }
 
 
-def shares_of_peak(flags: str, steps: int) -> str:
-    """From the profiler, which holds each op against the units that it uses."""
-    log = train(f"{flags} --timing-log-level 1", steps).log
-    shares = []
-    for part, label in PARTS.items():
-        rows = re.findall(rf"^{label} +\d+ +([\d.]+) +[\d.]+% +[\d.]+ +(\d+)%", log, re.MULTILINE)
-        times, percents = [float(row[0]) for row in rows], [float(row[1]) for row in rows]
-        shares.append(f"{part} {statistics.fmean(percents, times):.0f}%")
-    limits = re.findall(r"limits are (.*) and", log)[0]
-    return f"of {limits}: {', '.join(shares)}"
+def share_of_peak(log: str, label: str) -> float:
+    """In percent, from the profile, which holds each op against the units that it uses."""
+    rows = re.findall(rf"^{label} +\d+ +([\d.]+) +[\d.]+% +[\d.]+ +(\d+)%", log, re.MULTILINE)
+    return statistics.fmean([float(row[1]) for row in rows], [float(row[0]) for row in rows])
+
+
+def shares_of_peak(logs: list[str]) -> str:
+    shares = [
+        f"{part} {statistics.median(share_of_peak(log, label) for log in logs):.0f}%"
+        for part, label in PARTS.items()
+    ]
+    return f"of {re.findall('limits are (.*) and', logs[0])[0]}: {', '.join(shares)}"
 
 
 def step_seconds(run: Callable[[int], Run], steps: int) -> float:
@@ -67,9 +69,16 @@ def compare(name: str, threads: int, rounds: int) -> dict[str, list[float]]:
     shape = SHAPES[name]
     steps = 1 + max(2, round(2e11 / shape.flops_per_step))  # About a second's worth.
     baseline = f"--shape {name} --threads {threads}"
-    ours = {p: f"{shape.flags} --threads {threads} {flags}" for p, flags in OUR_PRECISIONS.items()}
     rivals = choose_rivals(baseline, max(2, steps // 2))
-    runs: dict[str, Callable[[int], Run]] = {p: partial(train, flags) for p, flags in ours.items()}
+    logs: dict[str, list[str]] = {precision: [] for precision in OUR_PRECISIONS}
+
+    def run_ours(precision: str, count: int) -> Run:
+        flags = f"{shape.flags} --threads {threads} {OUR_PRECISIONS[precision]}"
+        run = train(f"{flags} --timing-log-level 1", count)
+        logs[precision].append(run.log)
+        return run
+
+    runs: dict[str, Callable[[int], Run]] = {p: partial(run_ours, p) for p in OUR_PRECISIONS}
     with ExitStack() as processes:
         for rival, flags in (rivals["fp32"] | rivals["bf16"]).items():
             runs[rival] = processes.enter_context(pytorch(flags))
@@ -84,7 +93,7 @@ def compare(name: str, threads: int, rounds: int) -> dict[str, list[float]]:
         print(
             f"{name}, {precision}: {ratio(seconds[best], seconds[precision])} PyTorch's {best}; "
             f"{shape.tokens / median[precision]:,.0f} against {shape.tokens / median[best]:,.0f} "
-            f"tokens per second; {shares_of_peak(ours[precision], steps)}"
+            f"tokens per second; {shares_of_peak(logs[precision])}"
         )
     print(f"{name}: bf16 is {ratio(seconds['fp32'], seconds['bf16'])} our fp32", flush=True)
     return ratios
