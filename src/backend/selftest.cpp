@@ -47,8 +47,8 @@ std::vector<Result> compare_with_reference(std::span<Backend* const> backends,
           1e-5 + (check.inner_rounding != nullptr ? check.inner_rounding(dtype) : 0);
       for (Backend* backend : backends) {
         // A weight and its gradient are then each off by up to half of a last place.
-        const bool rounds_weights =
-            check.op == "attention" && dtype == DType::bf16 && backend->rounds_attention_weights();
+        const bool rounds_weights = check.has_attention_weights && dtype == DType::bf16 &&
+                                    backend->rounds_attention_weights();
         const double share = own_share + (rounds_weights ? last_place(dtype) : 0);
         Trial actual(*backend, dtype, check.aligned);
         Result& result = results.emplace_back(Result{backend->description(), check.op, dtype});

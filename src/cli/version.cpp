@@ -12,7 +12,9 @@ std::string_view version_number() { return BEVATRON_VERSION; }
 
 std::string version_report() {
   std::vector<std::string> targets;
-  for (const cpu::Kernels& kernels : cpu::supported_kernels()) targets.emplace_back(kernels.target);
+  for (const cpu::Kernels& kernels : cpu::supported_kernels()) {
+    if (!kernels.is_emulated) targets.emplace_back(kernels.target);
+  }
   const std::string others = join_words(std::span(targets).subspan(1), ", ");
   const std::string gpu = gpu_backend_description();
   return fmt::format(

@@ -255,6 +255,11 @@ void MergeAttention::reference() const {
 
 Check MergeAttention::check() { return {"merge_attention", check_merge}; }
 
-Check Attention::check() { return {"attention", check_attention, false, output_rounding}; }
+Check Attention::check() {
+  return {.op = "attention",
+          .run = check_attention,
+          .inner_rounding = output_rounding,
+          .has_attention_weights = true};
+}
 
 }  // namespace bevatron

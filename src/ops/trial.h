@@ -47,6 +47,7 @@ struct Check {
   bool aligned = false;
   /// For hardware that rounds on the way: the further error, as a share of the largest value.
   double (*inner_rounding)(DType dtype) = nullptr;
+  bool has_attention_weights = false;  ///< Which some backends round to bf16.
 };
 
 inline constexpr Shape kRowShapes[] = {{1, 1}, {3, 7}, {5, 64}, {130, 333}, {0, 5}};

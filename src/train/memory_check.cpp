@@ -130,7 +130,7 @@ ExecutionConfig with_spare_memory_used(const TrainConfig& config, Backend& backe
   const double room =
       kUsableShare * static_cast<double>(backend.memory_available()) / sharing_ranks;
   if (static_cast<double>(needed) > room) return config.execution;
-  log.info("memory: the GPU has room to keep the outputs of norms and activations ({} in all)",
+  log.info("memory: the GPU has room to keep values that it would compute again ({} in all)",
            as_bytes(needed));
   return keeping.execution;
 }

@@ -52,6 +52,7 @@ class CpuBackend final : public HostBackend {
 
   Team team_;
   std::optional<Bf16Units> bf16_units_;
+  std::optional<double> bytes_per_second_;  ///< Of memory, once it is measured.
 };
 
 /// The whole product on one thread, with the bits that any number of them would give.

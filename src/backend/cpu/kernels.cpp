@@ -105,8 +105,8 @@ std::vector<Kernels> supported_kernels() {
   offer("AVX2", HWY_AVX2, HWY_CHOOSE_AVX2(kKernels));
   offer("SSE4", HWY_SSE4, HWY_CHOOSE_SSE4(kKernels));
   offer("portable", kAnyCpu, HWY_CHOOSE_FALLBACK(kKernels));
-  // Never the best, but tested with the rest.
   offer("emulated BF16", HWY_AVX2, HWY_CHOOSE_AVX2(kKernels), true);
+  found.back().is_emulated = found.back().product.takes_pairs;
 #endif
   return found;
 }

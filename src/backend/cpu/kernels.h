@@ -222,6 +222,7 @@ struct DeltaKernels {
 
 struct Kernels {
   std::string_view target;
+  bool is_emulated = false;  ///< It stands in for instructions that the CPU lacks, in checks.
   ProductKernels product;
   ConvertKernels convert;
   RowKernels row;

@@ -38,15 +38,17 @@ DeviceLimits CpuBackend::measure_limits(DType factors) {
     });
   }
 
-  // An update in place, as most passes over memory are, of more than the caches hold.
-  const Shape shape{int64_t{1} << 13, int64_t{1} << 12};
-  const Tensor x = zeros(DType::f32, shape);
-  const Tensor y = zeros(DType::f32, shape);
-  const double bytes = best_rate(5, [&] {
-    run(DropoutAdd{.x = x, .residual = y, .out = y});
-    return 3 * static_cast<double>(x.byte_count());
-  });
-  return {flops, bytes, own_flops};
+  if (!bytes_per_second_) {
+    // An update in place, as most passes over memory are, of more than the caches hold.
+    const Shape shape{int64_t{1} << 13, int64_t{1} << 12};
+    const Tensor x = zeros(DType::f32, shape);
+    const Tensor y = zeros(DType::f32, shape);
+    bytes_per_second_ = best_rate(5, [&] {
+      run(DropoutAdd{.x = x, .residual = y, .out = y});
+      return 3 * static_cast<double>(x.byte_count());
+    });
+  }
+  return {flops, *bytes_per_second_, own_flops};
 }
 
 }  // namespace bevatron::cpu

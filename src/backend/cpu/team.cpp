@@ -1,6 +1,7 @@
 #include "backend/cpu/team.h"
 
-#include <cstring>
+#include <algorithm>
+#include <bit>
 #include <numeric>
 #include <optional>
 
@@ -32,8 +33,10 @@ class FlushSubnormals {
 #endif
 };
 
-/// These bits are NaN as a float, and as two 16-bit values.
-void poison(float* floats, int64_t count) { std::memset(floats, 0xFF, count * sizeof(float)); }
+/// These bits are NaN as a float, and as two 16-bit values. All ones would round to a bf16 zero.
+void poison(float* floats, int64_t count) {
+  std::fill_n(floats, count, std::bit_cast<float>(0x7FC07FC0));
+}
 
 }  // namespace
 

@@ -190,7 +190,7 @@ std::vector<Check> gpu_checks() {
   for (const bool aligned : {false, true}) {
     for (Check check : all_checks()) {
       check.aligned = aligned;
-      if (check.op == "attention") check.inner_rounding = attention_and_output_rounding;
+      if (check.has_attention_weights) check.inner_rounding = attention_and_output_rounding;
       if (check.op == "paged_attention") check.inner_rounding = attention_rounding;
       checks.push_back(check);
     }

@@ -24,17 +24,13 @@ struct F32Format {
 struct Bf16Format {
   using Code = uint16_t;
 
-  static HWY_INLINE Vec load(const Code* from) {
-    return from_bits(hn::ShiftLeft<16>(load_codes(from)));
-  }
+  static HWY_INLINE Vec load(const Code* from) { return lower_bf16(load_codes(from)); }
 
   static HWY_INLINE void store(Vec value, Code* to) {
     const WordVec bits = bits_of(value);
-    const WordVec upper = hn::ShiftRight<16>(bits);
-    const WordVec rounded = bits + splat_word(0x7FFF) + hn::And(upper, splat_word(1));
-    store_codes(select_words(hn::IsNaN(value), hn::Or(upper, splat_word(0x40)),
-                             hn::ShiftRight<16>(rounded)),
-                to);
+    const WordVec quiet = hn::Or(bits, splat_word(0x400000));
+    store_codes(
+        hn::ShiftRight<16>(select_words(hn::IsNaN(value), quiet, bits + bf16_rounding(bits))), to);
   }
 };
 

@@ -14,8 +14,7 @@ struct Bf16Words : FloatTerms {
   static constexpr int64_t kElements = 2;
   static constexpr int kTerms = 2;
   static HWY_INLINE Vec term(Vec words, int index) {
-    return from_bits(index == 0 ? hn::ShiftLeft<16>(bits_of(words))
-                                : hn::And(bits_of(words), splat_word(0xFFFF0000)));
+    return index == 0 ? lower_bf16(bits_of(words)) : upper_bf16(bits_of(words));
   }
 };
 

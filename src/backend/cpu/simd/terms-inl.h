@@ -7,9 +7,8 @@ struct FloatTerms {
   static HWY_INLINE Vec narrow(Vec first, Vec second) {
     const auto rounded = [](Vec value) BEVATRON_LANES {
       const WordVec bits = bits_of(value);
-      const WordVec half = splat_word(0x7FFF) + hn::And(hn::ShiftRight<16>(bits), splat_word(1));
-      return hn::ShiftRight<16>(
-          bits + hn::AndNot(bits_of(hn::VecFromMask(Floats(), hn::IsNaN(value))), half));
+      const WordVec is_nan = bits_of(hn::VecFromMask(Floats(), hn::IsNaN(value)));
+      return hn::ShiftRight<16>(bits + hn::AndNot(is_nan, bf16_rounding(bits)));
     };
 #if HWY_TARGET == HWY_SCALAR
     return from_bits(hn::Or(rounded(first), hn::ShiftLeft<16>(rounded(second))));
@@ -48,12 +47,8 @@ struct PairedTerms : FloatTerms {
   /// The bits of vdpbf16ps, so that any CPU can test what is built on it: the upper halves' product
   /// comes first, and each sum is rounded. Tasks flush subnormal numbers, as the instruction does.
   static HWY_INLINE void add(Vec a, Vec b, Vec& sum) {
-    const auto upper = [](Vec pair) BEVATRON_LANES {
-      return from_bits(hn::And(bits_of(pair), splat_word(0xFFFF0000)));
-    };
-    const auto lower = [](Vec pair)
-                           BEVATRON_LANES { return from_bits(hn::ShiftLeft<16>(bits_of(pair))); };
-    sum = hn::MulAdd(lower(a), lower(b), hn::MulAdd(upper(a), upper(b), sum));
+    sum = hn::MulAdd(upper_bf16(bits_of(a)), upper_bf16(bits_of(b)), sum);
+    sum = hn::MulAdd(lower_bf16(bits_of(a)), lower_bf16(bits_of(b)), sum);
   }
 #endif
 };

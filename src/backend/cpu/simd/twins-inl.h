@@ -75,7 +75,7 @@ struct Bf16Layout {
 
   static HWY_INLINE Twin load(const Code* from) {
     const WordVec words = hn::LoadU(Words(), reinterpret_cast<const uint32_t*>(from));
-    return {from_bits(hn::ShiftLeft<16>(words)), from_bits(hn::And(words, splat_word(0xFFFF0000)))};
+    return {lower_bf16(words), upper_bf16(words)};
   }
 
   /// A NaN survives without a test, since its lower half is zero if it comes from a 16-bit value or
@@ -84,7 +84,7 @@ struct Bf16Layout {
   static HWY_INLINE WordVec rounded(Vec value) {
     const WordVec bits = bits_of(value);
     if constexpr (kTies == Ties::rare) return bits + splat_word(0x8000);
-    return bits + splat_word(0x7FFF) + hn::And(hn::ShiftRight<16>(bits), splat_word(1));
+    return bits + bf16_rounding(bits);
   }
   template <Ties kTies>
   static HWY_INLINE void store(Twin value, Code* to) {

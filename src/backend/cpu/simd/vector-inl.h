@@ -18,6 +18,17 @@ HWY_INLINE Vec from_bits(WordVec bits) { return hn::BitCast(Floats(), bits); }
 HWY_INLINE float sum_of(Vec value) { return hn::GetLane(hn::SumOfLanes(Floats(), value)); }
 HWY_INLINE float max_of(Vec value) { return hn::GetLane(hn::MaxOfLanes(Floats(), value)); }
 
+/// The bf16 values in the two halves of each word.
+HWY_INLINE Vec lower_bf16(WordVec pairs) { return from_bits(hn::ShiftLeft<16>(pairs)); }
+HWY_INLINE Vec upper_bf16(WordVec pairs) {
+  return from_bits(hn::And(pairs, splat_word(0xFFFF0000)));
+}
+
+/// Added to a number's bits, this leaves the nearest bf16 in their upper half, or the even one.
+HWY_INLINE WordVec bf16_rounding(WordVec bits) {
+  return splat_word(0x7FFF) + hn::And(hn::ShiftRight<16>(bits), splat_word(1));
+}
+
 HWY_INLINE void prefetch_to_l1(const float* address) { __builtin_prefetch(address, 0, 3); }
 HWY_INLINE void prefetch_to_l2(const float* address) { __builtin_prefetch(address, 0, 2); }
 
