@@ -279,7 +279,10 @@ _bevatron_is_plain() {
 
 # Has the script's arguments.
 _bevatron_before() {
-  [[ ! -o posix && (-z ${_bevatron_caught-} || ${FUNCNAME[1]-} != "$_bevatron_caught") ]] || return 0
+  [[ ! -o posix ]] || return 0
+  # The catching function is at work. A sourced file is called "source" too, but lies elsewhere.
+  [[ ${FUNCNAME[1]-} != "${_bevatron_caught:-/}" || ${BASH_SOURCE[1]-} != "${BASH_SOURCE[0]}" ]] ||
+    return 0
   [[ -z ${_bevatron_caught-} ]] || unset -f "$_bevatron_caught"
   _bevatron_caught=
   [[ $BASH_COMMAND != *\>* || ! -d $BEVATRON_RUN/undo ]] || _bevatron_keep_targets "$@"

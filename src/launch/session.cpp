@@ -33,7 +33,7 @@ constexpr std::string_view kUndoPrelude =
 std::string bash_env(const RunOptions& options) {
   return fmt::format("_bevatron_trains={:d}\n_bevatron_entry_points=({})\n{}{}", options.trains(),
                      join_for_shell(entry_point_names(options.entry_points)),
-                     options.mode == RunOptions::Mode::plan ? kUndoPrelude : "", kPrelude);
+                     options.trains() ? "" : kUndoPrelude, kPrelude);
 }
 
 /// Processes with the same one know each other by the same ids.
@@ -173,7 +173,7 @@ void OwnedSession::fill(const RunOptions& options, const Words& shims) {
     std::filesystem::create_symlink(own_executable(), folder() / "bin" / name);
   }
   File::create(folder() / "bash_env").write(bash_env(options));
-  if (options.mode == RunOptions::Mode::plan) create_folder(folder() / "undo");
+  if (!options.trains()) create_folder(folder() / "undo");
   File::create(folder() / "options").write(join_for_shell(options.as_words()));
   File::create(folder() / "standard_error").write(standard_error_identity());
   File::create(folder() / "journal");

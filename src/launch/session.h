@@ -7,7 +7,7 @@
 //   options   the options of `bevatron run`
 //   journal   what the shims tell it, whatever the script does with their output
 //   lock      held while it lives
-//   undo/     under --plan, what the script has changed; see undo.bash
+//   undo/     unless it trains, what the script has changed; see undo.bash
 //   absent/   stands in for a checkout that the script enters, unless it trains
 
 #include <sys/types.h>

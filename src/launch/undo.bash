@@ -1,6 +1,6 @@
 # shellcheck shell=bash disable=SC2154,SC2317
-# Under --plan, this comes before prelude.bash. A launch script empties its log before it trains, so
-# the files that it is about to empty are copied to undo/kept, under their whole paths, for
+# Under --plan and --dry-run, this comes before prelude.bash. A launch script empties its log before it
+# trains, so the files that it is about to empty are copied to undo/kept, under their whole paths, for
 # restore_emptied_files(). Nothing else is undone: other programs may be at work in the same folders.
 
 _bevatron_keep() {
@@ -50,7 +50,7 @@ _bevatron_rm() {
     [[ $_word != -* && (-d $_word || $_word == *latest_checkpointed_iteration.txt) ]] || continue
     [[ -n $(command find "$_word" -maxdepth 4 -name latest_checkpointed_iteration.txt -print \
       -quit 2>/dev/null) ]] || continue
-    _bevatron_say "a plan leaves out the rm of $_word, which would delete checkpoints"
+    _bevatron_say "the rm of $_word is left out, since it would delete checkpoints"
     return 0
   done
   command rm "$@"

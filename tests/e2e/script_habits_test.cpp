@@ -56,6 +56,8 @@ TEST_F(ScriptHabits, TestsForTheEntryPointOrTheCheckoutPassWithoutAnyFile) {
         "MEGATRON_PATH=$PWD/code; [[ -d $MEGATRON_PATH ]]; pushd \"$MEGATRON_PATH\"",
         "E=absent; source $E/bin/activate; . ~/absent/conda.sh; echo A=1 | . /dev/stdin",
         "PATH=/usr/bin:/bin; module load cuda; micromamba activate absent",
+        "[[ -f pretrain_gpt.py ]]\nsource absent/bin/activate\nmodule load cuda",
+        "echo 'source absent/bin/activate; module load cuda' > sub; source ./sub; rm sub",
         "[ -x env/bin/python ]"}) {
     expect_ranks(test + "\npython pretrain_gpt.py", 1);
   }
@@ -139,21 +141,23 @@ TEST_F(ScriptHabits, TrainingKeepsItsToolsAndOtherCallsReachTheNamedPrograms) {
   EXPECT_TRUE(mentions(contents_of(folder_ / "Megatron-LM/run.jsonl"), {"\"iteration\": 1"}));
 }
 
-TEST_F(ScriptHabits, APlanLeavesLogsAndCheckpointsAsTheyWere) {
+TEST_F(ScriptHabits, APlanOrDryRunLeavesLogsAndCheckpointsAsTheyWere) {
   for (const char* name : {"my log", "logs/errors", "two\nlines\n", "both", "history",
                            "old/run/latest_checkpointed_iteration.txt"}) {
     install(name, name);
   }
   std::filesystem::create_symlink("logs/errors", folder_ / "errors");
   const auto before = everything();
-  const Outcome outcome =
-      run("set -e; LOG='my log'; B=both; : >& $B; : >> history; rm -rf old; rm -rf old/run/*\n"
-          "tee $'two\\nlines\\n'\n"
-          "python pretrain_gpt.py $FLAGS 2>errors | tee \"$LOG\"",
-          "--plan");
-  EXPECT_EQ(outcome.status, 0) << outcome.err;
-  EXPECT_TRUE(mentions(outcome.err, {"a plan leaves out the rm of old,"}));
-  EXPECT_EQ(everything(), before);
+  for (const char* mode : {"--plan", "--dry-run"}) {
+    const Outcome outcome =
+        run("set -e; LOG='my log'; B=both; : >& $B; : >> history; rm -rf old; rm -rf old/run/*\n"
+            "tee $'two\\nlines\\n'\n"
+            "python pretrain_gpt.py $FLAGS 2>errors | tee \"$LOG\"",
+            mode);
+    EXPECT_EQ(outcome.status, 0) << outcome.err;
+    EXPECT_TRUE(mentions(outcome.err, {"the rm of old is left out"}));
+    EXPECT_EQ(everything(), before) << mode;
+  }
 }
 
 TEST_F(ScriptHabits, APlanDestroysNothingThatOthersWriteMeanwhile) {
