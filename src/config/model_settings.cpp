@@ -286,8 +286,8 @@ ModelSpec read_model(const Flags& flags, const CheckpointInfo* saved, int64_t vo
     model.vocab_size = vocab_size;
     if (flags.has("--init-method-std")) model.init_std = *flags.real("--init-method-std");
   }
-  add_vision(model, flags, saved, seq_length, findings);
   model.retro = read_retro(flags, saved, findings);
+  add_vision(model, flags, saved, seq_length, findings);
   check_retro_model(model, flags, saved, findings);
   if (reads_instructions(flags)) {
     fit_records(model, seq_length, findings);

@@ -226,7 +226,11 @@ void add_vision(ModelSpec& model, const Flags& flags, const CheckpointInfo* save
   model.vision = read_tower(flags, saved, findings);
   if (!model.vision) return;
   VisionConfig& vision = *model.vision;
-  if (model.retro) findings.problem("a model cannot have both a retriever and a vision tower");
+  if (model.retro) {
+    findings.problem(
+        "a model cannot have both a retriever and a vision tower; remove --retro-add-retriever, or "
+        "use a model for text alone");
+  }
   if (vision.tower.kind == TowerKind::clip && (saved == nullptr || !saved->model.vision)) {
     vision.tower.norm.epsilon = model.norm.epsilon;
   }

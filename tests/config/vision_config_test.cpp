@@ -100,6 +100,7 @@ TEST(VisionFlags, ImpossibleModelsAreRefused) {
   EXPECT_TRUE(mentions(refusal("--pixel-shuffle --img-w 12"), {"--pixel-shuffle", "2 x 3"}));
   EXPECT_TRUE(mentions(refusal("--vision-model-type siglip --disable-vision-class-token"),
                        {"siglip has no class token"}));
+  EXPECT_TRUE(mentions(refusal("--retro-add-retriever"), {"a retriever and a vision tower"}));
   EXPECT_TRUE(mentions(refusal("--vision-hidden-size 13"), {"--vision-kv-channels"}));
   EXPECT_TRUE(mentions(refusal("--vision-feature-layer 2"), {"--vision-feature-layer 2"}));
   EXPECT_TRUE(mentions(refusal("--projector-hidden-size 6", 4),
