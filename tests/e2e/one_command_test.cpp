@@ -76,6 +76,12 @@ TEST_F(OneCommand, GoesOnWhenRunAgainEvenOnOtherRanks) {
   EXPECT_TRUE(work_.snapshot("out") == finished);
 }
 
+TEST_F(OneCommand, EvenOneStepLearns) {
+  write_records("sums.jsonl", 3);
+  work_.succeed(tune("--save out --epochs 1 --metrics-file one.jsonl"));
+  EXPECT_GT(work_.metrics("one").steps.at(0).at("lr"), 0);
+}
+
 TEST_F(OneCommand, TheUsersFlagsWin) {
   const std::string line =
       found(work_

@@ -96,16 +96,21 @@ std::string rate_for(const ModelSpec& model, bool on_adapter, bool on_preference
   return fmt::format("{:.0e}", rate * (on_adapter ? 10 : 1) * (on_preferences ? 0.1 : 1));
 }
 
-void choose_schedule(Choices& choices, const Flags& given, const TrialRun& trial, int64_t records) {
+void choose_schedule(Choices& choices, const Flags& given, const TrialRun& trial, int64_t records,
+                     int64_t batch) {
   const bool on_adapter = trial.run.model.adapter.has_value();
   const bool on_preferences = trial.run.execution.objective->traits().judges_answers;
   if (on_adapter && !trial.loads_adapter) choices.add("--lora-alpha", 32);
   if (given.text("--optimizer").ends_with("muon")) choices.add("--muon-extra-scale-factor", 0.2);
-  choices.add("--epochs", epochs_for(records, on_preferences), {"--train-iters"});
+  const int64_t epochs = given.integer("--epochs").value_or(epochs_for(records, on_preferences));
+  choices.add("--epochs", epochs, {"--train-iters"});
   choices.add("--keep-last");
   choices.add("--lr", rate_for(trial.run.model, on_adapter, on_preferences));
-  choices.add("--lr-warmup-fraction", 0.05,
-              {"--lr-warmup-iters", "--lr-warmup-samples", "--lr-warmup-tokens"});
+  // A warm-up begins with a rate of 0, so one that is shorter than a step would only waste it.
+  if (given.integer("--train-iters").value_or(epochs * ceil_div(records, batch)) >= 20) {
+    choices.add("--lr-warmup-fraction", 0.05,
+                {"--lr-warmup-iters", "--lr-warmup-samples", "--lr-warmup-tokens"});
+  }
   choices.add("--weight-decay", 0, {"--start-weight-decay"});
 }
 
@@ -126,7 +131,6 @@ std::vector<std::string> choose_recipe(const TuningRequest& request, const Log& 
     records -= held_out;
     if (held_out > 0) choices.add("--split", fmt::format("{},{}", records, held_out));
   }
-  choose_schedule(choices, given, tried, records);
 
   const int64_t replicas = trial.mesh.dp;
   const int64_t unit = replicas * given.integer("--micro-batch-size").value_or(1);
@@ -156,6 +160,7 @@ std::vector<std::string> choose_recipe(const TuningRequest& request, const Log& 
     }
     fit.length = std::min(round_up(fit.length, kLengthStep), trial.schedule.seq_length);
   }
+  choose_schedule(choices, given, tried, records, fit.global_batch);
   choices.add("--global-batch-size", fit.global_batch);
   choices.add("--micro-batch-size", fit.micro_batch);
   choices.add("--max-padding-length", fit.length, {"--seq-length"});
