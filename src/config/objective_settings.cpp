@@ -242,11 +242,16 @@ class ObjectiveReader {
   void compare_tokens(const std::string& named, const Tokenizer& theirs,
                       const Tokenizer& ours) const {
     for (int32_t id = 0; id < std::min(theirs.vocab_size(), ours.vocab_size()); ++id) {
-      if (theirs.decode({&id, 1}) == ours.decode({&id, 1})) continue;
+      const std::string their_text = theirs.decode({&id, 1});
+      const std::string our_text = ours.decode({&id, 1});
+      // An export gives a spelling to an end token that had none.
+      const bool ends_both = id == theirs.eod() && id == ours.eod();
+      if (their_text == our_text || (ends_both && (their_text.empty() || our_text.empty())))
+        continue;
       return findings_.problem(
           "{} has another tokenizer: its id {} is {}, and the model's is {}; name one with the "
           "same vocabulary",
-          named, id, json_quoted(theirs.decode({&id, 1})), json_quoted(ours.decode({&id, 1})));
+          named, id, json_quoted(their_text), json_quoted(our_text));
     }
   }
 

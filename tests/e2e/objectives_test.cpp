@@ -190,6 +190,8 @@ TEST(Distillation, TheTeacherIsCheckedAndCounted) {
         ids));
     EXPECT_TRUE(mentions(workspace.refusal(flags + " --teacher " + ids), {message}));
   }
+  workspace.succeed("bevatron convert --load base --to hf --save exported");
+  workspace.tune("from_export", flags + " --teacher exported --exit-interval 1");
 
   // A model that is its own teacher has nothing to learn from a text, and twice the weights.
   const std::string text = fmt::format(
