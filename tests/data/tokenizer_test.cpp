@@ -136,6 +136,8 @@ TEST_F(BpeFiles, SpecialTokensComeFromTheFirstFileThatNamesThem) {
       "special_tokens": {"<s>": {"ids": [9]}}})";
   folder.write("tokenizer_config.json", "{}");
   EXPECT_EQ(llama(with_template)->bos(), 9);
+  EXPECT_TRUE(mentions(error_of([&] { llama(with_template, "[9]", "[11]"); }),
+                       {"tokenizer.json", "id 11"}));
   folder.write("tokenizer_config.json", R"({"add_bos_token": false})");
   EXPECT_EQ(llama(with_template)->bos(), std::nullopt);
   folder.write("tokenizer_config.json", R"({"eos_token": "<eos>"})");

@@ -114,6 +114,13 @@ class BpeTokenizer final : public Tokenizer {
         bos_(description.bos),
         framing_(description.framing),
         fill_token_(description.fill_token) {
+    for (const auto* ids : {&framing_.before, &framing_.after, &framing_.before_prompt}) {
+      for (const int32_t id : *ids) {
+        if (id < std::ssize(token_bytes_)) continue;
+        fail("its post_processor adds the id {}, but the vocabulary has only {}; correct the id",
+             id, token_bytes_.size());
+      }
+    }
     for (const AddedToken& token : description.added_tokens) added_ids_.insert(token.id);
     for (const TextStep& step : description.pre_tokenizer) add_step(step);
     if (const std::string words = pattern_of_words(description.vocabulary); !words.empty()) {
