@@ -4,6 +4,7 @@
 #include "comm/control/cube.h"
 #include "comm/control/diagnosis.h"
 #include "comm/control/roster.h"
+#include "support/control_messages.h"
 #include "support/messages.h"
 
 namespace bevatron {
@@ -12,33 +13,8 @@ namespace {
 using test::error_of;
 using test::mentions;
 
-std::vector<Message> one_of_each() {
-  return {Greeting{.challenge = "abc"},
-          Proof{"def", "012"},
-          Sealed{"box"},
-          Introduction{"job", "10.0.0.1"},
-          Hello{"job",
-                kMaxWorldSize - 1,
-                kMaxWorldSize,
-                "host",
-                "0,1,",
-                {{"--lr", "0.1"}, {"--bf16", ""}},
-                {2, "bad flag"},
-                "here"},
-          Referral{{0, "there"}, "host", {{1, "a"}, {kMaxWorldSize - 1, ""}}, true},
-          Join{3, Purpose::tensors, "host"},
-          Settled{},
-          Welcome{{{1, 2, 2}, {0, 1, 1}}},
-          CallRequest{kMaxWorldSize - 1, {2, "here"}},
-          Summons{5},
-          Testimony{5, {{"gradients", kNoRank}, true, 1.5}},
-          Heartbeat{{true, 1, kNoRank, 2}},
-          JobVerdict{1, "no space", false, 1, "host"},
-          Farewell{}};
-}
-
 TEST(Messages, ParseOnlyOnceComplete) {
-  for (const Message& message : one_of_each()) {
+  for (const Message& message : test::one_message_of_each_kind()) {
     const std::string bytes = encode_message(message);
     for (size_t length = 0; length < bytes.size(); ++length) {
       std::string_view start = std::string_view(bytes).substr(0, length);
@@ -75,7 +51,7 @@ TEST(Messages, HoldTheLargestJob) {
 
 TEST(Messages, DamageGivesAMessageOrAnError) {
   int refused = 0;
-  for (const Message& message : one_of_each()) {
+  for (const Message& message : test::one_message_of_each_kind()) {
     for (uint32_t trial = 0; trial < 1000; ++trial) {
       std::string bytes = encode_message(message);
       const RandomKey key = RandomKey{}.with(message.index()).with(trial);

@@ -18,15 +18,14 @@ bool FuzzTarget::accepts(std::string_view input) const {
 }
 
 std::vector<FuzzTarget> fuzz_targets(const Path& scratch) {
-  std::vector<FuzzTarget> targets = checkpoint_targets(scratch);
-  targets.push_back(index_target(scratch));
-  targets.push_back(rendezvous_target());
-  targets.push_back(flags_target(scratch));
-  targets.push_back(deepspeed_target(scratch));
-  for (FuzzTarget& target : image_data_targets(scratch)) targets.push_back(std::move(target));
-  for (FuzzTarget& target : row_targets(scratch)) targets.push_back(std::move(target));
-  for (FuzzTarget& target : chat_targets()) targets.push_back(std::move(target));
-  for (FuzzTarget& target : serving_targets(scratch)) targets.push_back(std::move(target));
+  std::vector<FuzzTarget> targets{index_target(scratch),   rendezvous_target(),
+                                  flags_target(scratch),   deepspeed_target(scratch),
+                                  metrics_target(scratch), short_texts_target()};
+  for (const auto& group :
+       {checkpoint_targets(scratch), image_data_targets(scratch), row_targets(scratch),
+        chat_targets(), serving_targets(scratch), model_folder_targets(scratch)}) {
+    targets.insert(targets.end(), group.begin(), group.end());
+  }
   return targets;
 }
 

@@ -37,22 +37,28 @@ constexpr std::string_view kFilterTemplate =
 void encode_record(std::string_view source, std::string_view json) {
   const auto bytes = make_tokenizer({});
   const ConversationEncoder encoder({.jinja = std::string(source)}, *bytes);
-  const ChatRecord record = read_record(json);
-  std::set<std::string> unwritten;
-  encoder.encode(record.conversation, record.variables, &unwritten);
-  encoder.encode_prompt(record.conversation);
+  for (const ChatRecord& record : read_record_answers(json, {}, {}).answers) {
+    if (record.text) continue;
+    std::set<std::string> unwritten;
+    encoder.encode(record.conversation, record.variables, &unwritten);
+    encoder.encode_prompt(record.conversation);
+  }
 }
 
 }  // namespace
 
 std::vector<FuzzTarget> chat_targets() {
-  return {{"chat-template",
-           {std::string(kToolTemplate), std::string(kFilterTemplate)},
-           [](std::string_view input) { encode_record(input, kToolRecord); }},
-          {"record",
-           {std::string(kToolRecord),
-            R"({"instruction": "a", "input": NaN, "output": 1.50, "history": [["b", "c"]]})"},
-           [](std::string_view input) { encode_record(kToolTemplate, input); }}};
+  return {
+      {"chat-template",
+       {std::string(kToolTemplate), std::string(kFilterTemplate)},
+       [](std::string_view input) { encode_record(input, kToolRecord); }},
+      {"record",
+       {std::string(kToolRecord),
+        R"({"instruction": "a", "input": NaN, "output": 1.50, "history": [["b", "c"]]})",
+        R"({"prompt": "a", "chosen": [{"role": "assistant", "content": "b"}], "rejected": "c"})",
+        R"({"chosen": "a b", "rejected": "a c"})",
+        R"({"prompt": "a", "completion": "b", "label": false})"},
+       [](std::string_view input) { encode_record(kToolTemplate, input); }}};
 }
 
 }  // namespace bevatron::test
