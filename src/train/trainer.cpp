@@ -359,8 +359,8 @@ class Trainer {
     std::array most{static_cast<double>(world_.on_host().traffic().peers),
                     static_cast<double>(step_messages_) / static_cast<double>(steps_taken_)};
     all_reduce(world_, most, Reduction::max, "the traffic");
-    log_.info("most TCP traffic of any rank: {:.0f} peers, {:.0f} messages a step", most[0],
-              most[1]);
+    log_.info("most TCP traffic of any rank: {:.0f} peer{}, {:.0f} messages a step", most[0],
+              most[0] == 1 ? "" : "s", most[1]);
   }
 
   void report_memory() {
