@@ -75,7 +75,7 @@ class ProgressReporter final : public Reporter {
     const Since since = std::exchange(since_, {});
     const int64_t iteration = record.progress.iteration;
     std::string line =
-        fmt::format("step {:>{}}/{}", iteration, fmt::formatted_size("{}", total_), total_);
+        fmt::format("step {:>{}}/{}", iteration, std::to_string(total_).size(), total_);
     for (const auto& [name, sum, count] : since.terms) {
       if (count > 0) line += fmt::format(" | {} {:.4f}", name, sum / count);
     }
