@@ -132,8 +132,12 @@ void check_log_files(const Flags& flags, int world_size, Findings& findings) {
 
 ReportConfig read_report(const Flags& flags) {
   const std::string style = flags.text("--log-style");
+  const bool wants_fields = flags.has("--log-throughput") || flags.has("--log-params-norm") ||
+                            flags.has("--log-num-zeros-in-grad");
   return {.log_interval = *flags.integer("--log-interval"),
-          .compact = style == "compact" || (style == "auto" && standard_output_is_terminal()),
+          .compact = style == "compact" ||
+                     (style == "auto" && !wants_fields && standard_output_is_terminal()),
+          .names_interval = flags.has("--log-interval"),
           .validates_first = flags.has("--eval-before-training"),
           .throughput = flags.has("--log-throughput"),
           .params_norm = flags.has("--log-params-norm"),

@@ -17,7 +17,8 @@ namespace bevatron {
 
 struct ReportConfig {
   int64_t log_interval = 100;
-  bool compact = false;  ///< Short lines by the clock, in place of Megatron's.
+  bool compact = false;         ///< Short lines by the clock, in place of Megatron's.
+  bool names_interval = false;  ///< The user gave it, so short lines come then too.
   bool validates_first = false;
   bool throughput = false;
   bool params_norm = false;

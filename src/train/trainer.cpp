@@ -76,8 +76,14 @@ class Trainer {
   }
 
   void run() {
-    const bool completed = config_.skip_training || train_to_the_end();
-    if (reporter_) reporter_->steps_ended();
+    bool completed = true;
+    try {
+      completed = config_.skip_training || train_to_the_end();
+    } catch (const Error&) {
+      show_last_step();
+      throw;
+    }
+    show_last_step();
     if (!config_.skip_training) save();
     if (completed) {
       report_final_loss(Evaluation::final_valid, Part::valid, state_.progress.valid_samples);
@@ -161,6 +167,11 @@ class Trainer {
     }
   }
 
+  /// Unless it has been shown.
+  void show_last_step() {
+    if (reporter_) reporter_->steps_ended();
+  }
+
   /// False if the run was stopped before its end.
   bool train_to_the_end() {
     Progress& progress = state_.progress;
@@ -197,6 +208,7 @@ class Trainer {
       // The step's votes are out of date after anything else that takes time.
       const bool votes_again = validates || saves || tasks_.is_due(progress) || world_.size() == 1;
       if (const char* reason = reason_to_exit(votes_again ? count_votes() : learner_->votes())) {
+        show_last_step();
         log_.info("exiting at iteration {}: {}", progress.iteration, reason);
         return false;
       }

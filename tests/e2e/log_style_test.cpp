@@ -21,6 +21,8 @@ TEST(LogStyle, APipeGetsMegatronsLinesWithTheFirstAndLastStep) {
   EXPECT_EQ(shown(""), "1\n4\n7\n");
   EXPECT_EQ(shown("--exit-interval 3 --save run --save-interval 9"), "1\n3\n");
   EXPECT_EQ(shown("--save run --save-interval 9"), "4\n7\n");
+  EXPECT_EQ(shown("--lr 1e9 --clip-grad 0 --train-iters 99 --lr-warmup-iters 90"), "1\n2\n")
+      << "it diverges in its third step";
 }
 
 TEST(LogStyle, ATerminalGetsShortLines) {
@@ -32,6 +34,8 @@ TEST(LogStyle, ATerminalGetsShortLines) {
   };
   EXPECT_TRUE(mentions(on_terminal("--exit-interval 3"), {"step 1/7 | loss", "step 3/7 | loss"}));
   EXPECT_TRUE(mentions(on_terminal("--log-style megatron"), {"lm loss: "}));
+  EXPECT_TRUE(mentions(on_terminal(""), {"step 4/7 | loss"}));
+  EXPECT_TRUE(mentions(on_terminal("--log-params-norm"), {"params norm: "}));
 }
 
 }  // namespace

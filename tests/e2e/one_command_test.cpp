@@ -47,7 +47,8 @@ TEST_F(OneCommand, LowersTheLossAndLeavesAModelThatLoads) {
   const std::string out = work_.succeed(tune("--save out --fp32")).out;
   const std::string after = found(out, R"(validation loss ([\d.]+) after step 58, from)");
   EXPECT_LT(std::stod(after), 0.9 * std::stod(found(out, R"(loss ([\d.]+) before training)")));
-  EXPECT_TRUE(mentions(out, {"--split 228,12", "step  1/58 | loss", "step 58/58 | loss"}));
+  EXPECT_TRUE(mentions(out, {"--split 228,12", "--lr-warmup-fraction 0.05", "step  1/58 | loss",
+                             "step 58/58 | loss"}));
   EXPECT_TRUE(exists(work_.path() / "out/config.json"));
   const std::string loaded =
       work_.succeed("bevatron eval --json --load out --train-data sums.jsonl --split 228,12").out;

@@ -172,7 +172,9 @@ std::vector<std::string> choose_recipe(const TuningRequest& request, const Log& 
   if (fit.offload) choices.add("--optimizer-cpu-offload");
 
   choices.add("--eval-before-training");
-  choices.add("--log-style", "compact", {"--log-interval"});
+  choices.add(
+      "--log-style", "compact",
+      {"--log-interval", "--log-throughput", "--log-params-norm", "--log-num-zeros-in-grad"});
   choices.add("--save-interval", 200);
   choices.add("--keep-last-checkpoints", 1);
   return choices.words();

@@ -8,8 +8,10 @@ namespace {
 
 class ProgressReporter final : public Reporter {
  public:
-  ProgressReporter(const RunSchedule& schedule, Log log)
-      : total_(schedule.total_iterations()), log_(std::move(log)) {}
+  ProgressReporter(const ReportConfig& config, const RunSchedule& schedule, Log log)
+      : total_(schedule.total_iterations()),
+        interval_(config.names_interval ? config.log_interval : total_),
+        log_(std::move(log)) {}
 
   void step(const StepRecord& record) override {
     ++since_.steps;
@@ -20,7 +22,9 @@ class ProgressReporter final : public Reporter {
     // About fifty lines a run, unless those would come within seconds or minutes apart.
     const bool due = since_.seconds >= (since_.steps * 50 >= total_ ? 5 : 120);
     last_ = record;
-    if (!std::exchange(has_begun_, true) || due || iteration == total_) show(record);
+    if (!std::exchange(has_begun_, true) || due || iteration == total_ ||
+        iteration % interval_ == 0)
+      show(record);
   }
 
   void steps_ended() override {
@@ -86,6 +90,7 @@ class ProgressReporter final : public Reporter {
   }
 
   int64_t total_;
+  int64_t interval_;
   Log log_;
   Since since_;
   StepRecord last_;
@@ -95,8 +100,9 @@ class ProgressReporter final : public Reporter {
 
 }  // namespace
 
-std::unique_ptr<Reporter> make_progress_reporter(const RunSchedule& schedule, const Log& log) {
-  return std::make_unique<ProgressReporter>(schedule, log);
+std::unique_ptr<Reporter> make_progress_reporter(const ReportConfig& config,
+                                                 const RunSchedule& schedule, const Log& log) {
+  return std::make_unique<ProgressReporter>(config, schedule, log);
 }
 
 }  // namespace bevatron

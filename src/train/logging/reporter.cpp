@@ -115,7 +115,7 @@ std::unique_ptr<Reporter> make_reporter(const ReportConfig& config, const RunSch
         "--tensorboard-dir", [=] { return make_tensorboard_reporter(config, curriculum); }, log));
   }
   // Last, so that whoever sees a step's line finds that step in the files.
-  all->add(config.compact ? make_progress_reporter(schedule, log)
+  all->add(config.compact ? make_progress_reporter(config, schedule, log)
                           : make_log_reporter(config, schedule, log));
   return all;
 }

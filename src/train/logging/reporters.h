@@ -13,7 +13,8 @@ namespace bevatron {
 std::unique_ptr<Reporter> make_log_reporter(const ReportConfig& config, const RunSchedule& schedule,
                                             const Log& log);
 /// Short lines: the first step, the last, and some between them by the clock.
-std::unique_ptr<Reporter> make_progress_reporter(const RunSchedule& schedule, const Log& log);
+std::unique_ptr<Reporter> make_progress_reporter(const ReportConfig& config,
+                                                 const RunSchedule& schedule, const Log& log);
 /// Appends a line of JSON for each step and evaluation. Each line is one unbuffered write.
 std::unique_ptr<Reporter> make_metrics_reporter(const ReportConfig& config,
                                                 const RunSchedule& schedule);
