@@ -152,6 +152,10 @@ std::string program_help() {
   std::string text =
       "Usage: bevatron COMMAND [FLAGS]\n\n"
       "Trains transformer language models, with Megatron's flags and data.\n\n"
+      "Examples:\n"
+      "  bevatron finetune HuggingFaceTB/SmolLM2-135M-Instruct data.jsonl --save tuned\n"
+      "  bevatron generate --load tuned --prompt 'Name three rivers.'\n"
+      "  bevatron run pretrain.sh\n\n"
       "Commands:\n";
   for (const CommandSpec& command : kCommands) {
     text += fmt::format("  {:<12}{}\n", command.name, command.summary);
@@ -170,6 +174,11 @@ std::string command_help(Command command) {
     const FlagSpec* spec = find_flag(name, command);
     require(spec != nullptr, "the help names a flag that does not exist");
     text += help_entry(*spec);
+  }
+  if (command == Command::finetune) {
+    return text +
+           "\nIt chooses the rate, batch, epochs and length that you leave out, and prints them. "
+           "It also\ntakes the flags of `train`, which `bevatron train --help-all` lists.\n";
   }
   return text +
          fmt::format("\n`bevatron {} --help-all` lists every flag.\n", introduction->command);

@@ -5,7 +5,8 @@ namespace {
 
 constexpr Introduction kIntroductions[] = {
     {"preprocess",
-     "bevatron preprocess --input book.txt --output-prefix book --tokenizer-type ByteTokenizer\n"
+     "bevatron preprocess --input book.txt --output-prefix book --append-eod \\\n"
+     "  --tokenizer-type ByteTokenizer\n"
      "bevatron preprocess --input web.parquet --output-prefix web --append-eod \\\n"
      "  --tokenizer-model openai-community/gpt2",
      "--input --output-prefix --tokenizer-type --tokenizer-model --append-eod --json-keys "

@@ -46,8 +46,9 @@ constexpr FlagSpec kData[] = {
          "Training data, in place of --data-path: preprocessed sets, or files, patterns and "
          "folders of records.")
         .also("--train-data"),
-    flag("--valid-data-path", kBlend, "Validation data, likewise.").also("--valid-data"),
-    flag("--test-data-path", kBlend, "Test data, likewise."),
+    flag("--valid-data-path", kBlend, "Validation data, in any form of the training data.")
+        .also("--valid-data"),
+    flag("--test-data-path", kBlend, "Test data, in any form of the training data."),
     toggle("--mock-data", "Use made-up documents and no files."),
     flag("--seq-length", integer(1, kMaxLength),
          "Tokens per sample; by default the loaded checkpoint's.")

@@ -24,7 +24,7 @@ constexpr FlagSpec kManyPrompts[] = {
 };
 
 constexpr FlagGroup kEngineGroups[] = {
-    {"Generation", {generate}, kManyPrompts},
+    {"Many prompts", {generate}, kManyPrompts},
     {"Batching", {generate, eval, train}, kBatching},
 };
 

@@ -53,7 +53,7 @@ constexpr FlagSpec kLogging[] = {
     flag("--log-interval", integer(1, kMaxCount), "Steps between log lines.").by_default("100"),
     flag("--log-style", choice("auto|megatron|compact"),
          "Megatron's lines, or short ones that come by the clock. auto is compact on a "
-         "terminal.")
+         "terminal, unless a flag adds a field to Megatron's.")
         .by_default("auto"),
     toggle("--eval-before-training", "Also validate before a new run's first step."),
     toggle("--log-throughput", "Add TFLOP/s per rank."),

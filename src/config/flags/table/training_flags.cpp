@@ -10,7 +10,8 @@ constexpr FlagSpec kLength[] = {
     flag("--micro-batch-size", integer(1, kMaxBatch), "Samples that one rank runs at a time.")
         .used_by({train, batches, eval, retro}),
     flag("--global-batch-size", integer(1, kMaxBatch),
-         "Samples per step over all ranks; by default one microbatch on each replica."),
+         "Samples per step over all ranks. In `train`, the default is one microbatch on each "
+         "replica."),
     flag("--rampup-batch-size",
          integer(0, kMaxCount).counted(3, 3).shown_as("START INCREMENT SAMPLES"),
          "Grow the global batch from START, by INCREMENT at a time, over the first SAMPLES. Needs "
