@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(bevatron VERSION 0.1.0 LANGUAGES CXX)
+project(bevatron VERSION 0.2.0 LANGUAGES CXX)
 
 option(BEVATRON_TESTS "Build the tests and benchmarks" OFF)
 option(BEVATRON_WERROR "Treat compiler warnings in src/ as errors" OFF)
