@@ -1,4 +1,5 @@
-// Small vocabularies with ids worked out by hand; tests/oracles compares with the real libraries.
+// Small vocabularies whose ids follow from the rules; tests/oracles compares with the real
+// libraries.
 
 #include "data/tokenizer.h"
 

@@ -83,10 +83,14 @@ def test_the_commands_of_all_pages_use_known_flags():
     def flags(text):
         return {flag.replace("_", "-") for flag in re.findall(r"(?<![\w-])--\w[\w-]*", text)}
 
-    known = flags((ROOT / "docs/reference/flags.md").read_text()) | {"--version"}
+    accepted, _ = (ROOT / "docs/reference/flags.md").read_text().split("\n## Refused\n")
+    known = flags(accepted) | {"--version"}
     for page in PAGES:
         script = "".join(text for kind, text in FENCED.findall(page.read_text()) if kind == "sh")
-        for command in re.findall(r"^bevatron .*", script.replace("\\\n", " "), re.MULTILINE):
+        script = script.replace("\\\n", " ")
+        commands = re.findall(r"(?<![\w/-])bevatron [^\n|]*", script)
+        kept_in_variables = re.findall(r'\w=(?:"--[^"]*"|\(\s*--[^)]*\))', script)
+        for command in commands + kept_in_variables:
             assert flags(command) <= known, f"{page}: {command}"
 
 
