@@ -71,6 +71,14 @@ PieceModel::Piece read_piece(const ProtoMessage& fields) {
   return piece;
 }
 
+bool loads(sentencepiece::SentencePieceProcessor& processor, std::string_view proto) {
+  try {
+    return !proto.empty() && processor.LoadFromSerializedProto(proto).ok();
+  } catch (const std::exception&) {  // As its trie does for a piece that begins with a zero byte.
+    return false;
+  }
+}
+
 }  // namespace
 
 PieceModel read_piece_model(const Path& file) {
@@ -80,7 +88,7 @@ PieceModel read_piece_model(const Path& file) {
 
   PieceModel model{.origin = file.string(), .proto = read_file(file, kMaxTokenizerFileBytes)};
   sentencepiece::SentencePieceProcessor processor;
-  if (model.proto.empty() || !processor.LoadFromSerializedProto(model.proto).ok()) {
+  if (!loads(processor, model.proto)) {
     fail(
         "{} is not a whole SentencePiece model; for a tokenizer.json use --tokenizer-type "
         "HuggingFaceTokenizer",
