@@ -97,7 +97,7 @@ int64_t RunSchedule::total_iterations() const {
       consumed += steps * size;
     }
   }
-  return iterations + (*train_samples - consumed) / global_batch;
+  return iterations + (train_samples.value() - consumed) / global_batch;
 }
 
 StepSize RunSchedule::next_step(const Progress& done) const {

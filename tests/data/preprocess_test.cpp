@@ -163,7 +163,7 @@ TEST_F(Preprocess, AFileThatIsNoCorpusIsNamed) {
 
 TEST_F(Preprocess, CompressedStreamsReadWholeOrNotAtAll) {
   std::string text;
-  for (int k = 0; k < 90000; ++k) text += fmt::format("{} ", k * k % 99991);
+  for (int64_t k = 0; k < 90000; ++k) text += fmt::format("{} ", k * k % 99991);
   for (const char* program : {"gzip -1", "zstd", "xz -0", "bzip2 -1"}) {
     SCOPED_TRACE(program);
     const std::string whole = filtered(text, program);

@@ -14,7 +14,8 @@ TrainConfig six_layers(const MeshShape& mesh, int64_t microbatches) {
   TrainConfig config = small_llama();
   config.model.layers = kLayers;
   config.model.hidden = 64;
-  config.schedule = {.micro_batch = 1, .global_batch = mesh.dp * microbatches, .seq_length = 12};
+  config.schedule = {
+      .micro_batch = 1, .global_batch = mesh.dp * microbatches, .seq_length = 12, .train_iters = 1};
   config.mesh = mesh;
   config.optimizer.bucket_elements = 1;
   return config;

@@ -29,6 +29,7 @@ TrainConfig small_gpt() {
                           .start_weight_decay = 0.1,
                           .end_weight_decay = 0.1};
   config.optimizer = {.settings = {0.9, 0.95, 1e-5}, .bucket_elements = 700};
+  config.schedule.train_iters = 1;
   return config;
 }
 
