@@ -12,6 +12,22 @@ constexpr std::string_view kRun =
     "--num-layers 4 --hidden-size 96 --num-attention-heads 4 --seq-length 16 --lr 1e-3 --mock-data "
     "--tokenizer-type ByteTokenizer ";
 
+constexpr const char* kWarmingUp =
+    "--micro-batch-size 2 --train-iters 10 --lr-warmup-fraction 0.5 --split 98,2,0 --fp16";
+constexpr const char* kRamping =
+    "--micro-batch-size=1 --global-batch-size 16 --train-samples 1_000 "
+    "--rampup-batch-size 4 4 99 --lr-decay-style WSD --lr-wsd-decay-samples 9";
+constexpr const char* kPipelined =
+    "--micro-batch-size 1 --global-batch-size 8 --train-iters 5 --kv-channels 8 --swiglu "
+    "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --rotary-percent 0.5 "
+    "--num-layers-per-virtual-pipeline-stage 1 --position-embedding-type rope";
+constexpr const char* kWithExperts =
+    "--micro-batch-size 1 --train-samples 99 --step-batch-size-schedule 0:4 1K:8 "
+    "--num-experts 4 --moe-layer-freq [0]+[1]*3 --expert-model-parallel-size 2";
+constexpr const char* kLaidOut =
+    "--micro-batch-size 1 --train-iters 5 --context-parallel-size 2 --multi-latent-attention "
+    "--pipeline-model-parallel-size 2 --pipeline-model-parallel-layout Et*3|tL";
+
 /// Makes a folder the working one while it lives.
 class Visit {
  public:
@@ -70,22 +86,12 @@ std::string with_known_flags(const std::string& line) {
 FuzzTarget flags_target(const Path& scratch) {
   const Path folder = scratch / "flags";
   create_folder(folder);
-  return {
-      "flags",
-      {"--micro-batch-size 2 --train-iters 10 --lr-warmup-fraction 0.5 --split 98,2,0 --fp16",
-       "--micro-batch-size=1 --global-batch-size 16 --train-samples 1_000 "
-       "--rampup-batch-size 4 4 99 --lr-decay-style WSD --lr-wsd-decay-samples 9",
-       "--micro-batch-size 1 --global-batch-size 8 --train-iters 5 --kv-channels 8 --swiglu "
-       "--tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --rotary-percent 0.5 "
-       "--num-layers-per-virtual-pipeline-stage 1 --position-embedding-type rope",
-       "--micro-batch-size 1 --train-samples 99 --step-batch-size-schedule 0:4 1K:8 "
-       "--num-experts 4 --moe-layer-freq [0]+[1]*3 --expert-model-parallel-size 2",
-       "--micro-batch-size 1 --train-iters 5 --context-parallel-size 2 --multi-latent-attention "
-       "--pipeline-model-parallel-size 2 --pipeline-model-parallel-layout Et*3|tL"},
-      [folder](std::string_view input) {
-        const Visit visit(folder);
-        check_run(std::string(kRun) + with_known_flags(as_command_line(input)));
-      }};
+  return {"flags",
+          {kWarmingUp, kRamping, kPipelined, kWithExperts, kLaidOut},
+          [folder](std::string_view input) {
+            const Visit visit(folder);
+            check_run(std::string(kRun) + with_known_flags(as_command_line(input)));
+          }};
 }
 
 FuzzTarget deepspeed_target(const Path& scratch) {
